@@ -12,11 +12,34 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-Linear = Callable[[Tensor], Tensor]
-"""[rows, in] -> [rows, out], in a new tensor of the input's type."""
+STRETCH = 64  # sparse attention keeps or skips so many keys for so many queries
 
-MakeLinear = Callable[[Tensor, Tensor | None], Linear]
-"""Prepares a weight of shape [out, in], and its bias, for repeated use."""
+
+@dataclass(frozen=True)
+class Norm:
+    """Root-mean-square normalisation."""
+
+    weight: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A matrix product, with the steps around it that a kernel can do in the same pass."""
+
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    norm: Norm | None = None  # of the input
+    gated: bool = False  # the first half of the outputs, through SiLU, multiplies the second
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[rows, in] -> [rows, out], plus `residual`, in a new tensor of the input's type."""
+
+
+MakeLinear = Callable[[Projection], Linear]
+"""Prepares a projection for repeated use."""
 
 
 @dataclass(frozen=True)
@@ -28,20 +51,41 @@ class Rows:
 
 
 class PagedAttention(Protocol):
-    """Planned once for a batch, then used by each layer."""
+    """Planned once for a batch, then used by each layer.
+
+    Queries and keys come before RoPE. They may be slices of a wider tensor, so their rows are
+    contiguous but may lie apart.
+    """
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
         """Store kv [rows, 2, kv_heads, head_dim] at the rows' positions."""
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
-        """Let queries [rows, heads, head_dim] see every position up to their own."""
+    def fill(self, kv: Tensor, layers: Tensor) -> None:
+        """Likewise for kv [rows, layers, 2, kv_heads, head_dim], and so many layers' pages."""
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+    ) -> Tensor:
+        """Let queries [rows, heads, head_dim] see the positions up to their own.
+
+        With `window` they see only so many, their own included. With `kept`, of booleans
+        [heads, stretches, stretches of keys], they see their own stretch and those marked.
+        `stretches_of` gives each row's place on the middle axis.
+        """
+
+    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+        """The most that any row of a batch of one sequence attends to each key: [heads, keys]."""
+
+
+PlanAttention = Callable[[Sequence[Rows], int, Tensor], PagedAttention]
+"""Takes the block size, and RoPE's frequencies [head_dim / 2] in float32 on the device."""
 
 
 @dataclass(frozen=True)
 class Kernels:
     """The implementations chosen for one device and type."""
 
-    plan_attention: Callable[[Sequence[Rows], int, torch.device], PagedAttention]
+    plan_attention: PlanAttention
     linear: MakeLinear
     int8_linear: MakeLinear
 
@@ -54,3 +98,13 @@ def slots_of(batch: Sequence[Rows], block_size: int, device: torch.device) -> Te
         for position in rows.positions
     ]
     return torch.tensor(slots, dtype=torch.int64, device=device)
+
+
+def stretches_of(batch: Sequence[Rows]) -> list[int]:
+    """Numbers the stretches that have rows, through the whole batch, and gives each row's."""
+    numbers: dict[tuple[int, int], int] = {}
+    return [
+        numbers.setdefault((sequence, position // STRETCH), len(numbers))
+        for sequence, rows in enumerate(batch)
+        for position in rows.positions
+    ]

@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.cpu.attention import CpuAttention
-from shoal.kernels.cpu.products import OnednnInt8Product, OnednnLinear
+from shoal.kernels.cpu.onednn import OnednnInt8Product, OnednnLinear
+from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.int8 import Int8Linear, MakeInt8Product
-from shoal.kernels.interface import Kernels, MakeLinear
-from shoal.kernels.reference.products import TorchInt8Product, TorchLinear
+from shoal.kernels.interface import Kernels
+from shoal.kernels.reference.products import MakeProduct, Stepwise, TorchInt8Product, TorchLinear
 
-LINEARS: dict[str, MakeLinear] = {"torch": TorchLinear, "onednn": OnednnLinear}
+LINEARS: dict[str, MakeProduct] = {"torch": TorchLinear, "onednn": OnednnLinear}
 INT8_PRODUCTS: dict[str, MakeInt8Product] = {
     "torch": TorchInt8Product,
     "onednn": OnednnInt8Product,
@@ -44,7 +44,11 @@ class CpuTuning:
         int8_linear = partial(
             Int8Linear, product=INT8_PRODUCTS[int8], weight_limit=self.weight_limits[int8]
         )
-        return Kernels(CpuAttention, LINEARS[self.fastest(dtype)], int8_linear)
+        return Kernels(
+            TorchAttention,
+            partial(Stepwise, product=LINEARS[self.fastest(dtype)]),
+            partial(Stepwise, product=int8_linear),
+        )
 
 
 def measure() -> CpuTuning:
@@ -54,7 +58,7 @@ def measure() -> CpuTuning:
         for name, product in INT8_PRODUCTS.items()
         if (limit := exact_weight_limit(product)) is not None
     }
-    int8: dict[str, MakeLinear] = {
+    int8: dict[str, MakeProduct] = {
         name: partial(Int8Linear, product=INT8_PRODUCTS[name], weight_limit=limit)
         for name, limit in limits.items()
     }
@@ -85,7 +89,7 @@ def exact_weight_limit(product: MakeInt8Product) -> int | None:
     return None
 
 
-def _rates(candidates: Mapping[str, MakeLinear], dtype: torch.dtype) -> dict[str, float]:
+def _rates(candidates: Mapping[str, MakeProduct], dtype: torch.dtype) -> dict[str, float]:
     x = torch.randn(_ROWS, _INPUTS).to(dtype)
     weight = torch.randn(_OUTPUTS, _INPUTS).to(dtype)
     rates = {}

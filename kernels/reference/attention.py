@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Rows, slots_of
+from shoal.kernels.interface import STRETCH, Rows, slots_of, stretches_of
 
 
 def gather(pages: Tensor, blocks: Sequence[int], length: int) -> Tensor:
@@ -14,28 +14,58 @@ def gather(pages: Tensor, blocks: Sequence[int], length: int) -> Tensor:
     return pages.index_select(0, torch.tensor(used, device=pages.device)).flatten(0, 1)[:length]
 
 
-def attention_weights(queries: Tensor, keys: Tensor, positions: Sequence[int]) -> Tensor:
-    """Causal softmax weights in float32: [kv_heads, group, rows, keys]."""
-    grouped = queries.float().unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
-    scores = torch.einsum("rhgd,khd->hgrk", grouped, keys.float())
-    own = torch.tensor(list(positions), device=keys.device)
-    future = torch.arange(len(keys), device=keys.device) > own[:, None]
-    return scores.masked_fill_(future, -torch.inf).softmax(-1)
-
-
 class ReferenceAttention:
-    def __init__(self, batch: Sequence[Rows], block_size: int, device: torch.device) -> None:
+    def __init__(self, batch: Sequence[Rows], block_size: int, frequencies: Tensor) -> None:
         self._batch = batch
-        self._slots = slots_of(batch, block_size, device)
+        self._slots = slots_of(batch, block_size, frequencies.device)
+        positions = [position for rows in batch for position in rows.positions]
+        self._positions = torch.tensor(positions, device=frequencies.device)
+        angles = self._positions[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        self._cos, self._signed_sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """RoPE, on [rows, heads, head_dim]."""
+        return (x * self._cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self._signed_sin).to(x.dtype)
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
-        pages.flatten(0, 1).index_copy_(0, self._slots, kv)
+        rotated = torch.stack([self.rotate(kv[:, 0]), kv[:, 1]], dim=1)
+        pages.flatten(0, 1).index_copy_(0, self._slots, rotated)
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
-        outputs = []
-        counts = [len(rows.positions) for rows in self._batch]
-        for rows, own_queries in zip(self._batch, queries.split(counts), strict=True):
+    def fill(self, kv: Tensor, layers: Tensor) -> None:
+        for own, pages in zip(kv.unbind(1), layers, strict=True):
+            self.write(own, pages)
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+    ) -> Tensor:
+        outputs, first = [], 0
+        rotated = self.rotate(queries)
+        for rows in self._batch:
+            own = slice(first, first := first + len(rows.positions))
             keys, values = gather(pages, rows.blocks, rows.positions[-1] + 1).unbind(1)
-            weights = attention_weights(own_queries, keys, rows.positions)
-            outputs.append(torch.einsum("hgrk,khd->rhgd", weights, values.float()).flatten(1, 2))
+            own_kept = None if kept is None else kept[:, stretches_of(self._batch)[own]]
+            weights = _weights(rotated[own], keys, self._positions[own], window, own_kept)
+            grouped = weights.unflatten(0, (keys.shape[1], -1))
+            outputs.append(torch.einsum("hgrk,khd->rhgd", grouped, values.float()).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)
+
+    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+        (rows,) = self._batch
+        keys = gather(pages, rows.blocks, rows.positions[-1] + 1)[:, 0]
+        return _weights(self.rotate(queries), keys, self._positions, None, None).amax(1)
+
+
+def _weights(
+    queries: Tensor, keys: Tensor, positions: Tensor, window: int | None, kept: Tensor | None
+) -> Tensor:
+    """Softmax weights in float32: [heads, rows, keys]. Here `kept` has an entry for each row."""
+    grouped = queries.float().unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
+    scores = torch.einsum("rhgd,khd->hgrk", grouped, keys.float()).flatten(0, 1)
+    at, own = torch.arange(len(keys), device=keys.device), positions[:, None]
+    seen = at <= own
+    if window is not None:
+        seen &= at > own - window
+    if kept is not None:
+        seen = seen & (kept[:, :, at // STRETCH] | (at // STRETCH == own // STRETCH))
+    return scores.masked_fill_(~seen, -torch.inf).softmax(-1)

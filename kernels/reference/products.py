@@ -1,10 +1,35 @@
 """Matrix products through torch's own operators, on any device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shoal.kernels.interface import Projection
+
+MakeProduct = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
+"""Prepares a weight [out, in] and its bias. The result takes [rows, in] to a new [rows, out]."""
+
 _MIN_CUDA_ROWS = 32  # cuBLAS refuses int8 products of 16 rows or fewer
+
+
+class Stepwise:
+    """A projection as its separate steps, around any library's plain product."""
+
+    def __init__(self, projection: Projection, product: MakeProduct) -> None:
+        self._norm = projection.norm
+        self._gated = projection.gated
+        self._product = product(projection.weight, projection.bias)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._norm is not None:
+            x = functional.rms_norm(x, x.shape[1:], self._norm.weight, self._norm.eps)
+        out = self._product(x)
+        if self._gated:
+            gate, up = out.chunk(2, dim=1)
+            out = functional.silu(gate).mul_(up)
+        return out if residual is None else out.add_(residual)
 
 
 class TorchLinear:

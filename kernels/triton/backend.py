@@ -8,8 +8,9 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from shoal.kernels.int8 import Int8Linear
-from shoal.kernels.interface import Kernels, Rows, slots_of
-from shoal.kernels.reference.products import TorchInt8Product, TorchLinear
+from shoal.kernels.interface import Kernels, Rows
+from shoal.kernels.reference.attention import ReferenceAttention
+from shoal.kernels.reference.products import Stepwise, TorchInt8Product, TorchLinear
 from shoal.kernels.triton.cache_write import write_rows
 from shoal.kernels.triton.decode import decode_attention, join_parts
 from shoal.kernels.triton.prefill import prefill_attention
@@ -34,8 +35,10 @@ def shape_constants(heads: int, pages: Tensor) -> dict[str, int]:
     }
 
 
-class TritonAttention:
-    def __init__(self, batch: Sequence[Rows], block_size: int, device: torch.device) -> None:
+class TritonAttention(ReferenceAttention):
+    def __init__(self, batch: Sequence[Rows], block_size: int, frequencies: Tensor) -> None:
+        super().__init__(batch, block_size, frequencies)
+        device = frequencies.device
         positions: list[int] = []
         tables: list[int] = []
         tiles, singles = [], []
@@ -48,23 +51,27 @@ class TritonAttention:
                 tiles += [(start, min(start + TILE_ROWS, end), len(tables)) for start in starts]
             positions += rows.positions
             tables += rows.blocks[: rows.positions[-1] // block_size + 1]
-        self._slots = slots_of(batch, block_size, device)
-        self._positions, self._tables, self._tiles, self._singles = (
+        self._at, self._tables, self._tiles, self._singles = (
             torch.tensor(numbers, dtype=torch.int32, device=device)
             for numbers in (positions, tables, tiles, singles)
         )
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
+        kv = torch.stack([self.rotate(kv[:, 0]), kv[:, 1]], dim=1)
         width = kv[0].numel()
         write_rows[(len(kv),)](kv.contiguous(), self._slots, pages, width, next_power_of_2(width))
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
-        queries = queries.contiguous()
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+    ) -> Tensor:
+        if window is not None or kept is not None:
+            return super().attend(queries, pages, window, kept)
+        queries = self.rotate(queries).contiguous()
         out = torch.empty_like(queries)
         _, heads, head_dim = queries.shape
         kv_heads = pages.shape[3]
         shape = shape_constants(heads, pages)
-        paging = pages, self._positions, self._tables
+        paging = pages, self._at, self._tables
         if tiles := len(self._tiles):
             prefill_attention[tiles, heads](
                 queries, out, *paging, self._tiles, **shape, TILE_ROWS=TILE_ROWS
@@ -85,5 +92,7 @@ class TritonAttention:
 
 
 CUDA_KERNELS = Kernels(
-    TritonAttention, TorchLinear, partial(Int8Linear, product=TorchInt8Product, weight_limit=127)
+    TritonAttention,
+    partial(Stepwise, product=TorchLinear),
+    partial(Stepwise, product=partial(Int8Linear, product=TorchInt8Product, weight_limit=127)),
 )

@@ -7,8 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Rows
-from shoal.services.engine.llama import LlamaHead
+from shoal.kernels.interface import Linear, Rows
 from shoal.services.engine.model import Model, Watch
 from shoal.services.engine.sampling import Sampling, sample
 
@@ -30,7 +29,7 @@ class Feed:
 @dataclass(frozen=True)
 class Decoder:
     model: Model
-    head: LlamaHead
+    head: Linear
 
     @torch.inference_mode()
     def step(self, feeds: Sequence[Feed], watch: Watch | None = None) -> list[int]:
@@ -45,7 +44,7 @@ class Decoder:
         if not wanted:
             self.model.device.synchronize()
             return []
-        logits = self.head(hidden[[row for row, _, _ in wanted]])
+        logits = self.head(hidden[[row for row, _, _ in wanted]]).float()
         tokens = [
             sample(own, sampling, position)
             for own, (_, sampling, position) in zip(logits, wanted, strict=True)
@@ -55,7 +54,7 @@ class Decoder:
     @torch.inference_mode()
     def logits(self, feed: Feed) -> Tensor:
         """The logits after each of the feed's tokens."""
-        return self.head(self._run([feed], None, cache_only=False))
+        return self.head(self._run([feed], None, cache_only=False)).float()
 
     def _run(self, feeds: Sequence[Feed], watch: Watch | None, cache_only: bool) -> Tensor:
         model = self.model

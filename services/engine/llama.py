@@ -1,13 +1,12 @@
 """The Llama family's weights and arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
 
-from shoal.kernels.interface import Linear, MakeLinear
+from shoal.kernels.interface import Linear, MakeLinear, Norm, Projection
 from shoal.services.engine.device import Device
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights import Weights
@@ -18,39 +17,21 @@ class LlamaLayer:
     """What a layer does before attention, and what it does after."""
 
     spec: ModelSpec
-    attention_norm: Tensor
-    qkv: Linear
+    qkv: Linear  # of the normalised input
     output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
+    gated_up: Linear  # likewise
     down: Linear
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim], before RoPE."""
         spec = self.spec
-        normed = rms_norm(hidden, (spec.hidden,), self.attention_norm, spec.norm_eps)
-        heads = self.qkv(normed).unflatten(1, (-1, spec.head_dim))
+        heads = self.qkv(hidden).unflatten(1, (-1, spec.head_dim))
         return heads[:, : spec.heads], heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
 
     def mix(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """The next layer's input."""
-        hidden = self.output(attended.flatten(1)).add_(hidden)
-        normed = rms_norm(hidden, (self.spec.hidden,), self.mlp_norm, self.spec.norm_eps)
-        gate, up = self.gate_up(normed).chunk(2, dim=1)
-        return self.down(silu(gate).mul_(up)).add_(hidden)
-
-
-@dataclass(frozen=True)
-class LlamaHead:
-    """Turns the last layer's output into float32 logits."""
-
-    spec: ModelSpec
-    norm: Tensor
-    output: Linear
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        normed = rms_norm(hidden, (self.spec.hidden,), self.norm, self.spec.norm_eps)
-        return self.output(normed).float()
+        hidden = self.output(attended.flatten(1), residual=hidden)
+        return self.down(self.gated_up(hidden), residual=hidden)
 
 
 @dataclass(frozen=True)
@@ -66,11 +47,12 @@ class LlamaLoader:
         stored = self.weights.read("model.embed_tokens.weight", *shape)
         return stored.to(self.device.place, copy=True)
 
-    def head(self) -> LlamaHead:
+    def head(self) -> Linear:
+        """Turns the last layer's output into logits."""
         spec = self.spec
         name = "model.embed_tokens" if spec.tied_embeddings else "lm_head"
-        output = self._linear(self.device.kernels.linear, spec.hidden, {name: spec.vocabulary})
-        return LlamaHead(spec, self._read("model.norm.weight", spec.hidden), output)
+        projection = self._projection(spec.hidden, {name: spec.vocabulary}, "model.norm")
+        return self.device.kernels.linear(projection)
 
     def layer(self, index: int, make: MakeLinear) -> LlamaLayer:
         spec = self.spec
@@ -83,23 +65,26 @@ class LlamaLoader:
             f"{attention}.v_proj": k_width,
         }
         gate_up = dict.fromkeys([f"{mlp}.gate_proj", f"{mlp}.up_proj"], spec.intermediate)
+        up = self._projection(spec.hidden, gate_up, f"{layer}.post_attention_layernorm")
         return LlamaLayer(
             spec,
-            attention_norm=self._read(f"{layer}.input_layernorm.weight", spec.hidden),
-            qkv=self._linear(make, spec.hidden, qkv),
-            output=self._linear(make, q_width, {f"{attention}.o_proj": spec.hidden}),
-            mlp_norm=self._read(f"{layer}.post_attention_layernorm.weight", spec.hidden),
-            gate_up=self._linear(make, spec.hidden, gate_up),
-            down=self._linear(make, spec.intermediate, {f"{mlp}.down_proj": spec.hidden}),
+            qkv=make(self._projection(spec.hidden, qkv, f"{layer}.input_layernorm")),
+            output=make(self._projection(q_width, {f"{attention}.o_proj": spec.hidden})),
+            gated_up=make(replace(up, gated=True)),
+            down=make(self._projection(spec.intermediate, {f"{mlp}.down_proj": spec.hidden})),
         )
 
-    def _linear(self, make: MakeLinear, inputs: int, outputs: dict[str, int]) -> Linear:
-        """One product for all the named projections, which share an input."""
+    def _projection(
+        self, inputs: int, outputs: dict[str, int], norm_name: str | None = None
+    ) -> Projection:
+        """One product for all the named outputs, which share an input."""
         weight = torch.cat([self._read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
-        if f"{next(iter(outputs))}.bias" not in self.weights:
-            return make(weight, None)
-        bias = torch.cat([self._read(f"{name}.bias", n) for name, n in outputs.items()])
-        return make(weight, bias)
+        bias = norm = None
+        if f"{next(iter(outputs))}.bias" in self.weights:
+            bias = torch.cat([self._read(f"{name}.bias", n) for name, n in outputs.items()])
+        if norm_name is not None:
+            norm = Norm(self._read(f"{norm_name}.weight", inputs), self.spec.norm_eps)
+        return Projection(weight, bias, norm)
 
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(name, *shape).to(self.device.place, self.device.dtype, copy=True)

@@ -9,15 +9,7 @@ from torch import Tensor
 from shoal.kernels.interface import MakeLinear, PagedAttention, Rows
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.llama import LlamaLoader
-from shoal.services.engine.rope import Rotation, frequencies
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Where a set of rows sits. Valid for any layer."""
-
-    attention: PagedAttention
-    rotation: Rotation
+from shoal.services.engine.rope import frequencies
 
 
 @dataclass(frozen=True)
@@ -26,7 +18,7 @@ class LayerView:
 
     index: int
     hidden: Tensor  # the layer's input
-    queries: Tensor  # after RoPE
+    queries: Tensor  # before RoPE
     kv: Tensor  # before RoPE
 
 
@@ -42,6 +34,7 @@ class Model:
         self.linear = linear
         self.cache = cache
         self.layers = [loader.layer(index, linear) for index in range(self.spec.layers)]
+        self._pages = cache.layers.unbind()
         self._embedding = loader.embedding
         self._frequencies = frequencies(self.spec).to(self.device.place)
 
@@ -49,23 +42,14 @@ class Model:
         ids = torch.tensor(tokens, device=self.device.place)
         return self._embedding[ids].to(self.device.dtype)
 
-    def plan(self, rows: Sequence[Rows]) -> Batch:
-        place = self.device.place
-        positions = torch.tensor([p for own in rows for p in own.positions], device=place)
-        return Batch(
-            self.device.kernels.plan_attention(rows, self.cache.block_size, place),
-            Rotation.at(positions, self._frequencies, self.device.dtype),
-        )
-
-    def store(self, index: int, kv: Tensor, batch: Batch) -> None:
-        """Cache one layer's keys, given before RoPE, and values."""
-        rotated = torch.stack([batch.rotation(kv[:, 0]), kv[:, 1]], dim=1)
-        batch.attention.write(rotated, self.cache.layers[index])
+    def plan(self, rows: Sequence[Rows]) -> PagedAttention:
+        """Where a set of rows sits. Valid for any layer."""
+        return self.device.kernels.plan_attention(rows, self.cache.block_size, self._frequencies)
 
     def run(
         self,
         hidden: Tensor,
-        batch: Batch,
+        batch: PagedAttention,
         layers: range,
         *,
         watch: Watch | None = None,
@@ -76,13 +60,12 @@ class Model:
         With `cache_only` the last layer stops once it has cached, and its input is returned.
         """
         for index in layers:
-            layer = self.layers[index]
+            layer, pages = self.layers[index], self._pages[index]
             queries, kv = layer.project(hidden)
-            queries = batch.rotation(queries)
-            self.store(index, kv, batch)
+            batch.write(kv, pages)
             if watch is not None:
                 watch(LayerView(index, hidden, queries, kv))
             if cache_only and index == layers[-1]:
                 break
-            hidden = layer.mix(hidden, batch.attention.attend(queries, self.cache.layers[index]))
+            hidden = layer.mix(hidden, batch.attend(queries, pages))
         return hidden

@@ -1,7 +1,6 @@
-"""Rotary position embedding."""
+"""The frequencies of rotary position embedding. The attention kernels apply them."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,20 +18,3 @@ def frequencies(spec: ModelSpec) -> Tensor:
     band = scaling.high_freq_factor - scaling.low_freq_factor
     kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
     return torch.lerp(plain / scaling.factor, plain, kept)
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """Turns [rows, heads, head_dim] by each row's position."""
-
-    cos: Tensor
-    signed_sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> "Rotation":
-        angles = (positions[:, None] * frequencies)[:, None]
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return (x * self.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self.signed_sin)

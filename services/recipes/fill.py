@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from shoal.kernels.interface import Norm, Projection
 from shoal.services.engine.model import Model
 
 Fill = Callable[[Tensor], Tensor]
@@ -28,9 +29,9 @@ class RidgeFill:
     def __init__(self, fill_map: FillMap, model: Model) -> None:
         self._spec = model.spec
         to = model.device.place, model.device.dtype
-        self._product = model.linear(fill_map.weight.to(*to), fill_map.bias.to(*to))
+        weight, bias = fill_map.weight.to(*to), fill_map.bias.to(*to)
+        self._product = model.linear(Projection(weight, bias, Norm(None, model.spec.norm_eps)))
 
     def __call__(self, seams: Tensor) -> Tensor:
         spec = self._spec
-        predicted = self._product(normalise(seams, spec.norm_eps))
-        return torch.unflatten(predicted, 1, (-1, 2, spec.kv_heads, spec.head_dim))
+        return torch.unflatten(self._product(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))

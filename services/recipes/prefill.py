@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Rows
+from shoal.kernels.interface import PagedAttention, Rows
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.llama import LlamaLoader
-from shoal.services.engine.model import Batch, Model, Watch
+from shoal.services.engine.model import Model, Watch
 from shoal.services.recipes.fill import Fill, FillMap, RidgeFill
 from shoal.services.recipes.recipe import Precision, Recipe
 from shoal.services.recipes.repair import FIRST_ROWS, PROBE_ROWS, Probe
@@ -66,13 +66,13 @@ class Prefiller:
             return Outcome()
         model = self.models[recipe.precision]
         last = range(prompt.done, length)
-        probe = Probe(model.cache, prompt.blocks, last)
         tail_start = max(length - recipe.tail, prompt.deep)
         first = range(prompt.deep, min(FIRST_ROWS, tail_start))
         open_to_repair = range(max(prompt.deep, FIRST_ROWS), tail_start)
         count = recipe.repair_rows(length - prompt.deep) if open_to_repair else 0
 
         batch = model.plan([Rows(last, prompt.blocks)])
+        probe = Probe(model.cache, batch, last)
         hidden = model.embed(prompt.tokens[last.start :])
         hidden = model.run(hidden, batch, range(recipe.split), watch=probe.watch if count else None)
         self.seams_of(prompt)[last.start :] = hidden
@@ -131,11 +131,10 @@ class Prefiller:
         for prompt, count in counts.items():
             prompt.done += count
 
-    def _fill(self, recipe: Recipe, seams: Tensor, batch: Batch) -> None:
+    def _fill(self, recipe: Recipe, seams: Tensor, batch: PagedAttention) -> None:
         split = recipe.split or 0
         predicted = self._fills[recipe.precision, split](seams)
-        for index, kv in enumerate(predicted.unbind(1), split):
-            self.models[recipe.precision].store(index, kv, batch)
+        batch.fill(predicted, self.models[recipe.precision].cache.layers[split:])
 
     def _run_upper(self, prompt: Prompt, rows: list[int], watch: Watch | None = None) -> None:
         model = self.models[prompt.recipe.precision]

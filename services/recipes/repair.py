@@ -1,11 +1,9 @@
 """Chooses the rows to repair: those that the prompt's last tokens attend to most sharply."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.nn.functional import max_pool1d, pad
 
-from shoal.kernels.reference.attention import attention_weights, gather
+from shoal.kernels.interface import PagedAttention
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.model import LayerView
 
@@ -25,18 +23,19 @@ class Probe:
     that attend a little to everything.
     """
 
-    def __init__(self, cache: PagedCache, blocks: Sequence[int], positions: range) -> None:
+    def __init__(self, cache: PagedCache, batch: PagedAttention, positions: range) -> None:
+        """`batch` is of just these positions."""
         self._cache = cache
-        self._blocks = blocks
+        self._batch = batch
         self._positions = positions
         self._scores = torch.zeros(positions.start, device=cache.layers.device)
 
     def watch(self, view: LayerView) -> None:
         if view.index < min(_FIRST_LAYER, len(self._cache.layers) - 1):
             return
-        keys = gather(self._cache.layers[view.index], self._blocks, self._positions.stop)[:, 0]
-        weights = attention_weights(view.queries[-len(self._positions) :], keys, self._positions)
-        self._scores += weights.amax(2).square().sum((0, 1))[: len(self._scores)]
+        queries = view.queries[-len(self._positions) :]
+        peaks = self._batch.peaks(queries, self._cache.layers[view.index])
+        self._scores += peaks.square_().sum(0)[: len(self._scores)]
 
     def choose(self, count: int, among: range) -> list[int]:
         """At least `count` rows, in order."""

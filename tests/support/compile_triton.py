@@ -40,7 +40,9 @@ JITFunction.run = compile_in_place_of_launch
 dtype = getattr(torch, sys.argv[1])
 heads, kv_heads, head_dim = map(int, sys.argv[2:])
 pages = torch.zeros(4, 16, 2, kv_heads, head_dim, dtype=dtype)
-attention = TritonAttention([Rows(range(20), [0, 1]), Rows([3], [2])], 16, torch.device("cpu"))
+attention = TritonAttention(
+    [Rows(range(20), [0, 1]), Rows([3], [2])], 16, torch.ones(head_dim // 2)
+)
 attention.write(torch.zeros(21, 2, kv_heads, head_dim, dtype=dtype), pages)
 attention.attend(torch.zeros(21, heads, head_dim, dtype=dtype), pages)
 print(json.dumps(shared_bytes))

@@ -1,4 +1,4 @@
-"""Paged attention on torch's CPU flash kernel.
+"""Paged attention on torch's CPU flash kernel, for machines that cannot build the native one.
 
 Queries go in tiles. The keys before a tile's first row need no mask, and the few after it do,
 so the two parts run apart and are joined by their log-sum-exps. The heads that share a key
@@ -36,14 +36,19 @@ class _Sequence:
     tiles: list[_Tile]
 
 
-class CpuAttention(ReferenceAttention):
-    def __init__(self, batch: Sequence[Rows], block_size: int, device: torch.device) -> None:
-        super().__init__(batch, block_size, device)
+class TorchAttention(ReferenceAttention):
+    def __init__(self, batch: Sequence[Rows], block_size: int, frequencies: Tensor) -> None:
+        super().__init__(batch, block_size, frequencies)
         self._sequences = [_plan(rows, block_size) for rows in batch]
         self._tile_rows = [tile.rows for sequence in self._sequences for tile in sequence.tiles]
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
-        tiles = iter(queries.unflatten(1, (pages.shape[3], -1)).split(self._tile_rows))
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+    ) -> Tensor:
+        if window is not None or kept is not None:
+            return super().attend(queries, pages, window, kept)
+        grouped = self.rotate(queries).unflatten(1, (pages.shape[3], -1))
+        tiles = iter(grouped.split(self._tile_rows))
         every_slot = _heads_first(pages.flatten(0, 1))
         outputs = []
         for sequence in self._sequences:
