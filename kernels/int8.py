@@ -33,23 +33,33 @@ def _peaks(x: Tensor) -> Tensor:
     return largest.clamp_min_(_SMALLEST_PEAK)
 
 
+def _turn(x: Tensor, rotation: Tensor) -> Tensor:
+    return (x.float().reshape(-1, len(rotation)) @ rotation).view(x.shape)
+
+
+def rotation_width(inputs: int) -> int:
+    return math.gcd(inputs, _ROTATION_WIDTH)
+
+
+def quantise_weight(weight: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """The turned weight in int8, and each output's scale."""
+    turned = _turn(weight, _hadamard(rotation_width(weight.shape[1]), weight.device))
+    scales = _peaks(turned) / limit
+    return turned.div_(scales).round_().to(torch.int8), scales.flatten()
+
+
 class Int8Linear:
     def __init__(
         self, weight: Tensor, bias: Tensor | None, *, product: MakeInt8Product, weight_limit: int
     ) -> None:
-        self._rotation = _hadamard(math.gcd(weight.shape[1], _ROTATION_WIDTH), weight.device)
+        self._rotation = _hadamard(rotation_width(weight.shape[1]), weight.device)
         self._bias = bias
-        turned = self._turn(weight)
-        scales = _peaks(turned) / weight_limit
-        self._product = product(turned.div_(scales).round_().to(torch.int8), scales.flatten())
+        self._product = product(*quantise_weight(weight, weight_limit))
 
     def __call__(self, x: Tensor) -> Tensor:
-        turned = self._turn(x)
+        turned = _turn(x, self._rotation)
         scales = _peaks(turned).div_(127)
         out = self._product(turned.mul_(scales.reciprocal())).mul_(scales)
         if self._bias is not None:
             out += self._bias
         return out.to(x.dtype)
-
-    def _turn(self, x: Tensor) -> Tensor:
-        return (x.float().reshape(-1, len(self._rotation)) @ self._rotation).view(x.shape)

@@ -88,6 +88,8 @@ class Kernels:
     plan_attention: PlanAttention
     linear: MakeLinear
     int8_linear: MakeLinear
+    # Takes the process's own threads, and those that may run only on cores that are idle.
+    use_threads: Callable[[int, int], None] = lambda own, borrowed: torch.set_num_threads(own)
 
 
 def slots_of(batch: Sequence[Rows], block_size: int, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import running_service
 from shoal.loadtest.soak import soak
 from shoal.loadtest.studies import accuracy, planning, scale
-from shoal.services.engine.device import processor_name
+from shoal.services.engine.processor import processor_name
 from shoal.services.quality.needles import make_needle
 from shoal.services.recipes.calibration import Stage
 

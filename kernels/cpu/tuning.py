@@ -7,25 +7,31 @@ from functools import partial
 
 import torch
 
+from shoal.kernels.cpu.attention import plan_attention
+from shoal.kernels.cpu.library import Library
 from shoal.kernels.cpu.onednn import OnednnInt8Product, OnednnLinear
+from shoal.kernels.cpu.products import NativeLinear
 from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.int8 import Int8Linear, MakeInt8Product
-from shoal.kernels.interface import Kernels
-from shoal.kernels.reference.products import MakeProduct, Stepwise, TorchInt8Product, TorchLinear
+from shoal.kernels.interface import Kernels, MakeLinear, Projection
+from shoal.kernels.reference.products import Stepwise, TorchInt8Product, TorchLinear
 
-LINEARS: dict[str, MakeProduct] = {"torch": TorchLinear, "onednn": OnednnLinear}
+NATIVE = "native"
 INT8_PRODUCTS: dict[str, MakeInt8Product] = {
     "torch": TorchInt8Product,
     "onednn": OnednnInt8Product,
 }
 _ROWS, _INPUTS, _OUTPUTS = 512, 576, 1536
-_ROUNDS = 4
-_TRIAL_S = 0.05
+_ROUNDS = 3
+_TRIAL_S = 0.03
+# The trial is of the bare product. Ours also takes in the steps around it, and is quicker on few
+# rows, so a library has to win by far, as one with AMX does.
+_NATIVE_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
 class CpuTuning:
-    """GFLOP/s by type and implementation. What this processor cannot run is left out."""
+    """GFLOP/s on one thread, by type and implementation. What cannot run here is left out."""
 
     gflops: Mapping[str, Mapping[str, float]]
     weight_limits: Mapping[str, int]  # by int8 product
@@ -35,40 +41,69 @@ class CpuTuning:
         single, half = (max(self.gflops[name].values()) for name in ("float32", "bfloat16"))
         return "bfloat16" if half > 1.2 * single else "float32"
 
-    def fastest(self, dtype: str) -> str:
-        rates = self.gflops[dtype]
-        return max(rates, key=lambda name: rates[name])
+    def fastest(self, kind: str) -> str:
+        rates = self.gflops[kind]
+        return max(rates, key=lambda name: rates[name] * (_NATIVE_MARGIN if name == NATIVE else 1))
 
-    def kernels(self, dtype: str) -> Kernels:
-        int8 = self.fastest("int8")
-        int8_linear = partial(
-            Int8Linear, product=INT8_PRODUCTS[int8], weight_limit=self.weight_limits[int8]
+    def kernels(self, dtype: str, library: Library | None) -> Kernels:
+        chosen = self.fastest(dtype), self.fastest("int8")
+        products = linears(library)[chosen[0]], int8_linears(library, self.weight_limits)[chosen[1]]
+        if library is None:
+            return Kernels(TorchAttention, *products)
+
+        def use_threads(own: int, borrowed: int) -> None:
+            library.calls.use_threads(own, borrowed)
+            # torch's threads spin long after any operation, on the cores that ours then need.
+            torch.set_num_threads(1 if chosen == (NATIVE, NATIVE) else own)
+
+        return Kernels(partial(plan_attention, library=library), *products, use_threads=use_threads)
+
+
+def linears(library: Library | None) -> dict[str, MakeLinear]:
+    found: dict[str, MakeLinear] = {
+        "torch": partial(Stepwise, product=TorchLinear),
+        "onednn": partial(Stepwise, product=OnednnLinear),
+    }
+    if library is not None:
+        found[NATIVE] = partial(NativeLinear, library=library)
+    return found
+
+
+def int8_linears(library: Library | None, limits: Mapping[str, int]) -> dict[str, MakeLinear]:
+    found: dict[str, MakeLinear] = {
+        name: partial(
+            Stepwise, product=partial(Int8Linear, product=INT8_PRODUCTS[name], weight_limit=limit)
         )
-        return Kernels(
-            TorchAttention,
-            partial(Stepwise, product=LINEARS[self.fastest(dtype)]),
-            partial(Stepwise, product=int8_linear),
-        )
+        for name, limit in limits.items()
+    }
+    if library is not None:
+        found[NATIVE] = partial(NativeLinear, library=library, int8=True)
+    return found
 
 
-def measure() -> CpuTuning:
-    """Time every candidate, in about two seconds. They take turns, so a busy moment hurts none."""
+def measure(library: Library | None) -> CpuTuning:
+    """Time every candidate, in about two seconds. They take turns, so a busy moment hurts none.
+
+    The library must not have been given threads yet.
+    """
     limits = {
         name: limit
         for name, product in INT8_PRODUCTS.items()
         if (limit := exact_weight_limit(product)) is not None
     }
-    int8: dict[str, MakeProduct] = {
-        name: partial(Int8Linear, product=INT8_PRODUCTS[name], weight_limit=limit)
-        for name, limit in limits.items()
-    }
-    kinds = {name: (LINEARS, getattr(torch, name)) for name in ("float32", "bfloat16", "float16")}
-    gflops: dict[str, dict[str, float]] = {}
-    for _ in range(_ROUNDS):
-        for kind, (candidates, dtype) in {**kinds, "int8": (int8, torch.float32)}.items():
-            best = gflops.setdefault(kind, {})
-            for name, rate in _rates(candidates, dtype).items():
-                best[name] = max(best.get(name, 0), rate)
+    dtypes = "float32", "bfloat16", "float16"
+    kinds = {name: (linears(library), getattr(torch, name)) for name in dtypes}
+    kinds["int8"] = int8_linears(library, limits), torch.float32
+    gflops: dict[str, dict[str, float]] = {kind: {} for kind in kinds}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for _ in range(_ROUNDS):
+            for kind, (candidates, dtype) in kinds.items():
+                for name, rate in _rates(candidates, dtype).items():
+                    gflops[kind][name] = max(gflops[kind].get(name, 0), rate)
+    finally:
+        torch.set_num_threads(threads)
     return CpuTuning(gflops, limits)
 
 
@@ -89,13 +124,13 @@ def exact_weight_limit(product: MakeInt8Product) -> int | None:
     return None
 
 
-def _rates(candidates: Mapping[str, MakeProduct], dtype: torch.dtype) -> dict[str, float]:
+def _rates(candidates: Mapping[str, MakeLinear], dtype: torch.dtype) -> dict[str, float]:
     x = torch.randn(_ROWS, _INPUTS).to(dtype)
-    weight = torch.randn(_OUTPUTS, _INPUTS).to(dtype)
+    projection = Projection(torch.randn(_OUTPUTS, _INPUTS).to(dtype))
     rates = {}
     for name, make in candidates.items():
         try:
-            linear = make(weight, None)
+            linear = make(projection)
             linear(x[:1])
         except (RuntimeError, AttributeError):  # not in this build, or not for this processor
             continue

@@ -24,7 +24,7 @@ from shoal.loadtest.traffic.prompts import Prompts
 from shoal.services.capacity.steps import StepCost
 from shoal.services.config.plan import CHUNK_TOKENS, HOST_CACHE_GIB
 from shoal.services.config.settings import Settings
-from shoal.services.engine.device import processor_name
+from shoal.services.engine.processor import processor_name
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
 from shoal.services.recipes.calibration import Stage

@@ -14,7 +14,7 @@ from shoal.loadtest.tuning.probe import measure_costs, probe_settings
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import most_exact_first
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint, read_spec
-from shoal.services.engine.device import processor_name
+from shoal.services.engine.processor import processor_name
 from shoal.services.files import cache_folder, require_writable
 from shoal.services.recipes.calibration import Stage
 from shoal.services.recipes.profile import Profile, load_profile

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
 from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.engine.device import cpu_tuning
 from shoal.services.engine.memory import GIB
+from shoal.services.engine.processor import cpu_tuning
 from shoal.services.errors import ShoalError
 from shoal.services.gateway.requests import Offer
 from shoal.services.network import Network, cluster_secret
@@ -77,6 +77,8 @@ def plan_service(
         sharing = math.ceil(workers / gpus)
         cores = min(_MOST_THREADS_BESIDE_A_GPU, *(n.cores / n.gpus / sharing for n in usable))
     threads = settings.threads or max(int(cores), 1)
+    # A stated count is kept to, and the autoscaler needs a worker's speed to be its own.
+    borrows = local and device == "cpu" and not settings.threads and not settings.autoscale
     dtype: str = settings.dtype
     if dtype == "auto":
         dtype = "bfloat16" if device == "cuda" else cpu_tuning().fastest_dtype()
@@ -101,6 +103,7 @@ def plan_service(
         ),
         deepen_after_hits=settings.deepen_after_hits,
         threads=threads,
+        borrowed_threads=min(threads, usable[0].cores - threads) if borrows else 0,
         gpu_share=_round_down(1 / sharing) if device == "cuda" else 0,
         network=Network(cluster_secret(shared=False), settings.heartbeat_timeout_s),
         short_prompt_tokens=settings.short_prompt_tokens,

@@ -59,6 +59,7 @@ class WorkerSetup:
     max_link_bytes_per_s: float | None
     step_timeout_s: float
     drain_timeout_s: float
+    borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
     stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
 
     @property
@@ -136,8 +137,8 @@ class WorkerSetup:
 def open_engine(
     setup: WorkerSetup, role: Role, spare_blocks: int = 0
 ) -> tuple[LlamaLoader, PagedCache]:
-    torch.set_num_threads(setup.threads)
     device = open_device(setup.device, setup.dtype)
+    device.kernels.use_threads(setup.threads, setup.borrowed_threads)
     needed = setup.memory_bytes(role)
     require_memory(f"a {role} worker", needed, setup.device, LESS_MEMORY, setup.gpu_share)
     folder = find_weights(setup.model)

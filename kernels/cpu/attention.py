@@ -1,0 +1,126 @@
+"""Paged attention on the native kernels. They trust what they are given, so it is checked here."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from ctypes import c_int32, c_void_p
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.cpu.library import TYPES, Library
+from shoal.kernels.cpu.torch_attention import TorchAttention
+from shoal.kernels.interface import STRETCH, PagedAttention, Rows, stretches_of
+
+_HEAD_DIMS = range(16, 257, 16)
+_NO_WINDOW = 2**30
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("positions", "row_starts", "tables", "table_starts")),
+        ("turns", c_void_p),
+        *((name, c_int32) for name in ("sequences", "block_size", "head_dim")),
+    )
+
+
+def plan_attention(
+    batch: Sequence[Rows], block_size: int, frequencies: Tensor, *, library: Library
+) -> PagedAttention:
+    if 2 * len(frequencies) not in _HEAD_DIMS:
+        return TorchAttention(batch, block_size, frequencies)
+    return NativeAttention(batch, block_size, frequencies, library)
+
+
+class NativeAttention:
+    def __init__(
+        self, batch: Sequence[Rows], block_size: int, frequencies: Tensor, library: Library
+    ) -> None:
+        positions, row_starts = array("i"), array("i", [0])
+        tables, table_starts = array("I"), array("i")
+        for rows in batch:
+            table_starts.append(len(tables))
+            needed = rows.positions[-1] // block_size + 1
+            if len(rows.blocks) < needed:
+                raise IndexError(f"position {rows.positions[-1]} is past its sequence's blocks")
+            tables.extend(rows.blocks[:needed])
+            positions.extend(rows.positions)
+            row_starts.append(len(positions))
+        angles = torch.frombuffer(positions, dtype=torch.int32)[:, None] * frequencies
+        turns = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+        self._batch, self._calls = batch, library.calls
+        self._rows, self._block_size, self._head_dim = len(positions), block_size, turns.shape[1]
+        self._last_block = max(tables)
+        arrays = positions, row_starts, tables, table_starts
+        self._memory = arrays, turns  # which the description points into
+        addresses = [*(numbers.buffer_info()[0] for numbers in arrays), turns.data_ptr()]
+        self._description = _Batch(*addresses, len(batch), block_size, self._head_dim)
+        self._address = ctypes.addressof(self._description)
+
+    def write(self, kv: Tensor, pages: Tensor) -> None:
+        kv_heads = pages.shape[3]
+        self._calls.write_pages(*self._arguments(kv, pages, 2, kv_heads), kv_heads, 1, 0)
+
+    def fill(self, kv: Tensor, layers: Tensor) -> None:
+        count, kv_heads = layers.shape[0], layers.shape[4]
+        arguments = self._arguments(kv, layers[0], count, 2, kv_heads)
+        self._calls.write_pages(*arguments, kv_heads, count, layers.stride(0))
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+    ) -> Tensor:
+        heads = queries.shape[1]
+        sparsity: tuple[int | None, ...] = None, None, 0, 0
+        if kept is not None:
+            kept = self._checked_mask(kept, heads)
+            sparsity = kept.data_ptr(), self._stretches.buffer_info()[0], *kept.shape[1:]
+        out = torch.empty(self._rows, heads, self._head_dim, dtype=queries.dtype)
+        arguments = self._arguments(queries, pages, heads)
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        self._calls.attend(*arguments, heads, pages.shape[3], window, *sparsity, out.data_ptr())
+        return out
+
+    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+        (rows,), heads = self._batch, queries.shape[1]
+        out = torch.empty(heads, rows.positions[-1] + 1)
+        arguments = self._arguments(queries, pages, heads)
+        self._calls.peaks(*arguments, heads, pages.shape[3], out.data_ptr())
+        return out
+
+    @cached_property
+    def _stretches(self) -> "array[int]":
+        return array("i", stretches_of(self._batch))
+
+    def _checked_mask(self, kept: Tensor, heads: int) -> Tensor:
+        keys = max(rows.positions[-1] for rows in self._batch) // STRETCH + 1
+        if kept.shape[:2] != (heads, self._stretches[-1] + 1) or kept.shape[2] < keys:
+            raise ValueError(f"a mask of {tuple(kept.shape)} does not fit the batch")
+        return kept.bool().contiguous()
+
+    def _arguments(self, x: Tensor, pages: Tensor, *row_shape: int) -> tuple[int, ...]:
+        blocks, block_size, _, _, head_dim = pages.shape
+        steps = x.stride()
+        if not (
+            x.shape == (self._rows, *row_shape, head_dim)
+            and (x.is_contiguous() or _rows_are_contiguous(x.shape, steps))
+            and x.dtype is pages.dtype
+            and pages.is_contiguous()
+            and blocks > self._last_block
+            and (block_size, head_dim) == (self._block_size, self._head_dim)
+        ):
+            raise ValueError(
+                f"{x.dtype} rows {tuple(x.shape)} and {pages.dtype} pages {tuple(pages.shape)} "
+                "do not fit the batch, or are not contiguous"
+            )
+        return self._address, TYPES[x.dtype], x.data_ptr(), steps[0], pages.data_ptr()
+
+
+def _rows_are_contiguous(shape: Sequence[int], steps: Sequence[int]) -> bool:
+    expected = 1
+    for size, step in zip(shape[:0:-1], steps[:0:-1], strict=True):
+        if size > 1 and step != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,99 @@
+"""Compiles the C++ in `native/` for this processor, once, and loads it."""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+from collections.abc import Collection
+from ctypes import c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+
+from shoal.kernels.cpu.memory import Slabs
+
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+"""As in vectors.h."""
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+LEVELS = {
+    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+}
+"""Best first, each with the processor's flags that it needs."""
+
+_SOURCES = Path(__file__).with_name("native")
+_OPTIONS = "-std=c++17 -O2 -fPIC -shared -pthread -fvisibility=hidden -fno-strict-aliasing"
+_BUILD_TIMEOUT_S = 600
+_ROWS = c_void_p, c_int, c_void_p, c_int64, c_void_p  # batch, type, rows, their step, pages
+_SIGNATURES = {
+    "use_threads": (c_int, c_int),
+    "project": (c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "write_pages": (*_ROWS, c_int, c_int, c_int64),
+    "attend": (*_ROWS, c_int, c_int, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p),
+    "peaks": (*_ROWS, c_int, c_int, c_void_p),
+    "only_arithmetic": (c_int, c_void_p),
+    "only_reading": (c_void_p, c_int),
+}
+
+
+class BuildError(Exception):
+    pass
+
+
+class Library:
+    def __init__(self, level: str, folder: Path) -> None:
+        """Keeps what it builds in `folder`."""
+        self.level = level
+        self.lanes = 16 if "avx512f" in LEVELS[level] else 8
+        self.has_bfloat16 = "avx512_bf16" in LEVELS[level]
+        # Without VNNI, pairs of products are added in 16 bits, which larger weights could overflow.
+        self.weight_limit = 127 if "avx512_vnni" in LEVELS[level] else 63
+        self.weights = Slabs()
+        self.calls = ctypes.CDLL(str(_built(level, folder)))
+        for name, arguments in _SIGNATURES.items():
+            function = getattr(self.calls, name)
+            function.argtypes, function.restype = arguments, None
+
+
+def levels_for(flags: Collection[str]) -> list[str]:
+    """Those that a processor with these flags can run, best first."""
+    return [level for level, needs in LEVELS.items() if all(need in flags for need in needs)]
+
+
+def _built(level: str, folder: Path) -> Path:
+    options = [*_OPTIONS.split(), *(f"-m{flag.replace('_', '')}" for flag in LEVELS[level])]
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
+    # Machines that share the folder may have different C libraries.
+    identity = f"{options} {platform.libc_ver()}".encode() + sources
+    path = folder / f"kernels-{level}-{hashlib.sha256(identity).hexdigest()[:16]}.so"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "kernels.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # workers start together, and only one has to compile
+        if not path.exists():
+            _compile(options, path)
+    return path
+
+
+def _compile(options: list[str], path: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    partial = path.with_suffix(".partial")
+    command = [*compiler, *options, str(_SOURCES / "library.cpp"), "-o", str(partial)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_BUILD_TIMEOUT_S)
+    except FileNotFoundError as error:
+        raise BuildError(f"there is no C++ compiler named {compiler[0]}") from error
+    except subprocess.TimeoutExpired as error:
+        raise BuildError(f"{compiler[0]} took over {_BUILD_TIMEOUT_S} s") from error
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        raise BuildError(f"{compiler[0]} failed: {errors[0] if errors else done.returncode}")
+    partial.replace(path)

@@ -1,0 +1,39 @@
+"""Host memory in huge pages. A decode step reads every weight and key, a page after another."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE_BYTES = 2 * 2**20
+_SLAB_BYTES = 64 * 2**20
+_LINE_BYTES = 64
+
+
+def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty`, and likewise committed only as it is written."""
+    size = math.prod(shape) * dtype.itemsize
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError, AttributeError):  # not every system has them
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(mapping, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE_BYTES
+    return whole[start : start + size].view(dtype).view(shape)
+
+
+class Slabs:
+    """Packs tensors end to end, since most weights are too small to fill huge pages alone."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy. A slab is freed with the last of its tensors."""
+        size = -(-tensor.nbytes // _LINE_BYTES) * _LINE_BYTES
+        if size > len(self._free):
+            self._free = huge_empty([max(size, _SLAB_BYTES)], torch.uint8)
+        own, self._free = self._free[: tensor.nbytes], self._free[size:]
+        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)

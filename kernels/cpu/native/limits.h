@@ -1,0 +1,37 @@
+// The most that the team can compute and read, for benchmarks to compare the kernels with.
+#pragma once
+#include "multiply.h"
+#include "team.h"
+
+// Multiplies and adds in registers. Returns the number of instructions.
+template <class Dot> int64_t only_arithmetic() {
+  constexpr int kTasks = 1024, kTurns = 8192, kSums = 12;
+  team.run(kTasks, [](int) {
+    typename Dot::Sum sums[kSums] = {};
+    Raw word{};
+    decltype(Dot::columns(nullptr)) columns{};
+    for (int turn = 0; turn < kTurns; turn++)
+#pragma GCC unroll 12
+      for (int i = 0; i < kSums; i++) {
+        auto sum = sums[i];
+        asm volatile("" : "+v"(sum), "+v"(word), "+v"(columns));  // so that none of it is left out
+        sums[i] = Dot::add(sum, word, columns);
+      }
+  });
+  return int64_t(kTasks) * kTurns * kSums;
+}
+
+// Each task reads a few runs side by side, which keeps more reads in flight than one would.
+inline void only_reading(const char* bytes, int mebibytes) {
+  constexpr int kRuns = 4, kRunBytes = (1 << 20) / kRuns;
+  team.run(mebibytes, [&](ptrdiff_t task) {
+    Raw seen{};
+    for (int at = 0; at < kRunBytes; at += 64)
+      for (int run = 0; run < kRuns; run++) {
+        const char* line = bytes + (task * kRuns + run) * kRunBytes + at;
+        __builtin_prefetch(line + kPrefetchBytes);
+        seen |= read<Raw>(line);
+      }
+    asm volatile("" : : "v"(seen));
+  });
+}

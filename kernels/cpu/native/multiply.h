@@ -1,0 +1,86 @@
+// The inner loop of both the projections and prefill attention: rows times a panel.
+//
+// A row is a run of 32-bit words, each holding as many numbers as one instruction multiplies
+// and adds: one float, two bfloat16s or four bytes. For each such word, a panel has the matching
+// numbers of kPanel columns side by side.
+#pragma once
+#include "vectors.h"
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kRegisterRows = kLanes == 16 ? 8 : 6;  // two registers of sums for each
+
+template <class Weight> struct Singles {
+  using Number = float;   // in a row
+  using Column = Weight;  // a word's worth in a panel
+  using Sum = Floats;
+  static constexpr int kRows = kRegisterRows;
+  static Floats columns(const Column* from) { return load(from); }
+  static Sum add(Sum sum, Raw word, Floats columns) { return MM(fmadd_ps)(Floats(word), columns, sum); }
+};
+
+#ifdef __AVX512BF16__
+struct Pairs {
+  using Number = Bfloat16;
+  using Column = uint32_t;
+  using Sum = Floats;
+  static constexpr int kRows = kRegisterRows;
+  static Raw columns(const Column* from) { return read<Raw>(from); }
+  static Sum add(Sum sum, Raw word, Raw columns) {
+    return _mm512_dpbf16_ps(sum, __m512bh(word), __m512bh(columns));
+  }
+};
+#endif
+
+// Unsigned rows by signed columns. Without VNNI, columns past 63 in size may saturate.
+struct Quads {
+  using Number = uint8_t;
+  using Column = uint32_t;
+  using Sum = Ints;
+  static constexpr int kRows = kLanes == 16 ? kRegisterRows : 4;
+  static Raw columns(const Column* from) { return read<Raw>(from); }
+  static Sum add(Sum sum, Raw word, Raw columns) {
+#ifdef __AVX512VNNI__
+    return Ints(_mm512_dpbusd_epi32(Raw(sum), word, columns));
+#else
+    return sum + Ints(MM(madd_epi16)(MM(maddubs_epi16)(word, columns), MM(set1_epi16)(1)));
+#endif
+  }
+};
+
+struct Words {
+  const void* first;
+  ptrdiff_t row_step, word_step;  // in words
+  int rows, depth;
+};
+
+constexpr int kPrefetchBytes = 2048;  // weights come straight from memory
+
+// Sets out[2 * row] and out[2 * row + 1]. With `fade`, adds to what they held, times that.
+template <class Dot, int Rows = Dot::kRows>
+void multiply(Words left, const typename Dot::Column* panel, typename Dot::Sum* out,
+              const typename Dot::Sum* fade = nullptr) {
+  auto* first = static_cast<const char*>(left.first);
+  for (; left.rows >= Rows; left.rows -= Rows, first += 4 * Rows * left.row_step, out += 2 * Rows) {
+    typename Dot::Sum sums[2 * Rows];
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * Rows; i++) sums[i] = fade ? out[i] * fade[i % 2] : typename Dot::Sum{};
+    const char* words = first;
+    for (auto* at = panel; at != panel + left.depth * kPanel; at += kPanel) {
+      for (size_t byte = 0; byte < kPanel * sizeof *at; byte += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(at) + kPrefetchBytes + byte);
+      auto low = Dot::columns(at), high = Dot::columns(at + kLanes);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; row++) {
+        Raw word = MM(set1_epi32)(read<int32_t>(words + 4 * row * left.row_step));
+        sums[2 * row] = Dot::add(sums[2 * row], word, low);
+        sums[2 * row + 1] = Dot::add(sums[2 * row + 1], word, high);
+      }
+      words += 4 * left.word_step;
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * Rows; i++) out[i] = sums[i];
+  }
+  left.first = first;
+  if constexpr (Rows > 1)
+    if (left.rows) multiply<Dot, Rows - 1>(left, panel, out, fade);
+}
