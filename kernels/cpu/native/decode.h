@@ -5,108 +5,144 @@
 #pragma once
 #include "pages.h"
 
-// What one head found in one stretch, before dividing by the total.
-struct Share { float peak, total; };
+// Up to a stretch of one sequence's keys, and how many of the next stretch follow.
+struct Part {
+  int sequence, first, count, next_count;
+  const float* queries;  // [heads, head_dim], turned and scaled
+};
 
-// The products of a query with Count keys, as partial sums that fill one vector.
-template <int Count, int Vectors> Floats products(const Floats* query, const Floats* keys, int vectors) {
-  if constexpr (Count == 1) {
-    Floats sum = query[0] * keys[0];
-    for (int v = 1; v < (Vectors ? Vectors : vectors); v++) sum += query[v] * keys[v];
-    return sum;
-  } else {
-    return pair_sums(products<Count / 2, Vectors>(query, keys, vectors),
-                     products<Count / 2, Vectors>(query, keys + Count / 2 * vectors, vectors));
+// What one head found in one part, before dividing by the total.
+struct Share {
+  float peak, total;
+};
+
+// Fetches the next part in order, at the pace at which this one is read, so that memory is never
+// idle. Past its last slot it goes round that one again.
+template <class T> struct Fetcher {
+  const T *const *slot, *const *last;
+  int slot_numbers, at;
+
+  void advance(int numbers) {
+    for (int d = 0; d < numbers; d += 64 / sizeof(T)) fetch(*slot + at + d);
+    if ((at += numbers) >= slot_numbers) at = 0, slot += slot != last;
   }
-}
+};
 
-// Vectors is a head's, where the compiler may know it, or else 0.
-template <class T, int Vectors>
-void attend_stretch(const Attention<T>& a, int sequence, int first, int count, int next_count,
-                    const Floats* queries, Share* shares, Floats* outs) {
-  const int vectors = Vectors ? Vectors : a.batch.head_dim / kLanes, group = a.heads / a.kv_heads;
-  Pages<const T> pages(a.batch, sequence, a.pages, a.kv_heads);
+// `Members` query heads of one key head go through a part together, so that each key and value
+// is widened once for them all.
+template <class T, int Members> struct Heads {
+  static constexpr int kAtOnce = kLanes / 4;  // sums for each head, as the registers allow
+
+  const T* const* slots;  // kStretch of them, any past the end repeated
+  int count, dim;
+  alignas(64) float weights[Members][kStretch];
+
+  void score(const float* queries, int offset, Fetcher<T>& shared) {
+    Fetcher<T> fetcher = shared;
+    for (int first = 0; first < count; first += kLanes) {
+      Floats quarters[Members][4];
+      for (int quarter = 0; quarter < 4; quarter++) {
+        const T* const* keys = slots + first + quarter * kAtOnce;
+        Floats sums[Members][kAtOnce];
+        UNROLLED for (int i = 0; i < Members * kAtOnce; i++) sums[i / kAtOnce][i % kAtOnce] = Floats{};
+        UNROLLED for (int k = 0; k < kAtOnce; k++) fetcher.advance(dim);
+        for (ptrdiff_t d = 0; d < dim; d += kLanes)
+          UNROLLED for (int k = 0; k < kAtOnce; k++) {
+            Floats key = load(keys[k] + offset + d);
+            UNROLLED for (int m = 0; m < Members; m++) sums[m][k] += key * load(queries + m * dim + d);
+          }
+        UNROLLED for (int m = 0; m < Members; m++) quarters[m][quarter] = folded<kAtOnce>(sums[m]);
+      }
+      for (int m = 0; m < Members; m++)
+        store(weights[m] + first, lane_numbers() + first < count ? folded<4>(quarters[m]) : all(kUnseen));
+    }
+    shared = fetcher;
+  }
+
+  Share soften(float* scores) const {
+    Floats peaks = all(kUnseen), total{};
+    for (int key = 0; key < count; key += kLanes) peaks = larger(peaks, load(scores + key));
+    float peak = largest_of(peaks);
+    for (int key = 0; key < count; key += kLanes) {
+      Floats own = power_of_two(load(scores + key) - peak);
+      store(scores + key, own);
+      total += own;
+    }
+    return {peak, sum_of(total)};
+  }
+
+  template <int Vectors = kAtOnce> void weigh(int offset, float* outs, Fetcher<T>& shared, int d = 0) {
+    Fetcher<T> fetcher = shared;
+    for (; d + Vectors * kLanes <= dim; d += Vectors * kLanes) {
+      Floats sums[Members * Vectors];
+      UNROLLED for (int i = 0; i < Members * Vectors; i++) sums[i] = Floats{};
+      for (int key = 0; key < count; key++) {
+        fetcher.advance(Vectors * kLanes);
+        UNROLLED for (int v = 0; v < Vectors; v++) {
+          Floats value = load(slots[key] + offset + d + v * kLanes);
+          UNROLLED for (int m = 0; m < Members; m++) sums[m * Vectors + v] += weights[m][key] * value;
+        }
+      }
+      UNROLLED for (int i = 0; i < Members * Vectors; i++) store(outs + i / Vectors * dim + d + i % Vectors * kLanes, sums[i]);
+    }
+    shared = fetcher;
+    if constexpr (Vectors > 1)
+      if (d < dim) weigh<1>(offset, outs, shared, d);
+  }
+};
+
+template <class T, int Members = 4> void attend_part(const Attention<T>& a, const Part& part, Share* shares, float* outs) {
+  int dim = a.batch.head_dim, group = a.heads / a.kv_heads;
+  if constexpr (Members > 1)
+    if (group % Members) return attend_part<T, Members - 1>(a, part, shares, outs);
+  Pages<const T> pages(a.batch, part.sequence, a.pages, a.kv_heads);
   const T* slots[2 * kStretch];
-  pages.slots(first, count + next_count, slots);
-  auto* widened = reinterpret_cast<Floats*>(scratch<struct Widened, float>(kStretch * vectors * kLanes));
-  float* weights = scratch<struct Weights, float>(group * kStretch);
-  auto widen = [&](int offset) {
-    for (int key = 0; key < count; key++) {
-      for (int v = 0; v < vectors; v++) widened[key * vectors + v] = load(slots[key] + offset + v * kLanes);
-      if (key < next_count)
-        for (int d = 0; d < vectors * kLanes; d += 64 / sizeof(T)) __builtin_prefetch(slots[count + key] + offset + d, 0, 2);
-    }
-  };
-
-  for (int kv_head = 0; kv_head < a.kv_heads; kv_head++) {
-    widen(kv_head * vectors * kLanes);
-    for (int member = 0; member < group; member++) {
-      int head = kv_head * group + member, used = ceil_div(count, kLanes);
-      Floats scores[kStretch / kLanes], peak = all(kUnseen), total{};
-      for (int s = 0; s < used; s++) {
-        scores[s] = products<kLanes, Vectors>(queries + head * vectors, widened + s * kLanes * vectors, vectors);
-        scores[s] = lane_numbers() + s * kLanes < count ? scores[s] : all(kUnseen);
-        peak = larger(peak, scores[s]);
-      }
-      shares[head].peak = largest_of(peak);
-      for (int s = 0; s < used; s++) {
-        total += scores[s] = power_of_two(scores[s] - shares[head].peak);
-        store(weights + member * kStretch + s * kLanes, scores[s]);
-      }
-      shares[head].total = sum_of(total);
-    }
-    widen(pages.half + kv_head * vectors * kLanes);
-    for (int member = 0; member < group; member++) {
-      constexpr int kAtOnce = Vectors ? std::min(Vectors, 8) : 1;
-      for (int start = 0; start < vectors; start += kAtOnce) {
-        Floats sums[kAtOnce] = {};
-        for (int key = 0; key < count; key++)
-#pragma GCC unroll 8
-          for (int v = 0; v < kAtOnce; v++) sums[v] += weights[member * kStretch + key] * widened[key * vectors + start + v];
-        std::copy_n(sums, kAtOnce, outs + (kv_head * group + member) * vectors + start);
-      }
-    }
+  pages.slots(part.first, part.count + part.next_count, slots);
+  std::fill(slots + part.count + part.next_count, slots + 2 * kStretch, slots[0]);
+  Fetcher<T> fetcher{slots + kStretch, slots + 2 * kStretch - 1, 2 * pages.half, 0};
+  Heads<T, Members> heads;
+  heads.slots = slots, heads.count = part.count, heads.dim = dim;
+  for (int head = 0; head < a.heads; head += Members) {
+    heads.score(part.queries + head * dim, head / group * dim, fetcher);
+    for (int m = 0; m < Members; m++) shares[head + m] = heads.soften(heads.weights[m]);
+    heads.weigh(pages.half + head / group * dim, outs + head * dim, fetcher);
   }
 }
 
 template <class T> void attend_singles(const Attention<T>& a, const std::vector<int>& sequences) {
-  struct Part { int single, first, count, next_count; };
-  int dim = a.batch.head_dim, vectors = dim / kLanes, singles = sequences.size();
-  auto* queries = reinterpret_cast<Floats*>(scratch<struct Queries, float>(size_t(singles) * a.heads * dim));
+  size_t dim = a.batch.head_dim, width = a.heads * dim;
+  float* queries = scratch<struct Queries, float>(sequences.size() * width);
   std::vector<Part> parts;
-  std::vector<int> part_starts{0};
-  for (int single = 0; single < singles; single++) {
-    int row = a.batch.row_starts[sequences[single]], length = a.batch.positions[row] + 1;
-    for (int head = 0; head < a.heads; head++)
-      rotate(a.batch, row, a.queries[row] + head * dim, query_scale(a.batch),
-             reinterpret_cast<float*>(queries + (single * a.heads + head) * vectors));
-    for (int first = std::max(length - a.window, 0); first < length; first += kStretch)
-      parts.push_back({single, first, std::min(length - first, kStretch), std::clamp(length - first - kStretch, 0, kStretch)});
+  std::vector<size_t> part_starts{0};
+  for (int sequence : sequences) {
+    int row = a.batch.row_starts[sequence], length = a.batch.positions[row] + 1;
+    for (size_t at = 0; at < width; at += dim) rotate(a.batch, row, a.queries[row] + at, query_scale(a.batch), queries + at);
+    for (int first = std::max(length - a.window, 0); first < length; first += kStretch) {
+      int left = length - first;
+      parts.push_back({sequence, first, std::min(left, kStretch), std::clamp(left - kStretch, 0, kStretch), queries});
+    }
     part_starts.push_back(parts.size());
+    queries += width;
   }
 
-  auto* shares = scratch<struct Shares, Share>(parts.size() * a.heads);
-  auto* outs = reinterpret_cast<Floats*>(scratch<struct Outs, float>(parts.size() * a.heads * dim));
-  auto* attend = dim == 64 ? attend_stretch<T, 64 / kLanes> : dim == 128 ? attend_stretch<T, 128 / kLanes> : attend_stretch<T, 0>;
-  team.run(parts.size(), [&](size_t index) {
-    Part part = parts[index];
-    attend(a, sequences[part.single], part.first, part.count, part.next_count,
-           queries + part.single * a.heads * vectors, shares + index * a.heads, outs + index * a.heads * vectors);
-  });
+  Share* shares = scratch<struct Shares, Share>(parts.size() * a.heads);
+  float* outs = scratch<struct Outs, float>(parts.size() * width);
+  team.run(parts.size(), [&](size_t i) { attend_part(a, parts[i], shares + i * a.heads, outs + i * width); });
 
-  team.run(singles * a.heads, [&](int task) {
-    int single = task / a.heads, head = task % a.heads;
-    size_t start = size_t(part_starts[single]) * a.heads + head, stop = size_t(part_starts[single + 1]) * a.heads;
-    float peak = kUnseen;
-    for (size_t i = start; i < stop; i += a.heads) peak = std::max(peak, shares[i].peak);
-    Floats sums[kMostHeadDim / kLanes], total{};
-    std::fill_n(sums, vectors, Floats{});
-    for (size_t i = start; i < stop; i += a.heads) {
-      Floats fade = power_of_two(all(shares[i].peak - peak));
-      total += fade * shares[i].total;
-      for (int v = 0; v < vectors; v++) sums[v] += fade * outs[i * vectors + v];
+  team.run(sequences.size(), [&](int single) {
+    T* out = a.out + a.batch.row_starts[sequences[single]] * width;
+    for (int head = 0; head < a.heads; head++, out += dim) {
+      size_t start = part_starts[single] * a.heads + head, stop = part_starts[single + 1] * a.heads;
+      float peak = kUnseen;
+      for (size_t i = start; i < stop; i += a.heads) peak = std::max(peak, shares[i].peak);
+      Floats sums[kMostHeadDim / kLanes], total{};
+      std::fill_n(sums, dim / kLanes, Floats{});
+      for (size_t i = start; i < stop; i += a.heads) {
+        Floats fade = power_of_two(all(shares[i].peak - peak));
+        total += fade * shares[i].total;
+        for (size_t d = 0; d < dim; d += kLanes) sums[d / kLanes] += fade * load(outs + i * dim + d);
+      }
+      for (size_t d = 0; d < dim; d += kLanes) store(out + d, sums[d / kLanes] / total);
     }
-    T* out = a.out + (ptrdiff_t(a.batch.row_starts[sequences[single]]) * a.heads + head) * dim;
-    for (int v = 0; v < vectors; v++) store(out + v * kLanes, sums[v] / total);
   });
 }

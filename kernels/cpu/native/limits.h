@@ -11,8 +11,7 @@ template <class Dot> int64_t only_arithmetic() {
     Raw word{};
     decltype(Dot::columns(nullptr)) columns{};
     for (int turn = 0; turn < kTurns; turn++)
-#pragma GCC unroll 12
-      for (int i = 0; i < kSums; i++) {
+      UNROLLED for (int i = 0; i < kSums; i++) {
         auto sum = sums[i];
         asm volatile("" : "+v"(sum), "+v"(word), "+v"(columns));  // so that none of it is left out
         sums[i] = Dot::add(sum, word, columns);
@@ -29,7 +28,7 @@ inline void only_reading(const char* bytes, int mebibytes) {
     for (int at = 0; at < kRunBytes; at += 64)
       for (int run = 0; run < kRuns; run++) {
         const char* line = bytes + (task * kRuns + run) * kRunBytes + at;
-        __builtin_prefetch(line + kPrefetchBytes);
+        fetch(line + kPrefetchBytes);
         seen |= read<Raw>(line);
       }
     asm volatile("" : : "v"(seen));

@@ -53,34 +53,42 @@ struct Words {
   int rows, depth;
 };
 
-constexpr int kPrefetchBytes = 2048;  // weights come straight from memory
+constexpr int kPrefetchBytes = 2048;  // far enough ahead to hide the wait for memory
+
+// Memory to fetch meanwhile, `step` bytes for each word multiplied.
+struct Ahead {
+  const char* at;
+  ptrdiff_t step;
+};
 
 // Sets out[2 * row] and out[2 * row + 1]. With `fade`, adds to what they held, times that.
-template <class Dot, int Rows = Dot::kRows>
+template <class Dot, bool Fetches = false, int Rows = Dot::kRows>
 void multiply(Words left, const typename Dot::Column* panel, typename Dot::Sum* out,
-              const typename Dot::Sum* fade = nullptr) {
+              const typename Dot::Sum* fade = nullptr, Ahead* ahead = nullptr) {
   auto* first = static_cast<const char*>(left.first);
   for (; left.rows >= Rows; left.rows -= Rows, first += 4 * Rows * left.row_step, out += 2 * Rows) {
     typename Dot::Sum sums[2 * Rows];
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * Rows; i++) sums[i] = fade ? out[i] * fade[i % 2] : typename Dot::Sum{};
+    UNROLLED for (int i = 0; i < 2 * Rows; i++) sums[i] = fade ? out[i] * fade[i % 2] : typename Dot::Sum{};
     const char* words = first;
+    Ahead coming = Fetches ? *ahead : Ahead{};
     for (auto* at = panel; at != panel + left.depth * kPanel; at += kPanel) {
-      for (size_t byte = 0; byte < kPanel * sizeof *at; byte += 64)
-        __builtin_prefetch(reinterpret_cast<const char*>(at) + kPrefetchBytes + byte);
+      if constexpr (Fetches) {
+        fetch(coming.at);
+        if (kPanel * sizeof *at > 64) fetch(coming.at + 64);
+        coming.at += coming.step;
+      }
       auto low = Dot::columns(at), high = Dot::columns(at + kLanes);
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; row++) {
+      UNROLLED for (int row = 0; row < Rows; row++) {
         Raw word = MM(set1_epi32)(read<int32_t>(words + 4 * row * left.row_step));
         sums[2 * row] = Dot::add(sums[2 * row], word, low);
         sums[2 * row + 1] = Dot::add(sums[2 * row + 1], word, high);
       }
       words += 4 * left.word_step;
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * Rows; i++) out[i] = sums[i];
+    UNROLLED for (int i = 0; i < 2 * Rows; i++) out[i] = sums[i];
+    if constexpr (Fetches) *ahead = coming;
   }
   left.first = first;
   if constexpr (Rows > 1)
-    if (left.rows) multiply<Dot, Rows - 1>(left, panel, out, fade);
+    if (left.rows) multiply<Dot, Fetches, Rows - 1>(left, panel, out, fade, ahead);
 }

@@ -140,6 +140,9 @@ template <class T> struct Flash {
     int length = a.batch.positions[start + rows - 1] + 1;
     int from = std::max(a.batch.positions[start] - a.window + 1, 0) / kStretch * kStretch;
     for (int first = from; first < length; first += kStretch) {
+      const T* slots[2 * kStretch];
+      int written = std::min(kStretch, length - first), known = std::min(2 * kStretch, length - first);
+      int fetched = written;
       bool is_read = false;
       for (Panel* panel = panels; panel != panels + panel_count; panel++) {
         int32_t last[kPanel];
@@ -147,13 +150,15 @@ template <class T> struct Flash {
         if (count <= 0 || first + kStretch <= panel->earliest - a.window + 1) continue;
         if (a.kept && !last_keys(a, *panel, first, last)) continue;
         if (!std::exchange(is_read, true)) {
-          const T* slots[kStretch];
-          int written = std::min(kStretch, length - first);
-          pages.slots(first, written, slots);
+          pages.slots(first, known, slots);
           stretch.read_keys(slots, written, kv_head * dim, dim);
           stretch.read_values(slots, written, pages.half + kv_head * dim, dim);
           if (kInWord == 1 && written % 2) std::fill_n(stretch.values + written * dim, dim, 0);
         }
+        // Each panel fetches its share of the next stretch.
+        for (int stop = std::min(known, fetched + ceil_div(kStretch, panel_count)); fetched < stop; fetched++)
+          for (int d = kv_head * dim; d < (kv_head + 1) * dim; d += 64 / sizeof(T))
+            fetch(slots[fetched] + d), fetch(slots[fetched] + pages.half + d);
         Floats scores[2 * kStretch];
         score(stretch, count, *panel, dim, scores);
         if (a.kept || first + count > panel->earliest + 1 || first <= panel->latest - a.window)

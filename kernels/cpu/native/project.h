@@ -104,11 +104,16 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
   team.run(bands * panels, [&](int task) {
     int panel = task % panels, start = task / panels * band_rows, stop = std::min(start + band_rows, rows);
     auto* columns = static_cast<const typename Dot::Column*>(p.panels) + size_t(panel) * p.depth * kPanel;
+    // Weights come straight from memory. One pass over them fetches just ahead of itself, and
+    // several share the fetching of the next panel.
+    int passes = std::max(ceil_div(stop - start, Dot::kRows), 1), word_bytes = kPanel * sizeof *columns;
+    Ahead ahead{reinterpret_cast<const char*>(columns) + (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
+                ceil_div(word_bytes, passes)};
     for (ptrdiff_t r = start; r < stop; r += kSumRows) {
       int count = std::min<int>(kSumRows, stop - r);
       Floats sums[2 * kSumRows];
-      multiply<Dot>({words + r * row_step, row_step, 1, count, p.depth}, columns,
-                    reinterpret_cast<typename Dot::Sum*>(sums));
+      multiply<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns,
+                    reinterpret_cast<typename Dot::Sum*>(sums), nullptr, &ahead);
       if constexpr (bytes)
         for (int i = 0; i < 2 * count; i++) {
           int column = panel * kPanel + i % 2 * kLanes;

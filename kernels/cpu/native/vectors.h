@@ -18,6 +18,9 @@ using Raw = __m256i;
 using HalfRaw = __m128i;
 #endif
 
+// For loops over sums that must stay in registers.
+#define UNROLLED _Pragma("GCC unroll 16")
+
 constexpr int kLanes = sizeof(Raw) / 4;
 typedef float Floats __attribute__((vector_size(4 * kLanes), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes), may_alias));
@@ -52,6 +55,8 @@ template <class V> V read(const void* from) {
   return value;
 }
 template <class V> void write(void* to, V value) { std::memcpy(to, &value, sizeof value); }
+
+inline void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 inline Floats all(float x) { return MM(set1_ps)(x); }
 inline Floats larger(Floats a, Floats b) { return MM(max_ps)(a, b); }
@@ -117,6 +122,12 @@ inline Floats pair_sums(Floats a, Floats b) {
 #else
   return Floats(_mm256_permute4x64_pd(__m256d(_mm256_hadd_ps(a, b)), 0xd8));
 #endif
+}
+
+// Packs Count vectors into one, in order, by summing each run of Count lanes.
+template <int Count> [[gnu::always_inline]] inline Floats folded(const Floats* x) {
+  if constexpr (Count == 1) return *x;
+  else return pair_sums(folded<Count / 2>(x), folded<Count / 2>(x + Count / 2));
 }
 
 // 2 to the power of a finite x, by a series around the nearest whole number. Degree 3 is
