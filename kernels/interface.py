@@ -77,6 +77,9 @@ class PagedAttention(Protocol):
         """The most that any row of a batch of one sequence attends to each key: [heads, keys]."""
 
 
+Forward = Callable[[Tensor, PagedAttention], Tensor]
+"""Runs rows through a model."""
+
 PlanAttention = Callable[[Sequence[Rows], int, Tensor], PagedAttention]
 """Takes the block size, and RoPE's frequencies [head_dim / 2] in float32 on the device."""
 
@@ -88,6 +91,8 @@ class Kernels:
     plan_attention: PlanAttention
     linear: MakeLinear
     int8_linear: MakeLinear
+    # The same function, for calling again and again. A result lasts until the next call.
+    repeatable: Callable[[Forward], Forward] = lambda forward: forward
     # Takes the process's own threads, and those that may run only on cores that are idle.
     use_threads: Callable[[int, int], None] = lambda own, borrowed: torch.set_num_threads(own)
 

@@ -50,14 +50,22 @@ class NativeAttention:
         angles = torch.frombuffer(positions, dtype=torch.int32)[:, None] * frequencies
         turns = torch.cat([angles.cos(), angles.sin()], dim=1)
 
-        self._batch, self._calls = batch, library.calls
+        self._batch = batch
+        self._calls, self._at, self._new = library.calls, library.address, library.output
         self._rows, self._block_size, self._head_dim = len(positions), block_size, turns.shape[1]
-        self._last_block = max(tables)
+        self._last_block, self._pool_blocks = max(tables), 0
         arrays = positions, row_starts, tables, table_starts
         self._memory = arrays, turns  # which the description points into
         addresses = [*(numbers.buffer_info()[0] for numbers in arrays), turns.data_ptr()]
         self._description = _Batch(*addresses, len(batch), block_size, self._head_dim)
         self._address = ctypes.addressof(self._description)
+
+    def become(self, other: "NativeAttention") -> None:
+        """Makes the calls that were recorded with this batch serve another of as many rows."""
+        if other._last_block >= self._pool_blocks:
+            raise ValueError(f"block {other._last_block} is outside the pool")
+        self._memory = other._memory
+        ctypes.memmove(self._address, other._address, ctypes.sizeof(_Batch))
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
         kv_heads = pages.shape[3]
@@ -75,16 +83,16 @@ class NativeAttention:
         sparsity: tuple[int | None, ...] = None, None, 0, 0
         if kept is not None:
             kept = self._checked_mask(kept, heads)
-            sparsity = kept.data_ptr(), self._stretches.buffer_info()[0], *kept.shape[1:]
-        out = torch.empty(self._rows, heads, self._head_dim, dtype=queries.dtype)
+            sparsity = self._at(kept), self._stretches.buffer_info()[0], *kept.shape[1:]
+        out = self._new(self._rows, heads, self._head_dim, dtype=queries.dtype)
         arguments = self._arguments(queries, pages, heads)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
-        self._calls.attend(*arguments, heads, pages.shape[3], window, *sparsity, out.data_ptr())
+        self._calls.attend(*arguments, heads, pages.shape[3], window, *sparsity, self._at(out))
         return out
 
     def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
         (rows,), heads = self._batch, queries.shape[1]
-        out = torch.empty(heads, rows.positions[-1] + 1)
+        out = self._new(heads, rows.positions[-1] + 1, dtype=torch.float32)
         arguments = self._arguments(queries, pages, heads)
         self._calls.peaks(*arguments, heads, pages.shape[3], out.data_ptr())
         return out
@@ -114,7 +122,8 @@ class NativeAttention:
                 f"{x.dtype} rows {tuple(x.shape)} and {pages.dtype} pages {tuple(pages.shape)} "
                 "do not fit the batch, or are not contiguous"
             )
-        return self._address, TYPES[x.dtype], x.data_ptr(), steps[0], pages.data_ptr()
+        self._pool_blocks = blocks
+        return self._address, TYPES[x.dtype], self._at(x), steps[0], self._at(pages)
 
 
 def _rows_are_contiguous(shape: Sequence[int], steps: Sequence[int]) -> bool:

@@ -7,11 +7,14 @@ import os
 import platform
 import shlex
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from shoal.kernels.cpu.memory import Slabs
 
@@ -33,13 +36,18 @@ _OPTIONS = "-std=c++17 -O2 -fPIC -shared -pthread -fvisibility=hidden -fno-stric
 _BUILD_TIMEOUT_S = 600
 _ROWS = c_void_p, c_int, c_void_p, c_int64, c_void_p  # batch, type, rows, their step, pages
 _SIGNATURES = {
-    "use_threads": (c_int, c_int),
-    "project": (c_void_p, c_void_p, c_int, c_void_p, c_void_p),
-    "write_pages": (*_ROWS, c_int, c_int, c_int64),
-    "attend": (*_ROWS, c_int, c_int, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p),
-    "peaks": (*_ROWS, c_int, c_int, c_void_p),
-    "only_arithmetic": (c_int, c_void_p),
-    "only_reading": (c_void_p, c_int),
+    # The result's type, then the arguments'.
+    "start_recording": (c_void_p,),
+    "stop_recording": (None,),
+    "discard": (None, c_void_p),
+    "replay": (None, c_void_p),
+    "use_threads": (None, c_int, c_int),
+    "project": (None, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "write_pages": (None, *_ROWS, c_int, c_int, c_int64),
+    "attend": (None, *_ROWS, c_int, c_int, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p),
+    "peaks": (None, *_ROWS, c_int, c_int, c_void_p),
+    "only_arithmetic": (c_int64, c_int),
+    "only_reading": (None, c_void_p, c_int),
 }
 
 
@@ -57,9 +65,32 @@ class Library:
         self.weight_limit = 127 if "avx512_vnni" in LEVELS[level] else 63
         self.weights = Slabs()
         self.calls = ctypes.CDLL(str(_built(level, folder)))
-        for name, arguments in _SIGNATURES.items():
+        for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.calls, name)
-            function.argtypes, function.restype = arguments, None
+            function.argtypes, function.restype = arguments, result
+        self._recorded: ContextVar[list[Tensor] | None] = ContextVar("recorded", default=None)
+
+    @contextmanager
+    def recording(self) -> Iterator[tuple[int, list[Tensor]]]:
+        """This thread's calls go on a tape, and are not made. Yields it and what they point into."""
+        tensors: list[Tensor] = []
+        token = self._recorded.set(tensors)
+        try:
+            yield self.calls.start_recording(), tensors
+        finally:
+            self.calls.stop_recording()
+            self._recorded.reset(token)
+
+    def output(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """For a call to write. While recording it holds NaN, to show up whatever reads it then."""
+        out = torch.empty(shape, dtype=dtype)
+        return out if self._recorded.get() is None else out.fill_(torch.nan)
+
+    def address(self, tensor: Tensor) -> int:
+        """For a call. A tensor that gets on a tape is kept for as long as that."""
+        if (recorded := self._recorded.get()) is not None:
+            recorded.append(tensor)
+        return tensor.data_ptr()
 
 
 def levels_for(flags: Collection[str]) -> list[str]:

@@ -28,7 +28,7 @@ class NativeLinear:
         weight, gated = projection.weight, projection.gated
         self._dtype, self._inputs = weight.dtype, weight.shape[1]
         self._outputs = len(weight) // 2 if gated else len(weight)
-        self._project = library.calls.project
+        self._project, self._at, self._new = library.calls.project, library.address, library.output
 
         by_output = {} if projection.bias is None else {"bias": projection.bias.float()}
         in_word = 2 if self._dtype == torch.bfloat16 and library.has_bfloat16 else 1
@@ -65,10 +65,10 @@ class NativeLinear:
         x = self._checked(x, rows, self._inputs)
         if residual is not None:
             residual = self._checked(residual, rows, self._outputs)
-        out = torch.empty(rows, self._outputs, dtype=self._dtype)
+        out = self._new(rows, self._outputs, dtype=self._dtype)
         if rows:
-            added = None if residual is None else residual.data_ptr()
-            self._project(self._address, x.data_ptr(), rows, added, out.data_ptr())
+            added = None if residual is None else self._at(residual)
+            self._project(self._address, self._at(x), rows, added, self._at(out))
         return out
 
     def _checked(self, x: Tensor, *shape: int) -> Tensor:

@@ -11,6 +11,7 @@ from shoal.kernels.cpu.attention import plan_attention
 from shoal.kernels.cpu.library import Library
 from shoal.kernels.cpu.onednn import OnednnInt8Product, OnednnLinear
 from shoal.kernels.cpu.products import NativeLinear
+from shoal.kernels.cpu.replay import Replayed
 from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.int8 import Int8Linear, MakeInt8Product
 from shoal.kernels.interface import Kernels, MakeLinear, Projection
@@ -56,7 +57,12 @@ class CpuTuning:
             # torch's threads spin long after any operation, on the cores that ours then need.
             torch.set_num_threads(1 if chosen == (NATIVE, NATIVE) else own)
 
-        return Kernels(partial(plan_attention, library=library), *products, use_threads=use_threads)
+        return Kernels(
+            partial(plan_attention, library=library),
+            *products,
+            use_threads=use_threads,
+            repeatable=partial(Replayed, library=library),
+        )
 
 
 def linears(library: Library | None) -> dict[str, MakeLinear]:

@@ -1,8 +1,48 @@
 // What Python calls. Shapes and types have been checked there.
+#include <functional>
+
 #include "decode.h"
 #include "limits.h"
 #include "prefill.h"
 #include "project.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// While a thread records, its calls are put on a tape and not made.
+using Tape = std::vector<std::function<void()>>;
+static thread_local Tape* recording = nullptr;
+
+template <class Call> static void perform(Call call) {
+  if (recording) recording->push_back(call);
+  else call();
+}
+
+EXPORT Tape* start_recording() { return recording = new Tape; }
+EXPORT void stop_recording() { recording = nullptr; }
+EXPORT void discard(Tape* tape) { delete tape; }
+EXPORT void replay(const Tape* tape) {
+  for (auto& call : *tape) call();
+}
+
+EXPORT void use_threads(int own, int borrowed) { team.resize(own, borrowed); }
+
+EXPORT void project(const Projection* p, const void* x, int rows, const void* residual, void* out) {
+  auto* run = project<Quads>;
+#ifdef __AVX512BF16__
+  if (p->numbers_in_word == 2) run = project<Pairs>;
+#endif
+  if (p->numbers_in_word == 1) with_type(p->weight_type, [&](auto t) { run = project<Singles<decltype(t)>>; });
+  perform([=] { run(*p, x, rows, residual, out); });
+}
+
+EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t row_step, void* pages,
+                        int kv_heads, int layers, int64_t layer_step) {
+  with_type(type, [&](auto t) {
+    using T = decltype(t);
+    Strided<T> rows{static_cast<const T*>(kv), row_step};
+    perform([=] { write_pages(*batch, rows, static_cast<T*>(pages), kv_heads, layers, layer_step); });
+  });
+}
 
 template <class T> static void attend(const Attention<T>& a) {
   struct Tile { int sequence, start, rows; };
@@ -21,38 +61,20 @@ template <class T> static void attend(const Attention<T>& a) {
   if (!singles.empty()) attend_singles(a, singles);
 }
 
-#define EXPORT extern "C" __attribute__((visibility("default"))) void
-
-EXPORT use_threads(int own, int borrowed) { team.resize(own, borrowed); }
-
-EXPORT project(const Projection* p, const void* x, int rows, const void* residual, void* out) {
-  if (p->numbers_in_word == 4) return project<Quads>(*p, x, rows, residual, out);
-#ifdef __AVX512BF16__
-  if (p->numbers_in_word == 2) return project<Pairs>(*p, x, rows, residual, out);
-#endif
-  with_type(p->weight_type, [&](auto t) { project<Singles<decltype(t)>>(*p, x, rows, residual, out); });
-}
-
-EXPORT write_pages(const Batch* batch, Type type, const void* kv, int64_t row_step, void* pages,
-                   int kv_heads, int layers, int64_t layer_step) {
+EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t row_step, const void* pages,
+                   int heads, int kv_heads, int window, const bool* kept, const int32_t* stretches,
+                   int stretch_count, int key_stretches, void* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
-    write_pages<T>(*batch, {static_cast<const T*>(kv), row_step}, static_cast<T*>(pages), kv_heads, layers, layer_step);
+    Attention<T> a{*batch, {static_cast<const T*>(queries), row_step}, static_cast<const T*>(pages), heads,
+                   kv_heads, window, kept, stretches, stretch_count, key_stretches, static_cast<T*>(out)};
+    perform([=] { attend(a); });
   });
 }
 
-EXPORT attend(const Batch* batch, Type type, const void* queries, int64_t row_step, const void* pages,
-              int heads, int kv_heads, int window, const bool* kept, const int32_t* stretches,
-              int stretch_count, int key_stretches, void* out) {
-  with_type(type, [&](auto t) {
-    using T = decltype(t);
-    attend<T>({*batch, {static_cast<const T*>(queries), row_step}, static_cast<const T*>(pages), heads,
-               kv_heads, window, kept, stretches, stretch_count, key_stretches, static_cast<T*>(out)});
-  });
-}
-
-EXPORT peaks(const Batch* batch, Type type, const void* queries, int64_t row_step, const void* pages,
-             int heads, int kv_heads, float* out) {
+// Never recorded.
+EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t row_step, const void* pages,
+                  int heads, int kv_heads, float* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
     Attention<T> a{*batch, {static_cast<const T*>(queries), row_step}, static_cast<const T*>(pages), heads,
@@ -62,12 +84,12 @@ EXPORT peaks(const Batch* batch, Type type, const void* queries, int64_t row_ste
   });
 }
 
-EXPORT only_arithmetic(int numbers_in_word, int64_t* operations) {
+EXPORT int64_t only_arithmetic(int numbers_in_word) {
   auto* run = numbers_in_word == 4 ? only_arithmetic<Quads> : only_arithmetic<Singles<float>>;
 #ifdef __AVX512BF16__
   if (numbers_in_word == 2) run = only_arithmetic<Pairs>;
 #endif
-  *operations = run() * 2 * kLanes * numbers_in_word;
+  return run() * 2 * kLanes * numbers_in_word;
 }
 
-EXPORT only_reading(const void* bytes, int mebibytes) { only_reading(static_cast<const char*>(bytes), mebibytes); }
+EXPORT void only_reading(const void* bytes, int mebibytes) { only_reading(static_cast<const char*>(bytes), mebibytes); }
