@@ -60,7 +60,6 @@ class Library:
         """Keeps what it builds in `folder`."""
         self.level = level
         self.lanes = 16 if "avx512f" in LEVELS[level] else 8
-        self.has_bfloat16 = "avx512_bf16" in LEVELS[level]
         # Without VNNI, pairs of products are added in 16 bits, which larger weights could overflow.
         self.weight_limit = 127 if "avx512_vnni" in LEVELS[level] else 63
         self.weights = Slabs()
@@ -70,9 +69,13 @@ class Library:
             function.argtypes, function.restype = arguments, result
         self._recorded: ContextVar[list[Tensor] | None] = ContextVar("recorded", default=None)
 
+    def numbers_in_word(self, dtype: torch.dtype) -> int:
+        """How many one instruction multiplies and adds in each lane."""
+        return 2 if dtype == torch.bfloat16 and "avx512_bf16" in LEVELS[self.level] else 1
+
     @contextmanager
     def recording(self) -> Iterator[tuple[int, list[Tensor]]]:
-        """This thread's calls go on a tape, and are not made. Yields it and what they point into."""
+        """This thread's calls go on a tape, and are not made. Yields it, and their tensors."""
         tensors: list[Tensor] = []
         token = self._recorded.set(tensors)
         try:

@@ -31,7 +31,7 @@ class NativeLinear:
         self._project, self._at, self._new = library.calls.project, library.address, library.output
 
         by_output = {} if projection.bias is None else {"bias": projection.bias.float()}
-        in_word = 2 if self._dtype == torch.bfloat16 and library.has_bfloat16 else 1
+        in_word = library.numbers_in_word(self._dtype)
         if int8:
             weight, by_output["scales"] = quantise_weight(weight, library.weight_limit)
             by_output["zeros"] = _ZERO_POINT * weight.sum(1, dtype=torch.int32)
