@@ -1,13 +1,15 @@
 // Attention for one row of each of some sequences.
 //
-// Its cost is reading the cache, so each task takes a stretch of keys for all the heads, which
-// lie together in memory. The stretches' results are then joined, always in the same order.
+// Its cost is reading the cache, so each task takes a run of keys for all the heads, which lie
+// together in memory. The runs' results are then joined, always in the same order.
 #pragma once
 #include "pages.h"
 
-// Up to a stretch of one sequence's keys, and how many of the next stretch follow.
+constexpr int kPartKeys = 256, kStepKeys = 32;
+
+// Some of one sequence's keys.
 struct Part {
-  int sequence, first, count, next_count;
+  int sequence, first, count;
   const float* queries;  // [heads, head_dim], turned and scaled
 };
 
@@ -16,7 +18,7 @@ struct Share {
   float peak, total;
 };
 
-// Fetches the next part in order, at the pace at which this one is read, so that memory is never
+// Fetches the next step's keys in order, at the pace at which these are read, so that memory is never
 // idle. Past its last slot it goes round that one again.
 template <class T> struct Fetcher {
   const T *const *slot, *const *last;
@@ -28,14 +30,15 @@ template <class T> struct Fetcher {
   }
 };
 
-// `Members` query heads of one key head go through a part together, so that each key and value
+// `Members` query heads of one key head take a step together, so that each key and value
 // is widened once for them all.
 template <class T, int Members> struct Heads {
   static constexpr int kAtOnce = kLanes / 4;  // sums for each head, as the registers allow
 
-  const T* const* slots;  // kStretch of them, any past the end repeated
+  const T* const* slots;  // kStepKeys of them, any past the end repeated
   int count, dim;
-  alignas(64) float weights[Members][kStretch];
+  alignas(64) float weights[Members][kStepKeys];
+  float fades[Members];  // of what earlier steps have gathered
 
   void score(const float* queries, int offset, Fetcher<T>& shared) {
     Fetcher<T> fetcher = shared;
@@ -59,23 +62,27 @@ template <class T, int Members> struct Heads {
     shared = fetcher;
   }
 
-  Share soften(float* scores) const {
-    Floats peaks = all(kUnseen), total{};
-    for (int key = 0; key < count; key += kLanes) peaks = larger(peaks, load(scores + key));
-    float peak = largest_of(peaks);
-    for (int key = 0; key < count; key += kLanes) {
-      Floats own = power_of_two(load(scores + key) - peak);
-      store(scores + key, own);
-      total += own;
+  void soften(Share* shares) {
+    for (int m = 0; m < Members; m++) {
+      Floats peaks = all(shares[m].peak), total{};
+      for (int key = 0; key < count; key += kLanes) peaks = larger(peaks, load(weights[m] + key));
+      float peak = largest_of(peaks);
+      for (int key = 0; key < count; key += kLanes) {
+        Floats own = power_of_two(load(weights[m] + key) - peak);
+        store(weights[m] + key, own);
+        total += own;
+      }
+      fades[m] = power_of_two(all(shares[m].peak - peak))[0];
+      shares[m] = {peak, shares[m].total * fades[m] + sum_of(total)};
     }
-    return {peak, sum_of(total)};
   }
 
   template <int Vectors = kAtOnce> void weigh(int offset, float* outs, Fetcher<T>& shared, int d = 0) {
     Fetcher<T> fetcher = shared;
     for (; d + Vectors * kLanes <= dim; d += Vectors * kLanes) {
       Floats sums[Members * Vectors];
-      UNROLLED for (int i = 0; i < Members * Vectors; i++) sums[i] = Floats{};
+      UNROLLED for (int i = 0; i < Members * Vectors; i++)
+        sums[i] = fades[i / Vectors] * load(outs + i / Vectors * dim + d + i % Vectors * kLanes);
       for (int key = 0; key < count; key++) {
         fetcher.advance(Vectors * kLanes);
         UNROLLED for (int v = 0; v < Vectors; v++) {
@@ -96,16 +103,21 @@ template <class T, int Members = 4> void attend_part(const Attention<T>& a, cons
   if constexpr (Members > 1)
     if (group % Members) return attend_part<T, Members - 1>(a, part, shares, outs);
   Pages<const T> pages(a.batch, part.sequence, a.pages, a.kv_heads);
-  const T* slots[2 * kStretch];
-  pages.slots(part.first, part.count + part.next_count, slots);
-  std::fill(slots + part.count + part.next_count, slots + 2 * kStretch, slots[0]);
-  Fetcher<T> fetcher{slots + kStretch, slots + 2 * kStretch - 1, 2 * pages.half, 0};
+  const T* slots[kPartKeys + kStepKeys];
+  pages.slots(part.first, part.count, slots);
+  std::fill(slots + part.count, std::end(slots), slots[part.count - 1]);
+  Fetcher<T> fetcher{slots, std::end(slots) - 1, 2 * pages.half, 0};
+  for (int key = 0; key < kStepKeys; key++) fetcher.advance(2 * pages.half);
+  std::fill_n(shares, a.heads, Share{kUnseen, 0});
+  std::fill_n(outs, a.heads * dim, 0);
   Heads<T, Members> heads;
-  heads.slots = slots, heads.count = part.count, heads.dim = dim;
-  for (int head = 0; head < a.heads; head += Members) {
-    heads.score(part.queries + head * dim, head / group * dim, fetcher);
-    for (int m = 0; m < Members; m++) shares[head + m] = heads.soften(heads.weights[m]);
-    heads.weigh(pages.half + head / group * dim, outs + head * dim, fetcher);
+  for (int first = 0; first < part.count; first += kStepKeys) {
+    heads.slots = slots + first, heads.count = std::min(kStepKeys, part.count - first), heads.dim = dim;
+    for (int head = 0; head < a.heads; head += Members) {
+      heads.score(part.queries + head * dim, head / group * dim, fetcher);
+      heads.soften(shares + head);
+      heads.weigh(pages.half + head / group * dim, outs + head * dim, fetcher);
+    }
   }
 }
 
@@ -117,10 +129,10 @@ template <class T> void attend_singles(const Attention<T>& a, const std::vector<
   for (int sequence : sequences) {
     int row = a.batch.row_starts[sequence], length = a.batch.positions[row] + 1;
     for (size_t at = 0; at < width; at += dim) rotate(a.batch, row, a.queries[row] + at, query_scale(a.batch), queries + at);
-    for (int first = std::max(length - a.window, 0); first < length; first += kStretch) {
-      int left = length - first;
-      parts.push_back({sequence, first, std::min(left, kStretch), std::clamp(left - kStretch, 0, kStretch), queries});
-    }
+    // Parts are even in length and in number, which suits the usual counts of threads.
+    int first = std::max(length - a.window, 0), count = 2 * ceil_div(length - first, 2 * kPartKeys);
+    for (int keys = ceil_div(length - first, count * kStepKeys) * kStepKeys; first < length; first += keys)
+      parts.push_back({sequence, first, std::min(keys, length - first), queries});
     part_starts.push_back(parts.size());
     queries += width;
   }

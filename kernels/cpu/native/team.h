@@ -1,8 +1,9 @@
 // The threads that share each kernel's tasks.
 //
-// Tasks are claimed, not dealt, so a thread that has no core at the moment holds nobody up. That
-// lets a worker keep *borrowed* threads at idle priority: they run only on cores that nothing
-// else wants, such as those of another worker that has no request.
+// Each thread is dealt a run of tasks, which it does in order, and then it takes from the ends of
+// the others' runs. So a thread that has no core at the moment holds nobody up. That lets a worker
+// keep *borrowed* threads at idle priority: they run only on cores that nothing else wants, such
+// as those of another worker that has no request.
 #pragma once
 #include <immintrin.h>
 #include <pthread.h>
@@ -52,8 +53,8 @@ class Team {
     int generation = ++generation_;
     posted_.wake();
     try {
-      for (size_ = 1; size_ < own + borrowed; size_++)
-        std::thread(&Team::help, this, generation, size_ >= own).detach();
+      for (size_ = 1; size_ < std::min(own + borrowed, kMostThreads); size_++)
+        std::thread(&Team::help, this, int(size_), generation, size_ >= own).detach();
     } catch (const std::system_error&) {  // a limit on threads only makes the team smaller
     }
   }
@@ -68,15 +69,23 @@ class Team {
     }
     task_ = &task;
     call_ = [](const void* own, int index) { (*static_cast<const Task*>(own))(index); };
-    unfinished_ = count_ = count;
-    unclaimed_ = count;
+    unfinished_ = count;
+    for (int64_t size = size_, i = size - 1; i >= 0; i--)
+      hands_[i].tasks = Run{ceil_share(count, i, size), ceil_share(count, i + 1, size)};
     posted_.wake();
-    work();
+    work(0);
     finished_.await([&] { return unfinished_ == 0; }, kCallerSpin);
   }
 
  private:
   static constexpr std::chrono::microseconds kCallerSpin{100}, kHelperSpin{300};
+
+  static constexpr int kMostThreads = 256;
+
+  struct alignas(8) Run {
+    int start, stop;
+    int size() const { return stop - start; }
+  };
 
   // Arithmetic on subnormal numbers is a hundred times slower on some processors.
   struct FlushTinyNumbers {
@@ -85,35 +94,43 @@ class Team {
     ~FlushTinyNumbers() { _mm_setcsr(before); }
   };
 
-  void help(int generation, bool borrowed) {
+  static int ceil_share(int64_t count, int64_t parts, int64_t of) { return (count * parts + of - 1) / of; }
+
+  void help(int member, int generation, bool borrowed) {
     sched_param none{};
     if (borrowed && pthread_setschedparam(pthread_self(), SCHED_IDLE, &none)) return;
     FlushTinyNumbers flushing;
     while (generation == generation_) {
-      work();
-      posted_.await([&] { return unclaimed_ > 0 || generation != generation_; }, kHelperSpin);
+      work(member);
+      posted_.await([&] { return hands_[member].tasks.load().size() || generation != generation_; }, kHelperSpin);
     }
   }
 
-  // Claims shrink as the tasks run out: long ones read memory in order, short ones end together.
-  // The task is looked at only under a claim, since its caller cannot return before that ends.
-  void work() {
-    for (int left = unclaimed_; left > 0; left = unclaimed_) {
-      int claim = std::max(left / (2 * size_), 1);
-      if (!unclaimed_.compare_exchange_weak(left, left - claim)) continue;
-      for (int index = 0; index < claim; index++) call_(task_, count_ - left + index);
-      if ((unfinished_ -= claim) == 0) finished_.wake();
+  // The task is looked at only after a claim, since its caller cannot return before that is done.
+  void work(int member) {
+    for (int turn = 0, size = size_; turn < size; turn++) {
+      auto& tasks = hands_[(member + turn) % size].tasks;
+      int done = 0;
+      for (Run run = tasks; run.size(); run = tasks) {
+        int cut = turn ? run.start + run.size() / 2 : run.start + 1;
+        Run front{run.start, cut}, back{cut, run.stop}, claim = turn ? back : front;
+        if (!tasks.compare_exchange_weak(run, turn ? front : back)) continue;
+        for (int index = claim.start; index < claim.stop; index++) call_(task_, index);
+        done += claim.size();
+      }
+      if (done && (unfinished_ -= done) == 0) finished_.wake();
     }
   }
 
+  // What different threads write is kept in different cache lines.
   std::mutex in_use_;
-  std::atomic<int> size_{1}, generation_{0};
-  Signal posted_, finished_;
-  alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<int> unfinished_{0};
-  int count_ = 0;
+  alignas(64) std::atomic<int> size_{1};
+  std::atomic<int> generation_{0};
+  alignas(64) Signal posted_, finished_;
+  alignas(64) std::atomic<int> unfinished_{0};
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
+  struct alignas(64) { std::atomic<Run> tasks{Run{0, 0}}; } hands_[kMostThreads];
 };
 
 inline Team& team = *new Team;  // never destroyed, since its threads outlive main
