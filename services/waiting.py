@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SMALL_WORK = 2048
+
 
 async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
     with suppress(TimeoutError):
@@ -31,6 +33,11 @@ async def until_one_ends(*works: Awaitable[T]) -> T:
         return next(task for task in tasks if task.done()).result()
     finally:
         await cancel_all(tasks)
+
+
+async def aside_unless_small(call: Callable[[], T], size: int) -> T:
+    """For work on so many characters or tokens. A thread takes longer to wake than a few need."""
+    return call() if size <= _SMALL_WORK else await asyncio.to_thread(call)
 
 
 async def in_background(call: Callable[[], T]) -> T:

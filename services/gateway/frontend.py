@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateReply, Usage
@@ -15,7 +16,7 @@ from shoal.services.gateway.scheduler_link import SchedulerLink
 from shoal.services.gateway.text import Detokenizer, StopMatcher
 from shoal.services.gateway.watch import Watcher
 from shoal.services.scheduler.tenants import Tenant
-from shoal.services.waiting import wait_at_most
+from shoal.services.waiting import aside_unless_small, wait_at_most
 
 # Holds one answer at most, which bounds what a client that stops reading can cost.
 _Inbox = asyncio.Queue[pb.Token | BaseException]
@@ -61,8 +62,8 @@ class Frontend:
         with self._watcher.watching(tenant.tier) as watch, self._opened(tenant) as inbox:
             limit_s = self.offer.timeout_s
             timeout_s = limit_s if timeout_s is None else min(timeout_s, limit_s)
-            work, attempts = await asyncio.to_thread(
-                prepare, request, tenant, self.offer, self._tokenizer
+            work, attempts = await aside_unless_small(
+                partial(prepare, request, tenant, self.offer, self._tokenizer), request.size
             )
             watch.prompt_tokens = len(work.tokens)
             prompt = () if request.messages else work.tokens

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from contextlib import aclosing, suppress
+from functools import partial
 
 from aiohttp import web
 
@@ -16,6 +17,7 @@ from shoal.services.gateway.openai_replies import Json, Replies
 from shoal.services.gateway.overseer import Overseer
 from shoal.services.gateway.requests import MAX_BODY_BYTES
 from shoal.services.scheduler.tenants import Tenant
+from shoal.services.waiting import aside_unless_small
 
 
 class HttpApi:
@@ -78,7 +80,8 @@ class HttpApi:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, http.content_length or 0)
         offer = self._frontend.offer
         async with asyncio.timeout(offer.patience_s):
-            body = await asyncio.to_thread(form.parse, await http.read())
+            raw = await http.read()
+            body = await aside_unless_small(partial(form.parse, raw), len(raw))
             replies = Replies(offer.model, chat=form is ChatBody)
             if body.stream:
                 return await self._stream(http, body, tenant, replies)

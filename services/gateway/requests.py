@@ -69,6 +69,12 @@ class Request:
     token_ids_field: str = "token_ids"
     max_tokens_field: str = "max_tokens"
 
+    @property
+    def size(self) -> int:
+        """In characters, tokens and messages."""
+        messages = sum(1 + len(message["content"]) for message in self.messages)
+        return len(self.prompt) + len(self.token_ids) + messages
+
 
 def quoted(text: str) -> str:
     """A client's text, made fit for a one-line message and for a gRPC trailer."""
