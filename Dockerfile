@@ -9,9 +9,11 @@ RUN python3 -m venv /builder && /builder/bin/pip wheel --no-deps --wheel-dir /wh
 
 FROM ${BASE}
 ARG DEVICE=cuda
-# Triton compiles a launcher with the C compiler at run time. NIXL finds RDMA devices by ibverbs.
+# At run time, Shoal compiles its CPU kernels for the node's processor, and Triton a launcher.
+# NIXL finds RDMA devices by ibverbs.
 RUN case "$DEVICE" in \
-      cpu) ;; \
+      cpu) apt-get update && apt-get install --yes --no-install-recommends g++ && \
+           rm -rf /var/lib/apt/lists/* ;; \
       cuda) apt-get update && apt-get install --yes --no-install-recommends \
               gcc libc6-dev ibverbs-providers librdmacm1 && rm -rf /var/lib/apt/lists/* && \
             python3 -c "import sysconfig; open(sysconfig.get_path('include') + '/Python.h')" ;; \

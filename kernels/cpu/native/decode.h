@@ -18,8 +18,8 @@ struct Share {
   float peak, total;
 };
 
-// Fetches the next step's keys in order, at the pace at which these are read, so that memory is never
-// idle. Past its last slot it goes round that one again.
+// Fetches the next step's keys in order, at the pace at which these are read, so that memory is
+// never idle. Past its last slot it goes round that one again.
 template <class T> struct Fetcher {
   const T *const *slot, *const *last;
   int slot_numbers, at;
@@ -47,17 +47,18 @@ template <class T, int Members> struct Heads {
       for (int quarter = 0; quarter < 4; quarter++) {
         const T* const* keys = slots + first + quarter * kAtOnce;
         Floats sums[Members][kAtOnce];
-        UNROLLED for (int i = 0; i < Members * kAtOnce; i++) sums[i / kAtOnce][i % kAtOnce] = Floats{};
-        UNROLLED for (int k = 0; k < kAtOnce; k++) fetcher.advance(dim);
+        UNROLLED (i, Members * kAtOnce) sums[i / kAtOnce][i % kAtOnce] = Floats{};
+        UNROLLED (k, kAtOnce) fetcher.advance(dim);
         for (ptrdiff_t d = 0; d < dim; d += kLanes)
-          UNROLLED for (int k = 0; k < kAtOnce; k++) {
+          UNROLLED (k, kAtOnce) {
             Floats key = load(keys[k] + offset + d);
-            UNROLLED for (int m = 0; m < Members; m++) sums[m][k] += key * load(queries + m * dim + d);
+            UNROLLED (m, Members) sums[m][k] += key * load(queries + m * dim + d);
           }
-        UNROLLED for (int m = 0; m < Members; m++) quarters[m][quarter] = folded<kAtOnce>(sums[m]);
+        UNROLLED (m, Members) quarters[m][quarter] = folded<kAtOnce>(sums[m]);
       }
       for (int m = 0; m < Members; m++)
-        store(weights[m] + first, lane_numbers() + first < count ? folded<4>(quarters[m]) : all(kUnseen));
+        store(weights[m] + first,
+              lane_numbers() + first < count ? folded<4>(quarters[m]) : all(kUnseen));
     }
     shared = fetcher;
   }
@@ -77,20 +78,22 @@ template <class T, int Members> struct Heads {
     }
   }
 
-  template <int Vectors = kAtOnce> void weigh(int offset, float* outs, Fetcher<T>& shared, int d = 0) {
+  template <int Vectors = kAtOnce>
+  void weigh(int offset, float* outs, Fetcher<T>& shared, int d = 0) {
     Fetcher<T> fetcher = shared;
     for (; d + Vectors * kLanes <= dim; d += Vectors * kLanes) {
       Floats sums[Members * Vectors];
-      UNROLLED for (int i = 0; i < Members * Vectors; i++)
+      UNROLLED (i, Members * Vectors)
         sums[i] = fades[i / Vectors] * load(outs + i / Vectors * dim + d + i % Vectors * kLanes);
       for (int key = 0; key < count; key++) {
         fetcher.advance(Vectors * kLanes);
-        UNROLLED for (int v = 0; v < Vectors; v++) {
+        UNROLLED (v, Vectors) {
           Floats value = load(slots[key] + offset + d + v * kLanes);
-          UNROLLED for (int m = 0; m < Members; m++) sums[m * Vectors + v] += weights[m][key] * value;
+          UNROLLED (m, Members) sums[m * Vectors + v] += weights[m][key] * value;
         }
       }
-      UNROLLED for (int i = 0; i < Members * Vectors; i++) store(outs + i / Vectors * dim + d + i % Vectors * kLanes, sums[i]);
+      UNROLLED (i, Members * Vectors)
+        store(outs + i / Vectors * dim + d + i % Vectors * kLanes, sums[i]);
     }
     shared = fetcher;
     if constexpr (Vectors > 1)
@@ -98,7 +101,8 @@ template <class T, int Members> struct Heads {
   }
 };
 
-template <class T, int Members = 4> void attend_part(const Attention<T>& a, const Part& part, Share* shares, float* outs) {
+template <class T, int Members = 4>
+void attend_part(const Attention<T>& a, const Part& part, Share* shares, float* outs) {
   int dim = a.batch.head_dim, group = a.heads / a.kv_heads;
   if constexpr (Members > 1)
     if (group % Members) return attend_part<T, Members - 1>(a, part, shares, outs);
@@ -111,8 +115,10 @@ template <class T, int Members = 4> void attend_part(const Attention<T>& a, cons
   std::fill_n(shares, a.heads, Share{kUnseen, 0});
   std::fill_n(outs, a.heads * dim, 0);
   Heads<T, Members> heads;
+  heads.dim = dim;
   for (int first = 0; first < part.count; first += kStepKeys) {
-    heads.slots = slots + first, heads.count = std::min(kStepKeys, part.count - first), heads.dim = dim;
+    heads.slots = slots + first;
+    heads.count = std::min(kStepKeys, part.count - first);
     for (int head = 0; head < a.heads; head += Members) {
       heads.score(part.queries + head * dim, head / group * dim, fetcher);
       heads.soften(shares + head);
@@ -128,10 +134,12 @@ template <class T> void attend_singles(const Attention<T>& a, const std::vector<
   std::vector<size_t> part_starts{0};
   for (int sequence : sequences) {
     int row = a.batch.row_starts[sequence], length = a.batch.positions[row] + 1;
-    for (size_t at = 0; at < width; at += dim) rotate(a.batch, row, a.queries[row] + at, query_scale(a.batch), queries + at);
+    for (size_t at = 0; at < width; at += dim)
+      rotate(a.batch, row, a.queries[row] + at, query_scale(a.batch), queries + at);
     // Parts are even in length and in number, which suits the usual counts of threads.
     int first = std::max(length - a.window, 0), count = 2 * ceil_div(length - first, 2 * kPartKeys);
-    for (int keys = ceil_div(length - first, count * kStepKeys) * kStepKeys; first < length; first += keys)
+    for (int keys = ceil_div(length - first, count * kStepKeys) * kStepKeys; first < length;
+         first += keys)
       parts.push_back({sequence, first, std::min(keys, length - first), queries});
     part_starts.push_back(parts.size());
     queries += width;
@@ -139,7 +147,8 @@ template <class T> void attend_singles(const Attention<T>& a, const std::vector<
 
   Share* shares = scratch<struct Shares, Share>(parts.size() * a.heads);
   float* outs = scratch<struct Outs, float>(parts.size() * width);
-  team.run(parts.size(), [&](size_t i) { attend_part(a, parts[i], shares + i * a.heads, outs + i * width); });
+  team.run(parts.size(),
+           [&](size_t i) { attend_part(a, parts[i], shares + i * a.heads, outs + i * width); });
 
   team.run(sequences.size(), [&](int single) {
     T* out = a.out + a.batch.row_starts[sequences[single]] * width;
@@ -152,7 +161,8 @@ template <class T> void attend_singles(const Attention<T>& a, const std::vector<
       for (size_t i = start; i < stop; i += a.heads) {
         Floats fade = power_of_two(all(shares[i].peak - peak));
         total += fade * shares[i].total;
-        for (size_t d = 0; d < dim; d += kLanes) sums[d / kLanes] += fade * load(outs + i * dim + d);
+        for (size_t d = 0; d < dim; d += kLanes)
+          sums[d / kLanes] += fade * load(outs + i * dim + d);
       }
       for (size_t d = 0; d < dim; d += kLanes) store(out + d, sums[d / kLanes] / total);
     }

@@ -31,27 +31,33 @@ EXPORT void project(const Projection* p, const void* x, int rows, const void* re
 #ifdef __AVX512BF16__
   if (p->numbers_in_word == 2) run = project<Pairs>;
 #endif
-  if (p->numbers_in_word == 1) with_type(p->weight_type, [&](auto t) { run = project<Singles<decltype(t)>>; });
+  if (p->numbers_in_word == 1)
+    with_type(p->weight_type, [&](auto t) { run = project<Singles<decltype(t)>>; });
   perform([=] { run(*p, x, rows, residual, out); });
 }
 
-EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t row_step, void* pages,
-                        int kv_heads, int layers, int64_t layer_step) {
+EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t row_step,
+                        void* pages, int kv_heads, int layers, int64_t layer_step) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
     Strided<T> rows{static_cast<const T*>(kv), row_step};
-    perform([=] { write_pages(*batch, rows, static_cast<T*>(pages), kv_heads, layers, layer_step); });
+    perform(
+        [=] { write_pages(*batch, rows, static_cast<T*>(pages), kv_heads, layers, layer_step); });
   });
 }
 
 template <class T> static void attend(const Attention<T>& a) {
-  struct Tile { int sequence, start, rows; };
+  struct Tile {
+    int sequence, start, rows;
+  };
   std::vector<Tile> tiles;
   std::vector<int> singles;
   for (int sequence = 0; sequence < a.batch.sequences; sequence++) {
     int start = a.batch.row_starts[sequence], stop = a.batch.row_starts[sequence + 1];
     if (stop - start == 1 && !a.kept) singles.push_back(sequence);
-    else for (; start < stop; start += kStretch) tiles.push_back({sequence, start, std::min(kStretch, stop - start)});
+    else
+      for (; start < stop; start += kStretch)
+        tiles.push_back({sequence, start, std::min(kStretch, stop - start)});
   }
   // Within a key head the late rows go first, since they take the longest.
   team.run(tiles.size() * a.kv_heads, [&](int task) {
@@ -61,24 +67,42 @@ template <class T> static void attend(const Attention<T>& a) {
   if (!singles.empty()) attend_singles(a, singles);
 }
 
-EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t row_step, const void* pages,
-                   int heads, int kv_heads, int window, const bool* kept, const int32_t* stretches,
-                   int stretch_count, int key_stretches, void* out) {
+EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t row_step,
+                   const void* pages, int heads, int kv_heads, int window, const bool* kept,
+                   const int32_t* stretches, int stretch_count, int key_stretches, void* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
-    Attention<T> a{*batch, {static_cast<const T*>(queries), row_step}, static_cast<const T*>(pages), heads,
-                   kv_heads, window, kept, stretches, stretch_count, key_stretches, static_cast<T*>(out)};
+    Attention<T> a{*batch,
+                   {static_cast<const T*>(queries), row_step},
+                   static_cast<const T*>(pages),
+                   heads,
+                   kv_heads,
+                   window,
+                   kept,
+                   stretches,
+                   stretch_count,
+                   key_stretches,
+                   static_cast<T*>(out)};
     perform([=] { attend(a); });
   });
 }
 
 // Never recorded.
-EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t row_step, const void* pages,
-                  int heads, int kv_heads, float* out) {
+EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t row_step,
+                  const void* pages, int heads, int kv_heads, float* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
-    Attention<T> a{*batch, {static_cast<const T*>(queries), row_step}, static_cast<const T*>(pages), heads,
-                   kv_heads, INT32_MAX, nullptr, nullptr, 0, 0, nullptr};
+    Attention<T> a{*batch,
+                   {static_cast<const T*>(queries), row_step},
+                   static_cast<const T*>(pages),
+                   heads,
+                   kv_heads,
+                   INT32_MAX,
+                   nullptr,
+                   nullptr,
+                   0,
+                   0,
+                   nullptr};
     ptrdiff_t keys = batch->positions[batch->row_starts[1] - 1] + 1;
     team.run(heads, [&](int head) { Flash<T>::peaks(a, head, out + head * keys); });
   });
@@ -92,4 +116,6 @@ EXPORT int64_t only_arithmetic(int numbers_in_word) {
   return run() * 2 * kLanes * numbers_in_word;
 }
 
-EXPORT void only_reading(const void* bytes, int mebibytes) { only_reading(static_cast<const char*>(bytes), mebibytes); }
+EXPORT void only_reading(const void* bytes, int mebibytes) {
+  only_reading(static_cast<const char*>(bytes), mebibytes);
+}

@@ -11,7 +11,7 @@ template <class Dot> int64_t only_arithmetic() {
     Raw word{};
     decltype(Dot::columns(nullptr)) columns{};
     for (int turn = 0; turn < kTurns; turn++)
-      UNROLLED for (int i = 0; i < kSums; i++) {
+      UNROLLED (i, kSums) {
         auto sum = sums[i];
         asm volatile("" : "+v"(sum), "+v"(word), "+v"(columns));  // so that none of it is left out
         sums[i] = Dot::add(sum, word, columns);

@@ -15,7 +15,9 @@ template <class Weight> struct Singles {
   using Sum = Floats;
   static constexpr int kRows = kRegisterRows;
   static Floats columns(const Column* from) { return load(from); }
-  static Sum add(Sum sum, Raw word, Floats columns) { return MM(fmadd_ps)(Floats(word), columns, sum); }
+  static Sum add(Sum sum, Raw word, Floats columns) {
+    return MM(fmadd_ps)(Floats(word), columns, sum);
+  }
 };
 
 #ifdef __AVX512BF16__
@@ -68,7 +70,7 @@ void multiply(Words left, const typename Dot::Column* panel, typename Dot::Sum* 
   auto* first = static_cast<const char*>(left.first);
   for (; left.rows >= Rows; left.rows -= Rows, first += 4 * Rows * left.row_step, out += 2 * Rows) {
     typename Dot::Sum sums[2 * Rows];
-    UNROLLED for (int i = 0; i < 2 * Rows; i++) sums[i] = fade ? out[i] * fade[i % 2] : typename Dot::Sum{};
+    UNROLLED (i, 2 * Rows) sums[i] = fade ? out[i] * fade[i % 2] : typename Dot::Sum{};
     const char* words = first;
     Ahead coming = Fetches ? *ahead : Ahead{};
     for (auto* at = panel; at != panel + left.depth * kPanel; at += kPanel) {
@@ -78,14 +80,14 @@ void multiply(Words left, const typename Dot::Column* panel, typename Dot::Sum* 
         coming.at += coming.step;
       }
       auto low = Dot::columns(at), high = Dot::columns(at + kLanes);
-      UNROLLED for (int row = 0; row < Rows; row++) {
+      UNROLLED (row, Rows) {
         Raw word = MM(set1_epi32)(read<int32_t>(words + 4 * row * left.row_step));
         sums[2 * row] = Dot::add(sums[2 * row], word, low);
         sums[2 * row + 1] = Dot::add(sums[2 * row + 1], word, high);
       }
       words += 4 * left.word_step;
     }
-    UNROLLED for (int i = 0; i < 2 * Rows; i++) out[i] = sums[i];
+    UNROLLED (i, 2 * Rows) out[i] = sums[i];
     if constexpr (Fetches) *ahead = coming;
   }
   left.first = first;

@@ -5,7 +5,8 @@
 
 constexpr int kStretch = 64;       // as in interface.py
 constexpr int kMostHeadDim = 256;  // and a multiple of 16; attention.py sees to both
-constexpr float kUnseen = -1e30f;  // the score of a hidden key; finite, so that it can be subtracted
+constexpr float kUnseen =
+    -1e30f;  // the score of a hidden key; finite, so that it can be subtracted
 
 // Mirrored in attention.py.
 struct Batch {
@@ -28,7 +29,9 @@ template <class T> struct Strided {
 template <class T> class Pages {
  public:
   Pages(const Batch& batch, int sequence, T* pages, int kv_heads)
-      : half(kv_heads * batch.head_dim), pages_(pages), size_(batch.block_size),
+      : half(kv_heads * batch.head_dim),
+        pages_(pages),
+        size_(batch.block_size),
         table_(batch.tables + batch.table_starts[sequence]) {}
 
   T* slot(unsigned position) const {
@@ -52,7 +55,8 @@ template <class T> class Pages {
 };
 
 // One head of a row, through RoPE and times `scale`.
-template <class T, class Out> void rotate(const Batch& batch, int row, const T* x, float scale, Out* out) {
+template <class T, class Out>
+void rotate(const Batch& batch, int row, const T* x, float scale, Out* out) {
   int half = batch.head_dim / 2;
   const float* turns = batch.turns + ptrdiff_t(row) * batch.head_dim;
   for (int d = 0; d < half; d += kLanes) {
@@ -69,7 +73,8 @@ inline float query_scale(const Batch& batch) { return kLog2E / std::sqrt(float(b
 
 // Each row of kv is [layers, 2, kv_heads, head_dim]. The layers' pages lie `layer_step` apart.
 template <class T>
-void write_pages(const Batch& batch, Strided<T> kv, T* pages, int kv_heads, int layers, ptrdiff_t layer_step) {
+void write_pages(const Batch& batch, Strided<T> kv, T* pages, int kv_heads, int layers,
+                 ptrdiff_t layer_step) {
   constexpr int kTaskRows = 32;
   int rows = batch.row_starts[batch.sequences], bands = ceil_div(rows, kTaskRows);
   team.run(layers * bands, [&](int task) {
@@ -79,7 +84,8 @@ void write_pages(const Batch& batch, Strided<T> kv, T* pages, int kv_heads, int 
       Pages<T> own(batch, sequence, pages + layer * layer_step, kv_heads);
       const T* from = kv[row] + layer * 2 * own.half;
       T* to = own.slot(batch.positions[row]);
-      for (int at = 0; at < own.half; at += batch.head_dim) rotate(batch, row, from + at, 1, to + at);
+      for (int at = 0; at < own.half; at += batch.head_dim)
+        rotate(batch, row, from + at, 1, to + at);
       std::copy_n(from + own.half, own.half, to + own.half);
     }
   });

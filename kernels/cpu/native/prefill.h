@@ -8,9 +8,13 @@
 #include "multiply.h"
 #include "pages.h"
 
-template <class T> struct DotFor { using Dot = Singles<float>; };
+template <class T> struct DotFor {
+  using Dot = Singles<float>;
+};
 #ifdef __AVX512BF16__
-template <> struct DotFor<Bfloat16> { using Dot = Pairs; };
+template <> struct DotFor<Bfloat16> {
+  using Dot = Pairs;
+};
 #endif
 
 template <class T> struct Flash {
@@ -46,17 +50,20 @@ template <class T> struct Flash {
   // One key head's part of a stretch, copied out of the pages.
   struct Stretch {
     alignas(64) Number keys[kStretch * kMostHeadDim];
-    alignas(64) Column values[kStretch / kInWord * kMostHeadDim];  // a word has neighbouring keys' numbers
+    alignas(64)
+        Column values[kStretch / kInWord * kMostHeadDim];  // a word has neighbouring keys' numbers
 
     void read_keys(const T* const* slots, int count, int offset, int dim) {
       for (int key = 0; key < count; key++)
-        for (int d = 0; d < dim; d += kLanes) store(keys + key * dim + d, load(slots[key] + offset + d));
+        for (int d = 0; d < dim; d += kLanes)
+          store(keys + key * dim + d, load(slots[key] + offset + d));
     }
 
     void read_values(const T* const* slots, int count, int offset, int dim) {
       for (int key = 0; key < count; key += kInWord)
         for (int d = 0; d < dim; d += kLanes) {
-          Floats next = kInWord == 2 && key + 1 < count ? load(slots[key + 1] + offset + d) : Floats{};
+          Floats next =
+              kInWord == 2 && key + 1 < count ? load(slots[key + 1] + offset + d) : Floats{};
           write(values + key / kInWord * dim + d, words_of(load(slots[key] + offset + d), next));
         }
     }
@@ -73,7 +80,8 @@ template <class T> struct Flash {
     return first;
   }
 
-  static void score(const Stretch& stretch, int count, const Panel& panel, int dim, Floats* scores) {
+  static void score(const Stretch& stretch, int count, const Panel& panel, int dim,
+                    Floats* scores) {
     multiply<Dot>({stretch.keys, dim / kInWord, 1, count, dim / kInWord}, panel.queries, scores);
   }
 
@@ -82,7 +90,8 @@ template <class T> struct Flash {
     for (int v = 0; v < 2; v++) {
       Ints own = read<Ints>(last + v * kLanes) - first;
       for (int key = 0; key < count; key++)
-        scores[2 * key + v] = Bits(own - key) < uint32_t(window) ? scores[2 * key + v] : all(kUnseen);
+        scores[2 * key + v] =
+            Bits(own - key) < uint32_t(window) ? scores[2 * key + v] : all(kUnseen);
     }
   }
 
@@ -92,11 +101,13 @@ template <class T> struct Flash {
     for (; count % 2; count++) scores[2 * count] = scores[2 * count + 1] = all(kUnseen);
     Floats peak[2] = {panel.peak[0], panel.peak[1]}, total[2] = {}, fade[2];
     for (int key = 0; key < count; key += 2)
-      for (int v = 0; v < 2; v++) peak[v] = larger(peak[v], larger(scores[2 * key + v], scores[2 * key + 2 + v]));
+      for (int v = 0; v < 2; v++)
+        peak[v] = larger(peak[v], larger(scores[2 * key + v], scores[2 * key + 2 + v]));
     for (int key = 0; key < count; key += kInWord)
       for (int v = 0; v < 2; v++) {
         Floats first = power_of_two<degree>(scores[2 * key + v] - peak[v]), second{};
-        if constexpr (kInWord == 2) second = power_of_two<degree>(scores[2 * key + 2 + v] - peak[v]);
+        if constexpr (kInWord == 2)
+          second = power_of_two<degree>(scores[2 * key + 2 + v] - peak[v]);
         total[v] += kInWord == 2 ? first + second : first;
         scores[2 * key / kInWord + v] = words_of(first, second);
       }
@@ -114,7 +125,8 @@ template <class T> struct Flash {
     bool any = false;
     for (int lane = 0; lane < kPanel; lane++) {
       ptrdiff_t own = ptrdiff_t(panel.head[lane]) * a.stretch_count + a.stretches[panel.row[lane]];
-      bool kept = panel.position[lane] < first + kStretch || a.kept[own * a.key_stretches + first / kStretch];
+      bool kept = panel.position[lane] < first + kStretch ||
+                  a.kept[own * a.key_stretches + first / kStretch];
       last[lane] = kept ? panel.position[lane] : -1;
       any |= last[lane] >= first;
     }
@@ -141,7 +153,8 @@ template <class T> struct Flash {
     int from = std::max(a.batch.positions[start] - a.window + 1, 0) / kStretch * kStretch;
     for (int first = from; first < length; first += kStretch) {
       const T* slots[2 * kStretch];
-      int written = std::min(kStretch, length - first), known = std::min(2 * kStretch, length - first);
+      int written = std::min(kStretch, length - first),
+          known = std::min(2 * kStretch, length - first);
       int fetched = written;
       bool is_read = false;
       for (Panel* panel = panels; panel != panels + panel_count; panel++) {
@@ -156,7 +169,8 @@ template <class T> struct Flash {
           if (kInWord == 1 && written % 2) std::fill_n(stretch.values + written * dim, dim, 0);
         }
         // Each panel fetches its share of the next stretch.
-        for (int stop = std::min(known, fetched + ceil_div(kStretch, panel_count)); fetched < stop; fetched++)
+        for (int stop = std::min(known, fetched + ceil_div(kStretch, panel_count)); fetched < stop;
+             fetched++)
           for (int d = kv_head * dim; d < (kv_head + 1) * dim; d += 64 / sizeof(T))
             fetch(slots[fetched] + d), fetch(slots[fetched] + pages.half + d);
         Floats scores[2 * kStretch];
@@ -171,7 +185,8 @@ template <class T> struct Flash {
       const Panel& panel = panels[i / kPanel];
       int lane = i % kPanel;
       float own[kMostHeadDim], share = 1 / panel.total[lane / kLanes][lane % kLanes];
-      for (int d = 0; d < dim; d++) own[d] = reinterpret_cast<const float*>(panel.out)[d * kPanel + lane];
+      for (int d = 0; d < dim; d++)
+        own[d] = reinterpret_cast<const float*>(panel.out)[d * kPanel + lane];
       T* out = a.out + (ptrdiff_t(panel.row[lane]) * a.heads + panel.head[lane]) * dim;
       for (int d = 0; d < dim; d += kLanes) store(out + d, load(own + d) * share);
     }
@@ -186,7 +201,8 @@ template <class T> struct Flash {
     std::fill_n(out, a.batch.positions[rows - 1] + 1, kUnseen);
     int length = 0;
     for (int start = 0; start < rows; start += kPanel) {
-      for (int lane = 0; lane < kPanel; lane++) panel.set_lane(a, lane, std::min(start + lane, rows - 1), head);
+      for (int lane = 0; lane < kPanel; lane++)
+        panel.set_lane(a, lane, std::min(start + lane, rows - 1), head);
       panel.begin(dim);
       length = panel.latest + 1;
       auto* scores = reinterpret_cast<Floats*>(scratch<Flash, float>(size_t(length) * kPanel));
@@ -196,14 +212,18 @@ template <class T> struct Flash {
         pages.slots(first, count, slots);
         stretch.read_keys(slots, count, head / (a.heads / a.kv_heads) * dim, dim);
         score(stretch, count, panel, dim, scores + 2 * first);
-        if (first + count > panel.earliest + 1) hide(scores + 2 * first, first, count, panel.position, a.window);
+        if (first + count > panel.earliest + 1)
+          hide(scores + 2 * first, first, count, panel.position, a.window);
       }
       Floats* shift = panel.peak;  // in the end, the logarithm of each lane's total
       for (int i = 0; i < 2 * length; i++) shift[i % 2] = larger(shift[i % 2], scores[i]);
-      for (int i = 0; i < 2 * length; i++) panel.total[i % 2] += power_of_two(scores[i] - shift[i % 2]);
-      for (int i = 0; i < kPanel; i++) shift[i / kLanes][i % kLanes] += std::log2(panel.total[i / kLanes][i % kLanes]);
+      for (int i = 0; i < 2 * length; i++)
+        panel.total[i % 2] += power_of_two(scores[i] - shift[i % 2]);
+      for (int i = 0; i < kPanel; i++)
+        shift[i / kLanes][i % kLanes] += std::log2(panel.total[i / kLanes][i % kLanes]);
       for (int key = 0; key < length; key++)
-        out[key] = std::max(out[key], largest_of(larger(scores[2 * key] - shift[0], scores[2 * key + 1] - shift[1])));
+        out[key] = std::max(out[key], largest_of(larger(scores[2 * key] - shift[0],
+                                                        scores[2 * key + 1] - shift[1])));
     }
     for (int key = 0; key < length; key += kLanes)
       store(out + key, power_of_two(load(out + key, length - key)), length - key);

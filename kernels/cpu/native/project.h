@@ -1,4 +1,5 @@
-// A projection in one pass: norm and rounding on the way in; bias, gate and residual on the way out.
+// A projection in one pass: norm and rounding on the way in; bias, gate and residual on the way
+// out.
 #pragma once
 #include <type_traits>
 
@@ -29,7 +30,8 @@ template <class T> void read_row(const Projection& p, const T* x, Floats* row) {
   }
   if (!p.norm) return;
   float scale = 1 / std::sqrt(sum_of(squares) / p.inputs + p.eps);
-  for (int v = 0; v < vectors; v++) row[v] *= scale * load(p.norm + v * kLanes, p.inputs - v * kLanes);
+  for (int v = 0; v < vectors; v++)
+    row[v] *= scale * load(p.norm + v * kLanes, p.inputs - v * kLanes);
 }
 
 // Turns the row by the Hadamard matrix and rounds it to bytes around 128. Returns their scale.
@@ -53,7 +55,8 @@ inline float quantise(const Projection& p, Floats* row, uint8_t* out) {
 #ifdef __AVX512F__
     write(out + v * kLanes, _mm512_cvtepi32_epi8(whole));
 #else
-    __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    __m128i shorts =
+        _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
     write(out + v * kLanes, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
 #endif
   }
@@ -90,10 +93,13 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
     int vectors = ceil_div(p.inputs, kLanes);
     auto* row = reinterpret_cast<Floats*>(scratch<struct Row, float>(vectors * kLanes));
     for (ptrdiff_t r = task * kReadRows; r < std::min(rows, (task + 1) * kReadRows); r++) {
-      with_type(p.type, [&](auto t) { read_row(p, static_cast<const decltype(t)*>(x) + r * p.inputs, row); });
+      with_type(p.type, [&](auto t) {
+        read_row(p, static_cast<const decltype(t)*>(x) + r * p.inputs, row);
+      });
       auto* numbers = reinterpret_cast<Number*>(words + r * row_step);
       if constexpr (bytes) row_scales[r] = quantise(p, row, numbers);
-      else for (int v = 0; v < vectors; v++) store(numbers + v * kLanes, row[v]);
+      else
+        for (int v = 0; v < vectors; v++) store(numbers + v * kLanes, row[v]);
     }
   });
 
@@ -102,18 +108,22 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
   int band_rows = ceil_div(ceil_div(rows, bands), Dot::kRows) * Dot::kRows;
   int panels = ceil_div(p.outputs, p.gated ? kLanes : kPanel);
   team.run(bands * panels, [&](int task) {
-    int panel = task % panels, start = task / panels * band_rows, stop = std::min(start + band_rows, rows);
-    auto* columns = static_cast<const typename Dot::Column*>(p.panels) + size_t(panel) * p.depth * kPanel;
+    int panel = task % panels, start = task / panels * band_rows,
+        stop = std::min(start + band_rows, rows);
+    auto* columns =
+        static_cast<const typename Dot::Column*>(p.panels) + size_t(panel) * p.depth * kPanel;
     // Weights come straight from memory. One pass over them fetches just ahead of itself, and
     // several share the fetching of the next panel.
-    int passes = std::max(ceil_div(stop - start, Dot::kRows), 1), word_bytes = kPanel * sizeof *columns;
-    Ahead ahead{reinterpret_cast<const char*>(columns) + (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
+    int passes = std::max(ceil_div(stop - start, Dot::kRows), 1),
+        word_bytes = kPanel * sizeof *columns;
+    Ahead ahead{reinterpret_cast<const char*>(columns) +
+                    (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
                 ceil_div(word_bytes, passes)};
     for (ptrdiff_t r = start; r < stop; r += kSumRows) {
       int count = std::min<int>(kSumRows, stop - r);
       Floats sums[2 * kSumRows];
       multiply<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns,
-                    reinterpret_cast<typename Dot::Sum*>(sums), nullptr, &ahead);
+                          reinterpret_cast<typename Dot::Sum*>(sums), nullptr, &ahead);
       if constexpr (bytes)
         for (int i = 0; i < 2 * count; i++) {
           int column = panel * kPanel + i % 2 * kLanes;
@@ -121,7 +131,8 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
           sums[i] = whole * load(p.scales + column) * row_scales[r + i / 2];
         }
       with_type(p.type, [&](auto t) {
-        auto* added = residual ? static_cast<const decltype(t)*>(residual) + r * p.outputs : nullptr;
+        auto* added =
+            residual ? static_cast<const decltype(t)*>(residual) + r * p.outputs : nullptr;
         write_sums(p, panel, count, sums, added, static_cast<decltype(t)*>(out) + r * p.outputs);
       });
     }

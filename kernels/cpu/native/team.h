@@ -35,7 +35,9 @@ class Signal {
 
   void wake() {
     if (sleepers_ == 0) return;
-    { std::lock_guard lock(mutex_); }
+    {
+      std::lock_guard lock(mutex_);
+    }
     changed_.notify_all();
   }
 
@@ -94,7 +96,9 @@ class Team {
     ~FlushTinyNumbers() { _mm_setcsr(before); }
   };
 
-  static int ceil_share(int64_t count, int64_t parts, int64_t of) { return (count * parts + of - 1) / of; }
+  static int ceil_share(int64_t count, int64_t parts, int64_t of) {
+    return (count * parts + of - 1) / of;
+  }
 
   void help(int member, int generation, bool borrowed) {
     sched_param none{};
@@ -102,7 +106,8 @@ class Team {
     FlushTinyNumbers flushing;
     while (generation == generation_) {
       work(member);
-      posted_.await([&] { return hands_[member].tasks.load().size() || generation != generation_; }, kHelperSpin);
+      posted_.await([&] { return hands_[member].tasks.load().size() || generation != generation_; },
+                    kHelperSpin);
     }
   }
 
@@ -130,7 +135,9 @@ class Team {
   alignas(64) std::atomic<int> unfinished_{0};
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
-  struct alignas(64) { std::atomic<Run> tasks{Run{0, 0}}; } hands_[kMostThreads];
+  struct alignas(64) {
+    std::atomic<Run> tasks{Run{0, 0}};
+  } hands_[kMostThreads];
 };
 
 inline Team& team = *new Team;  // never destroyed, since its threads outlive main

@@ -18,8 +18,8 @@ using Raw = __m256i;
 using HalfRaw = __m128i;
 #endif
 
-// For loops over sums that must stay in registers.
-#define UNROLLED _Pragma("GCC unroll 16")
+// A loop over sums that must stay in registers.
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 constexpr int kLanes = sizeof(Raw) / 4;
 typedef float Floats __attribute__((vector_size(4 * kLanes), may_alias));
@@ -27,8 +27,12 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes), may_alias));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
-struct Bfloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 enum Type : int32_t { kFloat32, kBfloat16, kFloat16 };
 
 // Calls `work` with a value of the type.
@@ -43,7 +47,9 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // Room for at least `count` values, aligned for vectors. Each Tag has its own in each thread,
 // which stays valid until that thread asks for it again.
 template <class Tag, class T> T* scratch(size_t count) {
-  struct alignas(64) Line { char bytes[64]; };
+  struct alignas(64) Line {
+    char bytes[64];
+  };
   thread_local std::vector<Line> lines;
   if (lines.size() * 64 < count * sizeof(T)) lines.resize(count * sizeof(T) / 64 + 1);
   return reinterpret_cast<T*>(lines.data());
@@ -133,8 +139,13 @@ template <int Count> [[gnu::always_inline]] inline Floats folded(const Floats* x
 // 2 to the power of a finite x, by a series around the nearest whole number. Degree 3 is
 // enough for bfloat16, and 6 for float32.
 template <int Degree = 6> Floats power_of_two(Floats x) {
-  constexpr float terms[] = {
-      1, 0.693147181f, 0.240226507f, 0.0555041087f, 0.00961812911f, 0.00133335581f, 0.000154035304f};
+  constexpr float terms[] = {1,
+                             0.693147181f,
+                             0.240226507f,
+                             0.0555041087f,
+                             0.00961812911f,
+                             0.00133335581f,
+                             0.000154035304f};
 #ifdef __AVX512F__
   Floats whole = _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else
