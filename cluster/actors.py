@@ -1,6 +1,7 @@
 """The Ray actor that hosts one of our servers. Ray places and restarts it, and does no more."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -108,6 +109,7 @@ async def _run(
 ) -> None:
     try:
         async with serving as server:
+            gc.freeze()  # or each full collection would stall every stream to scan the libraries
             ready.set_result(server)
             await asyncio.Future()
     except ShoalError as error:

@@ -1,5 +1,7 @@
 import os
+import shlex
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,6 +39,8 @@ def private_cache(tmp_path_factory):
     """Tests neither read nor replace the user's own profiles."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        compiler = Path(__file__).parent / "support" / "bin" / "compile-once"
+        patch.setenv("CXX", os.environ.get("CXX") or shlex.quote(str(compiler)))
         yield
 
 

@@ -173,6 +173,7 @@ class LocalCluster:
         programs = _OWN_PROGRAMS, Path(sys.executable).parent, Path(program("redis-server")).parent
         environment = {
             "PATH": os.pathsep.join([*map(str, programs), os.environ["PATH"]]),
+            "CXX": os.environ["CXX"],
             "TMPDIR": tempfile.mkdtemp(dir=self._scratch),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback
         }

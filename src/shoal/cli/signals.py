@@ -1,6 +1,7 @@
 """Runs a service until it is signalled."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -19,6 +20,7 @@ async def until_signalled(service: Callable[[_Until], Coroutine[Any, Any, None]]
 
     async def serve(gateway: "Gateway") -> None:
         nonlocal serving, ended
+        gc.freeze()  # or each full collection would stall every stream to scan the libraries
         print(f"Ready: gRPC {gateway.grpc}, HTTP {gateway.http}", flush=True)
         serving = True
         await terminated.wait()
