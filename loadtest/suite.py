@@ -1,6 +1,6 @@
 """One run of `shoal bench`: starts the services, and gathers the chosen measurements."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,14 +13,20 @@ from shoal.loadtest import benchmarks, caching, isolation, scheduling
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import running_service
 from shoal.loadtest.soak import soak
+from shoal.loadtest.speed import bandwidth, decoding, goodput, growth, lengths, overhead
+from shoal.loadtest.speed.contenders import Contender, contest, paused
+from shoal.loadtest.speed.sizes import CONTESTS, Sizes
 from shoal.loadtest.studies import accuracy, planning, scale
 from shoal.services.engine.processor import processor_name
+from shoal.services.errors import ShoalError
 from shoal.services.quality.needles import make_needle
 from shoal.services.recipes.calibration import Stage
 
 FORMAT_VERSION = 1
 NO_HANDOFF = "exact, no handoff"
 _ON_ONE_SERVICE = {"ttft", "recall", "footprint"}
+
+Parts = Mapping[str, Callable[[], Figures]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Workload:
     soak_s: int
     load_s: int
     seeds: range
+    sizes: Sizes
+    peers: Sequence[Contender]
 
 
 @dataclass
@@ -44,11 +52,20 @@ class Results:
     format_version: int = FORMAT_VERSION
 
 
-def run_suite(rig: Rig | None, work: Workload, stage: Stage) -> Results:
-    """Without a rig, only the parts that need no model are run."""
+Save = Callable[[Results], None]
+
+
+def run_suite(rig: Rig | None, work: Workload, stage: Stage, save: Save) -> Results:
+    """Without a rig, only the parts that need no model are run. Saves after each part."""
     results = Results(
         {"shoal": __version__, "torch": torch.__version__, "processor": processor_name()}
     )
+    with paused([process for peer in work.peers for process in peer.processes]):
+        _run_all(rig, work, stage, results, save)
+    return results
+
+
+def _run_all(rig: Rig | None, work: Workload, stage: Stage, results: Results, save: Save) -> None:
     parts: dict[str, Callable[[], Figures]] = {
         "scheduler": partial(scheduling.placing, work.rounds, stage),
         "simulation": partial(scheduling.faults, work.seeds, stage),
@@ -57,7 +74,13 @@ def run_suite(rig: Rig | None, work: Workload, stage: Stage) -> Results:
         results.setup |= {"model": rig.settings.model, "tokens": rig.tokens, "rounds": rig.rounds}
         if _ON_ONE_SERVICE & set(work.parts):
             _run_on_one_service(rig, work, results)
+            save(results)
+        if set(CONTESTS) & set(work.parts):
+            _run_against_peers(rig, work, results, save)
         parts |= {
+            "bandwidth": partial(bandwidth.bandwidth, rig),
+            "overhead": partial(overhead.overhead, rig),
+            "growth": partial(growth.growth, rig, max(work.sizes.lengths)),
             "prefix": partial(caching.prefix, rig),
             "capacity": partial(caching.capacity, rig),
             "affinity": partial(caching.affinity, rig),
@@ -70,8 +93,39 @@ def run_suite(rig: Rig | None, work: Workload, stage: Stage) -> Results:
             "autoscaling": partial(planning.autoscaling, rig),
             "scaling": partial(scale.scaling, rig),
         }
-    results.parts = {name: measure() for name, measure in parts.items() if name in work.parts}
-    return results
+    _run_each(parts, work, results, save)
+
+
+def _run_each(parts: Parts, work: Workload, results: Results, save: Save) -> None:
+    """A part that fails leaves its problem in place of its figures, and the others still run."""
+    for name, measure in parts.items():
+        if name in work.parts:
+            try:
+                results.parts[name] = measure()
+            except ShoalError as error:
+                results.parts[name] = Figures(f"{name} failed: {error}", {}, str(error))
+            save(results)
+
+
+def _run_against_peers(rig: Rig, work: Workload, results: Results, save: Save) -> None:
+    with contest(rig, work.peers) as entrants:
+        results.setup |= _layout(rig, entrants.worker) | {
+            "peers": [peer.name for peer in work.peers]
+        }
+        parts = {
+            "lengths": partial(lengths.first_token, rig, entrants, work.sizes.lengths),
+            "decode": partial(decoding.decode_rate, rig, entrants, work.sizes.batches),
+            "goodput": partial(goodput.goodput, rig, entrants, work.sizes.traffic),
+        }
+        _run_each(parts, work, results, save)
+
+
+def _layout(rig: Rig, worker: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "prefill": rig.settings.prefill,
+        "decode": rig.settings.decode,
+        **{name: worker[name] for name in ("device", "dtype", "threads")},
+    }
 
 
 def _run_on_one_service(rig: Rig, work: Workload, results: Results) -> None:
@@ -80,12 +134,7 @@ def _run_on_one_service(rig: Rig, work: Workload, results: Results) -> None:
         state = client.status(service.http)
         worker = state["workers"][0]
         recipes = state["recipes"] if settings.prefill else ["exact"]
-        results.setup |= {
-            "prefill": settings.prefill,
-            "decode": settings.decode,
-            **{name: worker[name] for name in ("device", "dtype", "threads")},
-            "question_tokens": work.question_tokens,
-        }
+        results.setup |= _layout(rig, worker) | {"question_tokens": work.question_tokens}
         if "ttft" in work.parts:
             prompts = [
                 make_needle(tokenizer, rig.tokens, seed, rig.prose).prompt(tokenizer)

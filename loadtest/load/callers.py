@@ -19,6 +19,9 @@ from shoal.services.errors import OverloadedError, ShoalError, UnavailableError,
 _MOST_ERROR_BYTES = 4096
 _LONGEST_EVENT_BYTES = 2**20
 
+Prompt = str | list[int]
+"""Text, or token ids, which the chat route does not take."""
+
 
 @dataclass(frozen=True)
 class Manner:
@@ -28,6 +31,7 @@ class Manner:
     recipe: str = ""
     chat: bool = False  # over HTTP, use the chat route
     ignore_eos: bool = True
+    cache_salt: str = ""
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by tenant; "" for any other
 
     def headers(self, tenant: str) -> dict[str, str]:
@@ -36,7 +40,7 @@ class Manner:
 
 class Caller(Protocol):
     async def ask(
-        self, text: str, tokens: int, outcome: Outcome, heard: Callable[[], None]
+        self, prompt: Prompt, tokens: int, outcome: Outcome, heard: Callable[[], None]
     ) -> None:
         """Calls `heard` at each token, and notes what the server reports. Raises ShoalError."""
 
@@ -48,17 +52,21 @@ class GrpcCaller:
         self._manner = manner
 
     async def ask(
-        self, text: str, tokens: int, outcome: Outcome, heard: Callable[[], None]
+        self, prompt: Prompt, tokens: int, outcome: Outcome, heard: Callable[[], None]
     ) -> None:
         manner = self._manner
         request = GenerateRequest(
-            prompt=text,
             model=manner.model,
             recipe=manner.recipe,
             max_tokens=tokens,
             temperature=0,
             ignore_eos=manner.ignore_eos,
+            cache_salt=manner.cache_salt,
         )
+        if isinstance(prompt, str):
+            request.prompt = prompt
+        else:
+            request.token_ids.extend(prompt)
         metadata = tuple(manner.headers(outcome.tenant).items())
         call = self._stub.GenerateStream(request, metadata=metadata)
         with rpc.stream_to(f"the service at {self._address}", call):
@@ -76,13 +84,17 @@ class OpenAiCaller:
         self._manner = manner
 
     async def ask(
-        self, text: str, tokens: int, outcome: Outcome, heard: Callable[[], None]
+        self, prompt: Prompt, tokens: int, outcome: Outcome, heard: Callable[[], None]
     ) -> None:
         manner = self._manner
-        asking = (
-            {"messages": [{"role": "user", "content": text}]} if manner.chat else {"prompt": text}
-        )
-        options = {"model": manner.model, "recipe": manner.recipe, "ignore_eos": manner.ignore_eos}
+        messages = [{"role": "user", "content": prompt}]
+        asking = {"messages": messages} if manner.chat else {"prompt": prompt}
+        options = {
+            "model": manner.model,
+            "recipe": manner.recipe,
+            "ignore_eos": manner.ignore_eos,
+            "cache_salt": manner.cache_salt,
+        }
         body = {
             **asking,
             **{name: value for name, value in options.items() if value},

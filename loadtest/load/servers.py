@@ -35,7 +35,7 @@ def shoal_server(grpc_address: str, url: str | None) -> Server:
     return Server(grpc_address, url, state["model"], state["context"])
 
 
-def openai_server(url: str, manner: Manner) -> Server:
+def openai_server(url: str, manner: Manner, flag: str = "--url") -> Server:
     """Takes the first model that it lists, unless one is named."""
     try:
         parts = urlsplit(url)
@@ -43,7 +43,9 @@ def openai_server(url: str, manner: Manner) -> Server:
     except ValueError:
         plain = False
     if not plain or parts.scheme not in ("http", "https") or "@" in parts.netloc:
-        raise ShoalError("--url: give one such as http://127.0.0.1:8000, with no password or query")
+        raise ShoalError(
+            f"{flag}: give one such as http://127.0.0.1:8000, with no password or query"
+        )
     url = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
     headers = manner.headers(next(iter(manner.keys), ""))
     with suppress(OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shoal.cli import flags
+from shoal.cli import bench_speed, flags
 from shoal.cli.progress import stage
 from shoal.loadtest.traffic.traces import read_trace
 from shoal.services.errors import ShoalError
@@ -14,13 +14,14 @@ from shoal.services.files import read_text, require_writable, write_atomically
 
 if TYPE_CHECKING:
     from shoal.loadtest.figures import Rig
+    from shoal.loadtest.suite import Results
 
 _USUAL = ("ttft", "handoff", "recall", "footprint")
 _WITHOUT_A_MODEL = ("scheduler", "simulation")
 _ON_TRACES = ("ratios", "autoscaling", "scaling")
 _PARTS = (
     *_USUAL, "prefix", "capacity", "affinity", "streams", "link", "soak", "simulator", "stand-ins",
-    *_ON_TRACES, *_WITHOUT_A_MODEL,
+    *_ON_TRACES, *_WITHOUT_A_MODEL, *bench_speed.PARTS,
 )  # fmt: skip
 _TRACE_REQUESTS = 5000
 _ANSWER_ROOM = 32
@@ -32,7 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--only",
         choices=_PARTS,
         action="append",
-        help=f"run this part; may be repeated (default: {', '.join(_USUAL)})",
+        help=f"run this part; may be repeated (default: {', '.join(_USUAL)}; "
+        f"with --against: {', '.join(bench_speed.USUAL)})",
     )
     for flag, default, meaning in (
         ("--tokens", 4096, "prompt length, for time to first token"),
@@ -51,15 +53,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--trace", type=Path, action="append", metavar="FILE", help=f"for {', '.join(_ON_TRACES)}"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    bench_speed.add_arguments(parser)
     flags.add_settings(parser)
 
 
 def run(arguments: Namespace) -> None:
-    parts = set(arguments.only or _USUAL)
+    parts = set(arguments.only or (bench_speed.USUAL if arguments.against else _USUAL))
     if "handoff" in parts:
         parts.add("ttft")
     if arguments.json is not None:
         require_writable(arguments.json.parent)
+    peers = bench_speed.peers_from(arguments, parts)
     rig = None if parts <= set(_WITHOUT_A_MODEL) else _rig(arguments, parts)
 
     from shoal.cli.bench_report import describe
@@ -73,11 +77,16 @@ def run(arguments: Namespace) -> None:
         arguments.soak_s,
         arguments.load_s,
         range(arguments.first_seed, arguments.first_seed + arguments.seeds),
+        bench_speed.sizes_from(arguments),
+        peers,
     )
-    results = run_suite(rig, work, stage)
+
+    def save(results: "Results") -> None:
+        if arguments.json is not None:
+            write_atomically(arguments.json, json.dumps(asdict(results), indent=2).encode() + b"\n")
+
+    results = run_suite(rig, work, stage, save)
     print(describe(results))
-    if arguments.json is not None:
-        write_atomically(arguments.json, json.dumps(asdict(results), indent=2).encode() + b"\n")
     for figures in results.parts.values():
         if figures.problem is not None:
             raise ShoalError(figures.problem)
@@ -106,8 +115,13 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
     from shoal.services.quality.needles import split_sentences
 
     checkpoint = open_checkpoint(settings.model)
-    most = context_of(settings, checkpoint) - _ANSWER_ROOM
-    users = {"tokens": {"ttft", "prefix", "streams", "link"}, "question_tokens": {"recall"}}
+    context = context_of(settings, checkpoint)
+    bench_speed.require_room(arguments, parts, context)
+    most = context - _ANSWER_ROOM
+    users = {
+        "tokens": {"ttft", "prefix", "streams", "link", "bandwidth"},
+        "question_tokens": {"recall"},
+    }
     for name, used_by in users.items():
         if used_by & set(parts) and getattr(arguments, name) > most:
             raise ShoalError(f"--{name.replace('_', '-')}: at most {most} fit in the context")

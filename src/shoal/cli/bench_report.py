@@ -56,6 +56,8 @@ def describe(results: Results) -> str:
 
 
 def _tabulate(figures: Figures) -> str:
+    if not figures.rows:
+        return figures.title
     header = ["", *next(iter(figures.rows.values()))]
     rows = [[name, *map(_cell, row.values())] for name, row in figures.rows.items()]
     return f"{figures.title}\n{table(header, rows)}"
@@ -66,4 +68,4 @@ def _cell(value: object) -> str:
         return f"{_cell(value.median)} ({_cell(value.low)}-{_cell(value.high)})"
     if isinstance(value, float):
         return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-    return str(value)
+    return "" if value is None else str(value)

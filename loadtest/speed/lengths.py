@@ -1,0 +1,35 @@
+"""Time to first token by prompt length, for each recipe and each peer."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from shoal.loadtest.benchmarks import Spread
+from shoal.loadtest.figures import Figures, Rig
+from shoal.loadtest.speed.contenders import Entrants, rotated
+from shoal.loadtest.speed.timing import against_best, new_prompt, prefill_s
+
+_WARM_UP_TOKENS = 2048  # enough for a whole step of any contender
+
+
+def first_token(rig: Rig, entrants: Entrants, lengths: Sequence[int]) -> Figures:
+    peers, rows = entrants.peers_in("lengths"), {}
+    contenders = [*entrants.recipes.values(), *peers]
+    work = len(contenders) * rig.rounds * sum(lengths)
+    with rig.stage("Time to first token, by length", work) as advance:
+        for contender in contenders:
+            prefill_s(rig, contender, new_prompt(rig, min(*lengths, _WARM_UP_TOKENS)))
+        for length in lengths:
+            rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+            for round_ in range(rig.rounds):
+                prompt = new_prompt(rig, length)
+                for contender in rotated(contenders, round_):
+                    rates[contender.name].append(length / prefill_s(rig, contender, prompt))
+                    advance(length)
+            for name, own in rates.items():
+                rows[f"{name} at {length}"] = {
+                    "seconds": Spread.of([length / rate for rate in own]),
+                    "tokens/s": median(own),
+                    "against exact": against_best(rates, name, [entrants.recipes["exact"]]),
+                    "against the fastest peer": against_best(rates, name, peers),
+                }
+    return Figures(f"Time to first token, by prompt length: median (range) of {rig.rounds}", rows)
