@@ -33,7 +33,7 @@ PEERS = {
     "llama.cpp-no-fa": "decode",
 }
 _SLOTS = 16
-_START_TIMEOUT_S = 1800  # vLLM compiles the model, the first time
+_START_TIMEOUT_S = 1800  # vLLM may compile the model
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Setup:
     model: str
     cores: list[int]
     context: int
+    compiles: bool
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,9 @@ def vllm(setup: Setup, name: str, cores: list[int], nixl_role: str | None = None
         *(f"--model={setup.model}", f"--host={HOST}", f"--port={port}", "--dtype=bfloat16"),
         *("--disable-log-stats", "--disable-uvicorn-access-log"),
         "--enable-prompt-tokens-details",  # so that a hit in its cache would be noticed
-        "--enforce-eager",
     ]
+    if not setup.compiles:  # compiling was no faster, and took minutes at every start
+        command.append("--enforce-eager")
     if nixl_role is not None:
         variables |= {
             "UCX_NET_DEVICES": "lo",
@@ -91,7 +93,7 @@ def vllm(setup: Setup, name: str, cores: list[int], nixl_role: str | None = None
             "kv_connector": "NixlConnector",
             "kv_role": nixl_role,
             "kv_buffer_device": "cpu",
-            "kv_connector_extra_config": {"num_threads": 0},
+            "kv_connector_extra_config": {"num_threads": 0},  # each would be one more that polls
         }
         command.append(f"--kv-transfer-config={json.dumps(transfer)}")
     return Server(name, port, command, variables)
@@ -198,12 +200,14 @@ def main() -> int:
     )
     parser.add_argument("--only", action="append", metavar="PART", help="as for shoal bench")
     parser.add_argument("--slot-tokens", type=int, default=8192, help="llama.cpp's context")
+    parser.add_argument("--compile", action="store_true", help="have vLLM use torch.compile")
     arguments, passed_on = parser.parse_known_args()
     parts, folder = arguments.only or ["lengths", "decode"], arguments.folder.resolve()
     if not (folder / "gguf").is_dir():
         raise SystemExit(f"no peers are installed in {folder}; run install-peers {folder}")
     (folder / "logs").mkdir(exist_ok=True)
-    setup = Setup(folder, arguments.model, sorted(os.sched_getaffinity(0)), arguments.slot_tokens)
+    cores = sorted(os.sched_getaffinity(0))
+    setup = Setup(folder, arguments.model, cores, arguments.slot_tokens, arguments.compile)
     scopes = dict(arguments.peer or PEERS)
     peers = {
         name: servers_of(setup, name)

@@ -31,8 +31,8 @@ class Manner:
     recipe: str = ""
     chat: bool = False  # over HTTP, use the chat route
     ignore_eos: bool = True
-    cache_salt: str = ""
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by tenant; "" for any other
+    cache_salt: str = ""
 
     def headers(self, tenant: str) -> dict[str, str]:
         return authorization(self.keys.get(tenant) or self.keys.get("", ""))
