@@ -180,3 +180,15 @@ def test_the_search_for_goodput_closes_in_on_the_highest_rate_met(limit):
     assert search.high > limit
     assert search.goodput == 0 if limit < 1 else 0.75 * limit < search.goodput <= 0.9 * limit
     assert sum(poisson_gaps(20)) == pytest.approx(20)
+
+
+def test_each_kernel_is_set_against_the_peak_in_its_own_unit(bench, monkeypatch):
+    monkeypatch.setattr("shoal.loadtest.speed.kernels._TRIAL_S", 0.001)
+    monkeypatch.setattr("shoal.loadtest.speed.kernels._UNCACHED_BYTES", 2**20)
+    status, parts = bench("--only=kernels", "--tokens=600", "--threads=1", "--device=cpu")
+    rows = parts["kernels"]["rows"]
+    assert status == 0
+    assert {"prefill attention", "the same in int8", "decode attention, 1 stream"} < rows.keys()
+    for row in rows.values():
+        share = row["rate"] / rows[f"peak {row['unit']}"]["rate"]
+        assert row["of the peak"]["median"] == pytest.approx(share)

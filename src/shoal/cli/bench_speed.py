@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shoal.loadtest.speed.contenders import Contender
 
 USUAL = ("lengths", "decode")
-PARTS = (*CONTESTS, "bandwidth", "overhead", "growth")
+PARTS = (*CONTESTS, "bandwidth", "overhead", "growth", "kernels")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
