@@ -3,14 +3,15 @@
 // Its cost is reading the cache, so each task takes a run of keys for all the heads, which lie
 // together in memory. The runs' results are then joined, always in the same order.
 #pragma once
+#include "multiply.h"
 #include "pages.h"
 
 constexpr int kPartKeys = 256, kStepKeys = 32;
 
 // Some of one sequence's keys.
-struct Part {
+template <class T> struct Part {
   int sequence, first, count;
-  const float* queries;  // [heads, head_dim], turned and scaled
+  const typename DotFor<T>::Dot::Number* queries;  // [heads, head_dim], turned and scaled
 };
 
 // What one head found in one part, before dividing by the total.
@@ -33,6 +34,8 @@ template <class T> struct Fetcher {
 // `Members` query heads of one key head take a step together, so that each key and value
 // is widened once for them all.
 template <class T, int Members> struct Heads {
+  using Dot = typename DotFor<T>::Dot;
+  using Number = typename Dot::Number;
   static constexpr int kAtOnce = kLanes / 4;  // sums for each head, as the registers allow
 
   const T* const* slots;  // kStepKeys of them, any past the end repeated
@@ -40,7 +43,7 @@ template <class T, int Members> struct Heads {
   alignas(64) float weights[Members][kStepKeys];
   float fades[Members];  // of what earlier steps have gathered
 
-  void score(const float* queries, int offset, Fetcher<T>& shared) {
+  void score(const Number* queries, int offset, Fetcher<T>& shared) {
     Fetcher<T> fetcher = shared;
     for (int first = 0; first < count; first += kLanes) {
       Floats quarters[Members][4];
@@ -49,10 +52,12 @@ template <class T, int Members> struct Heads {
         Floats sums[Members][kAtOnce];
         UNROLLED (i, Members * kAtOnce) sums[i / kAtOnce][i % kAtOnce] = Floats{};
         UNROLLED (k, kAtOnce) fetcher.advance(dim);
-        for (ptrdiff_t d = 0; d < dim; d += kLanes)
+        for (ptrdiff_t d = 0; d < dim; d += sizeof(Raw) / sizeof(Number))
           UNROLLED (k, kAtOnce) {
-            Floats key = load(keys[k] + offset + d);
-            UNROLLED (m, Members) sums[m][k] += key * load(queries + m * dim + d);
+            auto key = Dot::words(keys[k] + offset + d, dim - d);
+            UNROLLED (m, Members)
+              sums[m][k] =
+                  Dot::add(sums[m][k], Raw(Dot::words(queries + m * dim + d, dim - d)), key);
           }
         UNROLLED (m, Members) quarters[m][quarter] = folded<kAtOnce>(sums[m]);
       }
@@ -102,7 +107,7 @@ template <class T, int Members> struct Heads {
 };
 
 template <class T, int Members = 4>
-void attend_part(const Attention<T>& a, const Part& part, Share* shares, float* outs) {
+void attend_part(const Attention<T>& a, const Part<T>& part, Share* shares, float* outs) {
   int dim = a.batch.head_dim, group = a.heads / a.kv_heads;
   if constexpr (Members > 1)
     if (group % Members) return attend_part<T, Members - 1>(a, part, shares, outs);
@@ -129,8 +134,9 @@ void attend_part(const Attention<T>& a, const Part& part, Share* shares, float* 
 
 template <class T> void attend_singles(const Attention<T>& a, const std::vector<int>& sequences) {
   size_t dim = a.batch.head_dim, width = a.heads * dim;
-  float* queries = scratch<struct Queries, float>(sequences.size() * width);
-  std::vector<Part> parts;
+  auto* queries =
+      scratch<struct Queries, typename DotFor<T>::Dot::Number>(sequences.size() * width);
+  std::vector<Part<T>> parts;
   std::vector<size_t> part_starts{0};
   for (int sequence : sequences) {
     int row = a.batch.row_starts[sequence], length = a.batch.positions[row] + 1;

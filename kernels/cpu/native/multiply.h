@@ -15,6 +15,7 @@ template <class Weight> struct Singles {
   using Sum = Floats;
   static constexpr int kRows = kRegisterRows;
   static Floats columns(const Column* from) { return load(from); }
+  template <class T> static Floats words(const T* from, int) { return load(from); }
   static Sum add(Sum sum, Raw word, Floats columns) {
     return MM(fmadd_ps)(Floats(word), columns, sum);
   }
@@ -27,6 +28,10 @@ struct Pairs {
   using Sum = Floats;
   static constexpr int kRows = kRegisterRows;
   static Raw columns(const Column* from) { return read<Raw>(from); }
+  // A vector of words, from the `count` numbers that are left of a row.
+  static Raw words(const Number* from, int count) {
+    return count < 2 * kLanes ? _mm512_zextsi256_si512(read<HalfRaw>(from)) : read<Raw>(from);
+  }
   static Sum add(Sum sum, Raw word, Raw columns) {
     return _mm512_dpbf16_ps(sum, __m512bh(word), __m512bh(columns));
   }
@@ -48,6 +53,16 @@ struct Quads {
 #endif
   }
 };
+
+// How attention multiplies numbers that are stored as T.
+template <class T> struct DotFor {
+  using Dot = Singles<float>;
+};
+#ifdef __AVX512BF16__
+template <> struct DotFor<Bfloat16> {
+  using Dot = Pairs;
+};
+#endif
 
 struct Words {
   const void* first;

@@ -8,15 +8,6 @@
 #include "multiply.h"
 #include "pages.h"
 
-template <class T> struct DotFor {
-  using Dot = Singles<float>;
-};
-#ifdef __AVX512BF16__
-template <> struct DotFor<Bfloat16> {
-  using Dot = Pairs;
-};
-#endif
-
 template <class T> struct Flash {
   using Dot = typename DotFor<T>::Dot;
   using Number = typename Dot::Number;
