@@ -12,6 +12,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shoal.kernels.paging import Paging
+from shoal.kernels.reference import pages as plain
+
 STRETCH = 64  # sparse attention keeps or skips so many keys for so many queries
 
 
@@ -84,6 +87,21 @@ PlanAttention = Callable[[Sequence[Rows], int, Tensor], PagedAttention]
 """Takes the block size, and RoPE's frequencies [head_dim / 2] in float32 on the device."""
 
 
+class PlainAttention(Protocol):
+    """As much of `PagedAttention` as running a layer needs."""
+
+    def write(self, kv: Tensor, pages: Tensor) -> None: ...
+
+    def attend(self, queries: Tensor, pages: Tensor) -> Tensor: ...
+
+
+PlanSingles = Callable[[Paging, int, Tensor], PlainAttention]
+"""Likewise for one row of each sequence, reading nothing on the host, so it can be recorded."""
+
+Noise = Callable[[Tensor, int], Tensor]
+"""Keys [rows] and a width -> exponentially distributed numbers [rows, width]."""
+
+
 @dataclass(frozen=True)
 class Kernels:
     """The implementations chosen for one device and type."""
@@ -95,6 +113,11 @@ class Kernels:
     repeatable: Callable[[Forward], Forward] = lambda forward: forward
     # Takes the process's own threads, and those that may run only on cores that are idle.
     use_threads: Callable[[int, int], None] = lambda own, borrowed: torch.set_num_threads(own)
+    gather_pages: Callable[[Tensor, Tensor], Tensor] = plain.gather_pages
+    scatter_pages: Callable[[Tensor, Tensor, Tensor], None] = plain.scatter_pages
+    fp8_linear: MakeLinear | None = None  # without it, fp8 is simulated
+    plan_singles: PlanSingles | None = None  # with it, decode steps are recorded and run ahead
+    exponential_noise: Noise | None = None  # with it, a batch is sampled at once
 
 
 def slots_of(batch: Sequence[Rows], block_size: int, device: torch.device) -> Tensor:

@@ -21,12 +21,13 @@ class Sheet:
     int8_tops: float
     memory_gb: float
     memory_gb_s: float
+    has_fp8: bool = True  # at int8's rate; without it, fp8 is simulated in 16 bits
 
 
 SHEETS = {
     "H100": Sheet(989, 1979, 80, 3350),
     "H200": Sheet(989, 1979, 141, 4800),
-    "A100": Sheet(312, 624, 80, 2039),
+    "A100": Sheet(312, 624, 80, 2039, has_fp8=False),
     "L40S": Sheet(362, 733, 48, 864),
 }
 LINK_GBIT_S = 200
@@ -108,12 +109,15 @@ def _steps(spec: ModelSpec, recipes: Mapping[str, Recipe], sheet: Sheet) -> dict
     byte_s = 1 / (_BANDWIDTH * sheet.memory_gb_s * 1e9)
     peaks = {"full": sheet.bf16_tflops, "int8": sheet.int8_tops}
     weight_s = {name: 2 / (_PRODUCTS[name] * peak * 1e12) for name, peak in peaks.items()}
+    sizes = {"full": _NUMBER_BYTES, "int8": 1}
+    like_fp8 = "int8" if sheet.has_fp8 else "full"
+    weight_s["fp8"], sizes["fp8"] = weight_s[like_fp8], sizes[like_fp8]
     weights, head = spec.layer_parameters / spec.layers, spec.vocabulary * spec.hidden
     pair_s = 4 * spec.heads * spec.head_dim / (_ATTENTION * sheet.bf16_tflops * 1e12)
     token_s = spec.layers * spec.kv_width * _NUMBER_BYTES * byte_s
 
     def through(layers: int, precision: str, fill_s: float = 0) -> StepCost:
-        read_s = weights * (1 if precision == "int8" else _NUMBER_BYTES) * byte_s
+        read_s = weights * sizes[precision] * byte_s
         row_s = layers * weights * weight_s[precision] + fill_s
         return StepCost(layers * (read_s + _LAYER_S), row_s, layers * pair_s)
 

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from torch import Tensor
 
 from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.streams import CopyStream
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.holds import Hold, Need
 from shoal.services.scheduler.intake import Intake
@@ -27,6 +28,7 @@ class DecodeCache:
         self._pool = pool
         self._host_tier = host_tier
         self._copier = ThreadPoolExecutor(1, "host tier")
+        self._stream = CopyStream(cache.layers.device)
         self._computing: dict[Key, Hold] = {}  # prompts' blocks that this worker is yet to publish
         self._published = asyncio.Event()
 
@@ -97,8 +99,9 @@ class DecodeCache:
         def fetch(places: Sequence[int]) -> Tensor:
             return self._cache.read([evicted[place].slots[0] for place in places], layers)
 
-        tier.receive(evicted, fetch, slot_pages=len(layers))
-        found = wanted[: tier.leading(wanted)]
-        for places, pages in tier.load(found):
-            self._cache.write([blocks[place] for place in places], layers, pages)
+        with self._stream.copying():
+            tier.receive(evicted, fetch, slot_pages=len(layers))
+            found = wanted[: tier.leading(wanted)]
+            for places, pages in tier.load(found):
+                self._cache.write([blocks[place] for place in places], layers, pages)
         return len(found)

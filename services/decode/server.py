@@ -13,6 +13,7 @@ from shoal.services.decode.links import Links
 from shoal.services.decode.steps import DecodeStep
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.errors import PreemptedError, UnavailableError
@@ -62,11 +63,14 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
     spare = blocks_for(_TRIAL_TOKENS[setup.device], setup.block_size)
     loader, cache = open_engine(setup, "decode", spare)
     decoder = Decoder(Model(loader, loader.device.kernels.linear, cache), loader.head())
-    decoder.step([Feed([0], 0, [0], Sampling())])  # compiles the kernels for single rows
+    decoder.step([Feed([0], 0, [0], Sampling(1.0, 0.5))])  # compiles the kernels for single rows
+    graphs = None
+    if loader.device.kernels.plan_singles is not None:
+        graphs = DecodeGraphs(decoder, setup.max_batch, setup.context)
     meter = Speedometer(decoder.model, setup.chunk_tokens, setup.context)
     timer = StepTimer(setup.stand_in)
-    step = DecodeStep(decoder, meter, timer, setup.chunk_tokens, setup.max_batch)
-    steps = StepLoop(step, loader.device.synchronize, timer)
+    step = DecodeStep(decoder, meter, timer, setup.chunk_tokens, setup.max_batch, graphs)
+    steps = StepLoop(step, loader.device.synchronize, timer, step.running)
     catalog = Catalog()
     presence = Presence(catalog, {EXACT.precision: meter}, timer)
     pool = BlockPool(Shelf(cache.blocks - spare, cache.block_bytes, catalog.notice))

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.steps import DECODE, MIXED, size_of
 from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
 from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.streams import Download
 from shoal.services.scheduler.chunking import paced_budget, plan_chunks
 from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.steps import Progress
@@ -47,8 +49,38 @@ class DecodeJob:
         full = len(self.tokens) > len(self.blocks) * block_size
         return Progress(pb.Token(id=token, finish_reason=reason), last=bool(reason) or full)
 
+    def outlasts_next_token(self, block_size: int) -> bool:
+        """Unless that token is an end token."""
+        length = len(self.tokens) + 1
+        return length < self.max_length and length <= len(self.blocks) * block_size
+
+    def single(self, running_row: int | None) -> Single:
+        """Of the last token, or of the one that a running step is making in the given row."""
+        if running_row is None:
+            return Single(self.tokens[-1], self.computed, self.blocks, self.sampling)
+        return Single(Sampled(running_row), self.computed + 1, self.blocks, self.sampling)
+
+
+Outcomes = dict[DecodeJob, Progress[Update]]
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """A step that the device may still be running."""
+
+    rows: dict[DecodeJob, int]
+    tokens: Download
+    at_s: float
+
 
 class DecodeStep:
+    """With `graphs`, steps that have no prompt in them run one ahead.
+
+    Each call then queues a step, and only afterwards collects the tokens of the one before. The
+    device works on while the host streams those and plans again. A job that ends unforeseen has
+    one more token made, which is dropped.
+    """
+
     def __init__(
         self,
         decoder: Decoder,
@@ -56,6 +88,7 @@ class DecodeStep:
         timer: StepTimer,
         chunk_tokens: int,
         max_batch: int,
+        graphs: DecodeGraphs | None = None,
     ) -> None:
         self._decoder = decoder
         self._meter = meter
@@ -63,10 +96,52 @@ class DecodeStep:
         self._chunk_tokens = chunk_tokens
         self._max_batch = max_batch
         self._plain_step_s = 0.0  # the latest with no prompt in it
+        self._graphs = graphs
+        self._launch: _Launch | None = None
+        self._collected_s = 0.0
 
-    def __call__(self, jobs: Sequence[DecodeJob]) -> dict[DecodeJob, Progress[Update]]:
+    def running(self) -> Collection[DecodeJob]:
+        """Of the last call's jobs, those whose blocks the device may still write."""
+        return () if self._launch is None else self._launch.rows
+
+    def __call__(self, jobs: Sequence[DecodeJob]) -> Outcomes:
         jobs = jobs[: self._max_batch]
         prompts = [job for job in jobs if job.remaining > 1]
+        earlier, self._launch = self._launch, None
+        if self._graphs is None or (prompts and earlier is None):
+            return self._step(jobs, prompts)
+        launch = None if prompts else self._queue(self._graphs, jobs, earlier)
+        progress = {} if earlier is None else self._collect(earlier, jobs)
+        self._launch = launch
+        return progress
+
+    def _queue(
+        self, graphs: DecodeGraphs, jobs: Sequence[DecodeJob], earlier: _Launch | None
+    ) -> _Launch | None:
+        rows, size = earlier.rows if earlier else {}, self._decoder.model.cache.block_size
+        going = [job for job in jobs if job not in rows or job.outlasts_next_token(size)]
+        if not going:
+            return None
+        now_s = time.monotonic()
+        for job in going:
+            job.started_s = job.started_s or now_s
+        tokens = graphs.launch([job.single(rows.get(job)) for job in going])
+        return _Launch({job: row for row, job in enumerate(going)}, tokens, now_s)
+
+    def _collect(self, launch: _Launch, jobs: Sequence[DecodeJob]) -> Outcomes:
+        tokens, progress = launch.tokens.wait(), {}
+        started_s, self._collected_s = max(launch.at_s, self._collected_s), time.monotonic()
+        self._plain_step_s = self._collected_s - started_s
+        context = sum(len(job.tokens) for job in launch.rows)
+        self._timer.did(DECODE, size_of([], len(launch.rows), context))
+        size = self._decoder.model.cache.block_size
+        for job in jobs:
+            if job in launch.rows:
+                job.computed += 1
+                progress[job] = job.append(tokens[launch.rows[job]], size)
+        return progress
+
+    def _step(self, jobs: Sequence[DecodeJob], prompts: Sequence[DecodeJob]) -> Outcomes:
         chunks = plan_chunks([job.remaining for job in prompts], self._budget(jobs, prompts))
         counts = dict.fromkeys(jobs, 1) | dict(zip(prompts, chunks, strict=True))
         feeds = {job: job.feed(count) for job, count in counts.items() if count}
@@ -82,7 +157,7 @@ class DecodeStep:
             self._timer.did(MIXED if spans else DECODE, size)
         if not prompts:
             self._plain_step_s = time.monotonic() - started_s
-        progress: dict[DecodeJob, Progress[Update]] = {}
+        progress: Outcomes = {}
         for job, feed in feeds.items():
             job.computed = feed.end
             if feed.sampling is None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shoal.kernels.upload import sent, upload
 from shoal.services.engine.device import Device
 from shoal.services.engine.spec import ModelSpec
 
@@ -15,6 +16,7 @@ class PagedCache:
     def __init__(self, spec: ModelSpec, blocks: int, block_size: int, device: Device) -> None:
         self.blocks = blocks
         self.block_size = block_size
+        self._kernels = device.kernels
         shape = (spec.layers, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
         # Left unwritten, so that host memory is committed only as blocks come into use.
         self.layers = torch.empty(shape, dtype=device.dtype, device=device.place)
@@ -34,13 +36,13 @@ class PagedCache:
 
     def read(self, blocks: Sequence[int], layers: range) -> Tensor:
         """A copy of these blocks' pages, in 64-bit words: [blocks, layers, page_words]."""
-        pages = self._words.index_select(0, self._ids(blocks, layers))
+        pages = self._kernels.gather_pages(self._words, self._ids(blocks, layers))
         return pages.view(len(blocks), len(layers), -1)
 
     def write(self, blocks: Sequence[int], layers: range, pages: Tensor) -> None:
         """The reverse of `read`."""
-        pages = pages.flatten(0, 1).to(self.layers.device)
-        self._words.index_copy_(0, self._ids(blocks, layers), pages)
+        pages = sent(pages.flatten(0, 1), self.layers.device)
+        self._kernels.scatter_pages(self._words, self._ids(blocks, layers), pages)
 
     @property
     def _words(self) -> Tensor:
@@ -48,7 +50,7 @@ class PagedCache:
 
     def _ids(self, blocks: Sequence[int], layers: range) -> Tensor:
         ids = [layer * self.blocks + block for block in blocks for layer in layers]
-        return torch.tensor(ids, device=self.layers.device)
+        return upload(ids, self.layers.device)
 
 
 def page_ids(blocks: Sequence[int], layers: range, pool_blocks: int) -> list[int]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.interface import Linear, Rows
+from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model, Watch
-from shoal.services.engine.sampling import Sampling, sample
+from shoal.services.engine.sampling import Sampling, sample_batch
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,16 @@ class Decoder:
     @torch.inference_mode()
     def step(self, feeds: Sequence[Feed], watch: Watch | None = None) -> list[int]:
         """Run the feeds, and return the next token of each one that has `sampling`."""
-        ends = accumulate(len(feed.tokens) for feed in feeds)
-        wanted = [
-            (end - 1, feed.sampling, feed.end)
-            for feed, end in zip(feeds, ends, strict=True)
-            if feed.sampling is not None
-        ]
-        hidden = self._run(feeds, watch, cache_only=not wanted)
-        if not wanted:
-            self.model.device.synchronize()
+        draws = [(feed.sampling, feed.end) for feed in feeds if feed.sampling is not None]
+        hidden, device = self._run(feeds, watch, cache_only=not draws), self.model.device
+        if not draws:
+            device.synchronize()
             return []
-        logits = self.head(hidden[[row for row, _, _ in wanted]]).float()
-        tokens = [
-            sample(own, sampling, position)
-            for own, (_, sampling, position) in zip(logits, wanted, strict=True)
-        ]
-        return torch.stack(tokens).tolist()
+        if len(draws) < len(hidden):
+            ends = accumulate(len(feed.tokens) for feed in feeds)
+            rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
+            hidden = hidden.index_select(0, upload(rows, device.place))
+        return sample_batch(self.head(hidden), draws, device.kernels.exponential_noise).tolist()
 
     @torch.inference_mode()
     def logits(self, feed: Feed) -> Tensor:

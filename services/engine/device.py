@@ -22,7 +22,7 @@ class Device:
     def synchronize(self) -> None:
         """Wait until queued work has reached memory, where a peer may read it."""
         if self.place.type == "cuda":
-            torch.cuda.synchronize(self.place)
+            torch.cuda.current_stream(self.place).synchronize()  # transfers have other streams
 
 
 def open_device(kind: str = "auto", dtype: str = "auto") -> Device:
@@ -35,7 +35,8 @@ def open_device(kind: str = "auto", dtype: str = "auto") -> Device:
         return Device(torch.device("cpu"), getattr(torch, dtype), kernels)
     if not torch.cuda.is_available():
         raise ShoalError(f"device: cuda was asked for, but torch {torch.__version__} finds no GPU")
-    from shoal.kernels.triton.backend import CUDA_KERNELS
+    from shoal.kernels.triton.backend import capability_of, cuda_kernels
 
     dtype = "bfloat16" if dtype == "auto" else dtype
-    return Device(torch.device("cuda", 0), getattr(torch, dtype), CUDA_KERNELS)
+    place = torch.device("cuda", 0)
+    return Device(place, getattr(torch, dtype), cuda_kernels(capability_of(place)))

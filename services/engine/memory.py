@@ -22,15 +22,16 @@ def _host_memory_available() -> int:
     return available
 
 
+def gpu_memory_available(gpu_share: float) -> int:
+    """Workers that share a GPU start together, so each must keep within its own share."""
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    return min(free_bytes, int(gpu_share * total_bytes))
+
+
 def require_memory(
     user: str, needed_bytes: int, device: str, remedy: str, gpu_share: float = 1
 ) -> None:
-    """Workers that share a GPU start together, so each must keep within its own share."""
-    if device == "cpu":
-        free_bytes = _host_memory_available()
-    else:
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
-        free_bytes = min(free_bytes, int(gpu_share * total_bytes))
+    free_bytes = _host_memory_available() if device == "cpu" else gpu_memory_available(gpu_share)
     if needed_bytes > free_bytes:
         raise ShoalError(
             f"too little memory: {user} would need {needed_bytes / GIB:.1f} GiB, and "

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from shoal.kernels.interface import MakeLinear, PagedAttention, Rows
+from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, Rows
+from shoal.kernels.paging import Paging
+from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.llama import LlamaLoader
 from shoal.services.engine.rope import frequencies
@@ -34,22 +35,31 @@ class Model:
         self.linear = linear
         self.cache = cache
         self.layers = [loader.layer(index, linear) for index in range(self.spec.layers)]
+        # Wrapping this changes which keys are attended to, in every layer and batch.
+        self.plan_attention = self.device.kernels.plan_attention
         self._pages = cache.layers.unbind()
         self._embedding = loader.embedding
         self._frequencies = frequencies(self.spec).to(self.device.place)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        ids = torch.tensor(tokens, device=self.device.place)
-        return self._embedding[ids].to(self.device.dtype)
+        return self.look_up(upload(tokens, self.device.place))
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return self._embedding.index_select(0, tokens).to(self.device.dtype)
 
     def plan(self, rows: Sequence[Rows]) -> PagedAttention:
         """Where a set of rows sits. Valid for any layer."""
-        return self.device.kernels.plan_attention(rows, self.cache.block_size, self._frequencies)
+        return self.plan_attention(rows, self.cache.block_size, self._frequencies)
+
+    def plan_singles(self, paging: Paging) -> PlainAttention:
+        """Only on a device that can."""
+        assert self.device.kernels.plan_singles is not None
+        return self.device.kernels.plan_singles(paging, self.cache.block_size, self._frequencies)
 
     def run(
         self,
         hidden: Tensor,
-        batch: PagedAttention,
+        batch: PlainAttention,
         layers: range,
         *,
         watch: Watch | None = None,

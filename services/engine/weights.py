@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.services.engine.checkpoint import weight_files
@@ -11,6 +10,8 @@ from shoal.services.errors import ShoalError
 
 class Weights:
     def __init__(self, folder: Path) -> None:
+        from safetensors import SafetensorError, safe_open  # the engine itself needs only torch
+
         self._folder = folder
         self._files: dict[str, Path] = {}
         for path in weight_files(folder):
@@ -28,6 +29,8 @@ class Weights:
 
         The file is opened for each tensor so that its mapping goes when the tensor does.
         """
+        from safetensors import safe_open
+
         if name not in self._files:
             raise ShoalError(f"the weights in {self._folder} lack {name}")
         with safe_open(self._files[name], "pt") as file:

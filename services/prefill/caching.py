@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.recipes.prefill import Prefiller, Prompt
 from shoal.services.scheduler.keys import Key, reusable_blocks
@@ -79,7 +80,8 @@ class PromptCache:
             self.cache.write([prompt.blocks[i] for i in indexes], lower, pages[:, : len(lower)])
             if prompt.recipe.split is not None:
                 seams = self._seams(prompt)
-                seams[indexes] = pages[:, len(lower) :].flatten(1)[:, : seams.shape[1]].to(seams)
+                stored = pages[:, len(lower) :].flatten(1)[:, : seams.shape[1]]
+                seams[upload(indexes, seams.device)] = sent(stored, seams.device)
         for key in () if job.only_deepens else keys:
             if entry := self.store.entry(key):
                 entry.hits += 1
@@ -105,7 +107,7 @@ class PromptCache:
             pages = self.cache.read([prompt.blocks[index] for index in indexes], lower)
             if seams is None:
                 return pages
-            padded = pad(seams[list(indexes)], (0, -seams.shape[1] % page_words))
+            padded = pad(seams[upload(indexes, seams.device)], (0, -seams.shape[1] % page_words))
             return torch.cat([pages, padded.view(len(indexes), seam_pages, page_words)], dim=1)
 
         # Upper layers must not push out the lower ones that they need. They are marked as used

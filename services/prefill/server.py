@@ -31,7 +31,7 @@ from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.store import Store
 from shoal.services.worker.timer import StepTimer
 
-_WARM_UP_TOKENS = 96
+_WARM_UP_TOKENS = {"cpu": 96, "cuda": 1024}  # on a GPU, enough to reach the repair's kernels
 
 
 class PrefillServicer(stubs.PrefillServicer):
@@ -163,7 +163,7 @@ def _stored_bytes(store: Store) -> tuple[int, int]:
 
 def _warm_up(prefiller: Prefiller, setup: WorkerSetup) -> None:
     """Compiles each recipe's kernels now, and shows up a broken one before any request."""
-    tokens = [0] * min(_WARM_UP_TOKENS, setup.context)
+    tokens = [0] * min(_WARM_UP_TOKENS[setup.device], setup.context)
     blocks = range(blocks_for(len(tokens), setup.block_size))
     for recipe in setup.profile.recipes.values():
         prefiller.run(Prompt(tokens, blocks, recipe), setup.chunk_tokens)

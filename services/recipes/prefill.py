@@ -6,19 +6,24 @@ Finally the rows that the probe chose, the first rows and the tail go through th
 together, replacing their fill. Leading rows that have been deepened need none of this.
 """
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import PagedAttention, Rows
+from shoal.kernels.interface import Kernels, MakeLinear, PagedAttention, Rows
+from shoal.kernels.reference.fp8 import simulated_fp8_linear
+from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.llama import LlamaLoader
 from shoal.services.engine.model import Model, Watch
 from shoal.services.recipes.fill import Fill, FillMap, RidgeFill
 from shoal.services.recipes.recipe import Precision, Recipe
 from shoal.services.recipes.repair import FIRST_ROWS, PROBE_ROWS, Probe
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -140,7 +145,8 @@ class Prefiller:
         model = self.models[prompt.recipe.precision]
         upper = range(prompt.recipe.split or 0, model.spec.layers)
         batch = model.plan([Rows(rows, prompt.blocks)])
-        model.run(self.seams_of(prompt)[rows], batch, upper, watch=watch, cache_only=True)
+        seams = self.seams_of(prompt)[upload(rows, model.device.place)]
+        model.run(seams, batch, upper, watch=watch, cache_only=True)
 
 
 def load_prefiller(
@@ -152,9 +158,7 @@ def load_prefiller(
     """Loads only the precisions and maps that these recipes use."""
     kernels = loader.device.kernels
     models = {
-        precision: Model(
-            loader, kernels.linear if precision == "full" else kernels.int8_linear, cache
-        )
+        precision: Model(loader, _linear_for(precision, kernels), cache)
         for precision in {recipe.precision for recipe in recipes}
     }
     fills: dict[tuple[Precision, int], Fill] = {
@@ -163,3 +167,11 @@ def load_prefiller(
         if recipe.split is not None
     }
     return Prefiller(models, fills)
+
+
+def _linear_for(precision: Precision, kernels: Kernels) -> MakeLinear:
+    if precision != "fp8":
+        return kernels.linear if precision == "full" else kernels.int8_linear
+    if kernels.fp8_linear is None:
+        logger.warning("this device has no fp8, so it is simulated: as lossy, and slower than full")
+    return kernels.fp8_linear or simulated_fp8_linear

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Precision = Literal["full", "int8"]
+Precision = Literal["full", "int8", "fp8"]
 
 CALIBRATED_NAMES = ("exact", "balanced", "fast")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
+from shoal.services.engine.streams import CopyStream
 from shoal.services.errors import ShoalError, UnavailableError
 from shoal.services.network import Channel
 from shoal.services.transfer.interface import Reader
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 class Endpoint(stubs.TransferServicer):
     def __init__(self, pool: Tensor, host: str, transport: Transport) -> None:
         self._pool = pool
+        self._stream = CopyStream(pool.device)
         self._nixl = None
         self.transports = ["nixl", "grpc"] if transport == "auto" else [transport]  # best first
         if "nixl" in self.transports:
@@ -46,7 +48,7 @@ class Endpoint(stubs.TransferServicer):
                 f"its pages have {remote.page_bytes} bytes and ours {self._pool.shape[1]}"
             )
         if transport == "grpc":
-            return GrpcReader(self._pool, channel, remote.pages)
+            return GrpcReader(self._pool, channel, remote.pages, self._stream)
         if self._nixl is None or not remote.HasField("nixl"):
             raise UnavailableError("one of the two workers has no NIXL")
         return await self._nixl.connect(remote)
@@ -65,5 +67,5 @@ class Endpoint(stubs.TransferServicer):
         return pb.PoolDescription(pages=pages, page_bytes=page_bytes, nixl=nixl)
 
     async def Read(self, request: pb.PageList, context: rpc.Context) -> AsyncIterator[pb.Frame]:
-        async for frame in send_pages(self._pool, request.pages):
+        async for frame in send_pages(self._pool, request.pages, self._stream):
             yield frame

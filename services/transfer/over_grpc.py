@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.kernels.upload import sent
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
+from shoal.services.engine.streams import CopyStream
 from shoal.services.errors import UnavailableError
 from shoal.services.network import Channel
 
@@ -21,13 +23,16 @@ _FRAME_TIMEOUT_S = 30
 
 def _frames(pool: Tensor, pages: Sequence[int]) -> Sequence[Tensor]:
     """The pages of each frame. Both ends cut a list the same way."""
-    ids = torch.tensor(list(pages), dtype=torch.int64, device=pool.device)
+    ids = torch.tensor(list(pages), dtype=torch.int64)
     return torch.split(ids, max(_FRAME_BYTES // pool.shape[1], 1))
 
 
-async def send_pages(pool: Tensor, pages: Sequence[int]) -> AsyncIterator[pb.Frame]:
+async def send_pages(
+    pool: Tensor, pages: Sequence[int], stream: CopyStream
+) -> AsyncIterator[pb.Frame]:
     def pack(ids: Tensor) -> pb.Frame:
-        data = pool.index_select(0, ids).cpu().numpy().tobytes()
+        with stream.copying():
+            data = pool.index_select(0, sent(ids, pool.device)).cpu().numpy().tobytes()
         return pb.Frame(data=data, crc32=zlib.crc32(data))
 
     for ids in _frames(pool, pages):
@@ -37,9 +42,12 @@ async def send_pages(pool: Tensor, pages: Sequence[int]) -> AsyncIterator[pb.Fra
 class GrpcReader:
     name = "grpc"
 
-    def __init__(self, pool: Tensor, channel: Channel, remote_pages: int) -> None:
+    def __init__(
+        self, pool: Tensor, channel: Channel, remote_pages: int, stream: CopyStream
+    ) -> None:
         self.remote_pages = remote_pages
         self._pool = pool
+        self._stream = stream
         self._stub = stubs.TransferStub(channel)
 
     async def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
@@ -66,4 +74,6 @@ class GrpcReader:
         if self._pool.is_cpu:
             self._pool.numpy()[ids.numpy()] = pages
         else:
-            self._pool.index_copy_(0, ids, torch.tensor(pages, device=self._pool.device))
+            place = self._pool.device
+            with self._stream.copying():
+                self._pool.index_copy_(0, sent(ids, place), sent(torch.tensor(pages), place))

@@ -1,4 +1,7 @@
-"""Pages over NIXL: shared memory on one host, RDMA or TCP between hosts."""
+"""Pages over NIXL: shared memory on one host, RDMA or TCP between hosts.
+
+A pool on a GPU is registered where it lies, so its pages need not pass through the host.
+"""
 
 import asyncio
 import ipaddress
@@ -12,6 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shoal.proto import worker_pb2 as pb
@@ -46,6 +50,9 @@ class NixlAgent:
     def _register(self) -> pb.NixlPool:
         import nixl
 
+        if self._pool.is_cuda:  # UCX uses the CUDA context of the thread that calls it
+            torch.cuda.set_device(self._pool.device)
+            torch.cuda.synchronize()
         logging.getLogger("nixl").setLevel(logging.ERROR)
         config = nixl.nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
         self._agent: Any = nixl.nixl_agent(uuid.uuid4().hex, config)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -12,7 +13,7 @@ from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import find_weights, fingerprint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.llama import LlamaLoader
-from shoal.services.engine.memory import GIB, require_memory
+from shoal.services.engine.memory import GIB, gpu_memory_available, require_memory
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights import Weights
 from shoal.services.errors import ShoalError
@@ -28,7 +29,7 @@ from shoal.services.worker.store import Store
 
 LESS_MEMORY = "use fewer workers, a lower --max-context or --cache-gib, or a 16-bit --dtype"
 _CPU_CACHE_BYTES = GIB // 2
-_GPU_USE = 0.85  # of a worker's share; the rest is for activations and CUDA itself
+_GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and CUDA itself
 # A prefill worker computes in part of its cache, measured in contexts, and stores in the rest.
 _LEAST_WORKING, _MOST_WORKING = 1.25, 2
 _CPU_CONTEXTS = {"prefill": _LEAST_WORKING + 1, "decode": 1}
@@ -118,8 +119,12 @@ class WorkerSetup:
             return blocks
         if self.device == "cpu":
             return max(_CPU_CACHE_BYTES // self.block_bytes, int(_CPU_CONTEXTS[role] * fewest))
-        share = torch.cuda.mem_get_info()[1] * self.gpu_share * _GPU_USE
-        return max(int(share - self.weight_bytes(role)) // self.block_bytes, fewest)
+        return max((self._gpu_bytes - self.weight_bytes(role)) // self.block_bytes, fewest)
+
+    @cached_property
+    def _gpu_bytes(self) -> int:
+        """Measured once, before the worker has loaded anything."""
+        return int(gpu_memory_available(self.gpu_share) * _GPU_USE)
 
     def working_blocks(self, role: Role) -> int:
         """Those that requests hold. A decode worker keeps its cached blocks among them."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -29,6 +29,9 @@ class StepLoop(Generic[Job, Update]):
 
     It alone may change a job once that has been submitted. If it fails, so do its jobs, and
     `check_device` is called. If that fails too, the loop ends, and the worker with it.
+
+    A step may leave the device working on some of its jobs, which `running` then names. Their
+    blocks stay pinned until the next step has returned, and there is one even with no jobs left.
     """
 
     def __init__(
@@ -36,10 +39,13 @@ class StepLoop(Generic[Job, Update]):
         step: Callable[[Sequence[Job]], dict[Job, Progress[Update]]],
         check_device: Callable[[], None],
         timer: StepTimer,
+        running: Callable[[], Collection[Job]] = tuple,
     ) -> None:
         self._step = step
         self._check_device = check_device
         self._timer = timer
+        self._running = running
+        self._still_pinned: list[Hold] = []
         self._jobs: dict[Job, tuple[Hold, asyncio.Queue[Progress[Update] | ShoalError]]] = {}
         self._work = asyncio.Event()
         self._step_started_s: float | None = None
@@ -82,7 +88,7 @@ class StepLoop(Generic[Job, Update]):
                 await self._work.wait()
                 self._work.clear()
                 self._timer.wake()
-                while self._jobs:
+                while self._jobs or self._still_pinned:
                     await self._step_once(thread)
 
     async def _step_once(self, thread: ThreadPoolExecutor) -> None:
@@ -103,5 +109,9 @@ class StepLoop(Generic[Job, Update]):
             jobs[job][1].put_nowait(outcome)
             if isinstance(outcome, ShoalError) or outcome.last:
                 self._jobs.pop(job, None)
-        for hold, _ in jobs.values():
+        running, done = self._running(), self._still_pinned
+        self._still_pinned = []
+        for job, (hold, _) in jobs.items():
+            (self._still_pinned if job in running else done).append(hold)
+        for hold in done:
             hold.unpin()

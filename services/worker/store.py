@@ -7,6 +7,7 @@ from itertools import groupby, takewhile
 import torch
 from torch import Tensor
 
+from shoal.kernels.upload import sent, upload
 from shoal.services.scheduler.keys import Key
 from shoal.services.scheduler.shelf import Entry, Owner, Shelf
 from shoal.services.worker.catalog import Catalog
@@ -95,7 +96,7 @@ class Store:
                 self.below.receive(evicted, lambda some: self._gather([evicted[at] for at in some]))
             for places in batches(added, pages * self._page_bytes):
                 ids = self._ids([shelf.entries[keys[place]] for place in places])
-                self._pages.index_copy_(0, ids, fetch(places).flatten(0, 1).to(ids.device))
+                self._pages.index_copy_(0, ids, sent(fetch(places).flatten(0, 1), ids.device))
         except Exception:
             shelf.unpin(key for key in keys if key in pinned)
             shelf.discard(keys[place] for place in added)  # they may never have been written
@@ -125,4 +126,4 @@ class Store:
 
     def _ids(self, entries: Sequence[Entry]) -> Tensor:
         slots = [slot for entry in entries for slot in entry.slots]
-        return torch.tensor(slots, device=self._pages.device)
+        return upload(slots, self._pages.device)

@@ -106,3 +106,16 @@ def test_auto_tries_recipes_in_order_of_their_measured_loss():
     quality = {"rough": Quality(0.9, 0, 0, 0, 0), "fine": Quality(0.1, 0, 0, 0, 0)}
     access = plan_access(Settings(model="m", recipe="auto"), Profile(recipes, {}, quality))
     assert access.tenant(None).tier.recipes == ("exact", "fine", "rough")
+
+
+def test_a_gpu_workers_cache_takes_what_was_free_when_it_started(tiny, monkeypatch):
+    def worker(free_gib):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gib * GIB, 80 * GIB))
+        settings = Settings(model=tiny.name)
+        return plan_service(settings, tiny, Profile({"exact": EXACT}), [Node(8, 2)]).worker
+
+    crowded = worker(20)
+    assert crowded.memory_bytes("decode") == pytest.approx(0.85 * 20 * GIB, rel=1e-3)
+    blocks = crowded.cache_blocks("decode")
+    assert worker(60).memory_bytes("decode") == pytest.approx(0.85 * 60 * GIB, rel=1e-3)
+    assert crowded.cache_blocks("decode") == blocks

@@ -5,7 +5,7 @@ import torch
 
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import Feed
-from shoal.services.engine.device import Device, open_device
+from shoal.services.engine.device import open_device
 from shoal.services.engine.sampling import Sampling
 from shoal.services.quality.needles import make_needle
 from shoal.services.quality.trials import mean_kl
@@ -54,10 +54,9 @@ def test_logits_match_on_real_weights(checkpoint, tokenizer):
 
 def test_logits_match_on_the_cuda_kernels(tiny):
     pytest.importorskip("triton")
-    from shoal.kernels.triton.backend import CUDA_KERNELS
+    from support.gpu import triton_device
 
-    place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    assert_logits_match(tiny, TOKENS, Device(place, torch.float32, CUDA_KERNELS))
+    assert_logits_match(tiny, TOKENS, triton_device())
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,24 +1,27 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "support" / "compile_triton.py"
-H100_SHARED_BYTES = 227 * 1024
+ROOT = Path(__file__).parents[2]
+SHARED_KIB = {80: 99, 90: 227}  # sm_80's tiles also serve sm_86 and sm_89, which have the least
 
 
-@pytest.mark.parametrize(
-    "shape", ["bfloat16 32 8 128", "float16 9 3 64", "float32 32 8 128"], ids=str
-)
-def test_every_kernel_compiles_for_sm_90_within_shared_memory(shape, tmp_path):
+def test_every_kernel_compiles_within_shared_memory_and_without_spills():
     pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-P", SCRIPT, *shape.split()]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-P", ROOT / "tests" / "support" / "compile_triton.py"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    shared = json.loads(done.stdout)
-    assert set(shared) == {"write_rows", "prefill_attention", "decode_attention", "join_parts"}
-    assert max(shared.values()) <= H100_SHARED_BYTES
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    sources = "".join(path.read_text() for path in (ROOT / "kernels" / "triton").glob("*.py"))
+    launched = set(re.findall(r"^ +(\w+)\[.*\]\(", sources, re.MULTILINE))
+    for capability, most_kib in SHARED_KIB.items():
+        own = [needs for needs in compiled if needs["sm"] == capability]
+        assert {needs["kernel"] for needs in own} == launched
+        assert [needs for needs in own if needs["shared_bytes"] > most_kib * 1024] == []
+        assert [needs for needs in own if needs["spilled_bytes"] or needs["serialised"]] == []

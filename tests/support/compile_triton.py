@@ -1,48 +1,114 @@
-"""Compiles for sm_90 each launch that the CUDA back end makes, and prints its shared memory.
+"""Compiles each launch that the CUDA back end makes, without a GPU, and prints what it needs.
+
+    compile_triton.py [TYPE [HEADS KV_HEADS HEAD_DIM HIDDEN INTERMEDIATE]]
 
 It needs a process of its own, since Triton cannot interpret and compile in one.
 """
 
+import contextlib
+import io
 import json
+import os
+import re
 import sys
+import tempfile
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
-from shoal.kernels.interface import Rows
-from shoal.kernels.triton.backend import TritonAttention
+from shoal.kernels.interface import Norm, Projection, Rows
+from shoal.kernels.reference.pages import Int8Pages
+from shoal.kernels.triton.backend import cuda_kernels
+from shoal.kernels.triton.products import FP8, EightBitLinear
+from shoal.kernels.triton.tiling import tiling_for
 
-shared_bytes = {}
-
-
-def compile_in_place_of_launch(kernel, *arguments, grid, warmup, **named):
-    given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-    constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
-    signature = {
-        name: "constexpr" if name in constants else mangle_type(given[name])
-        for name in kernel.arg_names
-    }
-    aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, name in enumerate(kernel.arg_names)
-        if name not in constants
-    }
-    source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-    assert compiled.asm["cubin"]
-    shared_bytes[kernel.__name__] = compiled.metadata.shared
+EIGHT_B = 32, 8, 128, 4096, 14336
 
 
-JITFunction.run = compile_in_place_of_launch
-dtype = getattr(torch, sys.argv[1])
-heads, kv_heads, head_dim = map(int, sys.argv[2:])
-pages = torch.zeros(4, 16, 2, kv_heads, head_dim, dtype=dtype)
-attention = TritonAttention(
-    [Rows(range(20), [0, 1]), Rows([3], [2])], 16, torch.ones(head_dim // 2)
-)
-attention.write(torch.zeros(21, 2, kv_heads, head_dim, dtype=dtype), pages)
-attention.attend(torch.zeros(21, heads, head_dim, dtype=dtype), pages)
-print(json.dumps(shared_bytes))
+class AbsentGpu:
+    """Enough of a driver for Triton to specialise and compile a launch just as it would for one."""
+
+    capability = 0
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate):
+    """Makes each kind of launch, and then yields its name."""
+    kernels = cuda_kernels(capability)
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    rows = [Rows(range(20), [0, 1]), Rows([3], [2])]
+    batch = kernels.plan_attention(rows, 16, empty(head_dim // 2, dtype=torch.float32))
+    pages, queries = empty(4, 16, 2, kv_heads, head_dim), empty(21, heads, head_dim)
+    kv = empty(21, 2, kv_heads, head_dim)
+    batch.write(kv, pages)
+    batch.attend(queries, pages)
+    yield "dense"
+    batch.attend(queries, pages, window=100)
+    yield "window"
+    batch.attend(queries, pages, kept=empty(heads, 2, 1, dtype=torch.bool))
+    yield "sparse"
+    batch.peaks(queries, pages)
+    yield "probe"
+    single = kernels.plan_attention(rows[1:], 16, empty(head_dim // 2, dtype=torch.float32))
+    batch.write(kv, Int8Pages.of(pages))
+    single.attend(queries[:1], Int8Pages.of(pages))
+    yield "int8 cache"
+    pool, ids = empty(4, pages[0].nbytes // 8, dtype=torch.int64), empty(2, dtype=torch.int64)
+    kernels.scatter_pages(pool, ids, kernels.gather_pages(pool, ids))
+    kernels.exponential_noise(ids, 128256)
+    yield "other"
+
+    up = Projection(empty(2 * intermediate, hidden), norm=Norm(empty(hidden), 1e-5), gated=True)
+    down, x = Projection(empty(hidden, intermediate)), empty(21, hidden)
+    linears = {"full": kernels.linear, "int8": kernels.int8_linear}
+    if kernels.fp8_linear:
+        tile = tiling_for(capability).product
+        linears["fp8"] = lambda projection: EightBitLinear(projection, dtype=FP8, tile=tile)
+    for name, make in linears.items():
+        make(down)(make(up)(x), x)
+        yield name
+
+
+def main(dtype="bfloat16", *shape):
+    gpu, real_run, found = AbsentGpu(), JITFunction.run, []
+    triton.runtime.driver.set_active(gpu)
+    triton.knobs.nvidia.dump_ptxas_log = True
+
+    def compile_only(kernel, *arguments, grid, warmup, **named):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            compiled = real_run(kernel, *arguments, grid=grid, warmup=True, **named)
+        if log := printed.getvalue():  # or it has been compiled before
+            needs = {
+                "kernel": kernel.__name__,
+                "shared_bytes": compiled.metadata.shared,
+                "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+                "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+                "serialised": "serialized" in log,  # Hopper's products, which should overlap
+            }
+            found.append(needs)
+
+    JITFunction.run = compile_only
+    for gpu.capability in map(int, os.environ.get("CAPABILITIES", "80 90").split()):
+        for use in launches(gpu.capability, getattr(torch, dtype), *map(int, shape or EIGHT_B)):
+            for needs in found:
+                print(json.dumps({"sm": gpu.capability, "use": use} | needs), flush=True)
+            found.clear()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TRITON_CACHE_DIR"] = folder
+        main(*sys.argv[1:])

@@ -1,0 +1,33 @@
+"""Products of fp8 weights and activations, simulated.
+
+The numbers are rounded as on a GPU with fp8, then multiplied in the model's own type. This gives
+fp8's quality on any device, and neither its speed nor its saving in memory.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal.kernels.interface import Linear, Projection
+from shoal.kernels.reference.products import Stepwise
+
+FP8_LIMIT = 448.0
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    """Each row has its own scale, so batch company changes nothing."""
+    scales = x.abs().amax(1, keepdim=True).float().clamp_min_(1e-20) / FP8_LIMIT
+    return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+
+
+class SimulatedFp8Product:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = round_to_fp8(weight)
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(round_to_fp8(x), self._weight, self._bias)
+
+
+def simulated_fp8_linear(projection: Projection) -> Linear:
+    return Stepwise(projection, SimulatedFp8Product)

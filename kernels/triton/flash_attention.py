@@ -1,0 +1,130 @@
+"""FlashAttention 3 for dense prefill, where it is installed, agrees with our kernel and is faster.
+
+The trial runs when a shape is first met, which is while a worker warms up.
+"""
+
+import importlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.interface import PlanAttention, Rows
+from shoal.kernels.reference.pages import Int8Pages
+from shoal.kernels.triton.attention import TritonAttention
+from shoal.kernels.upload import upload
+
+Library = Callable[..., Tensor]
+"""`flash_attn_with_kvcache`."""
+
+_TRIAL_POSITIONS = range(6000, 8001)  # they end within a block, whose other slots hold NaN
+_TRIAL_ROUNDS = 5
+_TOLERANCE = 3e-2
+
+logger = logging.getLogger(__name__)
+
+
+def plan_attention(capability: int) -> PlanAttention:
+    try:
+        library = importlib.import_module("flash_attn_interface").flash_attn_with_kvcache
+    except (ImportError, OSError, AttributeError):
+        return partial(TritonAttention, capability=capability)
+    return partial(EitherAttention, capability=capability, trials=Trials(library, capability))
+
+
+class EitherAttention(TritonAttention):
+    def __init__(
+        self,
+        batch: Sequence[Rows],
+        block_size: int,
+        frequencies: Tensor,
+        *,
+        capability: int,
+        trials: "Trials",
+    ) -> None:
+        super().__init__(batch, block_size, frequencies, capability=capability)
+        self._trials = trials
+        self._suits_library = bool(self._spans) and all(
+            rows.positions[-1] - rows.positions[0] < len(rows.positions) for rows in batch
+        )
+
+    def attend(
+        self,
+        queries: Tensor,
+        pages: Tensor | Int8Pages,
+        window: int | None = None,
+        kept: Tensor | None = None,
+    ) -> Tensor:
+        plain = self._suits_library and window is None and kept is None
+        if plain and isinstance(pages, Tensor) and self._trials.library_wins(queries, pages):
+            return self.attend_by_library(queries, pages)
+        return super().attend(queries, pages, window, kept)
+
+    def attend_by_library(self, queries: Tensor, pages: Tensor) -> Tensor:
+        keys, values = pages.unbind(2)
+        return self._trials.library(self.rotate(queries), keys, values, **self._library_plan)
+
+    @cached_property
+    def _library_plan(self) -> dict[str, object]:
+        counts = [len(rows.positions) for rows in self._batch]
+        lengths = [rows.positions[-1] + 1 for rows in self._batch]
+        width = -(-max(lengths) // self._block_size)
+        tables = [[*rows.blocks[:width], *[0] * (width - len(rows.blocks))] for rows in self._batch]
+        return {
+            "cache_seqlens": upload(lengths, self._device, torch.int32),
+            "page_table": upload(tables, self._device, torch.int32),
+            "cu_seqlens_q": upload(list(accumulate(counts, initial=0)), self._device, torch.int32),
+            "max_seqlen_q": max(counts),
+            "causal": True,
+        }
+
+
+class Trials:
+    def __init__(self, library: Library, capability: int) -> None:
+        self.library = library
+        self._capability = capability
+        self._verdicts: dict[object, bool] = {}
+
+    def library_wins(self, queries: Tensor, pages: Tensor) -> bool:
+        shape = queries.shape[1], pages.shape[1:], pages.dtype
+        if shape not in self._verdicts:
+            try:
+                self._verdicts[shape] = self._try(queries, pages)
+            except Exception as error:  # another release, another GPU, or a shape that it lacks
+                logger.warning("FlashAttention is not used: %s", error)
+                self._verdicts[shape] = False
+        return self._verdicts[shape]
+
+    def _try(self, like_queries: Tensor, like_pages: Tensor) -> bool:
+        _, block_size, *_, head_dim = like_pages.shape
+        length = _TRIAL_POSITIONS.stop
+        pages = like_pages.new_empty((length // block_size + 1, *like_pages.shape[1:])).normal_()
+        pages.flatten(0, 1)[length:] = torch.nan
+        queries = like_queries.new_empty((len(_TRIAL_POSITIONS), *like_queries.shape[1:]))
+        queries.normal_(std=3)  # so sharp that a wrong key would show
+        rows = Rows(_TRIAL_POSITIONS, range(len(pages))[::-1])
+        frequencies = torch.ones(head_dim // 2, device=pages.device)
+        both = EitherAttention(
+            [rows], block_size, frequencies, capability=self._capability, trials=self
+        )
+        pages = pages.flip(0)
+        ours = partial(TritonAttention.attend, both, queries, pages)
+        theirs = partial(both.attend_by_library, queries, pages)
+        if not torch.allclose(theirs(), ours(), rtol=_TOLERANCE, atol=_TOLERANCE):
+            raise ValueError("its results differ from ours")
+        ours_s, theirs_s = _best_s(ours), _best_s(theirs)
+        logger.info("FlashAttention takes %.2f of our kernel's time", theirs_s / ours_s)
+        return theirs_s < ours_s
+
+
+def _best_s(attend: Callable[[], Tensor]) -> float:
+    times_s = []
+    for _ in range(_TRIAL_ROUNDS):
+        started_s = time.perf_counter()
+        attend()[0, 0, 0].item()  # which waits for the GPU
+        times_s.append(time.perf_counter() - started_s)
+    return min(times_s)

@@ -1,0 +1,129 @@
+"""The engine on meta tensors, which stand in for a GPU's: nothing strays, and nothing waits."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+pytest.importorskip("triton")
+
+from shoal.kernels.triton.backend import cuda_kernels
+from shoal.kernels.triton.noise import draw_noise
+from shoal.loadtest.gpu.models import TINY, random_engine, random_fill
+from shoal.services.engine.decoder import Feed
+from shoal.services.engine.device import Device
+from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
+from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.streams import CopyStream
+from shoal.services.prefill.caching import PrefillJob, PromptCache
+from shoal.services.recipes.prefill import Prompt, load_prefiller
+from shoal.services.recipes.recipe import Recipe
+from shoal.services.scheduler.keys import chain
+from shoal.services.scheduler.shelf import Owner
+from shoal.services.worker.catalog import Catalog
+from shoal.services.worker.store import Store
+
+META = torch.device("meta")
+DRAW = Sampling(0.7, 0.9, seed=1)
+
+
+class Waits(TorchFunctionMode):
+    """Notes each call that would wait for a GPU. Reading any other value raises by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        named, name = named or {}, function.__name__
+        tensors = [x for x in tree_leaves((arguments, named)) if isinstance(x, torch.Tensor)]
+        on_device = any(x.is_meta for x in tensors)
+        if on_device and name == "tolist":
+            self.calls.append(name)
+            return list(range(len(tensors[0])))
+        if on_device and name == "to" and str(arguments[1]) == "cpu":
+            self.calls += [] if named.get("non_blocking") else [name]
+            return torch.zeros(tensors[0].shape, dtype=tensors[0].dtype)
+        result = function(*arguments, **named)
+        if on_device and name in ("__getitem__", "__setitem__"):
+            index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+            self.calls += [name] * any(isinstance(part, list | range) for part in index)
+        from_host = name == "tensor" or any(x.is_cpu and x.dim() for x in tensors)
+        if from_host and (on_device or getattr(result, "is_meta", False)):
+            assert name in ("tensor", "to", "copy_"), f"{name} mixes the host with the device"
+            self.calls += [] if named.get("non_blocking") else [name]
+        return result
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    def launch(kernel, *arguments, grid, warmup, **named):
+        assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor)), kernel
+
+    monkeypatch.setattr(type(draw_noise), "run", launch)
+    monkeypatch.setattr(
+        torch, "Generator", lambda place: SimpleNamespace(manual_seed=lambda _: None)
+    )
+    device = Device(META, torch.bfloat16, cuda_kernels(90))
+    return random_engine(replace(TINY, layers=4), 40, device)
+
+
+def test_each_way_of_waiting_is_noticed():
+    x = torch.empty(3, device=META)
+    with Waits() as waits:
+        torch.tensor([1], device=META), torch.ones(1).to(META), x[[0]], x.to("cpu"), x.tolist()
+    assert waits.calls == ["tensor", "to", "__getitem__", "to", "tolist"]
+
+
+def test_a_mixed_step_waits_only_for_its_tokens(engine):
+    feeds = [Feed([1] * 20, 0, [0, 1]), Feed([2], 3, [2], DRAW), Feed([3, 4], 0, [3], Sampling())]
+    with Waits() as waits:
+        assert len(engine[1].step(feeds)) == 2
+    assert waits.calls == ["tolist"]
+
+
+def test_recorded_steps_never_wait(engine):
+    graphs = DecodeGraphs(engine[1], 3, 64)
+    with Waits() as waits:
+        graphs.launch([Single(7, 20, [0, 1], DRAW), Single(8, 3, [2], Sampling())])
+        assert len(graphs.launch([Single(Sampled(1), 4, [2], Sampling())]).wait()) == 1
+    assert waits.calls == []
+
+
+@pytest.mark.parametrize("precision", ["full", "int8", "fp8"])
+def test_a_prefill_waits_only_to_choose_the_rows_to_repair(engine, precision):
+    loader, cache = engine[0], engine[1].model.cache
+    recipe, tokens = Recipe(2, precision, repair_share=0.1), list(range(200))
+    prefiller = load_prefiller(loader, cache, [recipe], {2: random_fill(loader, 2)})
+    cached = PromptCache(prefiller, cache, Store(2**20, cache.page_bytes, META, Catalog()))
+    first, second = (
+        PrefillJob(Prompt(tokens, blocks, recipe), chain(b"", tokens, 16), Owner("", None), None, 0)
+        for blocks in (range(13), range(13, 26))
+    )
+    with Waits() as waits, torch.inference_mode():
+        assert prefiller.run(first.prompt, 64).repaired
+        cached.keep(first, len(tokens))
+        assert cached.restore(second, 8)
+        prefiller.deepen(second.prompt, 32)
+    assert waits.calls == ["tolist"]
+
+
+def test_a_copy_has_its_own_stream_and_has_ended_even_when_it_fails(monkeypatch):
+    happened = []
+    event = SimpleNamespace(synchronize=lambda: happened.append("waited"))
+    own = SimpleNamespace(record_event=lambda: event)
+
+    @contextmanager
+    def on(stream):
+        happened.append(stream)
+        yield
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda place: own)
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    with pytest.raises(ZeroDivisionError), CopyStream(torch.device("cuda")).copying():
+        happened.append(1 / len(happened[1:]))
+    assert happened == [own, "waited"]
