@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -29,11 +30,14 @@ class Slabs:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()
 
+    @torch.inference_mode()
     def keep(self, tensor: Tensor) -> Tensor:
         """A contiguous copy. A slab is freed with the last of its tensors."""
         size = -(-tensor.nbytes // _LINE_BYTES) * _LINE_BYTES
-        if size > len(self._free):
-            self._free = huge_empty([max(size, _SLAB_BYTES)], torch.uint8)
-        own, self._free = self._free[: tensor.nbytes], self._free[size:]
+        with self._lock:
+            if size > len(self._free):
+                self._free = huge_empty([max(size, _SLAB_BYTES)], torch.uint8)
+            own, self._free = self._free[: tensor.nbytes], self._free[size:]
         return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)

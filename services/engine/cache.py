@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shoal.kernels.cpu.memory import huge_empty
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.device import Device
 from shoal.services.engine.spec import ModelSpec
@@ -19,7 +20,10 @@ class PagedCache:
         self._kernels = device.kernels
         shape = (spec.layers, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
         # Left unwritten, so that host memory is committed only as blocks come into use.
-        self.layers = torch.empty(shape, dtype=device.dtype, device=device.place)
+        if device.place.type == "cpu":
+            self.layers = huge_empty(shape, device.dtype)
+        else:
+            self.layers = torch.empty(shape, dtype=device.dtype, device=device.place)
 
     @property
     def block_bytes(self) -> int:

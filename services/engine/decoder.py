@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Linear, Rows
+from shoal.kernels.interface import Linear, PagedAttention, Rows
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model, Watch
 from shoal.services.engine.sampling import Sampling, sample_batch
@@ -27,33 +27,37 @@ class Feed:
         return self.start + len(self.tokens)
 
 
-@dataclass(frozen=True)
 class Decoder:
-    model: Model
-    head: Linear
+    def __init__(self, model: Model, head: Linear) -> None:
+        self.model = model
+        self.head = head
+        self._layers = layers = range(model.spec.layers)
+        self._every_logit = model.device.kernels.repeatable(
+            lambda hidden, batch: head(model.run(hidden, batch, layers))
+        )
 
     @torch.inference_mode()
     def step(self, feeds: Sequence[Feed], watch: Watch | None = None) -> list[int]:
         """Run the feeds, and return the next token of each one that has `sampling`."""
         draws = [(feed.sampling, feed.end) for feed in feeds if feed.sampling is not None]
-        hidden, device = self._run(feeds, watch, cache_only=not draws), self.model.device
-        if not draws:
-            device.synchronize()
-            return []
-        if len(draws) < len(hidden):
+        (hidden, batch), device = self._inputs(feeds), self.model.device
+        if len(draws) == len(hidden) and watch is None:
+            logits = self._every_logit(hidden, batch)
+        else:
+            hidden = self.model.run(hidden, batch, self._layers, watch=watch, cache_only=not draws)
+            if not draws:
+                device.synchronize()
+                return []
             ends = accumulate(len(feed.tokens) for feed in feeds)
             rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
-            hidden = hidden.index_select(0, upload(rows, device.place))
-        return sample_batch(self.head(hidden), draws, device.kernels.exponential_noise).tolist()
+            logits = self.head(hidden.index_select(0, upload(rows, device.place)))
+        return sample_batch(logits, draws, device.kernels.exponential_noise).tolist()
 
     @torch.inference_mode()
     def logits(self, feed: Feed) -> Tensor:
         """The logits after each of the feed's tokens."""
-        return self.head(self._run([feed], None, cache_only=False)).float()
+        return self.head(self.model.run(*self._inputs([feed]), self._layers)).float()
 
-    def _run(self, feeds: Sequence[Feed], watch: Watch | None, cache_only: bool) -> Tensor:
-        model = self.model
-        batch = model.plan([Rows(range(feed.start, feed.end), feed.blocks) for feed in feeds])
-        hidden = model.embed([token for feed in feeds for token in feed.tokens])
-        layers = range(model.spec.layers)
-        return model.run(hidden, batch, layers, watch=watch, cache_only=cache_only)
+    def _inputs(self, feeds: Sequence[Feed]) -> tuple[Tensor, PagedAttention]:
+        batch = self.model.plan([Rows(range(feed.start, feed.end), feed.blocks) for feed in feeds])
+        return self.model.embed([token for feed in feeds for token in feed.tokens]), batch

@@ -29,6 +29,8 @@ def sample_batch(
     `noise` is another generator than `sample` uses, so a seed gives other tokens with it.
     """
     if all(sampling.temperature < _GREEDY_BELOW for sampling, _ in draws):
+        if logits.is_cpu:  # where numpy's is vectorised, and torch's is not
+            return torch.from_numpy(logits.float().numpy().argmax(1))
         return logits.argmax(1)
     logits = logits.float()
     if noise is None:
