@@ -28,7 +28,8 @@ class _Batch(ctypes.Structure):
 def plan_attention(
     batch: Sequence[Rows], block_size: int, frequencies: Tensor, *, library: Library
 ) -> PagedAttention:
-    if 2 * len(frequencies) not in _HEAD_DIMS:
+    usual = frequencies.dtype is torch.float32 and frequencies.is_contiguous()
+    if not usual or 2 * frequencies.shape[0] not in _HEAD_DIMS:
         return TorchAttention(batch, block_size, frequencies)
     return NativeAttention(batch, block_size, frequencies, library)
 
@@ -47,16 +48,17 @@ class NativeAttention:
             tables.extend(rows.blocks[:needed])
             positions.extend(rows.positions)
             row_starts.append(len(positions))
-        angles = torch.frombuffer(positions, dtype=torch.int32)[:, None] * frequencies
-        turns = torch.cat([angles.cos(), angles.sin()], dim=1)
+        # Plain arrays, since each call into torch is slow once a step has flushed the caches.
+        count, half = len(positions), frequencies.shape[0]
+        turns = array("f", [0]) * (count * 2 * half)
+        self._memory = positions, row_starts, tables, table_starts, turns
+        addresses = [numbers.buffer_info()[0] for numbers in self._memory]
+        library.calls.turn(addresses[0], count, frequencies.data_ptr(), half, addresses[-1])
 
         self._batch = batch
         self._calls, self._at, self._new = library.calls, library.address, library.output
-        self._rows, self._block_size, self._head_dim = len(positions), block_size, turns.shape[1]
+        self._rows, self._block_size, self._head_dim = count, block_size, 2 * half
         self._last_block, self._pool_blocks = max(tables), 0
-        arrays = positions, row_starts, tables, table_starts
-        self._memory = arrays, turns  # which the description points into
-        addresses = [*(numbers.buffer_info()[0] for numbers in arrays), turns.data_ptr()]
         self._description = _Batch(*addresses, len(batch), block_size, self._head_dim)
         self._address = ctypes.addressof(self._description)
 

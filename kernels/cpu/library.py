@@ -43,6 +43,7 @@ _SIGNATURES = {
     "replay": (None, c_void_p),
     "use_threads": (None, c_int, c_int),
     "project": (None, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "turn": (None, c_void_p, c_int, c_void_p, c_int, c_void_p),
     "write_pages": (None, *_ROWS, c_int, c_int, c_int64),
     "attend": (None, *_ROWS, c_int, c_int, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p),
     "peaks": (None, *_ROWS, c_int, c_int, c_void_p),

@@ -36,6 +36,14 @@ EXPORT void project(const Projection* p, const void* x, int rows, const void* re
   perform([=] { run(*p, x, rows, residual, out); });
 }
 
+// Fills `Batch::turns`. Never recorded.
+EXPORT void turn(const int32_t* positions, int rows, const float* frequencies, int half,
+                 float* out) {
+  for (int row = 0; row < rows; row++, out += 2 * half)
+    for (int d = 0; d < half; d++)
+      sincosf(positions[row] * frequencies[d], out + half + d, out + d);
+}
+
 EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t row_step,
                         void* pages, int kv_heads, int layers, int64_t layer_step) {
   with_type(type, [&](auto t) {
