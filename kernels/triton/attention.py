@@ -22,7 +22,6 @@ from shoal.kernels.upload import sent, upload
 _SMALLEST_DOT = 16
 _BUSY_PROGRAMS = 1024  # several for each multiprocessor
 _FEWEST_PARTS, _MOST_PARTS = 8, 64  # even in a large batch, one long sequence must be shared out
-_PEAK_ROWS, _PEAK_KEYS = 32, 128
 _LISTED_AT_ONCE = 256
 
 
@@ -96,7 +95,7 @@ class SingleRows:
         }
 
     def _tiling(self, queries: Tensor) -> Tiling:
-        return tiling_for(self._capability, self._padded_dim * queries.element_size())
+        return tiling_for(self._capability, self._padded_dim, queries.element_size())
 
 
 class TritonAttention(SingleRows):
@@ -133,14 +132,14 @@ class TritonAttention(SingleRows):
         rows, heads, _ = queries.shape
         lengths, _, table = self._paging
         given = self.rotate(queries), pages, lengths, table, rows, self._longest
-        wide = self._padded_dim * queries.element_size() > 256
-        keys = _PEAK_KEYS // 4 if wide else _PEAK_KEYS
-        shape = {"HEADS": heads, **self._shape(pages), "TILE_ROWS": _PEAK_ROWS, "TILE_KEYS": keys}
-        tiles = cdiv(self._longest, keys)
+        tile = self._tiling(queries).peaks
+        shape = {"HEADS": heads, "TILE_ROWS": tile.rows, "TILE_KEYS": tile.columns}
+        shape |= self._shape(pages) | tile.launch
+        tiles = cdiv(self._longest, tile.columns)
         sums = queries.new_empty((heads, tiles, rows), dtype=torch.float32)
         peaks = queries.new_empty((heads, self._longest), dtype=torch.float32)
-        score_keys[heads, tiles](*given, None, sums, **shape, num_stages=1)
-        score_keys[heads, tiles](*given, sums.logsumexp(1), peaks, **shape, num_stages=1)
+        score_keys[heads, tiles](*given, None, sums, **shape)
+        score_keys[heads, tiles](*given, sums.logsumexp(1), peaks, **shape)
         return peaks
 
     def rotate(self, queries: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """How each kernel's work is cut up on each kind of GPU.
 
-None of these has been timed. They are large tiles that compile without spilling registers, within
-the shared memory of their GPUs.
+None of these has been timed. They are large tiles that fit their GPUs' shared memory and, for
+Llama-3.1-8B's shape in 16 bits, compile without spilling registers.
 """
 
 from dataclasses import dataclass
+
+from triton import knobs
 
 from shoal.kernels.interface import STRETCH
 
@@ -26,6 +28,7 @@ class Tiling:
     dense: Tile
     sparse: Tile
     decode: Tile
+    peaks: Tile
     product: Tile
 
 
@@ -33,24 +36,27 @@ _HOPPER = Tiling(
     dense=Tile(128, 128, 8, 3),
     sparse=Tile(STRETCH, STRETCH, 4, 3),
     decode=Tile(16, 64, 4, 5),
+    peaks=Tile(32, 128, 4, 1),
     product=Tile(128, 128, 4, 3),
 )
 _OTHER = Tiling(  # within 99 KiB, the least of any GPU since Ampere
     dense=Tile(128, 64, 8, 3),
     sparse=Tile(STRETCH, STRETCH, 4, 3),
     decode=Tile(16, 64, 4, 3),
+    peaks=_HOPPER.peaks,
     product=Tile(128, 128, 8, 3),
 )
-_WIDE_HEADS = Tiling(
+_SMALL = Tiling(  # for float32, which tensor cores cannot take, and for very wide heads
     dense=Tile(32, 32, 8, 2),
     sparse=Tile(STRETCH, 16, 8, 2),
     decode=Tile(16, 32, 8, 2),
+    peaks=Tile(32, 32, 4, 1),
     product=_OTHER.product,
 )
 
 
-def tiling_for(capability: int, head_bytes: int = 0) -> Tiling:
-    """`capability` is as in sm_90."""
-    if head_bytes > 256:
-        return _WIDE_HEADS
+def tiling_for(capability: int, head_dim: int = 128, number_bytes: int = 2) -> Tiling:
+    """`capability` is as in sm_90. The interpreter tests the usual tiles in float32 too."""
+    if head_dim * number_bytes > 256 or (number_bytes > 2 and not knobs.runtime.interpret):
+        return _SMALL
     return _HOPPER if capability == 90 else _OTHER

@@ -35,18 +35,16 @@ def sample_batch(
     logits = logits.float()
     if noise is None:
         return torch.stack([sample(own, *draw) for own, draw in zip(logits, draws, strict=True)])
-    # Rounding can carry a cumulative sum past 1, which must not cut a row that asked for no cut.
-    settings = [
-        (min(own.temperature, _HOTTEST), own.top_p if own.top_p < 1 else torch.inf)
-        for own, _ in draws
-    ]
-    temperatures, top_ps = upload(settings, logits.device, torch.float32).split(1, dim=1)
+    heats = [[min(sampling.temperature, _HOTTEST)] for sampling, _ in draws]
+    temperatures = upload(heats, logits.device, torch.float32)
     probabilities = (logits / temperatures.clamp_min(_GREEDY_BELOW)).softmax(1)
-    if any(sampling.top_p < 1 for sampling, _ in draws):
-        ranked, order = probabilities.sort(descending=True, stable=True)
-        outside = ranked.cumsum(1) - ranked >= top_ps
+    if top_ps := {row: [own.top_p] for row, (own, _) in enumerate(draws) if own.top_p < 1}:
+        rows = upload(list(top_ps), logits.device)
+        ranked, order = probabilities[rows].sort(descending=True, stable=True)
+        limits = upload(list(top_ps.values()), logits.device, torch.float32)
+        outside = ranked.cumsum(1) - ranked >= limits
         outside[:, 0].zero_()
-        probabilities.scatter_(1, order, ranked.masked_fill_(outside, 0))
+        probabilities[rows] = ranked.scatter(1, order, ranked.masked_fill(outside, 0))
     keys = [int.from_bytes(_key(*draw), signed=True) for draw in draws]
     drawn = probabilities.div_(noise(upload(keys, logits.device), logits.shape[1])).argmax(1)
     return torch.where(temperatures[:, 0] < _GREEDY_BELOW, logits.argmax(1), drawn)

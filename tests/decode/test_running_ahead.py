@@ -13,6 +13,7 @@ import torch
 from shoal.kernels.interface import Rows
 from shoal.kernels.reference.attention import ReferenceAttention
 from shoal.services.decode.steps import DecodeJob, DecodeStep
+from shoal.services.engine.decoder import Feed
 from shoal.services.engine.device import open_device
 from shoal.services.engine.graphs import DecodeGraphs, Sampled
 from shoal.services.engine.sampling import Sampling
@@ -23,7 +24,7 @@ from shoal.services.worker.pool import BlockPool
 from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.timer import StepTimer
-from support.models import TOKENS, load_engine
+from support.models import BLOCKS, TOKENS, load_engine
 from support.services import LocalService
 
 
@@ -114,9 +115,7 @@ def test_blocks_stay_pinned_until_the_step_that_ran_ahead_has_ended(step, expect
     asyncio.run(scenario())
 
 
-def test_a_service_that_runs_ahead_answers_alike_through_preemption(
-    tiny, expected, launched, monkeypatch
-):
+def test_a_service_that_runs_ahead_answers_alike_through_preemption(tiny, launched, monkeypatch):
     """Both fit at first, and then outgrow the pool."""
     monkeypatch.setattr("shoal.services.worker.setup.open_device", device_with_graphs)
     prompts, options = [TOKENS[:240], TOKENS[300:540]], {"max_context": 1024, "max_batch": 3}
@@ -128,5 +127,8 @@ def test_a_service_that_runs_ahead_answers_alike_through_preemption(
         replies = list(pool.map(ask, prompts))
         service.wait_for_rest()
     assert sorted(reply.report.retries for reply in replies) == [0, 1]
-    assert [list(reply.token_ids) for reply in replies] == [expected(own, 300) for own in prompts]
+    plain = load_engine(tiny)[1]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = plain.logits(Feed([*prompt, *reply.token_ids[:-1]], 0, BLOCKS))[-300:]
+        assert list(reply.token_ids) == logits.argmax(1).tolist()
     assert len(launched) >= 300

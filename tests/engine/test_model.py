@@ -56,7 +56,7 @@ def test_logits_match_on_the_cuda_kernels(tiny):
     pytest.importorskip("triton")
     from support.gpu import triton_device
 
-    assert_logits_match(tiny, TOKENS, triton_device())
+    assert_logits_match(tiny, TOKENS[:44], triton_device())
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

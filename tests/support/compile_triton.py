@@ -1,6 +1,6 @@
 """Compiles each launch that the CUDA back end makes, without a GPU, and prints what it needs.
 
-    compile_triton.py [TYPE [HEADS KV_HEADS HEAD_DIM HIDDEN INTERMEDIATE]]
+    [CAPABILITIES="80 90"] compile_triton.py [TYPE [HEADS KV_HEADS HEAD_DIM HIDDEN INTERMEDIATE]]
 
 It needs a process of its own, since Triton cannot interpret and compile in one.
 """
@@ -85,7 +85,7 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
 def main(dtype="bfloat16", *shape):
     gpu, real_run, found = AbsentGpu(), JITFunction.run, []
     triton.runtime.driver.set_active(gpu)
-    triton.knobs.nvidia.dump_ptxas_log = True
+    triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.disable_line_info = True
 
     def compile_only(kernel, *arguments, grid, warmup, **named):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
