@@ -21,8 +21,10 @@ from pathlib import Path
 
 import psutil
 
+from shoal.cli import bench_speed
 from shoal.cli.main import main as shoal
 from shoal.client import direct_opener
+from shoal.loadtest.speed.sizes import CONTESTS, DECODE_TOKENS, Sizes
 
 HOST = "127.0.0.1"
 # The parts that each takes turns in. In the others it is far from the best, and would cost minutes.
@@ -32,7 +34,6 @@ PEERS = {
     "llama.cpp": "lengths,decode",
     "llama.cpp-no-fa": "decode",
 }
-_SLOTS = 16
 _START_TIMEOUT_S = 1800  # vLLM may compile the model
 
 
@@ -41,7 +42,7 @@ class Setup:
     folder: Path
     model: str
     cores: list[int]
-    context: int
+    sizes: Sizes
     compiles: bool
 
 
@@ -71,7 +72,7 @@ def vllm(setup: Setup, name: str, cores: list[int], nixl_role: str | None = None
         "GLOO_SOCKET_IFNAME": "lo",
         "LD_PRELOAD": ":".join(map(str, preloaded)),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),  # "auto" would hold a core back
-        "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB, so that no stream is preempted
+        "VLLM_CPU_KVCACHE_SPACE": os.environ.get("VLLM_CPU_KVCACHE_SPACE", "1"),  # GiB
         "VLLM_CACHE_ROOT": str(setup.folder / "cache"),
         "TORCHINDUCTOR_CACHE_DIR": str(setup.folder / "cache/inductor"),
     }
@@ -109,10 +110,11 @@ def vllm_nixl(setup: Setup, name: str) -> list[Server]:
     return [prefill, decode, Server(f"{name}-proxy", port, command, {})]
 
 
-def llama_cpp(setup: Setup, name: str, flash_attention: bool) -> Server:
+def llama_cpp(setup: Setup, name: str, parts: set[str], flash_attention: bool) -> Server:
     port, weights = _free_port(), setup.folder / "gguf" / f"{Path(setup.model).name}-bf16.gguf"
     if not weights.exists():
         raise SystemExit(f"there is no {weights}; run install-peers {setup.folder} {setup.model}")
+    slots, context = _room_for(setup.sizes, parts)
     options = {
         "model": weights,  # bfloat16 prefills sooner than float16, and decodes as fast
         "host": HOST,
@@ -120,8 +122,8 @@ def llama_cpp(setup: Setup, name: str, flash_attention: bool) -> Server:
         "threads": len(setup.cores),
         # It prefills sooner with flash attention, and decodes a long context faster without.
         "flash-attn": "on" if flash_attention else "off",
-        "parallel": _SLOTS,
-        "ctx-size": _SLOTS * setup.context,
+        "parallel": slots,
+        "ctx-size": slots * (context + 1),
         "cache-ram": 0,  # or each new prompt would first wait for an old one to be copied away
     }
     command = [
@@ -133,12 +135,24 @@ def llama_cpp(setup: Setup, name: str, flash_attention: bool) -> Server:
     return Server(name, port, command, {})
 
 
-def servers_of(setup: Setup, peer: str) -> list[Server]:
+def _room_for(sizes: Sizes, parts: set[str]) -> tuple[int, int]:
+    """Slots, and the tokens in each. llama.cpp takes the memory for them all at its start."""
+    traffic = sizes.traffic
+    needs = {
+        "lengths": [(1, length) for length in sizes.lengths],
+        "decode": [(batch.streams, batch.context + DECODE_TOKENS) for batch in sizes.batches],
+        "goodput": [(traffic.requests, traffic.prompt_tokens + traffic.output_tokens)],
+    }
+    slots, contexts = zip(*(need for part in parts for need in needs[part]), strict=True)
+    return max(slots), max(contexts)
+
+
+def servers_of(setup: Setup, peer: str, parts: set[str]) -> list[Server]:
     if peer == "vllm":
         return [vllm(setup, peer, setup.cores)]
     if peer == "vllm-nixl":
         return vllm_nixl(setup, peer)
-    return [llama_cpp(setup, peer, flash_attention=peer == "llama.cpp")]
+    return [llama_cpp(setup, peer, parts, flash_attention=peer == "llama.cpp")]
 
 
 @contextmanager
@@ -184,6 +198,8 @@ def _peer(text: str) -> tuple[str, str]:
     name, _, parts = text.partition("=")
     if name not in PEERS:
         raise ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
+    if parts and not set(parts.split(",")) <= set(CONTESTS):
+        raise ArgumentTypeError(f"{parts!r} is not a list of {', '.join(CONTESTS)}")
     return name, parts or PEERS[name]
 
 
@@ -199,20 +215,22 @@ def main() -> int:
         help=f"of {', '.join(PEERS)}; may be repeated (default: all that the parts need)",
     )
     parser.add_argument("--only", action="append", metavar="PART", help="as for shoal bench")
-    parser.add_argument("--slot-tokens", type=int, default=8192, help="llama.cpp's context")
     parser.add_argument("--compile", action="store_true", help="have vLLM use torch.compile")
     arguments, passed_on = parser.parse_known_args()
-    parts, folder = arguments.only or ["lengths", "decode"], arguments.folder.resolve()
+    parts, folder = arguments.only or bench_speed.USUAL, arguments.folder.resolve()
     if not (folder / "gguf").is_dir():
         raise SystemExit(f"no peers are installed in {folder}; run install-peers {folder}")
     (folder / "logs").mkdir(exist_ok=True)
     cores = sorted(os.sched_getaffinity(0))
-    setup = Setup(folder, arguments.model, cores, arguments.slot_tokens, arguments.compile)
+    sizing = ArgumentParser(allow_abbrev=False)
+    bench_speed.add_arguments(sizing)
+    sizes = bench_speed.sizes_from(sizing.parse_known_args(passed_on)[0])
+    setup = Setup(folder, arguments.model, cores, sizes, arguments.compile)
     scopes = dict(arguments.peer or PEERS)
     peers = {
-        name: servers_of(setup, name)
+        name: servers_of(setup, name, used)
         for name, scope in scopes.items()
-        if set(scope.split(",")) & set(parts)
+        if (used := set(scope.split(",")) & set(parts))
     }
     flags = [f"--only={part}" for part in parts]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
