@@ -94,7 +94,7 @@ def vllm(setup: Setup, name: str, cores: list[int], nixl_role: str | None = None
             "kv_connector": "NixlConnector",
             "kv_role": nixl_role,
             "kv_buffer_device": "cpu",
-            "kv_connector_extra_config": {"num_threads": 0},  # each would be one more that polls
+            "kv_connector_extra_config": {"num_threads": 0},  # the cores have none to spare
         }
         command.append(f"--kv-transfer-config={json.dumps(transfer)}")
     return Server(name, port, command, variables)

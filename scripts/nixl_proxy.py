@@ -6,6 +6,7 @@ the second reads them over NIXL.
 
 from argparse import ArgumentParser
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
@@ -49,9 +50,10 @@ class Proxy:
 async def _relay(request: web.Request, reply: aiohttp.ClientResponse) -> web.StreamResponse:
     response = web.StreamResponse(status=reply.status)
     response.content_type = reply.content_type
-    await response.prepare(request)
-    async for data in reply.content.iter_any():
-        await response.write(data)
+    with suppress(ConnectionResetError):  # the client has left
+        await response.prepare(request)
+        async for data in reply.content.iter_any():
+            await response.write(data)
     return response
 
 
