@@ -14,7 +14,7 @@ from shoal.loadtest.tuning.probe import measure_costs, probe_settings
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import most_exact_first
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint, read_spec
-from shoal.services.engine.processor import processor_name
+from shoal.services.engine.processor import native_kernels, processor_name
 from shoal.services.files import cache_folder, require_writable
 from shoal.services.recipes.calibration import Stage
 from shoal.services.recipes.profile import Profile, load_profile
@@ -69,8 +69,9 @@ def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
 
 
 def _cached_path(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> Path:
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    has_gpu = torch.cuda.is_available() and settings.device != "cpu"
+    kernels = torch.cuda.get_device_name() if has_gpu else native_kernels().name
     hardware = probe_settings(settings).model_dump(mode="json", include=_HARDWARE)
     software = __version__, torch.__version__, checkpoint.fingerprint, profile.digest()
-    described = json.dumps([processor_name(), gpu, hardware, software]).encode()
+    described = json.dumps([processor_name(), kernels, hardware, software]).encode()
     return cache_folder() / "costs" / f"{hashlib.sha256(described).hexdigest()[:16]}.json"

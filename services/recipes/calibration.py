@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.decoder import Decoder
@@ -53,7 +55,9 @@ class Effort:
 def calibrate(
     checkpoint: Checkpoint, device: Device, text: str | None, effort: Effort, stage: Stage
 ) -> Profile:
-    """Without `text`, the model writes its own."""
+    """Without `text`, the model writes its own. The kernels take over torch's threads."""
+    threads = torch.get_num_threads()
+    device.kernels.use_threads(threads, 0)
     spec = checkpoint.spec
     splits = search.candidate_splits(spec.layers)
     tokenizer = Tokenizer(checkpoint.folder)
@@ -71,7 +75,9 @@ def calibrate(
     held_out = documents[::_HOLD_OUT_EVERY]
     training = [document for index, document in enumerate(documents) if index % _HOLD_OUT_EVERY]
     with stage("Fitting fill maps", len(documents) + len(splits)) as advance:
+        torch.set_num_threads(threads)  # for the regression
         maps = _fit_maps(decoder, tokenizer, splits, training, held_out, advance)
+        device.kernels.use_threads(threads, 0)
 
     prose = split_sentences(" ".join(held_out))
     # Even seeds ask for a number, which a model has only one way to write.
