@@ -12,7 +12,7 @@ import numpy as np
 from shoal import client
 from shoal.loadtest import benchmarks
 from shoal.loadtest.figures import Figures, Rig
-from shoal.loadtest.service import Service, running_service
+from shoal.loadtest.service import Service, running_service, threads_alone
 from shoal.proto.inference_pb2 import GenerateRequest
 
 _STREAMS, _STREAM_PROMPT_TOKENS, _STREAM_TOKENS = 4, 128, 256
@@ -95,7 +95,7 @@ def link(rig: Rig) -> Figures:
         worker = service.workers()[0]
     megabytes = rig.cache_gib(rig.tokens, worker["dtype"]) * 2**30 / 1e6
     rates = {name: max(megabytes / (times * compute_s), 0.1) for name, times in _LINKS.items()}
-    changes = {"colocated": {"prefill": 0, "threads": worker["threads"]}}
+    changes = {"colocated": {"prefill": 0, "threads": threads_alone(worker)}}
     changes |= {name: {"max_link_mb_s": rate} for name, rate in rates.items()}
     with ExitStack() as stack:
         contenders = {

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +56,11 @@ class Service:
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
+
+
+def threads_alone(worker: Mapping[str, Any]) -> int:
+    """That a worker, given by its status, computes on while the others are idle."""
+    return int(worker["threads"] + worker["borrowed_threads"])
 
 
 @contextmanager

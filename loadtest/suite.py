@@ -11,7 +11,7 @@ import torch
 from shoal import __version__, client
 from shoal.loadtest import benchmarks, caching, isolation, scheduling
 from shoal.loadtest.figures import Figures, Rig
-from shoal.loadtest.service import running_service
+from shoal.loadtest.service import running_service, threads_alone
 from shoal.loadtest.soak import soak
 from shoal.loadtest.speed import bandwidth, decoding, goodput, growth, kernels, lengths, overhead
 from shoal.loadtest.speed.contenders import Contender, contest, paused
@@ -125,7 +125,7 @@ def _layout(rig: Rig, worker: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "prefill": rig.settings.prefill,
         "decode": rig.settings.decode,
-        **{name: worker[name] for name in ("device", "dtype", "threads")},
+        **{name: worker[name] for name in ("device", "dtype", "threads", "borrowed_threads")},
     }
 
 
@@ -145,7 +145,7 @@ def _run_on_one_service(rig: Rig, work: Workload, results: Results) -> None:
                 contenders = {recipe: (service, recipe) for recipe in recipes}
                 if "handoff" in work.parts:
                     # Its one worker has the same threads, and prefills for itself.
-                    alone = rig.changed(prefill=0, decode=1, threads=worker["threads"])
+                    alone = rig.changed(prefill=0, decode=1, threads=threads_alone(worker))
                     contenders[NO_HANDOFF] = stack.enter_context(running_service(alone)), "exact"
                 with stage("Time to first token", len(prompts) * len(contenders)) as advance:
                     results.first_token = benchmarks.first_token(contenders, prompts, advance)

@@ -294,7 +294,7 @@ class LinkStatus(_message.Message):
     def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_per_s: _Optional[float] = ..., handoff_from_tokens: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "device", "dtype", "threads", "total_blocks", "pinned_blocks", "running_requests", "waiting_requests", "responding", "draining", "shallow_blocks", "deep_blocks", "cached_bytes", "host_cached_bytes", "cache_bytes")
+    __slots__ = ("role", "address", "pid", "device", "dtype", "threads", "total_blocks", "pinned_blocks", "running_requests", "waiting_requests", "responding", "draining", "shallow_blocks", "deep_blocks", "cached_bytes", "host_cached_bytes", "cache_bytes", "borrowed_threads")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -312,6 +312,7 @@ class WorkerStatus(_message.Message):
     CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     HOST_CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BORROWED_THREADS_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -329,7 +330,8 @@ class WorkerStatus(_message.Message):
     cached_bytes: float
     host_cached_bytes: float
     cache_bytes: float
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ...) -> None: ...
+    borrowed_threads: int
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ..., borrowed_threads: _Optional[int] = ...) -> None: ...
 
 class Scope(_message.Message):
     __slots__ = ("root", "owner", "cap_bytes")

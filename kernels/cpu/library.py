@@ -119,7 +119,10 @@ def _built(level: str, folder: Path) -> Path:
 
 
 def _compile(options: list[str], path: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"CXX is not a command: {error}") from error
     partial = path.with_suffix(".partial")
     command = [*compiler, *options, str(_SOURCES / "library.cpp"), "-o", str(partial)]
     try:

@@ -25,7 +25,7 @@ from shoal.services.errors import ShoalError
 _CHUNK_ROWS, _STREAMS, _BLOCK_SIZE = 512, 16, 16
 _UNCACHED_BYTES = 256 * 2**20  # more than a processor's caches hold
 _TRIAL_S = 0.2
-_PLAIN_PRODUCT = "plain product, by the best library"
+_PRODUCTS = "plain product, by the best library", "norm, product and gate"
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def kernels(rig: Rig) -> Figures:
     chosen = [row for row in range(rig.tokens) if row % 80 < 8]
     limits = _limits(library, dtype)
     trials = {
-        _PLAIN_PRODUCT: product(best_library, _CHUNK_ROWS, fused=False),
-        "norm, product and gate": product(own.linear, _CHUNK_ROWS),
+        _PRODUCTS[0]: product(best_library, _CHUNK_ROWS, fused=False),
+        _PRODUCTS[1]: product(own.linear, _CHUNK_ROWS),
         "the same in int8": product(own.int8_linear, _CHUNK_ROWS, unit="int8 GOP/s"),
         f"the same for {_STREAMS} rows": product(own.linear, _STREAMS),
         "the same for 1 row": product(own.linear, 1, unit="GB/s"),
@@ -83,17 +83,15 @@ def kernels(rig: Rig) -> Figures:
             rounds.append({name: trial.rate() for name, trial in (limits | trials).items()})
             advance(1)
 
-    def against(name: str, other: str) -> Spread:
-        return Spread.of([measured[name] / measured[other] for measured in rounds])
+    def against(name: str, *others: str) -> Spread:
+        return Spread.of([own[name] / max(own[other] for other in others) for own in rounds])
 
     rows = {
         name: {
             "rate": statistics.median(measured[name] for measured in rounds),
             "unit": trial.unit,
             "of the peak": against(name, f"peak {trial.unit}"),
-            "of the plain product": against(name, _PLAIN_PRODUCT)
-            if trial.unit == "GFLOP/s"
-            else "",
+            "of the faster product": against(name, *_PRODUCTS) if trial.unit == "GFLOP/s" else "",
         }
         for name, trial in (limits | trials).items()
     }

@@ -4,6 +4,7 @@ The prompts are the same for every trace, so no result is fitted to the traffic 
 """
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,8 @@ from datetime import date
 from itertools import cycle
 from statistics import median
 from typing import Any
+
+import torch
 
 from shoal import client
 from shoal.loadtest.load.callers import Manner, open_caller
@@ -54,6 +57,9 @@ def probe_settings(settings: Settings) -> Settings:
         "deterministic": False,
         "deepen_after_hits": 2,
     }
+    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    if not (settings.threads or settings.ray or on_gpu):  # or a worker would borrow idle cores
+        fixed["threads"] = max(len(os.sched_getaffinity(0)) // 2, 1)
     return settings.model_copy(update={**fixed, **plain, "tbt_target_s": None, "redis": None})
 
 

@@ -1,6 +1,7 @@
 """Turns settings, a model and the hardware at hand into what each process is told."""
 
 import math
+import os
 from dataclasses import dataclass
 
 from shoal.services.config.settings import Settings
@@ -79,6 +80,8 @@ def plan_service(
     threads = settings.threads or max(int(cores), 1)
     # A stated count is kept to, and the autoscaler needs a worker's speed to be its own.
     borrows = local and device == "cpu" and not settings.threads and not settings.autoscale
+    # Under a quota on processor time, a core that looks idle is not free.
+    borrows = borrows and usable[0].cores == len(os.sched_getaffinity(0))
     dtype: str = settings.dtype
     if dtype == "auto":
         dtype = "bfloat16" if device == "cuda" else cpu_tuning().fastest_dtype()

@@ -36,16 +36,18 @@ class Native:
 
 
 def native_kernels() -> Native:
-    levels = levels_for(processor_flags())
-    wanted = os.environ.get(_CHOICE) or next(iter(levels), None)
-    if wanted is None:
-        return Native(None, "they need an x86 processor with AVX2")
+    """The best level that both the processor and the compiler know, unless one is named."""
+    levels, wanted = levels_for(processor_flags()), os.environ.get(_CHOICE)
     if wanted == _TORCH:
         return Native(None)
-    if wanted not in levels:
+    if wanted and wanted not in levels:
         choices = ", ".join([*levels, _TORCH])
         raise ShoalError(f"{_CHOICE} is {wanted!r}; this processor can run {choices}")
-    return _load(wanted)
+    native = Native(None, "they need Linux, and an x86 processor with AVX2")
+    for level in [wanted] if wanted else levels:
+        if (native := _load(level)).library is not None:
+            break
+    return native
 
 
 @cache
@@ -62,7 +64,8 @@ def _load(level: str) -> Native:
 def cpu_tuning() -> CpuTuning:
     """Measured once for each kind of processor, version of torch and choice of kernels."""
     native = native_kernels()
-    identity = _TUNING_VERSION, torch.__version__, native.name, processor_flags(), processor_name()
+    kernels = _TUNING_VERSION, torch.__version__, native.name, native.problem is None
+    identity = kernels, processor_flags(), processor_name()
     path = cache_folder() / f"cpu-{hashlib.sha256(str(identity).encode()).hexdigest()[:16]}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return CpuTuning(**json.loads(path.read_bytes()))

@@ -101,6 +101,7 @@ class WorkerServicer(stubs.WorkerServicer):
             device=self._setup.device,
             dtype=self._setup.dtype,
             threads=self._setup.threads,
+            borrowed_threads=self._setup.borrowed_threads,
             total_blocks=self._pool.shelf.total,
             pinned_blocks=self._pool.pinned,
             running_requests=max(len(self._presence.shares) - self._pool.waiting, 0),

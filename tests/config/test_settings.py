@@ -80,6 +80,26 @@ def test_cores_and_gpus_are_shared_out(tiny, nodes, workers, expected):
     assert (worker.device, worker.threads, plan.worker_cores, worker.gpu_share) == expected
 
 
+@pytest.mark.parametrize(
+    ("changes", "granted", "borrowed"),
+    [
+        ({}, 8, 4),
+        ({"prefill": 3}, 8, 2),
+        ({"prefill": 0}, 8, 0),
+        ({"threads": 4}, 8, 0),
+        ({"ray": "127.0.0.1:6379"}, 8, 0),
+        ({}, 4, 0),
+    ],
+)
+def test_local_workers_borrow_only_cores_that_are_theirs_to_use(
+    tiny, monkeypatch, changes, granted, borrowed
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(8)))
+    settings, nodes = Settings(model=tiny.name, **changes), [Node(granted, 0)]
+    plan = plan_service(settings, tiny, Profile({"exact": EXACT}), nodes)
+    assert plan.worker.borrowed_threads == borrowed
+
+
 def test_workers_that_share_a_gpu_must_each_fit_their_share(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (47 * GIB, 48 * GIB))
     require_memory("a worker", 38 * GIB, "cuda", "use less")

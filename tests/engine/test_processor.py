@@ -1,5 +1,7 @@
 """Choosing, building and measuring the kernels for this processor."""
 
+import os
+
 import pytest
 
 from shoal.kernels.cpu.library import levels_for
@@ -40,8 +42,16 @@ def test_without_a_compiler_torch_serves_and_that_is_said_once(
 def test_a_failing_compiler_and_another_architecture_are_named(new_machine, monkeypatch):
     monkeypatch.setenv("CXX", "sh -c 'echo fatal error: no immintrin.h >&2; exit 1'")
     assert processor.native_kernels().problem == "sh failed: fatal error: no immintrin.h"
+    monkeypatch.setenv("CXX", '"c++')
+    assert "CXX is not a command" in processor.native_kernels().problem
     monkeypatch.setattr(processor, "processor_flags", list)
     assert "x86" in processor.native_kernels().problem
+
+
+def test_a_compiler_that_lacks_a_level_builds_a_lower_one(new_machine, monkeypatch):
+    refusing = """sh -c 'case "$*" in *avx512*) exit 1;; esac; exec "$0" "$@"'"""
+    monkeypatch.setenv("CXX", f"{refusing} {os.environ['CXX']}")
+    assert processor.native_kernels().name == "avx2"
 
 
 def test_the_kernels_can_be_chosen(monkeypatch):

@@ -1,23 +1,27 @@
 // The threads that share each kernel's tasks.
 //
 // Each thread is dealt a run of tasks, which it does in order, and then it takes from the ends of
-// the others' runs. So a thread that has no core at the moment holds nobody up. That lets a worker
-// keep *borrowed* threads at idle priority: they run only on cores that nothing else wants, such
-// as those of another worker that has no request.
+// the others' runs. So a thread that has no core is waited for only if it lost that within a task.
+// That lets a worker keep *borrowed* threads at idle priority: they run only on cores that nothing
+// else wants, such as those of another worker that has no request.
 #pragma once
 #include <immintrin.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
+#include <climits>
 #include <mutex>
 #include <system_error>
 #include <thread>
 
-// A condition that is expected soon: spin for a while, and only then sleep.
+// A condition that is expected soon: spin for a while, and only then sleep. Waking must never wait
+// for a sleeper, which may have no core, and a condition variable's can.
 class Signal {
  public:
   template <class Ready> void await(Ready ready, std::chrono::microseconds spin) {
@@ -25,26 +29,21 @@ class Signal {
     for (int turn = 1; !ready(); turn++) {
       _mm_pause();
       if (turn % 64 || std::chrono::steady_clock::now() < until) continue;
-      std::unique_lock lock(mutex_);
-      sleepers_++;
-      changed_.wait(lock, ready);
-      sleepers_--;
-      return;
+      unsigned seen = wakings_;
+      has_sleepers_ = true;
+      if (!ready()) syscall(SYS_futex, &wakings_, FUTEX_WAIT_PRIVATE, seen, nullptr);
     }
   }
 
   void wake() {
-    if (sleepers_ == 0) return;
-    {
-      std::lock_guard lock(mutex_);
-    }
-    changed_.notify_all();
+    if (!has_sleepers_ || !has_sleepers_.exchange(false)) return;
+    wakings_++;
+    syscall(SYS_futex, &wakings_, FUTEX_WAKE_PRIVATE, INT_MAX);
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::atomic<int> sleepers_{0};
+  std::atomic<unsigned> wakings_{0};
+  std::atomic<bool> has_sleepers_{false};
 };
 
 class Team {
@@ -75,7 +74,7 @@ class Team {
     for (int64_t size = size_, i = size - 1; i >= 0; i--)
       hands_[i].tasks = Run{ceil_share(count, i, size), ceil_share(count, i + 1, size)};
     posted_.wake();
-    work(0);
+    work(0, false);
     finished_.await([&] { return unfinished_ == 0; }, kCallerSpin);
   }
 
@@ -105,19 +104,19 @@ class Team {
     if (borrowed && pthread_setschedparam(pthread_self(), SCHED_IDLE, &none)) return;
     FlushTinyNumbers flushing;
     while (generation == generation_) {
-      work(member);
+      work(member, borrowed);
       posted_.await([&] { return hands_[member].tasks.load().size() || generation != generation_; },
                     kHelperSpin);
     }
   }
 
   // The task is looked at only after a claim, since its caller cannot return before that is done.
-  void work(int member) {
+  void work(int member, bool borrowed) {
     for (int turn = 0, size = size_; turn < size; turn++) {
       auto& tasks = hands_[(member + turn) % size].tasks;
       int done = 0;
       for (Run run = tasks; run.size(); run = tasks) {
-        int cut = turn ? run.start + run.size() / 2 : run.start + 1;
+        int cut = !turn ? run.start + 1 : borrowed ? run.stop - 1 : run.start + run.size() / 2;
         Run front{run.start, cut}, back{cut, run.stop}, claim = turn ? back : front;
         if (!tasks.compare_exchange_weak(run, turn ? front : back)) continue;
         for (int index = claim.start; index < claim.stop; index++) call_(task_, index);

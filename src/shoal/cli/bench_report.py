@@ -14,7 +14,7 @@ def describe(results: Results) -> str:
     if "dtype" in setup:
         parts = [
             "{model} in {dtype} on {device} ({processor}): {prefill} prefill and {decode} decode "
-            "workers, {threads} thread(s) each".format(**setup)
+            "workers, {threads} thread(s) each and {borrowed_threads} borrowed".format(**setup)
         ]
     if results.first_token:
         rows = [
