@@ -95,7 +95,9 @@ def link(rig: Rig) -> Figures:
         worker = service.workers()[0]
     megabytes = rig.cache_gib(rig.tokens, worker["dtype"]) * 2**30 / 1e6
     rates = {name: max(megabytes / (times * compute_s), 0.1) for name, times in _LINKS.items()}
-    changes = {"colocated": {"prefill": 0, "threads": threads_alone(worker)}}
+    changes: dict[str, dict[str, float]] = {
+        "colocated": {"prefill": 0, "threads": threads_alone(worker)}
+    }
     changes |= {name: {"max_link_mb_s": rate} for name, rate in rates.items()}
     with ExitStack() as stack:
         contenders = {
