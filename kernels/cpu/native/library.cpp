@@ -2,7 +2,7 @@
 #include <functional>
 
 #include "decode.h"
-#include "limits.h"
+#include "hardware.h"
 #include "prefill.h"
 #include "project.h"
 
