@@ -1,6 +1,7 @@
 """Real workers come and go under load, on a real Ray."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from threading import Event
@@ -13,6 +14,7 @@ from support.processes import alive, serving, shoal
 from support.services import tokens_of, wait_until
 
 FLAGS = "--dtype=float32", "--handoff=always", "--recipes=exact", "--threads=1"
+WINDOW_S = 8
 STREAM = {"max_tokens": 1200, "ignore_eos": True, "temperature": 1, "seed": 3}
 
 
@@ -51,12 +53,13 @@ def test_scaling_by_hand_drops_no_request_and_retries_none(tiny, expected):
 
 def test_the_autoscaler_grows_under_load_and_shrinks_after_it(tiny, tmp_path):
     """One place in each batch makes one worker too few for four clients, on any machine."""
-    scaling = "--autoscale", "--max-workers=2", "--scale-window-s=8", "--prefill=0", "--max-batch=1"
+    scaling = "--autoscale", "--max-workers=2", f"--scale-window-s={WINDOW_S}"
+    narrow = "--prefill=0", "--max-batch=1"
     targets = "--ttft-target-s=60", "--tbt-target-s=60"
     log, done = tmp_path / "log", Event()
     with (
         log.open("w") as stderr,
-        serving(tiny.name, *FLAGS, *scaling, *targets, stderr=stderr) as service,
+        serving(tiny.name, *FLAGS, *scaling, *narrow, *targets, stderr=stderr) as service,
     ):
 
         def keep_asking():
@@ -71,7 +74,10 @@ def test_the_autoscaler_grows_under_load_and_shrinks_after_it(tiny, tmp_path):
                 done.set()
         for one in asking:
             one.result()
+        # Until the load has left the window, one worker may only mean that another is on its way.
+        time.sleep(WINDOW_S)
         service.wait_for_workers(0, 1, timeout_s=120)
+        wait_until(lambda: "2 to 1" in service.status()["scaling"]["reason"], timeout_s=120)
         status = shoal("status", f"--http-port={service.http_port}")
     assert re.search(
         r"scaling: decode 1 to 2: the last \d+ s brought \d+ requests", log.read_text()
