@@ -29,6 +29,7 @@ _SECRET_HEADER = "shoal-secret-bin"
 _SECRET_VARIABLE = "SHOAL_CLUSTER_SECRET"
 _SHORTEST_SECRET = 16
 _IDLE_CHANNEL_S = 60
+_LONGEST_BEAT_S = 1
 
 
 def cluster_secret(shared: bool) -> bytes:
@@ -77,7 +78,8 @@ class Network:
 
     @property
     def heartbeat_s(self) -> float:
-        return self.heartbeat_timeout_s / 10
+        """Beats also carry the news that placement waits for, so patience must not slow them."""
+        return min(self.heartbeat_timeout_s / 10, _LONGEST_BEAT_S)
 
     def listen(self, host: str, port: int = 0) -> tuple[grpc.aio.Server, str]:
         options = (*self._pings(), ("grpc.http2.max_ping_strikes", 0))

@@ -47,3 +47,8 @@ def test_eight_workers_each_take_a_port_of_their_own_and_all_pair(tiny):
         status = service.status()
     assert len({worker["address"] for worker in status["workers"]}) == 8
     assert len({(link["prefill"], link["decode"]) for link in status["links"]}) == 16
+
+
+@pytest.mark.parametrize(("timeout_s", "beat_s"), [(2, 0.2), (10, 1), (3600, 1)])
+def test_a_long_timeout_does_not_slow_the_heartbeats(timeout_s, beat_s):
+    assert Network(b"secret", timeout_s).heartbeat_s == beat_s
