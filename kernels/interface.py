@@ -120,16 +120,6 @@ class Kernels:
     exponential_noise: Noise | None = None  # with it, a batch is sampled at once
 
 
-def slots_of(batch: Sequence[Rows], block_size: int, device: torch.device) -> Tensor:
-    """Each row's index into pages whose first two axes are flattened."""
-    slots = [
-        rows.blocks[position // block_size] * block_size + position % block_size
-        for rows in batch
-        for position in rows.positions
-    ]
-    return torch.tensor(slots, dtype=torch.int64, device=device)
-
-
 def stretches_of(batch: Sequence[Rows]) -> list[int]:
     """Numbers the stretches that have rows, through the whole batch, and gives each row's."""
     numbers: dict[tuple[int, int], int] = {}

@@ -44,10 +44,22 @@ _HOT_HITS = 3
 _SETTLING_S = 120
 
 
+def on_local_gpu(settings: Settings) -> bool:
+    return settings.device != "cpu" and torch.cuda.is_available()
+
+
+def own_threads(settings: Settings, workers: int) -> int | None:
+    """On this machine's CPU, a worker's share of the cores. Given that, it borrows no others."""
+    if settings.threads or settings.ray or on_local_gpu(settings):
+        return settings.threads
+    return max(len(os.sched_getaffinity(0)) // workers, 1)
+
+
 def probe_settings(settings: Settings) -> Settings:
     fixed = {
         "prefill": 1,
         "decode": 1,
+        "threads": own_threads(settings, workers=2),
         "handoff": "always",
         "short_prompt_tokens": 2 * _SHORT_TOKENS,
     }
@@ -57,9 +69,6 @@ def probe_settings(settings: Settings) -> Settings:
         "deterministic": False,
         "deepen_after_hits": 2,
     }
-    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    if not (settings.threads or settings.ray or on_gpu):  # or a worker would borrow idle cores
-        fixed["threads"] = max(len(os.sched_getaffinity(0)) // 2, 1)
     return settings.model_copy(update={**fixed, **plain, "tbt_target_s": None, "redis": None})
 
 

@@ -10,7 +10,7 @@ from shoal import __version__
 from shoal.loadtest.records import read_record, write_record
 from shoal.loadtest.simulator.costs import Costs
 from shoal.loadtest.tuning.datasheets import estimate_costs, usual_recipes
-from shoal.loadtest.tuning.probe import measure_costs, probe_settings
+from shoal.loadtest.tuning.probe import measure_costs, on_local_gpu, probe_settings
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import most_exact_first
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint, read_spec
@@ -69,8 +69,7 @@ def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
 
 
 def _cached_path(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> Path:
-    has_gpu = torch.cuda.is_available() and settings.device != "cpu"
-    kernels = torch.cuda.get_device_name() if has_gpu else native_kernels().name
+    kernels = torch.cuda.get_device_name() if on_local_gpu(settings) else native_kernels().name
     hardware = probe_settings(settings).model_dump(mode="json", include=_HARDWARE)
     software = __version__, torch.__version__, checkpoint.fingerprint, profile.digest()
     described = json.dumps([processor_name(), kernels, hardware, software]).encode()

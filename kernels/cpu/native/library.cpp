@@ -104,13 +104,7 @@ EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t ro
                    {static_cast<const T*>(queries), row_step},
                    static_cast<const T*>(pages),
                    heads,
-                   kv_heads,
-                   INT32_MAX,
-                   nullptr,
-                   nullptr,
-                   0,
-                   0,
-                   nullptr};
+                   kv_heads};
     ptrdiff_t keys = batch->positions[batch->row_starts[1] - 1] + 1;
     team.run(heads, [&](int head) { Flash<T>::peaks(a, head, out + head * keys); });
   });

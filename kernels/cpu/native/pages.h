@@ -97,9 +97,9 @@ template <class T> struct Attention {
   Strided<T> queries;  // each row is [heads, head_dim]
   const T* pages;
   int heads, kv_heads;
-  int window;                // the most positions that a row sees
-  const bool* kept;          // [heads, stretches, key_stretches], or null
-  const int32_t* stretches;  // [rows], with `kept`
-  int stretch_count, key_stretches;
-  T* out;  // [rows, heads, head_dim]
+  int window = INT32_MAX;              // the most positions that a row sees
+  const bool* kept = nullptr;          // [heads, stretches, key_stretches], or null
+  const int32_t* stretches = nullptr;  // [rows], with `kept`
+  int stretch_count = 0, key_stretches = 0;
+  T* out = nullptr;  // [rows, heads, head_dim]
 };

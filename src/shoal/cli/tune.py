@@ -1,6 +1,5 @@
 """Find the best numbers of prefill and decode workers, recipe and chunk size for some traffic."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -119,14 +118,12 @@ def run(arguments: Namespace) -> None:
 def _settings(arguments: Namespace) -> Settings:
     """On this machine's CPU, a worker is measured with the threads that it would have."""
     settings = flags.settings_from(arguments, recipe=AUTO)  # the search chooses it
-    if settings.threads or settings.ray or arguments.hardware or _has_costs(arguments):
+    if arguments.hardware or _has_costs(arguments):
         return settings
 
-    import torch
+    from shoal.loadtest.tuning.probe import own_threads
 
-    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
-        return settings
-    threads = max(len(os.sched_getaffinity(0)) // max(arguments.workers or 2, 2), 1)
+    threads = own_threads(settings, max(arguments.workers or 2, 2))
     return flags.settings_from(arguments, recipe=AUTO, threads=threads)
 
 
