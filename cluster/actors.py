@@ -1,7 +1,6 @@
 """The Ray actor that hosts one of our servers. Ray places and restarts it, and does no more."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -13,6 +12,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from shoal.services.errors import ShoalError, first_line
+from shoal.services.garbage import settle_collector
+from shoal.services.logs import log_in_json
 from shoal.services.rpc import Running
 
 Serve = Callable[[str], AbstractAsyncContextManager[Running]]
@@ -22,14 +23,14 @@ _RETRY_AFTER_S = 3
 logger = logging.getLogger(__name__)
 
 
-def store(serve: Serve) -> bytes:
+def store(serve: Serve, json_logs: bool) -> bytes:
     """Puts a server's description, fill maps and all, in Ray's store for as long as we run.
 
     The reference goes as bytes, which pins it, so an actor can fetch it again on every restart.
     """
     import ray
 
-    stored: bytes = ray.cloudpickle.dumps(ray.put(serve))
+    stored: bytes = ray.cloudpickle.dumps(ray.put((serve, json_logs)))
     return stored
 
 
@@ -52,7 +53,9 @@ class ServerActor:
         """Starting here, not in a method, is what brings the server back after a restart."""
         import ray
 
-        serve: Serve = ray.get(ray.cloudpickle.loads(stored))
+        serve, json_logs = ray.get(ray.cloudpickle.loads(stored))
+        if json_logs:
+            log_in_json()
         with warnings.catch_warnings(action="ignore"):  # Ray warns of a call that it makes itself
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._ready: Future[Running | ShoalError] = Future()
@@ -109,7 +112,7 @@ async def _run(
 ) -> None:
     try:
         async with serving as server:
-            gc.freeze()  # or each full collection would stall every stream to scan the libraries
+            settle_collector()
             ready.set_result(server)
             await asyncio.Future()
     except ShoalError as error:

@@ -19,12 +19,15 @@ from shoal.cluster.room import check_change
 from shoal.cluster.supervision import locate, supervise
 from shoal.services.capacity.bounds import Counts
 from shoal.services.config.plan import Node, Plan, context_of, plan_service
+from shoal.services.config.reloading import Source
 from shoal.services.config.settings import Settings
+from shoal.services.config.tenancy import plan_access
 from shoal.services.controller.messages import Introduction
 from shoal.services.controller.server import ControllerApi, Service
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint
 from shoal.services.engine.tokenizer import tokenizer_files
 from shoal.services.errors import InvalidRequestError, ShoalError, first_line
+from shoal.services.gateway.access import Door
 from shoal.services.http_server import serve_http
 from shoal.services.index.choice import check_redis
 from shoal.services.network import cluster_secret
@@ -66,10 +69,10 @@ class _Nodes:
 
 
 async def run_controller(
-    settings: Settings, cores: Counts, profile_for: Callable[[Checkpoint], Profile]
+    source: Source, cores: Counts, profile_for: Callable[[Checkpoint], Profile]
 ) -> None:
     """Runs until it is cancelled. `cores` are those of each role's nodes."""
-    nodes = _Nodes()
+    settings, nodes = source.settings, _Nodes()
     api = ControllerApi(cluster_secret(shared=True), settings.profile, nodes.is_fresh)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(ray_on_own_thread(settings.ray, 0))
@@ -83,7 +86,7 @@ async def run_controller(
         async def serve() -> None:
             checkpoint, profile = await _prepare(settings, api, profile_for)
             plans = await in_background(partial(_plans, settings, checkpoint, profile, cores))
-            await _run(settings, plans, tokenizer_files(checkpoint.folder), api, nodes, own)
+            await _run(source, plans, tokenizer_files(checkpoint.folder), api, nodes, own)
 
         await until_one_ends(nodes.watch(own), serve())
 
@@ -115,14 +118,14 @@ def _plans(
 
 
 async def _run(
-    settings: Settings,
+    source: Source,
     plans: Mapping[Role, Plan],
     tokenizer: dict[str, bytes],
     api: ControllerApi,
     nodes: _Nodes,
     own_node: str,
 ) -> None:
-    plan = plans["decode"]
+    settings, plan = source.settings, plans["decode"]
     scheduler = launch_scheduler(plan, settings.redis, scheduling_strategy=on_node(own_node))
     finding = partial(locate, scheduler)
     if settings.autoscale:
@@ -134,11 +137,13 @@ async def _run(
         sizing = _follow(pools, nodes)
     pools.supervise()
     introduction = Introduction(brief=plan.brief, tokenizer_files=tokenizer).model_dump_json()
-    api.service = Service(introduction.encode(), finding, pools.scaling)
+    door = Door(plan.access)
+    api.service = Service(introduction.encode(), finding, pools.scaling, door)
     api.begin("serving")
     try:
         watching = supervise(scheduler, "the scheduler", settings.heartbeat_timeout_s)
-        await until_one_ends(watching, sizing)
+        reloading = source.keep_current(door, partial(plan_access, profile=plan.worker.profile))
+        await until_one_ends(watching, sizing, reloading)
     finally:
         await pools.close()
 

@@ -156,4 +156,5 @@ def _describe(role: Role, plan: Plan, scheduler: Any) -> bytes:
     setup = plan.worker
     if role == "decode":
         setup = replace(setup, profile=Profile(setup.profile.recipes))
-    return store(partial(serve_worker, role=role, setup=setup, locate=partial(locate, scheduler)))
+    serve = partial(serve_worker, role=role, setup=setup, locate=partial(locate, scheduler))
+    return store(serve, plan.json_logs)

@@ -31,7 +31,7 @@ def launch_scheduler(plan: Plan, redis: str | None, **options: Any) -> Any:
         network=plan.worker.network,
         open_index=index_opener(redis),
     )
-    return launch(store(scheduling), num_cpus=0, **options)
+    return launch(store(scheduling, plan.json_logs), num_cpus=0, **options)
 
 
 @asynccontextmanager

@@ -17,10 +17,12 @@ from shoal.cluster.room import check_change, ray_nodes, require_host_memory
 from shoal.cluster.supervision import locate, started, supervise
 from shoal.services import rpc
 from shoal.services.config.plan import plan_service
-from shoal.services.config.settings import Settings
+from shoal.services.config.reloading import Source
+from shoal.services.config.tenancy import plan_access
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.server import Gateway, serve_gateway
+from shoal.services.gateway.access import Door
+from shoal.services.gateway.server import Gateway, Listeners, serve_gateway
 from shoal.services.recipes.profile import Profile
 from shoal.services.scheduler.messages import ROLES
 from shoal.services.waiting import cancel_all
@@ -30,13 +32,13 @@ logger = logging.getLogger(__name__)
 
 
 async def run_service(
-    settings: Settings,
+    source: Source,
     checkpoint: Checkpoint,
     profile: Profile,
     until: Callable[[Gateway], Awaitable[None]],
 ) -> None:
     """Serves until `until` returns or we are cancelled, and then stops all that it started."""
-    tokenizer = Tokenizer(checkpoint.folder)
+    settings, tokenizer = source.settings, Tokenizer(checkpoint.folder)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(ray_on_own_thread(settings.ray, torch.cuda.device_count()))
         local = settings.ray is None
@@ -53,13 +55,14 @@ async def run_service(
         await _all([started(*actor) for actor in [(scheduler, "the scheduler"), *pools.actors()]])
         pools.supervise()
         watching = supervise(scheduler, "the scheduler", settings.heartbeat_timeout_s)
-        loops = [asyncio.create_task(watching)]
+        door = Door(plan.access)
+        reloading = source.keep_current(door, partial(plan_access, profile=profile))
+        loops = [asyncio.create_task(watching), asyncio.create_task(rpc.logged(reloading))]
         stack.push_async_callback(cancel_all, loops)
 
-        listen_on = settings.host, settings.grpc_port, settings.http_port
-        finding = partial(locate, scheduler)
+        finding, listeners = partial(locate, scheduler), Listeners.of(settings)
         gateway = await stack.enter_async_context(
-            serve_gateway(plan.brief, tokenizer, finding, pools.scaling, *listen_on)
+            serve_gateway(plan.brief, tokenizer, finding, pools.scaling, door, listeners)
         )
         await _paired(gateway, settings.prefill * settings.decode)
         if settings.autoscale:

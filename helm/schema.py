@@ -49,6 +49,13 @@ AMOUNT = text(r"[0-9]+(\.[0-9]+)?(m|k|Ki|[MGT]i?)?") | {"type": ["string", "numb
 AMOUNTS = map_of(AMOUNT) | {
     "propertyNames": text("cpu|memory|ephemeral-storage|hugepages-.+|.+/.+")
 }
+# A setting's amount, by the end of its name. The service itself takes a few more spellings.
+NUMBER = r"[0-9]+(\.[0-9]+)? ?"
+WRITTEN = {
+    "_mb_s": f"{NUMBER}[kKMGT]i?(B/s|bit/s|bps)",
+    "_s": f"({NUMBER}(ms|s|m|min|h))+",
+    "_gib": f"{NUMBER}[kKMGT]i?B?",
+}
 RESOURCES = fields(requests=AMOUNTS, limits=AMOUNTS)
 VARIABLES = map_of({"type": ["string", "number", "boolean"]})
 TOLERATION = fields(
@@ -86,6 +93,11 @@ def settings() -> Schema:
     digest = text("[0-9A-Fa-f]{64}")
     hashes = digest | {"type": ["string", "array"], "items": digest, "minItems": 1}
     own["tenants"]["additionalProperties"]["properties"]["key_sha256"] = hashes
+    own["admin_key_sha256"] = hashes
+    for named in (own, own["tiers"]["additionalProperties"]["properties"]):
+        for name in named:
+            if ending := next((one for one in WRITTEN if name.endswith(one)), None):
+                named[name] |= text(WRITTEN[ending]) | {"type": ["number", "string"]}
     return fields(**own)
 
 
@@ -125,6 +137,7 @@ def values() -> Schema:
         service=section(
             type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, annotations=map_of(TEXT)
         ),
+        tls=section(secret=NAME, clientCaSecret=NAME, clientSecret=NAME),
         ingress=section(
             enabled=FLAG,
             className=NAME,

@@ -9,7 +9,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from shoal import client
 from shoal.loadtest import benchmarks
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import Service, running_service, threads_alone
@@ -64,7 +63,7 @@ def _gaps_s(rig: Rig, service: Service, meanwhile: Callable[[], None]) -> list[f
         spans: list[tuple[float, float]] = []
         while not over.is_set():
             times_s = []
-            for _ in client.stream(service.grpc, request):
+            for _ in service.stream(request):
                 times_s.append(time.perf_counter())
                 if not spans and len(times_s) == 1:
                     begun.wait(600)

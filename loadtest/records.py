@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from shoal.services.config.settings import describe_problem
+from shoal.services.config.problems import describe_problem
 from shoal.services.errors import ShoalError, first_line
 from shoal.services.files import read_text, write_atomically
 

@@ -12,12 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import grpc
 import psutil
 import yaml
 
-from shoal import client
+from shoal import admin
 from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest
-from shoal.services.config.settings import FILE_ONLY, FORMAT_VERSION, Settings
+from shoal.proto.inference_pb2_grpc import InferenceStub
+from shoal.services import rpc
+from shoal.services.config.loading import without_settings
+from shoal.services.config.settings import FILE_ONLY, FORMAT_VERSION, OF_LISTENERS, Settings
 from shoal.services.errors import ShoalError
 
 _STOP_TIMEOUT_S = 60
@@ -37,10 +41,16 @@ class Service:
     http: str
     start_s: float
 
+    def stream(self, request: GenerateRequest) -> Iterator[GenerateReply]:
+        with grpc.insecure_channel(self.grpc, rpc.CHANNEL_OPTIONS) as channel:
+            call = InferenceStub(channel).GenerateStream(request)
+            with rpc.stream_to(f"the service at {self.grpc}", call):
+                yield from call
+
     def ask(self, request: GenerateRequest) -> Answer:
         """The request must name its recipe, and be served by that one."""
         sent_s = time.perf_counter()
-        replies = client.stream(self.grpc, request)
+        replies = self.stream(request)
         first = next(replies)
         to_first_token_s = time.perf_counter() - sent_s
         every = [first, *replies]
@@ -52,7 +62,7 @@ class Service:
         return Answer("".join(reply.text for reply in every), to_first_token_s, every[-1])
 
     def workers(self, role: str | None = None) -> list[dict[str, Any]]:
-        return [w for w in client.status(self.http)["workers"] if role in (None, w["role"])]
+        return [w for w in admin.status(self.http)["workers"] if role in (None, w["role"])]
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
@@ -66,21 +76,18 @@ def threads_alone(worker: Mapping[str, Any]) -> int:
 @contextmanager
 def running_service(settings: Settings) -> Iterator[Service]:
     """On free loopback ports, with no keys. Its progress and errors go to our standard error."""
-    values = settings.model_dump(mode="json", exclude=set(FILE_ONLY)) | {
-        "host": "127.0.0.1",
-        "grpc_port": 0,
-        "http_port": 0,
-    }
+    left_out = {*FILE_ONLY, *OF_LISTENERS, "admin_key_sha256"}
+    values = settings.model_dump(mode="json", exclude=left_out) | {"grpc_port": 0, "http_port": 0}
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "shoal.yaml")
         config.write_text(yaml.safe_dump({"version": FORMAT_VERSION, **values}))
         command = [sys.executable, "-P", "-m", "shoal", "serve", "--config", str(config)]
         started_s = time.monotonic()
-        variables = os.environ | {"SHOAL_ADMIN_KEY": ""}
+        variables = without_settings(os.environ) | {"SHOAL_ADMIN_KEY": ""}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as child:
             try:
-                grpc, http = _await_ready(child)
-                yield Service(psutil.Process(child.pid), grpc, http, time.monotonic() - started_s)
+                addresses = _await_ready(child)
+                yield Service(psutil.Process(child.pid), *addresses, time.monotonic() - started_s)
             finally:
                 child.terminate()
                 with suppress(subprocess.TimeoutExpired):

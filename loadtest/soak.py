@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from shoal import client
+from shoal import admin
 from shoal.loadtest.benchmarks import memory_bytes
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import Service, running_service
@@ -72,7 +72,7 @@ def _soak(rig: Rig, service: Service, requests: list[GenerateRequest], seconds: 
     def answer(request: GenerateRequest, salt: str) -> tuple[list[int], int]:
         salted = GenerateRequest(cache_salt=salt)
         salted.MergeFrom(request)
-        replies = list(client.stream(service.grpc, salted))
+        replies = list(service.stream(salted))
         return [token for reply in replies for token in reply.token_ids], replies[-1].report.retries
 
     expected = [answer(request, str(request.seed))[0] for request in requests]
@@ -122,7 +122,7 @@ def _keep_killing(
     """The number of kills, and the memory before each."""
     ours = {process.pid for process in service.processes()}
     mortal = {worker["pid"] for worker in service.workers()} - set(spared)
-    mortal.add(client.status(service.http)["scheduler"]["pid"])
+    mortal.add(admin.status(service.http)["scheduler"]["pid"])
     lasting = [psutil.Process(pid) for pid in ours - mortal]
     roles, kills, memory = cycle(["decode", "prefill", "scheduler"]), 0, []
     with rig.stage("Soaking", seconds) as advance:
@@ -131,7 +131,7 @@ def _keep_killing(
             time.sleep(pause_s / 2)
             memory.append(sum(memory_bytes(process, "uss") for process in lasting) / 2**30)
             with suppress(ShoalError, StopIteration, ProcessLookupError):  # it is not yet back
-                status = client.status(service.http)
+                status = admin.status(service.http)
                 everyone = [*status["workers"], status["scheduler"] | {"role": "scheduler"}]
                 pids = {one["pid"] for one in everyone if one["role"] == role} - set(spared)
                 os.kill(next(p.pid for p in service.processes() if p.pid in pids), signal.SIGKILL)

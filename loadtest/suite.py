@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shoal import __version__, client
+from shoal import __version__, admin
 from shoal.loadtest import benchmarks, caching, isolation, scheduling
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import running_service, threads_alone
@@ -16,7 +16,7 @@ from shoal.loadtest.soak import soak
 from shoal.loadtest.speed import bandwidth, decoding, goodput, growth, kernels, lengths, overhead
 from shoal.loadtest.speed.contenders import Contender, contest, paused
 from shoal.loadtest.speed.sizes import CONTESTS, Sizes
-from shoal.loadtest.studies import accuracy, planning, scale
+from shoal.loadtest.studies import accuracy, planning, relaying, scale
 from shoal.services.engine.processor import processor_name
 from shoal.services.errors import ShoalError
 from shoal.services.quality.needles import make_needle
@@ -90,6 +90,7 @@ def _run_all(rig: Rig | None, work: Workload, stage: Stage, results: Results, sa
             "soak": partial(soak, rig, work.soak_s),
             "simulator": partial(accuracy.against_real_workers, rig, work.load_s),
             "stand-ins": partial(accuracy.against_stand_ins, rig, work.load_s),
+            "gateway": partial(relaying.gateway, rig, work.load_s),
             "ratios": partial(planning.ratios, rig),
             "autoscaling": partial(planning.autoscaling, rig),
             "scaling": partial(scale.scaling, rig),
@@ -132,7 +133,7 @@ def _layout(rig: Rig, worker: Mapping[str, Any]) -> dict[str, Any]:
 def _run_on_one_service(rig: Rig, work: Workload, results: Results) -> None:
     settings, tokenizer, stage = rig.settings, rig.tokenizer, rig.stage
     with running_service(settings) as service:
-        state = client.status(service.http)
+        state = admin.status(service.http)
         worker = state["workers"][0]
         recipes = state["recipes"] if settings.prefill else ["exact"]
         results.setup |= _layout(rig, worker) | {"question_tokens": work.question_tokens}

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceStub(object):
-    """Where tenants are configured, send the metadata "authorization: Bearer KEY".
+    """Where tenants are configured, send the metadata "authorization: Bearer KEY". The metadata
+    "x-request-id" and "traceparent" are carried into logs and traces.
     """
 
     def __init__(self, channel):
@@ -45,10 +46,21 @@ class InferenceStub(object):
                 request_serializer=shoal_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_inference__pb2.GenerateReply.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/shoal.v1.Inference/Tokenize',
+                request_serializer=shoal_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_inference__pb2.TokenizeReply.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/shoal.v1.Inference/Detokenize',
+                request_serializer=shoal_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_inference__pb2.DetokenizeReply.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
-    """Where tenants are configured, send the metadata "authorization: Bearer KEY".
+    """Where tenants are configured, send the metadata "authorization: Bearer KEY". The metadata
+    "x-request-id" and "traceparent" are carried into logs and traces.
     """
 
     def Generate(self, request, context):
@@ -59,8 +71,21 @@ class InferenceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """One reply for each token. The last has finish_reason, usage and report.
+        """One reply for each token. An answer's last has finish_reason, usage and report.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens that Generate would take the same prompt for. They need not fit the context.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -78,6 +103,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=shoal_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_inference__pb2.GenerateReply.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=shoal_dot_proto_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=shoal_dot_proto_dot_inference__pb2.TokenizeReply.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=shoal_dot_proto_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=shoal_dot_proto_dot_inference__pb2.DetokenizeReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'shoal.v1.Inference', rpc_method_handlers)
@@ -87,7 +122,8 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
-    """Where tenants are configured, send the metadata "authorization: Bearer KEY".
+    """Where tenants are configured, send the metadata "authorization: Bearer KEY". The metadata
+    "x-request-id" and "traceparent" are carried into logs and traces.
     """
 
     @staticmethod
@@ -134,6 +170,60 @@ class Inference(object):
             '/shoal.v1.Inference/GenerateStream',
             shoal_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
             shoal_dot_proto_dot_inference__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.Inference/Tokenize',
+            shoal_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            shoal_dot_proto_dot_inference__pb2.TokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.Inference/Detokenize',
+            shoal_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            shoal_dot_proto_dot_inference__pb2.DetokenizeReply.FromString,
             options,
             channel_credentials,
             insecure,

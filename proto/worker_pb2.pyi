@@ -10,6 +10,21 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Trace(_message.Message):
+    __slots__ = ("request_id", "context")
+    class ContextEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    context: _containers.ScalarMap[str, str]
+    def __init__(self, request_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
 class Peer(_message.Message):
     __slots__ = ("name", "address")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -117,7 +132,7 @@ class Roster(_message.Message):
     def __init__(self, prefills: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., resend: bool = ...) -> None: ...
 
 class Demand(_message.Message):
-    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens")
+    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace")
     class LandmarksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +151,9 @@ class Demand(_message.Message):
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
     AVOID_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prompt_tokens: int
     answer_tokens: int
@@ -147,7 +165,10 @@ class Demand(_message.Message):
     suspect: bool
     avoid: _containers.RepeatedScalarFieldContainer[str]
     answered_tokens: int
-    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ...) -> None: ...
+    local: bool
+    tier: str
+    trace: Trace
+    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("recipe", "decode", "decode_share", "prefill", "prefill_share", "indexed_tokens")
@@ -344,7 +365,7 @@ class Scope(_message.Message):
     def __init__(self, root: _Optional[bytes] = ..., owner: _Optional[str] = ..., cap_bytes: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew")
+    __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew", "trace")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
@@ -353,6 +374,7 @@ class Order(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     TRIAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     worker: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     recipe: str
@@ -361,7 +383,8 @@ class Order(_message.Message):
     share: Share
     trial_blocks: int
     renew: bool
-    def __init__(self, worker: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., recipe: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., trial_blocks: _Optional[int] = ..., renew: bool = ...) -> None: ...
+    trace: Trace
+    def __init__(self, worker: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., recipe: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., trial_blocks: _Optional[int] = ..., renew: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Extent(_message.Message):
     __slots__ = ("indexes", "blocks", "first_layer", "form")
@@ -419,8 +442,24 @@ class Frame(_message.Message):
     crc32: int
     def __init__(self, data: _Optional[bytes] = ..., crc32: _Optional[int] = ...) -> None: ...
 
+class Batch(_message.Message):
+    __slots__ = ("items",)
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, items: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("attempt", "start", "timeout_s")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    start: DecodeRequest
+    timeout_s: float
+    def __init__(self, attempt: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
+
 class DecodeRequest(_message.Message):
-    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted")
+    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "steering", "logprobs", "prompt_logprobs", "grammar")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -435,6 +474,13 @@ class DecodeRequest(_message.Message):
     TBT_TARGET_S_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     PREEMPTED_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    STEERING_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     answer: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -449,19 +495,63 @@ class DecodeRequest(_message.Message):
     tbt_target_s: float
     placement: Placement
     preempted: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ...) -> None: ...
+    trace: Trace
+    top_k: int
+    min_p: float
+    steering: Steering
+    logprobs: int
+    prompt_logprobs: int
+    grammar: Grammar
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
+
+class Steering(_message.Message):
+    __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    min_tokens: int
+    def __init__(self, presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("lark", "field")
+    LARK_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    lark: str
+    field: str
+    def __init__(self, lark: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "finish_reason", "report", "setback")
+    __slots__ = ("id", "finish_reason", "report", "setback", "logprobs", "prompt_logprobs", "attempt", "refusal")
     ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     SETBACK_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     id: int
     finish_reason: str
     report: _inference_pb2.Report
     setback: Setback
-    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[str] = ..., report: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., setback: _Optional[_Union[Setback, _Mapping]] = ...) -> None: ...
+    logprobs: _inference_pb2.TokenLogprobs
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
+    attempt: int
+    refusal: str
+    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[str] = ..., report: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., setback: _Optional[_Union[Setback, _Mapping]] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., attempt: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Setback(_message.Message):
     __slots__ = ("failed_worker", "reason")

@@ -587,18 +587,20 @@ class DecodeStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Generate = channel.unary_stream(
+        self.Generate = channel.stream_stream(
                 '/shoal.internal.Decode/Generate',
-                request_serializer=shoal_dot_proto_dot_worker__pb2.DecodeRequest.SerializeToString,
-                response_deserializer=shoal_dot_proto_dot_worker__pb2.Token.FromString,
+                request_serializer=shoal_dot_proto_dot_worker__pb2.Batch.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Batch.FromString,
                 _registered_method=True)
 
 
 class DecodeServicer(object):
     """Missing associated documentation comment in .proto file."""
 
-    def Generate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+    def Generate(self, request_iterator, context):
+        """Commands in, and Tokens out. All of one gateway's attempts share a call, so that a step's
+        tokens take one message. The attempts end with the call.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -606,10 +608,10 @@ class DecodeServicer(object):
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Generate': grpc.unary_stream_rpc_method_handler(
+            'Generate': grpc.stream_stream_rpc_method_handler(
                     servicer.Generate,
-                    request_deserializer=shoal_dot_proto_dot_worker__pb2.DecodeRequest.FromString,
-                    response_serializer=shoal_dot_proto_dot_worker__pb2.Token.SerializeToString,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.Batch.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Batch.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -623,7 +625,7 @@ class Decode(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Generate(request,
+    def Generate(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -633,12 +635,12 @@ class Decode(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/shoal.internal.Decode/Generate',
-            shoal_dot_proto_dot_worker__pb2.DecodeRequest.SerializeToString,
-            shoal_dot_proto_dot_worker__pb2.Token.FromString,
+            shoal_dot_proto_dot_worker__pb2.Batch.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Batch.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,9 +21,9 @@ from pathlib import Path
 
 import psutil
 
+from shoal.admin import direct_opener
 from shoal.cli import bench_speed
 from shoal.cli.main import main as shoal
-from shoal.client import direct_opener
 from shoal.loadtest.speed.sizes import CONTESTS, DECODE_TOKENS, Sizes
 
 HOST = "127.0.0.1"

@@ -1,6 +1,10 @@
 """Errors that a user can act on. Each message is one line that names the cause."""
 
+import difflib
 import math
+from collections.abc import Iterable
+
+_QUOTED_CHARS = 80
 
 
 class ShoalError(Exception):
@@ -9,6 +13,10 @@ class ShoalError(Exception):
 
 class InvalidRequestError(ShoalError):
     """Bad, overlong or unsupported input. The message starts with the field."""
+
+
+class TooLargeError(InvalidRequestError):
+    """A body past the limit."""
 
 
 class UnknownModelError(ShoalError):
@@ -47,3 +55,18 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def shortened(text: str, most_chars: int) -> str:
+    return text if len(text) <= most_chars else text[:most_chars] + "..."
+
+
+def quoted(text: str) -> str:
+    """A client's text, made fit for a one-line message and for a gRPC trailer."""
+    return repr(shortened(text, _QUOTED_CHARS))
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """An ending for the message about an unknown name."""
+    near = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f"; did you mean {near[0]}?" if near else ""

@@ -3,9 +3,11 @@
 import errno
 import logging
 import os
+import resource
 import socket
+import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -14,6 +16,7 @@ from shoal.services import rpc
 from shoal.services.errors import ShoalError
 
 LAST_WORDS_S = 0.5  # for telling open requests that the service is stopping
+_BACKLOG = 4096
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -24,6 +27,13 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 logger = logging.getLogger(__name__)
 logger.addFilter(_is_our_fault)
+
+
+def allow_many_connections() -> None:
+    """Each takes a file, and a process may by default have only 1,024."""
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -40,7 +50,9 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 @asynccontextmanager
-async def serve_http(application: web.Application, host: str, port: int) -> AsyncIterator[str]:
+async def serve_http(
+    application: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
     """Yields the URL."""
     with listen(host, port, "--http-port") as listener:
         runner = web.AppRunner(
@@ -52,7 +64,8 @@ async def serve_http(application: web.Application, host: str, port: int) -> Asyn
         )
         await runner.setup()
         try:
-            await web.SockSite(runner, listener).start()
-            yield f"http://{rpc.join_address(host, listener.getsockname()[1])}"
+            await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
+            address = rpc.join_address(host, listener.getsockname()[1])
+            yield f"{'https' if tls else 'http'}://{address}"
         finally:
             await runner.cleanup()

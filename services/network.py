@@ -75,6 +75,7 @@ async def _turn_away(requests: Any, context: Any) -> Any:
 class Network:
     secret: bytes = field(repr=False)
     heartbeat_timeout_s: float
+    otlp_endpoint: str | None = None  # where each process sends its traces
 
     @property
     def heartbeat_s(self) -> float:

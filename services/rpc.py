@@ -8,11 +8,12 @@ from collections.abc import (
     Callable,
     Coroutine,
     Iterator,
+    Mapping,
     Sequence,
 )
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.json_format import MessageToDict
@@ -27,12 +28,16 @@ from shoal.services.errors import (
     UnauthenticatedError,
     UnavailableError,
     UnknownModelError,
+    first_line,
+    shortened,
 )
 from shoal.services.waiting import cancel_all
 
+M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _INTERNAL_MESSAGE_BYTES = 64 * 2**20
+_MOST_PENDING_CALLS = 2**16
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # a proxy in the environment is not an address we were given
     ("grpc.max_receive_message_length", _INTERNAL_MESSAGE_BYTES),
@@ -73,6 +78,7 @@ def new_server(
     max_message_bytes: int = _INTERNAL_MESSAGE_BYTES,
     options: Sequence[tuple[str, int]] = (),
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    credentials: grpc.ServerCredentials | None = None,
 ) -> tuple[grpc.aio.Server, str]:
     """A bound server, not yet started, and its address."""
     options = (
@@ -82,10 +88,16 @@ def new_server(
         # Clients ping while they wait out a long prefill; by default gRPC hangs up on them.
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
         ("grpc.keepalive_permit_without_calls", 1),
+        # Past 1,000 calls that are yet to reach Python, gRPC would cancel some without a reason.
+        ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
     )
     server = grpc.aio.server(options=options, interceptors=interceptors)
     try:
-        bound = server.add_insecure_port(join_address(host, port))
+        if credentials is None:
+            bound = server.add_insecure_port(join_address(host, port))
+        else:
+            bound = server.add_secure_port(join_address(host, port), credentials)
     except RuntimeError as error:
         raise ShoalError(f"cannot listen on {join_address(host, port)}") from error
     return server, join_address(host, bound)
@@ -111,6 +123,17 @@ async def logged(loop: Coroutine[Any, Any, None]) -> None:
         await loop
     except Exception:
         logger.exception("a server cannot go on")
+
+
+def built(kind: type[M], fields: Mapping[str, Any]) -> M:
+    """Names the field that protobuf refuses, such as a number that is too large for it."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (ValueError, OverflowError, TypeError) as error:
+            raise InvalidRequestError(f"{name}: {shortened(first_line(error), 200)}") from error
+    return message
 
 
 def as_dict(message: Message) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 import os
 import shlex
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -23,7 +23,14 @@ from support.models import (
     continue_greedily,
     load_engine,
     save_tiny_model,
+    silently,
 )
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150
+)
+settings.register_profile("long", database=None, deadline=None, max_examples=10_000)
+settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -88,11 +95,6 @@ def expected(tiny):
 @pytest.fixture(scope="session")
 def profile(checkpoint, private_cache):
     """A real calibration, on less text than usual. Services that tests start find it cached."""
-
-    @contextmanager
-    def silently(title, total):
-        yield lambda amount: None
-
     effort = Effort(tokens=4096, trials=6, trial_tokens=768)
     made = calibrate(checkpoint, open_device(dtype="float32"), None, effort, silently)
     save_profile(made, cached_folder(checkpoint), checkpoint)

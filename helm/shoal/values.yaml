@@ -72,6 +72,12 @@ service:
   type: ClusterIP
   annotations: {}
 
+# TLS on the gateways' own ports. Each names a Secret; docs/deploy.md says what they hold.
+tls:
+  secret: ""
+  clientCaSecret: ""  # clients must then show a certificate
+  clientSecret: ""    # the one that `helm test` and the load test show
+
 # Either kind of route exposes /v1 and the gRPC API, and not /status, /metrics or /scale.
 ingress:
   enabled: false

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import aiohttp
 import grpc
 
-from shoal.client import authorization
+from shoal.admin import authorization
 from shoal.loadtest.load.outcomes import PHASES, Outcome
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services import rpc
 from shoal.services.errors import OverloadedError, ShoalError, UnavailableError, first_line
+from shoal.services.tls import Tls, async_channel
 
 _MOST_ERROR_BYTES = 4096
 _LONGEST_EVENT_BYTES = 2**20
@@ -33,6 +34,7 @@ class Manner:
     ignore_eos: bool = True
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by tenant; "" for any other
     cache_salt: str = ""
+    tls: Tls | None = None
 
     def headers(self, tenant: str) -> dict[str, str]:
         return authorization(self.keys.get(tenant) or self.keys.get("", ""))
@@ -185,11 +187,13 @@ def _note_report(outcome: Outcome, report: Mapping[str, Any]) -> None:
 async def open_caller(address: str, manner: Manner) -> AsyncIterator[Caller]:
     """`address` is a URL, or HOST:PORT for gRPC."""
     if "://" not in address:
-        async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
+        async with async_channel(address, manner.tls) as channel:
             yield GrpcCaller(channel, address, manner)
         return
+    trust = manner.tls.for_http() if manner.tls else True
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),  # or the client would do the server's queueing
+        # With a limit, the client would do the server's queueing.
+        connector=aiohttp.TCPConnector(limit=0, ssl=trust),
         timeout=aiohttp.ClientTimeout(),
         read_bufsize=_LONGEST_EVENT_BYTES,
     ) as session:

@@ -3,14 +3,15 @@
 import json
 import urllib.request
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from shoal import client
+from shoal import admin
 from shoal.loadtest.load.callers import Manner
 from shoal.services.errors import ShoalError
+from shoal.services.tls import Tls
 
 _TIMEOUT_S = 10
 
@@ -21,18 +22,21 @@ class Server:
     status_url: str | None = None  # if it is a Shoal service
     model: str = ""
     context: int | None = None
+    tls: Tls | None = None
+    admin_key: str = field(default="", repr=False)
 
     def status(self) -> dict[str, Any] | None:
         with suppress(ShoalError):
-            return client.status(self.status_url) if self.status_url else None
+            if self.status_url:
+                return admin.status(self.status_url, self.admin_key, self.tls)
         return None
 
 
-def shoal_server(grpc_address: str, url: str | None) -> Server:
-    state = Server(grpc_address, url).status()
-    if state is None:
+def shoal_server(grpc_address: str, url: str | None, manner: Manner) -> Server:
+    listed = openai_server(url, manner, "--host") if url else None
+    if listed is None or listed.status_url is None:
         return Server(grpc_address)
-    return Server(grpc_address, url, state["model"], state["context"])
+    return replace(listed, address=grpc_address)
 
 
 def openai_server(url: str, manner: Manner, flag: str = "--url") -> Server:
@@ -50,11 +54,10 @@ def openai_server(url: str, manner: Manner, flag: str = "--url") -> Server:
     headers = manner.headers(next(iter(manner.keys), ""))
     with suppress(OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError):
         request = urllib.request.Request(f"{url}/v1/models", headers=headers)
-        with client.direct_opener().open(request, timeout=_TIMEOUT_S) as response:
+        with admin.direct_opener(manner.tls).open(request, timeout=_TIMEOUT_S) as response:
             models = json.load(response)["data"]
         model = {model["id"]: model for model in models}[manner.model or models[0]["id"]]
         status_url = url if model.get("owned_by") == "shoal" else None
-        return Server(
-            url, status_url, str(model["id"]), int(model.get("max_model_len") or 0) or None
-        )
+        context = int(model.get("max_model_len") or 0) or None
+        return Server(url, status_url, str(model["id"]), context, manner.tls)
     return Server(url, model=manner.model)

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from shoal import client
+from shoal import admin
 from shoal.loadtest.figures import Rig
 from shoal.loadtest.load.callers import Manner
 from shoal.loadtest.load.servers import openai_server
@@ -69,7 +69,7 @@ def contest(rig: Rig, peers: Sequence[Contender]) -> Iterator[Entrants]:
         raise ShoalError(f"--against: {min(taken)} is the name of a recipe")
     patient = rig.changed(heartbeat_timeout_s=_LONGEST_PAUSE_S, step_timeout_s=_LONGEST_PAUSE_S)
     with running_service(patient if peers else rig.settings) as service:
-        state = client.status(service.http)
+        state = admin.status(service.http)
         processes = [service.process] if peers else []
         recipes = state["recipes"] if rig.settings.prefill else ["exact"]
         ours = {recipe: own(recipe, service.http, processes) for recipe in recipes}

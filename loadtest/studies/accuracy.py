@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shoal import client
+from shoal import admin
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.load.outcomes import Summary
 from shoal.loadtest.service import running_service
@@ -43,7 +43,7 @@ def against_real_workers(rig: Rig, span_s: float) -> Figures:
         settings = settings_for(conditions, layout).model_copy(update={"threads": costs.threads})
         with running_service(settings) as real, rig.stage(load.name, len(load.requests)) as advance:
             found = confirm(conditions, layout, load, real.grpc, advance)
-            steps = client.status(real.http)["step_costs"]
+            steps = admin.status(real.http)["step_costs"]
         own = replace(costs, steps=costs.steps | {k: StepCost(**cost) for k, cost in steps.items()})
         name = f"{load.name}, {layout.recipe}"
         rows[name] = _compare(found.simulated, found.real)

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from shoal import client
+from shoal import admin
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.load.runs import Trial, run_load
 from shoal.loadtest.load.servers import Server
@@ -23,7 +23,7 @@ from shoal.loadtest.traffic.planned import Load, Planned
 from shoal.loadtest.tuning import search
 from shoal.loadtest.tuning.capacity import LARGEST_CELL, gauge_for
 from shoal.loadtest.tuning.datasheets import LINK_GBIT_S, estimate_costs, usual_recipes
-from shoal.services.config.settings import load_settings
+from shoal.services.config.loading import load_settings
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.scheduler.core import Scheduler
 
@@ -105,7 +105,7 @@ def _cpu_of_single_processes(rig: Rig) -> list[tuple[float, float]]:
         tiny = tiny_model(Path(folder), rig.checkpoint)
         colocated = {"model": tiny.name, "prefill": 0, "threads": 1, "device": "cpu"}
         with running_service(load_settings(None, colocated)) as real:
-            processes = real.process, psutil.Process(client.status(real.http)["scheduler"]["pid"])
+            processes = real.process, psutil.Process(admin.status(real.http)["scheduler"]["pid"])
 
             def cpu_s(tokens: int) -> list[float]:
                 load = Load("", [Planned(0, 32, tokens)] * _REQUESTS)

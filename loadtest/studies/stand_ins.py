@@ -4,17 +4,17 @@ Its workers mostly sleep, so any ratio of them fits on two cores. They share one
 """
 
 import asyncio
-import multiprocessing
 import shutil
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from shoal import client
+from shoal import admin
+from shoal.loadtest.children import in_child
 from shoal.loadtest.simulator.costs import Conditions, Costs, Layout
 from shoal.loadtest.tuning.comparison import settings_for
 from shoal.services.capacity.steps import DECODE, MIXED, kind_of
@@ -24,9 +24,9 @@ from shoal.services.decode.server import serve_decode
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
+from shoal.services.gateway.access import Door
 from shoal.services.gateway.overseer import Scaling
-from shoal.services.gateway.server import serve_gateway
+from shoal.services.gateway.server import Listeners, serve_gateway
 from shoal.services.index.choice import index_opener
 from shoal.services.prefill.server import serve_prefill
 from shoal.services.recipes.fill import FillMap
@@ -34,10 +34,10 @@ from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.messages import ROLES, Role
 from shoal.services.worker.membership import joined
+from shoal.services.worker.speed import Speedometer
 
 _HOST = "127.0.0.1"
 _LAYERS, _WIDTH = 2, 8
-_START_TIMEOUT_S = 300
 
 
 def tiny_model(folder: Path, like: Checkpoint) -> Checkpoint:
@@ -62,31 +62,12 @@ def tiny_model(folder: Path, like: Checkpoint) -> Checkpoint:
 @contextmanager
 def stand_in_service(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> Iterator[str]:
     """Yields its gRPC address."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_run, args=(conditions, layout, tiny, theirs), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        try:
-            address = ours.recv() if ours.poll(_START_TIMEOUT_S) else None
-        except EOFError:
-            address = None
-        if address is None:
-            raise ShoalError("the stand-in service did not start")
+    with in_child(partial(_serve, conditions, layout, tiny)) as (address, _):
         yield address
-    finally:
-        process.kill()
-        process.join()
 
 
-def _run(conditions: Conditions, layout: Layout, tiny: Checkpoint, parent: Connection) -> None:
-    asyncio.run(_serve(conditions, layout, tiny, parent))
-
-
-async def _serve(
-    conditions: Conditions, layout: Layout, tiny: Checkpoint, parent: Connection
-) -> None:
+@asynccontextmanager
+async def _serve(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> AsyncIterator[str]:
     plan, costs = _plan(conditions, layout, tiny), conditions.costs
     recipe = costs.recipes[layout.recipe]
     speeds = {  # for the tiny model's layers to add up to the real one's
@@ -107,16 +88,16 @@ async def _serve(
             for _ in range(layout.counts[role]):
                 worker = await enter(serve(setup, _HOST))
                 for meter in worker.presence.meters.values():
+                    assert isinstance(meter, Speedometer)
                     meter.measured = speeds[role]
                 await enter(joined(worker, setup, locate))
-        scaling = Scaling(layout.counts)
+        scaling, door, tokenizer = Scaling(layout.counts), Door(plan.access), Tokenizer(tiny.folder)
         gateway = await enter(
-            serve_gateway(plan.brief, Tokenizer(tiny.folder), locate, scaling, _HOST, 0, 0)
+            serve_gateway(plan.brief, tokenizer, locate, scaling, door, Listeners(_HOST))
         )
-        while not client.is_settled(await gateway.status()):
+        while not admin.is_settled(await gateway.status()):
             await asyncio.sleep(0.1)
-        parent.send(gateway.grpc)
-        await asyncio.to_thread(parent.poll, None)  # until the parent has gone
+        yield gateway.grpc
 
 
 def _cache_gib(costs: Costs, recipe: Recipe, tiny: ModelSpec, role: Role) -> float:
@@ -145,6 +126,7 @@ def _plan(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> Plan:
         "handoff": "always",
         "max_context": costs.context,
         "host_cache_gib": 0,
+        "host": _HOST,
         "tiers": {},
         "tenants": {},
     }

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from shoal import client
+from shoal import admin
 from shoal.loadtest.load.callers import Manner, open_caller
 from shoal.loadtest.load.generator import Generator
 from shoal.loadtest.load.outcomes import Outcome
@@ -80,7 +80,7 @@ def measure_costs(
     stage: Stage,
 ) -> Costs:
     with running_service(probe_settings(settings)) as service:
-        state = client.status(service.http)
+        state = admin.status(service.http)
         prefill, decode = state["workers"]
         [link] = state["links"]
         if link["transport"] == "none":
@@ -89,7 +89,7 @@ def measure_costs(
             probe = _Probe(service, state, settings)
             asyncio.run(probe.run(recipes, advance))
         time.sleep(settings.heartbeat_timeout_s / 5)
-        steps = client.status(service.http)["step_costs"]
+        steps = admin.status(service.http)["step_costs"]
     number_bytes, size = 4 if decode["dtype"] == "float32" else 2, settings.block_size
     token_bytes, device = spec.layers * spec.kv_width * number_bytes, decode["device"]
     host_gib = (
@@ -183,9 +183,9 @@ class _Probe:
         return generator.outcomes
 
     def _remove_prefill_worker(self) -> None:
-        client.scale(self._service.http, {"prefill": 0})
+        admin.scale(self._service.http, {"prefill": 0})
         deadline_s = time.monotonic() + _SETTLING_S
-        while not client.is_settled(client.status(self._service.http)):
+        while not admin.is_settled(admin.status(self._service.http)):
             if time.monotonic() > deadline_s:
                 raise ShoalError("the prefill worker did not stop")
             time.sleep(0.2)

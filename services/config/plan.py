@@ -5,12 +5,13 @@ import os
 from dataclasses import dataclass
 
 from shoal.services.config.settings import Settings
-from shoal.services.config.tenancy import plan_access
+from shoal.services.config.tenancy import plan_access, plan_tiers
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.memory import GIB
 from shoal.services.engine.processor import cpu_tuning
 from shoal.services.errors import ShoalError
-from shoal.services.gateway.requests import Offer
+from shoal.services.gateway.access import Access
+from shoal.services.gateway.offer import Offer
 from shoal.services.network import Network, cluster_secret
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
@@ -20,7 +21,6 @@ from shoal.services.worker.setup import WorkerSetup
 CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
 HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
 _MOST_THREADS_BESIDE_A_GPU = 4
-_OPEN_FOR_EACH_ADMITTED = 2  # requests that are being tokenised, or whose client is slow
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Plan:
     worker_cores: float  # to reserve, which is a fraction where workers outnumber the cores
     policy: Policy
     offer: Offer
+    access: Access  # at the start
+    json_logs: bool
 
     @property
     def brief(self) -> Brief:
@@ -108,16 +110,20 @@ def plan_service(
         threads=threads,
         borrowed_threads=min(threads, usable[0].cores - threads) if borrows else 0,
         gpu_share=_round_down(1 / sharing) if device == "cuda" else 0,
-        network=Network(cluster_secret(shared=False), settings.heartbeat_timeout_s),
+        network=Network(
+            cluster_secret(shared=False), settings.heartbeat_timeout_s, settings.otlp_endpoint
+        ),
         short_prompt_tokens=settings.short_prompt_tokens,
         always_hand_off=settings.handoff == "always",
         max_link_bytes_per_s=settings.max_link_mb_s and settings.max_link_mb_s * 1e6,
         step_timeout_s=settings.step_timeout_s,
         drain_timeout_s=settings.drain_timeout_s,
+        end_tokens=checkpoint.end_tokens,
     )
-    offer = _offer(settings, checkpoint, worker)
+    offer, access = _offer(settings, checkpoint, worker), plan_access(settings, profile)
     reserved_cores = min(threads, int(cores)) or _round_down(cores)
-    return Plan(worker, reserved_cores, _policy(settings, worker, offer), offer)
+    policy = _policy(settings, worker, access)
+    return Plan(worker, reserved_cores, policy, offer, access, settings.log_format == "json")
 
 
 def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> Offer:
@@ -126,22 +132,23 @@ def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> O
         context=worker.context,
         vocabulary=checkpoint.spec.vocabulary,
         end_tokens=checkpoint.end_tokens,
+        generation=checkpoint.generation,
         recipes=tuple(worker.profile.recipes),
         default_recipe=settings.recipe,
         timeout_s=settings.request_timeout_s,
-        access=plan_access(settings, worker.profile),
         cache_traits=worker.traits,
         block_size=worker.block_size,
         deterministic=settings.deterministic,
-        max_open_requests=_OPEN_FOR_EACH_ADMITTED * settings.max_requests,
+        max_requests=settings.max_requests,
     )
 
 
-def _policy(settings: Settings, worker: WorkerSetup, offer: Offer) -> Policy:
+def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> Policy:
     return Policy(
         traits=worker.traits,
         recipes={"exact": EXACT, **worker.profile.recipes},
-        tenants=offer.access.tenants,
+        tenants=access.tenants,
+        tiers=plan_tiers(settings, worker.profile),
         layers=worker.spec.layers,
         chunk_tokens=worker.chunk_tokens,
         short_prompt_tokens=settings.short_prompt_tokens,

@@ -1,28 +1,25 @@
-"""A service's settings, from a YAML file and the command line."""
+"""A service's settings."""
 
-import difflib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from shoal.services.capacity.bounds import Bounds, Counts
-from shoal.services.config.tenants import TenantSettings, TierSettings
-from shoal.services.config.yaml_file import read_mapping
-from shoal.services.errors import ShoalError
+from shoal.services.config.tenants import Digests, Section, TenantSettings, TierSettings
 from shoal.services.scheduler.messages import Role
 from shoal.services.scheduler.tenants import AUTO
 
 FORMAT_VERSION = 1
 MOST_WORKERS = 1024  # of each role
 FILE_ONLY = ("tiers", "tenants")
-SET_BY_THE_CHART = ("model", "prefill", "decode", "ray", "redis", "host", "grpc_port", "http_port")
+LISTS = ("recipes", "admin_key_sha256")  # with commas, in a flag or a variable
+OF_LISTENERS = ("host", "grpc_port", "http_port", "tls_cert", "tls_key", "tls_client_ca")
+SET_BY_THE_CHART = ("model", "prefill", "decode", "ray", "redis", "allow_no_keys", *OF_LISTENERS)
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
+class Settings(Section):
     model: str = Field(min_length=1, description="a Hugging Face name or a folder")
     prefill: int = Field(1, ge=0, le=MOST_WORKERS, description="prefill workers")
     decode: int = Field(1, ge=1, le=MOST_WORKERS, description="decode workers")
@@ -43,6 +40,13 @@ class Settings(BaseModel):
     host: str = Field("127.0.0.1", min_length=1, description="the gateway's address")
     grpc_port: int = Field(50051, ge=0, le=65535, description="the gateway's gRPC port")
     http_port: int = Field(8000, ge=0, le=65535, description="the gateway's HTTP port")
+    tls_cert: Path | None = Field(None, description="a certificate for both ports, in PEM form")
+    tls_key: Path | None = Field(None, description="its private key")
+    tls_client_ca: Path | None = Field(None, description="admit only clients that this has signed")
+    admin_key_sha256: Digests | None = Field(None, description="of the keys for status and scale")
+    allow_no_keys: bool = Field(False, description="listen beyond loopback with no tenants")
+    otlp_endpoint: str | None = Field(None, description="URL of a collector of traces, over gRPC")
+    log_format: Literal["text", "json"] = Field("text", description="json also logs each request")
     max_context: int | None = Field(None, ge=2, description="most tokens in prompt plus answer")
     cache_gib: float | None = Field(None, gt=0, le=2**20, description="each worker's cache")
     host_cache_gib: float | None = Field(
@@ -93,12 +97,27 @@ class Settings(BaseModel):
             return {"recipe": offered[0], **values}
         return values
 
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        is_plain = parts.hostname and parts.port and parts.path in ("", "/") and not parts.username
+        if url is not None and not (parts.scheme in ("http", "https") and is_plain):
+            raise ValueError("give a URL such as http://collector:4317, with a port and no path")
+        return url
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("tls_cert and tls_key must be given together")
+        if self.tls_client_ca and not self.tls_cert:
+            raise ValueError("tls_client_ca needs tls_cert and tls_key")
         if self.recipes is not None and self.recipe not in (*self.recipes, AUTO):
             raise ValueError(f"recipe: {self.recipe!r} is not among recipes {self.recipes}")
         if self.grpc_port == self.http_port != 0:
             raise ValueError(f"grpc_port and http_port are both {self.grpc_port}")
+        if "" in self.tiers:
+            raise ValueError("tiers: a tier's name is empty")
         owners: dict[str, str] = {}
         for name, tenant in self.tenants.items():
             if not name:
@@ -134,45 +153,3 @@ class Settings(BaseModel):
             if not self.prefill:
                 least["prefill"] = most["prefill"] = 0
         return Bounds(least, {role: min(count, total) for role, count in most.items()}, total)
-
-
-def load_settings(path: Path | None, overrides: Mapping[str, Any]) -> Settings:
-    """A value of None, in the file or among the overrides, counts as not given."""
-    values = {
-        name: value
-        for source in (_read(path) if path else {}, overrides)
-        for name, value in source.items()
-        if value is not None
-    }
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        raise ShoalError(describe_problem(error)) from error
-
-
-def describe_problem(error: ValidationError) -> str:
-    """The first thing that pydantic found wrong, as "field: what"."""
-    problem = error.errors()[0]
-    field = ".".join(str(part) for part in problem["loc"])
-    message = problem["msg"].removeprefix("Value error, ")
-    return f"{field}: {message[0].lower()}{message[1:]}" if field else message
-
-
-def _read(path: Path) -> dict[str, Any]:
-    values = read_mapping(path)
-    version = values.pop("version", FORMAT_VERSION)
-    if str(version) != str(FORMAT_VERSION):
-        raise ShoalError(f"{path} has version {version!r}; this Shoal reads {FORMAT_VERSION}")
-    for name, value in values.items():
-        if name not in Settings.model_fields:
-            near = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
-            hint = f"; did you mean {near[0]}?" if near else ""
-            raise ShoalError(f"{path}: unknown setting {name!r}{hint}")
-        # Or `prefill: yes` would mean one worker.
-        if isinstance(value, bool) and Settings.model_fields[name].annotation is not bool:
-            raise ShoalError(f"{path}: {name} is not a yes-or-no setting")
-        if name in FILE_ONLY and isinstance(value, dict):
-            values[name] = {str(key): {} if own is None else own for key, own in value.items()}
-    if (values.get("tiers") or "tenants" in values) and not values.get("tenants"):
-        raise ShoalError(f"{path} lists no tenants, so no request would need a key")
-    return values

@@ -1,41 +1,43 @@
 """Checks tiers against the recipes on offer, and makes what the gateway and scheduler use."""
 
-import ipaddress
 import math
 import os
 
+from shoal.services.config.exposure import is_loopback, require_guard
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenants import TierSettings
 from shoal.services.engine.memory import GIB
 from shoal.services.errors import ShoalError
-from shoal.services.gateway.access import ANYONE, Access
+from shoal.services.gateway.access import ANYONE, Access, key_digest
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.tenants import AUTO, Tenant, Tier
 
 
+def plan_tiers(settings: Settings, profile: Profile) -> dict[str, Tier]:
+    offered, given = most_exact_first(profile), {"": TierSettings(), **settings.tiers}
+    return {name: _tier(name, own, settings, offered) for name, own in given.items()}
+
+
 def plan_access(settings: Settings, profile: Profile) -> Access:
-    offered = most_exact_first(profile)
-    tiers: dict[str | None, Tier] = {None: _tier("", TierSettings(), settings, offered)}
-    tiers |= {name: _tier(name, own, settings, offered) for name, own in settings.tiers.items()}
+    require_guard(settings)
+    tiers = plan_tiers(settings, profile)
     tenants = {
-        name: Tenant(name, tiers[own.tier], own.cache_group)
+        name: Tenant(name, tiers[own.tier or ""], own.cache_group)
         for name, own in settings.tenants.items()
     }
     keys = {key: name for name, own in settings.tenants.items() for key in own.key_sha256}
+    admin_keys = list(settings.admin_key_sha256 or ())
+    if admin_key := os.environ.get("SHOAL_ADMIN_KEY", "").strip():
+        admin_keys.append(key_digest(admin_key))
+    if shared := next((keys[key] for key in admin_keys if key in keys), None):
+        raise ShoalError(f"tenants.{shared}: its key is also an admin key")
     return Access(
-        tenants or {ANYONE: Tenant(ANYONE, tiers[None])},
+        tenants or {ANYONE: Tenant(ANYONE, tiers[""])},
         keys,
-        admin_key=os.fsencode(os.environ.get("SHOAL_ADMIN_KEY", "").strip()),
-        is_private=not tenants and _is_loopback(settings.host),
+        tuple(admin_keys),
+        is_private=not tenants and is_loopback(settings.host),
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def most_exact_first(profile: Profile) -> list[str]:
@@ -70,4 +72,5 @@ def _tier(name: str, own: TierSettings, settings: Settings, offered: list[str]) 
         prompt_tokens_per_minute=own.prompt_tokens_per_minute,
         output_tokens_per_minute=own.output_tokens_per_minute,
         cache_bytes=None if own.cache_gib is None else int(own.cache_gib * GIB),
+        name=name,
     )

@@ -2,7 +2,17 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+from shoal.services.config.amounts import in_unit_of
 
 _SHA256_DIGITS = 64
 
@@ -11,15 +21,27 @@ def _one_or_several(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _are_hashes(hashes: list[str]) -> list[str]:
+    hashes = [text.strip().lower() for text in hashes]
+    if any(len(text) != _SHA256_DIGITS or text.strip("0123456789abcdef") for text in hashes):
+        raise ValueError("give the key's SHA-256, in 64 hex digits, and not the key itself")
+    return hashes
+
+
+Digests = Annotated[list[str], BeforeValidator(_one_or_several), AfterValidator(_are_hashes)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _not_yes_or_no(cls, value: Any) -> Any:
-        if isinstance(value, bool):  # or `priority: yes` would mean 1
+    def _as_written(cls, value: Any, known: ValidationInfo) -> Any:
+        name = known.field_name or ""
+        # Or `priority: yes` would mean 1.
+        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
             raise ValueError("this is not a yes-or-no setting")
-        return value
+        return in_unit_of(name, value)
 
 
 class TierSettings(Section):
@@ -36,14 +58,6 @@ class TierSettings(Section):
 
 
 class TenantSettings(Section):
-    key_sha256: Annotated[list[str], BeforeValidator(_one_or_several)] = Field(min_length=1)
+    key_sha256: Digests = Field(min_length=1)
     tier: str | None = None
     cache_group: str | None = Field(default=None, min_length=1)
-
-    @field_validator("key_sha256")
-    @classmethod
-    def _are_hashes(cls, hashes: list[str]) -> list[str]:
-        hashes = [text.strip().lower() for text in hashes]
-        if any(len(text) != _SHA256_DIGITS or text.strip("0123456789abcdef") for text in hashes):
-            raise ValueError("give the key's SHA-256, in 64 hex digits, and not the key itself")
-        return hashes

@@ -1,5 +1,6 @@
 """Reads a YAML file of settings, refusing what YAML itself would silently drop."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,33 +9,39 @@ import yaml
 from shoal.services.errors import ShoalError, first_line
 from shoal.services.files import read_text
 
+Place = tuple[str, ...]  # the names that lead to a value
+
 
 def read_mapping(path: Path, exact_names: bool = False) -> dict[str, Any]:
     """At the top level, `a-b` is the same name as `a_b`, unless names are to be exact."""
+    return read_with_lines(path, exact_names)[0]
+
+
+def read_with_lines(
+    path: Path, exact_names: bool = False
+) -> tuple[dict[str, Any], dict[Place, int]]:
     text = read_text(path)
     try:
         content = yaml.safe_load(text)
         tree = yaml.compose(text, yaml.SafeLoader)  # which, unlike a dict, keeps repeated names
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ShoalError(f"{path}{line}: {error.problem}") from error
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ShoalError(f"{path}{where}: {error.problem}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ShoalError(f"{path}: {first_line(error)}") from error
     if not isinstance(content, dict | None):
         raise ShoalError(f"{path} should hold lines of the form `name: value`")
-    if repeated := _repeated_name(tree, "", depth=3):
-        raise ShoalError(f"{path}: {repeated} is set twice")
     dash = "-" if exact_names else "_"
-    return {str(name).replace("-", dash): value for name, value in (content or {}).items()}
+    lines: dict[Place, int] = {}
+    for (first, *rest), line in _places(tree, depth=3):
+        if (place := (first.replace("-", dash), *rest)) in lines:
+            raise ShoalError(f"{path}, line {line}: {'.'.join(place)} is set twice")
+        lines[place] = line
+    return {str(name).replace("-", dash): value for name, value in (content or {}).items()}, lines
 
 
-def _repeated_name(node: yaml.Node | None, within: str, depth: int) -> str | None:
-    seen = set()
+def _places(node: yaml.Node | None, depth: int) -> Iterator[tuple[Place, int]]:
     for key, value in node.value if depth and isinstance(node, yaml.MappingNode) else ():
-        name = within + (str(key.value) if within else str(key.value).replace("-", "_"))
-        if name in seen:
-            return name
-        seen.add(name)
-        if inner := _repeated_name(value, f"{name}.", depth - 1):
-            return inner
-    return None
+        yield (str(key.value),), key.start_mark.line + 1
+        for inner, line in _places(value, depth - 1):
+            yield (str(key.value), *inner), line

@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 
 import grpc
@@ -23,6 +23,7 @@ from shoal.services.index.interface import Index
 from shoal.services.network import Channels, Network
 from shoal.services.scheduler.core import NO_DECODE_WORKER, Scheduler
 from shoal.services.scheduler.messages import Policy
+from shoal.services.tracing import Tracer, open_tracer
 
 _STATUS_TIMEOUT_S = 2
 _ASKED_FOR_HEALTH = 8  # decode workers, of which one must answer
@@ -30,7 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class SchedulerServicer(stubs.SchedulerServicer):
-    def __init__(self, core: Scheduler, hints: Hints, channels: Channels) -> None:
+    def __init__(self, core: Scheduler, hints: Hints, channels: Channels, tracer: Tracer) -> None:
+        self._tracer = tracer
         self._core = core
         self._hints = hints
         self._channels = channels
@@ -68,22 +70,15 @@ class SchedulerServicer(stubs.SchedulerServicer):
         first = await anext(demands, None)
         if first is None:
             return
-        demand = wire.read_demand(first)
-        overlap = await self._hints.overlap(demand.landmarks)
-        async with rpc.reporting_errors(context):
-            name = self._core.submit(demand, overlap, time.monotonic())
-            try:
-                decision = self._undecided[name] = asyncio.Future()
-                self._decide()
-                if isinstance(placement := await decision, ShoalError):
-                    raise placement
-                await context.write(placement)
-                async for progress in demands:
-                    self._core.answered(name, progress.answered_tokens, time.monotonic())
-                    self._decide()
-            finally:
-                self._undecided.pop(name, None)
-                self._core.ended(name, time.monotonic())
+        async with rpc.reporting_errors(context), AsyncExitStack() as kept:
+            with self._tracer.span("schedule", first.trace) as span:
+                placement = await self._place(first, kept)
+                span.note(recipe=placement.recipe, decode=placement.decode.address)
+                span.note(prefill=placement.prefill.address)
+            await context.write(placement)
+            name = placement.decode_share.request
+            async for progress in demands:
+                self._core.answered(name, progress.answered_tokens, time.monotonic())
                 self._decide()
 
     async def Health(self, request: pb.Empty, context: rpc.Context) -> pb.Empty:
@@ -140,6 +135,26 @@ class SchedulerServicer(stubs.SchedulerServicer):
             self._decide()
             self._monitor.tick(time.monotonic())
 
+    async def _place(self, asked: pb.Demand, kept: AsyncExitStack) -> pb.Placement:
+        """The request counts as load until `kept` is closed."""
+        demand = wire.read_demand(asked)
+        overlap = await self._hints.overlap(demand.landmarks)
+        if (tier := self._core.policy.tiers.get(asked.tier)) is None:
+            raise UnavailableError("the service's tiers have just changed")
+        self._core.enrol(demand.tenant, tier, time.monotonic())
+        name = self._core.submit(demand, overlap, time.monotonic())
+        kept.callback(self._end, name)
+        decision = self._undecided[name] = asyncio.Future()
+        self._decide()
+        if isinstance(placement := await decision, ShoalError):
+            raise placement
+        return placement
+
+    def _end(self, name: str) -> None:
+        self._undecided.pop(name, None)
+        self._core.ended(name, time.monotonic())
+        self._decide()
+
     def _hear(self, name: str, beat: pb.Heartbeat) -> None:
         self._core.fleet.hear(name, wire.read_heartbeat(beat), time.monotonic())
         self._hints.update(name, wire.read_keys(beat.stored), wire.read_keys(beat.removed))
@@ -182,11 +197,12 @@ async def serve_scheduler(
     server, address = network.listen(host)
     channels, hints = Channels(network), Hints(open_index())
     core = Scheduler(policy, uuid.uuid4().hex[:12], time.monotonic())
-    servicer = SchedulerServicer(core, hints, channels)
-    stubs.add_SchedulerServicer_to_server(servicer, server)
-    loops = hints.run(), servicer.keep_time(network.heartbeat_s)
-    try:
-        async with rpc.running(server, *loops) as is_healthy:
-            yield rpc.Running(address, is_healthy, lambda timeout_s: asyncio.sleep(0))
-    finally:
-        await channels.close()
+    async with open_tracer("scheduler", network.otlp_endpoint) as tracer:
+        servicer = SchedulerServicer(core, hints, channels, tracer)
+        stubs.add_SchedulerServicer_to_server(servicer, server)
+        loops = hints.run(), servicer.keep_time(network.heartbeat_s)
+        try:
+            async with rpc.running(server, *loops) as is_healthy:
+                yield rpc.Running(address, is_healthy, lambda timeout_s: asyncio.sleep(0))
+        finally:
+            await channels.close()

@@ -38,8 +38,8 @@ def read_keys(keys: Iterable[pb.BlockKey]) -> list[Key]:
     return [(key.form, key.digest) for key in keys]
 
 
-def write_demand(demand: Demand) -> pb.Demand:
-    return pb.Demand(**vars(demand))
+def write_demand(demand: Demand, tier: str, trace: pb.Trace) -> pb.Demand:
+    return pb.Demand(**vars(demand), tier=tier, trace=trace)
 
 
 def read_demand(demand: pb.Demand) -> Demand:
@@ -54,6 +54,7 @@ def read_demand(demand: pb.Demand) -> Demand:
         demand.insist,
         demand.suspect,
         frozenset(demand.avoid),
+        demand.local,
     )
 
 

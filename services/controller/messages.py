@@ -5,6 +5,7 @@ import hashlib
 from pydantic import BaseModel, ConfigDict
 
 from shoal.services.config.plan import Brief
+from shoal.services.gateway.access import Access
 from shoal.services.scheduler.messages import Role
 
 SECRET_HEADER = "Shoal-Secret"
@@ -33,3 +34,4 @@ class State(BaseModel):
     counts: dict[Role, int]
     autoscale: bool
     reason: str
+    access: Access

@@ -23,6 +23,7 @@ from shoal.services.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from shoal.services.gateway.access import Door
 from shoal.services.gateway.http_errors import errors_as_json
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.network import Locate
@@ -38,6 +39,7 @@ class Service:
     introduction: bytes  # an Introduction, in JSON
     locate: Locate
     scaling: Scaling
+    door: Door
 
     @cached_property
     def digest(self) -> str:
@@ -102,6 +104,7 @@ class ControllerApi:
             counts=dict(service.scaling.counts),
             autoscale=service.scaling.autoscale,
             reason=service.scaling.reason,
+            access=service.door.access,
         )
         return web.json_response(text=state.model_dump_json())
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report
 from shoal.services.decode.caching import DecodeCache
+from shoal.services.decode.choosing import Chooser
+from shoal.services.decode.grammar import Grammars
 from shoal.services.decode.handoff import Handoffs
+from shoal.services.decode.job import DecodeJob, Update
 from shoal.services.decode.links import Links
-from shoal.services.decode.steps import DecodeJob, Update
 from shoal.services.engine.sampling import Sampling
 from shoal.services.errors import DeadlineError, PreemptedError, ShoalError
 from shoal.services.recipes.recipe import EXACT
@@ -34,6 +36,7 @@ class Machinery:
     steps: StepLoop[DecodeJob, Update]
     links: Links
     handoffs: Handoffs
+    grammars: Grammars
 
 
 class Attempt:
@@ -55,8 +58,11 @@ class Attempt:
         """The first carries the report. Tokens of earlier attempts are replayed, not repeated."""
         request, size = self._request, self._block_size
         known = [*request.tokens, *request.answer]
+        chooser = await self._chooser()
         reusable = known if self._is_exact else request.tokens
         digests = reusable_chain(request.scope.root, reusable, size)
+        if request.HasField("prompt_logprobs"):  # which a cached block does not hold
+            digests = []
         blocks = blocks_for(len(request.tokens) + request.answer_tokens, size)
         need = need_for(blocks, self._recipe, digests)
         async with self._worker.cached.hold(need, self._owner) as hold:
@@ -69,7 +75,7 @@ class Attempt:
             if self._hands_off and (computed < prompt_end or not computed):
                 intake = Intake(hold, digests[: reusable_blocks(len(request.tokens), size)])
                 report, computed = await self._hand_off(intake), prompt_end
-            job = self._job(known, hold, computed)
+            job = self._job(known, hold, computed, chooser)
             coming = need.prefix[computed // size :] if self._is_exact else ()
             with self._worker.cached.computing(hold, coming):
                 try:
@@ -83,6 +89,12 @@ class Attempt:
                 finally:
                     self._publish(job, hold)
 
+    async def _chooser(self) -> Chooser | None:
+        request, guide = self._request, None
+        if request.HasField("grammar"):
+            guide = await self._worker.grammars.guide(request.grammar, request.answer)
+        return Chooser(request, guide) if Chooser.is_needed(request) else None
+
     async def _hand_off(self, intake: Intake) -> Report:
         request, placement = self._request, self._request.placement
         order = pb.Order(
@@ -91,6 +103,7 @@ class Attempt:
             scope=request.scope,
             deep_tokens=request.deep_tokens if request.HasField("deep_tokens") else None,
             share=placement.prefill_share,
+            trace=request.trace,
         )
         try:
             source = self._worker.links.source(placement.prefill.name)
@@ -103,17 +116,22 @@ class Attempt:
         self._worker.cached.confirm(intake, self._owner)
         return report
 
-    def _job(self, known: list[int], hold: Hold, computed: int) -> DecodeJob:
+    def _job(
+        self, known: list[int], hold: Hold, computed: int, chooser: Chooser | None
+    ) -> DecodeJob:
         request = self._request
         return DecodeJob(
             tokens=known,
             blocks=hold.blocks,
             computed=computed,
             max_length=len(request.tokens) + request.max_tokens,
-            sampling=Sampling(request.temperature, request.top_p, request.seed),
+            sampling=Sampling(
+                request.temperature, request.top_p, request.seed, request.top_k, request.min_p
+            ),
             end_tokens=frozenset(request.end_tokens),
             tbt_target_s=request.tbt_target_s or None,
             expendability=None if request.preempted else (-request.priority, time.monotonic()),
+            chooser=chooser,
         )
 
     async def _decode(self, job: DecodeJob, hold: Hold) -> AsyncGenerator[pb.Token]:
@@ -136,9 +154,12 @@ class Attempt:
                     yield token
                     if token.finish_reason:
                         return
-            length = min(len(job.tokens) + GROWTH_TOKENS, job.max_length)
-            more = blocks_for(length, self._block_size) - len(hold.blocks)
-            await self._worker.cached.grow(hold, more, preempt)
+            if job.chooser is not None and job.chooser.guide is not None:
+                await job.chooser.guide.ready()
+            if len(job.tokens) > len(hold.blocks) * self._block_size:
+                length = min(len(job.tokens) + GROWTH_TOKENS, job.max_length)
+                more = blocks_for(length, self._block_size) - len(hold.blocks)
+                await self._worker.cached.grow(hold, more, preempt)
 
     def _publish(self, job: DecodeJob, hold: Hold) -> None:
         """The blocks below `computed` are never written again, even by a step still running."""

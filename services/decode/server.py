@@ -1,26 +1,29 @@
-"""The decode worker's server. It streams each attempt's tokens, or says why it must be retried."""
+"""Puts a decode worker together."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
-from shoal.services.decode.attempt import Attempt, HandoffError, Machinery
+from shoal.services.decode.attempt import Attempt, Machinery
 from shoal.services.decode.caching import DecodeCache
+from shoal.services.decode.grammar import Grammars
 from shoal.services.decode.handoff import Handoffs
 from shoal.services.decode.links import Links
+from shoal.services.decode.servicer import DecodeServicer
 from shoal.services.decode.steps import DecodeStep
 from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.checkpoint import find_weights
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
-from shoal.services.errors import PreemptedError, UnavailableError
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.holds import Hold, Need
 from shoal.services.scheduler.shelf import Shelf
+from shoal.services.tracing import open_tracer
 from shoal.services.transfer.endpoint import Endpoint
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.membership import Presence, Worker, WorkerServicer, health_of
@@ -31,30 +34,6 @@ from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.timer import StepTimer
 
 _TRIAL_TOKENS = {"cpu": 512, "cuda": 4096}  # of cache, for timing links
-
-
-class DecodeServicer(stubs.DecodeServicer):
-    def __init__(self, presence: Presence, machinery: Machinery) -> None:
-        self._presence = presence
-        self._machinery = machinery
-
-    async def Generate(self, request: pb.DecodeRequest, context: rpc.Context) -> None:
-        placement = request.placement
-        attempt = Attempt(self._machinery, request, context.time_remaining())
-        async with rpc.reporting_errors(context):
-            try:
-                with self._presence.serving(placement.decode_share):
-                    async with aclosing(attempt.tokens()) as tokens:
-                        async for token in tokens:
-                            await context.write(token)
-                return
-            except PreemptedError:
-                setback = pb.Setback(reason="preempted")
-            except HandoffError as error:
-                setback = pb.Setback(failed_worker=placement.prefill.name, reason=str(error))
-            except UnavailableError as error:
-                setback = pb.Setback(failed_worker=placement.decode.name, reason=str(error))
-            await context.write(pb.Token(setback=setback))
 
 
 @asynccontextmanager
@@ -80,19 +59,26 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
     links = Links(setup, presence, endpoint, handoffs, _last_blocks(cache, spare), meter)
 
     server, address = setup.network.listen(host, port)
-    servicer = DecodeServicer(presence, Machinery(setup, cached, steps, links, handoffs))
-    stubs.add_DecodeServicer_to_server(servicer, server)
+    folder, vocabulary = find_weights(setup.model), setup.spec.vocabulary
+    grammars = Grammars(folder, vocabulary, setup.end_tokens, setup.max_batch)
+    machinery = Machinery(setup, cached, steps, links, handoffs, grammars)
+
+    def answering(request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
+        return Attempt(machinery, request, timeout_s).tokens()
+
     status = WorkerServicer(
         setup, presence, pool, cached.used_bytes, pool.shelf.total * cache.block_bytes
     )
     stubs.add_WorkerServicer_to_server(status, server)
-    try:
-        async with rpc.running(server, steps.run()) as loops_run:
-            capacity = pool.shelf.total * setup.block_size
-            health = health_of(loops_run, steps, setup)
-            yield Worker("decode", address, capacity, presence, health, links.meet)
-    finally:
-        await links.close()
+    async with open_tracer("decode", setup.network.otlp_endpoint) as tracer:
+        stubs.add_DecodeServicer_to_server(DecodeServicer(presence, answering, tracer), server)
+        try:
+            async with rpc.running(server, steps.run()) as loops_run:
+                capacity = pool.shelf.total * setup.block_size
+                health = health_of(loops_run, steps, setup)
+                yield Worker("decode", address, capacity, presence, health, links.meet)
+        finally:
+            await links.close()
 
 
 def _last_blocks(cache: PagedCache, count: int) -> Hold:

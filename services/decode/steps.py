@@ -4,62 +4,19 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from shoal.proto import worker_pb2 as pb
+import torch
+from torch import Tensor
+
 from shoal.services.capacity.steps import DECODE, MIXED, size_of
-from shoal.services.engine.decoder import Decoder, Feed
-from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
-from shoal.services.engine.sampling import Sampling
+from shoal.services.decode.job import DecodeJob, Update
+from shoal.services.engine.decoder import Decoder
+from shoal.services.engine.graphs import DecodeGraphs
+from shoal.services.engine.sampling import sample_batch
 from shoal.services.engine.streams import Download
 from shoal.services.scheduler.chunking import paced_budget, plan_chunks
 from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.steps import Progress
 from shoal.services.worker.timer import StepTimer
-
-Update = pb.Token | None
-"""None after a chunk of the prompt."""
-
-
-@dataclass(eq=False)
-class DecodeJob:
-    tokens: list[int]  # the prompt, then the answer so far
-    blocks: Sequence[int]
-    computed: int  # tokens whose keys and values are in the cache
-    max_length: int
-    sampling: Sampling
-    end_tokens: Collection[int]
-    tbt_target_s: float | None
-    expendability: tuple[int, float] | None  # the highest is preempted first; None, never
-    started_s: float | None = None
-
-    @property
-    def remaining(self) -> int:
-        return len(self.tokens) - self.computed
-
-    def feed(self, count: int) -> Feed:
-        tokens = self.tokens[self.computed : self.computed + count]
-        sampling = self.sampling if count == self.remaining else None
-        return Feed(tokens, self.computed, self.blocks, sampling)
-
-    def append(self, token: int, block_size: int) -> Progress[Update]:
-        """The job also stops when it runs out of blocks, to be submitted again with more."""
-        self.tokens.append(token)
-        reason = "length" if len(self.tokens) == self.max_length else ""
-        if token in self.end_tokens:
-            reason = "stop"
-        full = len(self.tokens) > len(self.blocks) * block_size
-        return Progress(pb.Token(id=token, finish_reason=reason), last=bool(reason) or full)
-
-    def outlasts_next_token(self, block_size: int) -> bool:
-        """Unless that token is an end token."""
-        length = len(self.tokens) + 1
-        return length < self.max_length and length <= len(self.blocks) * block_size
-
-    def single(self, running_row: int | None) -> Single:
-        """Of the last token, or of the one that a running step is making in the given row."""
-        if running_row is None:
-            return Single(self.tokens[-1], self.computed, self.blocks, self.sampling)
-        return Single(Sampled(running_row), self.computed + 1, self.blocks, self.sampling)
-
 
 Outcomes = dict[DecodeJob, Progress[Update]]
 
@@ -74,7 +31,7 @@ class _Launch:
 
 
 class DecodeStep:
-    """With `graphs`, steps that have no prompt in them run one ahead.
+    """With `graphs`, steps that have no prompt and no chooser in them run one ahead.
 
     Each call then queues a step, and only afterwards collects the tokens of the one before. The
     device works on while the host streams those and plans again. A job that ends unforeseen has
@@ -108,9 +65,10 @@ class DecodeStep:
         jobs = jobs[: self._max_batch]
         prompts = [job for job in jobs if job.remaining > 1]
         earlier, self._launch = self._launch, None
-        if self._graphs is None or (prompts and earlier is None):
+        in_step = bool(prompts) or any(job.chooser for job in jobs)
+        if self._graphs is None or (in_step and earlier is None):
             return self._step(jobs, prompts)
-        launch = None if prompts else self._queue(self._graphs, jobs, earlier)
+        launch = None if in_step else self._queue(self._graphs, jobs, earlier)
         progress = {} if earlier is None else self._collect(earlier, jobs)
         self._launch = launch
         return progress
@@ -152,18 +110,43 @@ class DecodeStep:
         spans = [range(feeds[job].start, feeds[job].end) for job in prompts if job in feeds]
         contexts = [len(job.tokens) for job in jobs if job.remaining == 1]
         with self._meter.timing(spans, model.spec.layers, self._plain_step_s if contexts else 0):
-            sampled = iter(self._decoder.step(list(feeds.values())))
+            if self._graphs is None or prompts:
+                logits = self._decoder.next_logits(list(feeds.values()))
+            else:
+                logits = self._graphs.next_logits([job.single(None) for job in feeds])
+            for job, feed in feeds.items():
+                job.computed = feed.end
+            progress: Outcomes = dict.fromkeys(feeds, Progress(None, last=False))
+            if logits is not None:
+                progress |= self._draw([job for job in feeds if feeds[job].sampling], logits)
             size = size_of(spans, len(contexts), sum(contexts))
             self._timer.did(MIXED if spans else DECODE, size)
         if not prompts:
             self._plain_step_s = time.monotonic() - started_s
-        progress: Outcomes = {}
-        for job, feed in feeds.items():
-            job.computed = feed.end
-            if feed.sampling is None:
-                progress[job] = Progress(None, last=False)
+        return progress
+
+    @torch.inference_mode()
+    def _draw(self, jobs: Sequence[DecodeJob], logits: Tensor) -> Outcomes:
+        """A job whose grammar is not ready leaves the batch, and later runs its token again."""
+        model, progress = self._decoder.model, Outcomes()
+        steered = logits
+        if any(job.chooser for job in jobs):
+            steered = logits.to(torch.float32, copy=True)
+        for row, job in enumerate(jobs):
+            if job.chooser is None:
+                continue
+            if (own := job.chooser.steer(logits[row], job.tokens)) is None:
+                job.computed -= 1
+                progress[job] = Progress(None, last=True)
             else:
-                progress[job] = job.append(next(sampled), model.cache.block_size)
+                steered[row] = own
+        draws = [(job.sampling, len(job.tokens)) for job in jobs]
+        tokens = sample_batch(steered, draws, model.device.kernels.exponential_noise).tolist()
+        for row, job in enumerate(jobs):
+            if job not in progress:
+                progress[job] = made = job.append(tokens[row], model.cache.block_size)
+                if job.chooser is not None and made.update is not None:
+                    job.chooser.chose(made.update, logits[row])
         return progress
 
     def _budget(self, jobs: Sequence[DecodeJob], prompts: Sequence[DecodeJob]) -> int:

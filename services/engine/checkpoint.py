@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -13,6 +15,15 @@ from shoal.services.files import read_text
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+# Of generation_config.json, with the least and the most that each may be.
+_GENERATION = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "max_new_tokens": (1, math.inf),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Checkpoint:
     spec: ModelSpec
     end_tokens: frozenset[int]
     fingerprint: str
+    generation: Mapping[str, float]  # the defaults that the model's makers chose
 
     @property
     def source(self) -> str:
@@ -33,7 +45,9 @@ def open_checkpoint(name: str) -> Checkpoint:
     """Downloads the model if need be. An unsupported one is refused before its weights are."""
     spec = read_spec(name)
     folder = find_weights(name)
-    return Checkpoint(name, folder, spec, _end_tokens(folder), fingerprint(folder, spec))
+    generation = _generation(folder / "generation_config.json")
+    ends = _end_tokens(folder)
+    return Checkpoint(name, folder, spec, ends, fingerprint(folder, spec), generation)
 
 
 def read_spec(name: str) -> ModelSpec:
@@ -166,3 +180,13 @@ def _end_tokens(folder: Path) -> frozenset[int]:
         if found is not None:
             return frozenset(found if isinstance(found, list) else [found])
     return frozenset()
+
+
+def _generation(path: Path) -> dict[str, float]:
+    given = _read_json(path) if path.exists() else {}
+    found = {name: given[name] for name in _GENERATION if given.get(name) is not None}
+    for name, value in found.items():
+        least, most = _GENERATION[name]
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise ShoalError(f"{path}: {name} is {value!r}, not a number from {least} to {most}")
+    return found | ({"temperature": 0} if given.get("do_sample") is False else {})

@@ -1,6 +1,6 @@
 """Full-depth steps over a batch of sequences: exact prefill, decode, or both at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,6 +12,8 @@ from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model, Watch
 from shoal.services.engine.sampling import Sampling, sample_batch
 
+_SHOWN_ROWS = 128  # at once, since a row of logits is as long as the vocabulary
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -21,6 +23,8 @@ class Feed:
     start: int
     blocks: Sequence[int]
     sampling: Sampling | None = None  # set where the next token is wanted
+    # Where the feed has a token that is not the last known, this is shown the logits after each.
+    show: Callable[[int, Tensor], None] | None = None  # given the first row's position
 
     @property
     def end(self) -> int:
@@ -40,18 +44,27 @@ class Decoder:
     def step(self, feeds: Sequence[Feed], watch: Watch | None = None) -> list[int]:
         """Run the feeds, and return the next token of each one that has `sampling`."""
         draws = [(feed.sampling, feed.end) for feed in feeds if feed.sampling is not None]
+        logits, noise = self.next_logits(feeds, watch), self.model.device.kernels.exponential_noise
+        return [] if logits is None else sample_batch(logits, draws, noise).tolist()
+
+    @torch.inference_mode()
+    def next_logits(self, feeds: Sequence[Feed], watch: Watch | None = None) -> Tensor | None:
+        """Run the feeds. A row for each one that has `sampling`, valid until the next run."""
+        ends = list(accumulate(len(feed.tokens) for feed in feeds))
+        rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
         (hidden, batch), device = self._inputs(feeds), self.model.device
-        if len(draws) == len(hidden) and watch is None:
-            logits = self._every_logit(hidden, batch)
-        else:
-            hidden = self.model.run(hidden, batch, self._layers, watch=watch, cache_only=not draws)
-            if not draws:
-                device.synchronize()
-                return []
-            ends = accumulate(len(feed.tokens) for feed in feeds)
-            rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
-            logits = self.head(hidden.index_select(0, upload(rows, device.place)))
-        return sample_batch(logits, draws, device.kernels.exponential_noise).tolist()
+        if len(rows) == len(hidden) and watch is None:
+            return self._every_logit(hidden, batch)
+        cache_only = not rows and not any(feed.show for feed in feeds)
+        hidden = self.model.run(hidden, batch, self._layers, watch=watch, cache_only=cache_only)
+        for feed, end in zip(feeds, ends, strict=True):
+            if feed.show is not None:
+                for at, part in enumerate(hidden[end - len(feed.tokens) : end].split(_SHOWN_ROWS)):
+                    feed.show(feed.start + at * _SHOWN_ROWS, self.head(part))
+        if not rows:
+            device.synchronize()
+            return None
+        return self.head(hidden.index_select(0, upload(rows, device.place)))
 
     @torch.inference_mode()
     def logits(self, feed: Feed) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from shoal.kernels.paging import pack, packed_size, unpack
 from shoal.kernels.upload import staged
@@ -61,6 +62,15 @@ class DecodeGraphs:
     @torch.inference_mode()
     def launch(self, batch: Sequence[Single]) -> Download:
         """Queues a step, and returns its tokens without waiting for them."""
+        draws = [(single.sampling, single.position + 1) for single in batch]
+        noise = self._decoder.model.device.kernels.exponential_noise
+        tokens = sample_batch(self.next_logits(batch), draws, noise)
+        self._numbers[: len(batch)].copy_(tokens)
+        return Download(tokens)
+
+    @torch.inference_mode()
+    def next_logits(self, batch: Sequence[Single]) -> Tensor:
+        """Queues a step. The next one overwrites the result."""
         room, model = self._room, self._decoder.model
         given, sources = [0] * room, list(range(room, 2 * room))
         for row, single in enumerate(batch):
@@ -74,11 +84,7 @@ class DecodeGraphs:
         target.copy_(staged(numbers, target.device), non_blocking=True)
 
         self._replays[self._sizes[bisect_left(self._sizes, len(batch))]]()
-        draws = [(single.sampling, single.position + 1) for single in batch]
-        noise = model.device.kernels.exponential_noise
-        tokens = sample_batch(self._logits[: len(batch)], draws, noise)
-        self._numbers[: len(batch)].copy_(tokens)
-        return Download(tokens)
+        return self._logits[: len(batch)]
 
     def _run(self, rows: int) -> None:
         room, model = self._room, self._decoder.model

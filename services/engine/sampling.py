@@ -1,6 +1,7 @@
 """Picks the next token."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    top_k: int = 0  # 0 keeps them all
+    min_p: float = 0.0  # as a share of the likeliest token's probability
 
 
 def sample_batch(
@@ -32,7 +35,7 @@ def sample_batch(
         if logits.is_cpu:  # where numpy's is vectorised, and torch's is not
             return torch.from_numpy(logits.float().numpy().argmax(1))
         return logits.argmax(1)
-    logits = logits.float()
+    logits = _without_the_unlikely(logits.float(), [sampling for sampling, _ in draws])
     if noise is None:
         return torch.stack([sample(own, *draw) for own, draw in zip(logits, draws, strict=True)])
     heats = [[min(sampling.temperature, _HOTTEST)] for sampling, _ in draws]
@@ -50,6 +53,25 @@ def sample_batch(
     return torch.where(temperatures[:, 0] < _GREEDY_BELOW, logits.argmax(1), drawn)
 
 
+def _without_the_unlikely(logits: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    """Applies top-k and min-p, each of which sets a floor under a row's logits."""
+    ks = [own.top_k if own.top_k < logits.shape[1] else 0 for own in samplings]
+    if not any(ks) and not any(own.min_p for own in samplings):
+        return logits
+    best = logits.topk(max(*ks, 1)).values
+    kth = best.gather(1, upload([[max(k - 1, 0)] for k in ks], logits.device))
+    gaps = [
+        [0.0 if k else -math.inf, _min_p_gap(own)] for k, own in zip(ks, samplings, strict=True)
+    ]
+    floors = torch.cat([kth, best[:, :1]], 1) + upload(gaps, logits.device, torch.float32)
+    return logits.masked_fill(logits < floors.amax(1, keepdim=True), -math.inf)
+
+
+def _min_p_gap(sampling: Sampling) -> float:
+    heat = min(sampling.temperature, _HOTTEST)
+    return heat * math.log(sampling.min_p) if sampling.min_p else -math.inf
+
+
 def sample(logits: Tensor, sampling: Sampling, position: int) -> Tensor:
     """The token at `position`, as a scalar on the logits' device.
 
@@ -58,7 +80,7 @@ def sample(logits: Tensor, sampling: Sampling, position: int) -> Tensor:
     """
     if sampling.temperature < _GREEDY_BELOW:
         return logits.argmax()
-    probabilities = (logits / sampling.temperature).softmax(-1)
+    probabilities = (logits / min(sampling.temperature, _HOTTEST)).softmax(-1)
     if sampling.top_p < 1:
         ranked, order = probabilities.sort(descending=True)
         outside = ranked.cumsum(-1) - ranked >= sampling.top_p

@@ -1,10 +1,13 @@
 """The model's tokenizer and chat template, from `transformers`."""
 
+import re
+import secrets
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shoal.services.errors import InvalidRequestError, ShoalError, first_line
+from shoal.services.errors import InvalidRequestError, ShoalError, first_line, shortened
 
 _FILES = (
     "config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json",
@@ -24,9 +27,25 @@ class Tokenizer:
 
         try:
             self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: Any = self._inner.backend_tokenizer
         except Exception as error:  # each back end raises its own types
             raise ShoalError(f"no usable tokenizer in {folder}: {first_line(error)}") from error
         self.longest_token_chars = max(map(len, self._inner.get_vocab()))
+        self._added: dict[int, Any] = self._inner.added_tokens_decoder
+        self._controls = {
+            token: added
+            for token, added in self._added.items()
+            if added.special or added.content.startswith(("<", "["))
+        }
+        names = "|".join(re.escape(added.content) for added in self._controls.values())
+        normalised = any(added.normalized for added in self._controls.values())
+        # Where a normaliser may make a control token of other characters, any text may hold one.
+        self._suspect = re.compile("" if normalised and self._backend.normalizer else names)
+        self._break = secrets.token_hex(16)
+
+    @property
+    def chat_template(self) -> str:
+        return str(self._inner.chat_template or "")
 
     @property
     def has_chat_template(self) -> bool:
@@ -37,18 +56,28 @@ class Tokenizer:
         tokens: list[int] = self._inner.encode(text, add_special_tokens=whole, verbose=False)
         return tokens
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The conversation, up to the start of the assistant's turn."""
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
+    ) -> list[int]:
+        """The conversation, up to the start of the assistant's turn.
+
+        Only the template writes control tokens. Those spelt out in a message are broken in two,
+        except for the visible ones, such as <think>, in what the assistant itself said.
+        """
         if not self.has_chat_template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt")
+        defused = [self._defused(one, one["role"] == "assistant") for one in messages]
+        offered = self._defused(list(tools), False) or None
         try:
             text = self._inner.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
+                defused, offered, tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # a template may raise whatever it likes
-            reason = first_line(error)
+            reason = shortened(first_line(error).replace(self._break, ""), 300)
             raise InvalidRequestError(f"messages: the chat template says: {reason}") from error
-        return self.encode(text, whole=False)  # the template writes its own BOS
+        # The template writes its own BOS.
+        parts = self._inner(text.split(self._break), add_special_tokens=False, verbose=False)
+        return [token for part in parts["input_ids"] for token in part]
 
     def encode_request(self, text: str) -> list[int]:
         """A user's turn, or for a model without a chat template the text and a blank line."""
@@ -56,8 +85,47 @@ class Tokenizer:
             return self.encode_chat([{"role": "user", "content": text}])
         return self.encode(f"{text}\n\n")
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._inner.decode(
-            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        text: str = self._backend.decode(list(tokens), skip_special_tokens=not special)
         return text
+
+    def visible_token(self, text: str) -> int | None:
+        """The token that was added for just this text, unless decoding would hide it."""
+        found = (t for t, added in self._added.items() if added.content == text)
+        return next((token for token in found if not self._added[token].special), None)
+
+    def bytes_of(self, token: int) -> bytes:
+        """Within a text. They may be only part of a character."""
+        piece: str = self._backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_of:
+            return b"".join(self._byte_of.get(char) or char.encode() for char in piece)
+        if lone := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(lone[1])
+        return piece.replace("\u2581", " ").encode()
+
+    @cached_property
+    def _byte_of(self) -> dict[str, bytes]:
+        """Empty unless the vocabulary is written with a character for each byte."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        if "ByteLevel" not in repr(self._backend.decoder):
+            return {}
+        return {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
+
+    def _defused(self, value: Any, only_special: bool) -> Any:
+        if isinstance(value, Mapping):
+            return dict(self._defused(list(pair), only_special) for pair in value.items())
+        if isinstance(value, list):
+            return [self._defused(item, only_special) for item in value]
+        if not isinstance(value, str) or not self._suspect.search(value):
+            return value
+        [encoded] = self._backend.encode_batch([value], add_special_tokens=False)
+        cuts = [
+            end - len(value[start:end].lstrip()) + 1  # a token may take in the space before it
+            for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True)
+            if token in self._controls and (self._controls[token].special or not only_special)
+        ]
+        parts = zip([0, *cuts], [*cuts, len(value)], strict=True)
+        return self._break.join(value[start:end] for start, end in parts)

@@ -1,8 +1,9 @@
-"""Which tenant a request belongs to, and what that tenant may ask for."""
+"""Which tenant a request belongs to, and who may see and change the service itself."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import hmac
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from shoal.services.errors import UnauthenticatedError
 from shoal.services.scheduler.tenants import Tenant
@@ -18,24 +19,48 @@ def key_digest(key: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
+    """Keys are known only by their SHA-256, in hex."""
+
     tenants: Mapping[str, Tenant]
-    tenant_of_key: Mapping[str, str]  # by the key's SHA-256, in hex
-    admin_key: bytes = field(default=b"", repr=False)
+    tenant_of_key: Mapping[str, str]
+    admin_keys: tuple[str, ...] = ()
     is_private: bool = False  # only this machine's users reach it, and they need no key
 
+    @property
+    def needs_keys(self) -> bool:
+        return ANYONE not in self.tenants
+
     def tenant(self, authorization: str | None) -> Tenant:
-        """Only hashes are compared, so the time that this takes says nothing about any key."""
-        if ANYONE in self.tenants:
+        if not self.needs_keys:
             return self.tenants[ANYONE]
-        key = bearer_key(authorization)
-        digest = key_digest(key)
-        if digest not in self.tenant_of_key:
+        digest = _matching(authorization, self.tenant_of_key, "an API key")
+        if digest is None:
             raise UnauthenticatedError("the API key is not known")
         return self.tenants[self.tenant_of_key[digest]]
 
+    def require_admin(self, authorization: str | None) -> None:
+        if self.admin_keys:
+            if _matching(authorization, self.admin_keys, "the admin key") is None:
+                raise UnauthenticatedError("the admin key is wrong")
+        elif not self.is_private:
+            raise UnauthenticatedError(
+                "this needs the admin key, and the service has none; "
+                "give it SHOAL_ADMIN_KEY or admin_key_sha256"
+            )
 
-def bearer_key(authorization: str | None, what: str = "an API key") -> str:
+
+@dataclass
+class Door:
+    """Whoever reads the keys keeps this current."""
+
+    access: Access
+
+
+def _matching(authorization: str | None, digests: Iterable[str], what: str) -> str | None:
+    """Every digest is compared in full, so the time that this takes says nothing about any."""
     scheme, _, key = (authorization or "").strip().partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise UnauthenticatedError(f'{what} is needed, as "Authorization: Bearer KEY"')
-    return key.strip()
+    given = key_digest(key.strip())
+    matches = [digest for digest in digests if hmac.compare_digest(digest, given)]
+    return matches[0] if matches else None

@@ -1,25 +1,26 @@
-"""The one request path behind both APIs: check, relay, and turn tokens into replies."""
+"""The one request path behind both APIs: plan, relay, and turn tokens into replies."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 
 from shoal.proto import worker_pb2 as pb
-from shoal.proto.inference_pb2 import GenerateReply, Usage
+from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Usage
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import OverloadedError, ShoalError, UnavailableError
-from shoal.services.gateway.overseer import Scaling
+from shoal.services.errors import ShoalError, UnavailableError
+from shoal.services.gateway.answers import Answer, Gatherer
+from shoal.services.gateway.offer import Offer
+from shoal.services.gateway.reception import Call
 from shoal.services.gateway.relay import Errand, Relay
-from shoal.services.gateway.requests import Offer, Request, prepare
 from shoal.services.gateway.scheduler_link import SchedulerLink
-from shoal.services.gateway.text import Detokenizer, StopMatcher
-from shoal.services.gateway.watch import Watcher
-from shoal.services.scheduler.tenants import Tenant
-from shoal.services.waiting import aside_unless_small, wait_at_most
+from shoal.services.gateway.seats import Seats
+from shoal.services.gateway.watch import Watch
+from shoal.services.gateway.work import Planner, Work
+from shoal.services.waiting import aside_unless_small
 
-# Holds one answer at most, which bounds what a client that stops reading can cost.
-_Inbox = asyncio.Queue[pb.Token | BaseException]
+# Holds one request's answers at most, which bounds what a client that stops reading can cost.
+_Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
 
 
 class Frontend:
@@ -29,110 +30,117 @@ class Frontend:
         tokenizer: Tokenizer,
         scheduler: SchedulerLink,
         relay: Relay,
-        watcher: Watcher,
-        scaling: Scaling,
+        seats: Seats,
     ) -> None:
         self.offer = offer
         self._tokenizer = tokenizer
+        self._planner = Planner(offer, tokenizer)
         self._scheduler = scheduler
         self._relay = relay
-        self._watcher = watcher
-        self._scaling = scaling
-        self._open: dict[_Inbox, str] = {}  # and each one's tenant
-        self._idle = asyncio.Event()
-        self._idle.set()
-        self._closed = ""  # why no request is taken
-
-    def close(self) -> None:
-        self._closed = "the service is stopping"
-
-    async def wait_until_idle(self, timeout_s: float) -> None:
-        await wait_at_most(self._idle, timeout_s)
+        self._seats = seats
+        self._inboxes: set[_Inbox] = set()
 
     def stop(self) -> None:
         """Ends every open request with an error, and refuses new ones."""
-        self.close()
-        for inbox in self._open:
-            inbox.put_nowait(UnavailableError(self._closed))
+        self._seats.close()
+        for inbox in self._inboxes:
+            inbox.put_nowait(UnavailableError(self._seats.closed))
 
     async def stream(
-        self, request: Request, tenant: Tenant, timeout_s: float | None = None
+        self,
+        request: GenerateRequest,
+        call: Call,
+        timeout_s: float | None = None,
+        default_max_tokens: int | None = None,
     ) -> AsyncGenerator[GenerateReply]:
         """One reply for each token. Closing the generator cancels the request everywhere."""
-        with self._watcher.watching(tenant.tier) as watch, self._opened(tenant) as inbox:
-            limit_s = self.offer.timeout_s
-            timeout_s = limit_s if timeout_s is None else min(timeout_s, limit_s)
-            work, attempts = await aside_unless_small(
-                partial(prepare, request, tenant, self.offer, self._tokenizer), request.size
-            )
-            watch.prompt_tokens = len(work.tokens)
-            prompt = () if request.messages else work.tokens
-            detokenizer = Detokenizer(self._tokenizer.decode, prompt)
-            stops = StopMatcher(request.stop)
-            usage = Usage(prompt_tokens=len(work.tokens))
-            errand = Errand(work, attempts, watch, watch.started_s + timeout_s, inbox.put_nowait)
-            async with aclosing(self._tokens(errand, inbox)) as tokens:
-                async for token in tokens:
-                    usage.completion_tokens += 1
-                    last = bool(token.finish_reason)
-                    text = stops.push(detokenizer.push(token.id, last), last)
-                    reply = GenerateReply(text=text, token_ids=[token.id])
-                    if last or stops.stopped:
-                        break
+        limit_s = self.offer.timeout_s
+        deadline_s = call.watches.started_s + min(
+            limit_s if timeout_s is None else timeout_s, limit_s
+        )
+        inbox: _Inbox = asyncio.Queue()
+        relays: list[asyncio.Task[None]] = []
+        self._inboxes.add(inbox)
+        try:
+            planning = partial(self._planner.plan, request, call.tenant, default_max_tokens)
+            works = await aside_unless_small(planning, request.ByteSize())
+            samples, dialect = max(request.n, 1), self._planner.prompts.dialect
+            call.usage.prompt_tokens = sum(len(work.request.tokens) for work in works[::samples])
+            with self._seats.taken(call.tenant.name, len(works) - 1):
+                answers, unfinished = [], len(works)
+                for index, work in enumerate(works):
+                    prompt = work.request.tokens
+                    answers.append(Answer(request, index, prompt, self._tokenizer, dialect))
+                    relays.append(self._start(index, work, call, deadline_s, inbox))
+                while unfinished:
+                    if isinstance(item := await inbox.get(), Exception):
+                        raise item
+                    index, token = item
+                    answer, watch = answers[index], call.watches.all[index]
+                    if answer.finish_reason:  # at a stop string, which its worker cannot see
+                        continue
+                    if token.prompt_logprobs:
+                        reply = await asyncio.to_thread(answer.reply_to, token)
+                    else:
+                        reply = answer.reply_to(token)
+                    call.usage.completion_tokens += 1
+                    if answer.tokens == 1 and index % samples == 0:
+                        call.cached_tokens += watch.report.cached_tokens
+                    if answer.finish_reason:
+                        relays[index].cancel()
+                        _conclude(reply, answer, works[index], watch)
+                        unfinished -= 1
                     yield reply
-            report = watch.report
-            report.decode_s, report.retries = watch.last_s - watch.first_s, attempts.retries
-            watch.finish_reason = reason = "stop" if stops.stopped else token.finish_reason
-            reply.MergeFrom(GenerateReply(finish_reason=reason, usage=usage, report=report))
-            yield reply
+        finally:
+            self._inboxes.remove(inbox)
+            for relay in relays:
+                relay.cancel()
 
     async def generate(
-        self, request: Request, tenant: Tenant, timeout_s: float | None = None
-    ) -> GenerateReply:
-        async with aclosing(self.stream(request, tenant, timeout_s)) as stream:
-            replies = [reply async for reply in stream]
-        whole = replies[-1]
-        whole.text = "".join(reply.text for reply in replies)
-        whole.token_ids[:] = [token for reply in replies for token in reply.token_ids]
-        return whole
+        self,
+        request: GenerateRequest,
+        call: Call,
+        timeout_s: float | None = None,
+        default_max_tokens: int | None = None,
+    ) -> list[GenerateReply]:
+        """Each answer, whole."""
+        gatherer = Gatherer()
+        async with aclosing(self.stream(request, call, timeout_s, default_max_tokens)) as replies:
+            async for reply in replies:
+                gatherer.add(reply)
+        return gatherer.answers()
 
     async def problem(self) -> str | None:
         """Why no request could be served now, if that is so."""
         try:
-            if not self._closed:
+            if not self._seats.closed:
                 await self._scheduler.health()
         except ShoalError as error:
             return str(error)
-        return self._closed or None
+        return self._seats.closed or None
 
-    @contextmanager
-    def _opened(self, tenant: Tenant) -> Iterator[_Inbox]:
-        if self._closed:
-            raise UnavailableError(self._closed)
-        most = self.offer.max_open_requests * max(self._scaling.counts["decode"], 1)
-        if len(self._open) >= most and list(self._open.values()).count(tenant.name) >= most:
-            raise OverloadedError(f"too many open requests: the limit is {most}")
-        inbox: _Inbox = asyncio.Queue()
-        self._open[inbox] = tenant.name
-        self._idle.clear()
-        try:
-            yield inbox
-        finally:
-            del self._open[inbox]
-            if not self._open:
-                self._idle.set()
+    def _start(
+        self, index: int, work: Work, call: Call, deadline_s: float, inbox: _Inbox
+    ) -> asyncio.Task[None]:
+        def deliver(token: pb.Token) -> None:
+            inbox.put_nowait((index, token))
 
-    async def _tokens(self, errand: Errand, inbox: _Inbox) -> AsyncGenerator[pb.Token]:
         async def relay() -> None:
             try:
                 await self._relay.run(errand)
             except Exception as error:
                 inbox.put_nowait(error)
 
-        relaying = asyncio.create_task(relay())
-        try:
-            while isinstance(item := await inbox.get(), pb.Token):
-                yield item
-            raise item
-        finally:
-            relaying.cancel()
+        work.request.trace.CopyFrom(call.trace)
+        watch, tier = call.watches.add(len(work.request.tokens)), call.tenant.tier.name
+        errand = Errand(work.request, work.attempts, tier, watch, deadline_s, deliver)
+        return asyncio.create_task(relay())
+
+
+def _conclude(last: GenerateReply, answer: Answer, work: Work, watch: Watch) -> None:
+    watch.finish_reason = answer.finish_reason
+    last.usage.CopyFrom(Usage(prompt_tokens=watch.prompt_tokens, completion_tokens=answer.tokens))
+    last.report.CopyFrom(watch.report)
+    last.report.decode_s = watch.last_s - watch.first_s
+    last.report.retries = work.attempts.retries
+    last.report.request_id = work.request.trace.request_id

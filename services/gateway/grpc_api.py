@@ -1,27 +1,38 @@
 """The public gRPC service, with standard health and reflection."""
 
 import asyncio
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from urllib.parse import unquote
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shoal.proto import inference_pb2_grpc as stubs
-from shoal.proto.inference_pb2 import DESCRIPTOR, GenerateReply, GenerateRequest
+from shoal.proto.inference_pb2 import (
+    DESCRIPTOR,
+    DetokenizeReply,
+    DetokenizeRequest,
+    GenerateReply,
+    GenerateRequest,
+    TokenizeReply,
+    TokenizeRequest,
+)
 from shoal.services import rpc
 from shoal.services.errors import DeadlineError
 from shoal.services.gateway.frontend import Frontend
-from shoal.services.gateway.requests import Request
-from shoal.services.scheduler.tenants import Tenant
+from shoal.services.gateway.reception import Call, Reception, request_id_in
+from shoal.services.gateway.tokenizing import Tokenizing
 
 _SERVICE = DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_INTERVAL_S = 2
-_KEY = "authorization"
 
 
 class GrpcApi(stubs.InferenceServicer):
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, reception: Reception, frontend: Frontend, tokenizing: Tokenizing) -> None:
+        self._reception = reception
+        self._tokenizing = tokenizing
         self._frontend = frontend
         self._health = health.aio.HealthServicer()
 
@@ -43,14 +54,15 @@ class GrpcApi(stubs.InferenceServicer):
             await self.update_health()
 
     async def Generate(self, request: GenerateRequest, context: rpc.Context) -> GenerateReply:
-        async with rpc.reporting_errors(context):
-            tenant, timeout_s = self._tenant(context), context.time_remaining()
-            return await self._frontend.generate(_translate(request), tenant, timeout_s)
+        async with self._call("Generate", context) as call:
+            answers = await self._frontend.generate(request, call, context.time_remaining())
+        if len(answers) == 1 and not request.batch:
+            return answers[0]
+        return GenerateReply(answers=answers, usage=call.usage)
 
     async def GenerateStream(self, request: GenerateRequest, context: rpc.Context) -> None:
-        async with rpc.reporting_errors(context):
-            tenant, timeout_s = self._tenant(context), context.time_remaining()
-            replies = self._frontend.stream(_translate(request), tenant, timeout_s)
+        async with self._call("GenerateStream", context) as call:
+            replies = self._frontend.stream(request, call, context.time_remaining())
             try:
                 async with aclosing(replies), asyncio.timeout(self._frontend.offer.patience_s):
                     async for reply in replies:
@@ -58,24 +70,18 @@ class GrpcApi(stubs.InferenceServicer):
             except TimeoutError as error:
                 raise DeadlineError("the deadline passed while waiting for the client") from error
 
-    def _tenant(self, context: rpc.Context) -> Tenant:
-        given = (value for name, value in context.invocation_metadata() or () if name == _KEY)
-        return self._frontend.offer.access.tenant(str(next(given, "")))
+    async def Tokenize(self, request: TokenizeRequest, context: rpc.Context) -> TokenizeReply:
+        async with self._call("Tokenize", context):
+            return await self._tokenizing.tokenize(request)
 
+    async def Detokenize(self, request: DetokenizeRequest, context: rpc.Context) -> DetokenizeReply:
+        async with self._call("Detokenize", context):
+            return await self._tokenizing.detokenize(request)
 
-def _translate(request: GenerateRequest) -> Request:
-    return Request(
-        prompt=request.prompt,
-        messages=[{"role": m.role, "content": m.content} for m in request.messages],
-        token_ids=request.token_ids,
-        model=request.model,
-        recipe=request.recipe,
-        max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
-        temperature=request.temperature if request.HasField("temperature") else None,
-        top_p=request.top_p if request.HasField("top_p") else None,
-        seed=request.seed if request.HasField("seed") else None,
-        stop=list(request.stop),
-        ignore_eos=request.ignore_eos,
-        cache_salt=request.cache_salt,
-        deterministic=request.deterministic,
-    )
+    @asynccontextmanager
+    async def _call(self, method: str, context: rpc.Context) -> AsyncIterator[Call]:
+        headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
+        client = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        async with rpc.reporting_errors(context):
+            with self._reception.receive(method, headers, request_id_in(headers), client) as call:
+                yield call

@@ -1,13 +1,15 @@
 """Our errors as HTTP statuses, with bodies in OpenAI's form."""
 
+from typing import Any
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shoal.services import errors
-from shoal.services.gateway.openai_replies import Json
-from shoal.services.gateway.requests import MAX_BODY_BYTES, quoted
+from shoal.services.errors import quoted
 
 _STATUSES: dict[type[errors.ShoalError], int] = {
+    errors.TooLargeError: 413,
     errors.InvalidRequestError: 400,
     errors.UnauthenticatedError: 401,
     errors.UnknownModelError: 404,
@@ -21,7 +23,7 @@ def status_of(error: errors.ShoalError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
-def error_body(status: int, message: str) -> Json:
+def error_body(status: int, message: str) -> dict[str, Any]:
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
@@ -41,10 +43,6 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         if request.writer.output_size and request.transport:  # it has stopped reading its stream
             request.transport.abort()
         status, message = 504, "the deadline passed while waiting for the client"
-    except web.RequestPayloadError:
-        status, message = 400, "body: it does not decode as its headers say that it should"
-    except web.HTTPRequestEntityTooLarge:
-        status, message = 413, f"body: over the limit of {MAX_BODY_BYTES // 2**20} MiB"
     except web.HTTPException as error:
         status, message = error.status, f"{request.method} {quoted(request.path)}: {error.reason}"
     return web.json_response(error_body(status, message), status=status, headers=headers)

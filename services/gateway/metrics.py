@@ -25,6 +25,7 @@ FAILURES: dict[type[BaseException], str] = {
     errors.OverloadedError: "overloaded",
     errors.UnavailableError: "unavailable",
     errors.DeadlineError: "deadline",
+    TimeoutError: "deadline",
     Exception: "internal",
 }
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3.5, 6)]

@@ -1,6 +1,5 @@
 """What the gateway does for operators: status, metrics and scaling."""
 
-import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,10 +10,10 @@ from shoal.services import rpc
 from shoal.services.capacity.bounds import Counts
 from shoal.services.capacity.usage import RECENT_S, Usage
 from shoal.services.capacity.verdict import diagnose, links_unused
-from shoal.services.config.settings import MOST_WORKERS, describe_problem
-from shoal.services.errors import InvalidRequestError, ShoalError, UnauthenticatedError
-from shoal.services.gateway.access import bearer_key
-from shoal.services.gateway.requests import Offer
+from shoal.services.config.problems import describe_problem
+from shoal.services.config.settings import MOST_WORKERS
+from shoal.services.errors import InvalidRequestError, ShoalError
+from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.scheduler_link import SchedulerLink
 from shoal.services.gateway.watch import Watcher, summarise
 from shoal.services.scheduler.messages import ROLES
@@ -72,18 +71,6 @@ class Overseer:
         except ShoalError:
             status = None
         return self._watcher.metrics.render(status)
-
-    def require_admin(self, authorization: str | None) -> None:
-        access = self._offer.access
-        if access.admin_key:
-            given = bearer_key(authorization, "the admin key").encode(errors="surrogateescape")
-            if not hmac.compare_digest(given, access.admin_key):
-                raise UnauthenticatedError("the admin key is wrong")
-        elif not access.is_private:
-            raise UnauthenticatedError(
-                "a service with tenants, or beyond loopback, can be scaled only if it was "
-                "started with SHOAL_ADMIN_KEY"
-            )
 
     async def scale(self, body: bytes) -> dict[str, Any]:
         """A role that is left out stays as it is."""

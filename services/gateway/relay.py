@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
-from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.errors import DeadlineError, LostError
+from shoal.services.control.wire import write_demand
+from shoal.services.errors import DeadlineError, InvalidRequestError, LostError
+from shoal.services.gateway.decode_lines import DecodeLines
 from shoal.services.gateway.scheduler_link import Booking, SchedulerLink
 from shoal.services.gateway.watch import Watch
-from shoal.services.network import Channels
 from shoal.services.scheduler.attempts import Attempts
 
 logger = logging.getLogger(__name__)
@@ -22,6 +21,7 @@ logger = logging.getLogger(__name__)
 class Errand:
     work: pb.DecodeRequest
     attempts: Attempts
+    tier: str
     watch: Watch
     deadline_s: float
     deliver: Callable[[pb.Token], None]
@@ -34,9 +34,9 @@ class Errand:
 class Relay:
     """An attempt is read from only until the next begins, so a stale one can add nothing."""
 
-    def __init__(self, scheduler: SchedulerLink, channels: Channels) -> None:
+    def __init__(self, scheduler: SchedulerLink, lines: DecodeLines) -> None:
         self._scheduler = scheduler
-        self._channels = channels
+        self._lines = lines
 
     async def run(self, errand: Errand) -> None:
         """Never waits for the client, so one that stops reading holds nothing on any worker."""
@@ -55,33 +55,49 @@ class Relay:
 
     async def _attempt(self, errand: Errand) -> pb.Setback | None:
         work, attempts = errand.work, errand.attempts
-        async with self._scheduler.book(attempts.demand, errand.deadline_s) as booking:
+
+        def demand(timeout_s: float) -> pb.Demand:
+            return write_demand(attempts.demand(timeout_s), errand.tier, work.trace)
+
+        async with self._scheduler.book(demand, errand.deadline_s) as booking:
             work.placement.CopyFrom(booking.placement)
             work.answer[:] = attempts.answer
+            if attempts.answer:  # they came with the first token
+                work.ClearField("prompt_logprobs")
             work.preempted = attempts.was_preempted
             work.answer_tokens = attempts.answer_tokens
             if attempts.deep_tokens is not None:
                 work.deep_tokens = attempts.deep_tokens
-            try:
-                return await self._decode(errand, booking)
-            except LostError as error:
-                return pb.Setback(failed_worker=booking.placement.decode.name, reason=str(error))
+            last = await self._decode(errand, booking)
+        if isinstance(last, LostError):
+            return pb.Setback(failed_worker=booking.placement.decode.name, reason=str(last))
+        if last.refusal:
+            raise InvalidRequestError(last.refusal)
+        if last.HasField("setback"):
+            return last.setback
+        errand.deliver(last)  # only now, with the booking closed
+        return None
 
-    async def _decode(self, errand: Errand, booking: Booking) -> pb.Setback | None:
-        async with self._channels.to(booking.placement.decode) as channel:
-            call = stubs.DecodeStub(channel).Generate(errand.work, timeout=errand.left_s)
-            with rpc.stream_to("the decode worker", call):
-                token: pb.Token
-                async for token in call:
-                    if token.HasField("setback"):
-                        return token.setback
-                    report = token.report
-                    errand.attempts.heard(token.id, report.recipe, report.deepened_tokens)
-                    errand.watch.heard(token, booking.placement)
-                    await booking.heard_token()
-                    if token.finish_reason:
-                        await booking.close()
-                        errand.deliver(token)
-                        return None
-                    errand.deliver(token)
-        raise LostError("the decode worker ended the answer early")
+    async def _decode(self, errand: Errand, booking: Booking) -> pb.Token | LostError:
+        """Returns how the attempt ended. Most tokens are passed on without waking this task."""
+        news: asyncio.Queue[pb.Token | LostError | None] = asyncio.Queue()
+
+        def hear(token: pb.Token | LostError) -> None:
+            if isinstance(token, LostError) or token.refusal or token.HasField("setback"):
+                news.put_nowait(token)
+                return
+            report = token.report
+            errand.attempts.heard(token.id, report.recipe, report.deepened_tokens)
+            errand.watch.heard(token, booking.placement)
+            is_due = booking.count_token()
+            if token.finish_reason:
+                news.put_nowait(token)
+                return
+            errand.deliver(token)
+            if is_due:
+                news.put_nowait(None)
+
+        with self._lines.attempt(errand.work, errand.left_s, hear):
+            while (last := await news.get()) is None:
+                await booking.tell()
+        return last

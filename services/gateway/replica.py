@@ -14,9 +14,9 @@ from shoal.services.controller.link import ControllerLink, patiently
 from shoal.services.controller.messages import Introduction, State
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import LostError, UnauthenticatedError
+from shoal.services.gateway.access import Door
 from shoal.services.gateway.overseer import Scaling
-from shoal.services.gateway.server import Gateway, serve_gateway
-from shoal.services.scheduler.messages import ROLES
+from shoal.services.gateway.server import Gateway, Listeners, serve_gateway
 from shoal.services.waiting import until_one_ends
 
 _POLL_S = 1
@@ -26,10 +26,11 @@ logger = logging.getLogger(__name__)
 class _Service:
     """The service as it was introduced. A restart that changes nothing leaves this valid."""
 
-    def __init__(self, link: ControllerLink, introduction: bytes) -> None:
+    def __init__(self, link: ControllerLink, introduction: bytes, state: State) -> None:
         parsed = Introduction.model_validate_json(introduction)
         self.brief = parsed.brief
-        self.scaling = Scaling(dict.fromkeys(ROLES, 0), self._resize)
+        self.scaling = Scaling(state.counts, self._resize)
+        self.door = Door(state.access)
         with tempfile.TemporaryDirectory() as folder:
             for name, content in parsed.tokenizer_files.items():
                 Path(folder, Path(name).name).write_bytes(content)
@@ -39,10 +40,11 @@ class _Service:
 
     @classmethod
     async def meet(cls, link: ControllerLink) -> Self:
-        return await asyncio.to_thread(cls, link, await patiently(link.introduction))
+        introduction = await patiently(link.introduction)
+        return await asyncio.to_thread(cls, link, introduction, await patiently(link.state))
 
     async def locate(self) -> str:
-        """Never the scheduler of a service with another model, or other keys."""
+        """Never the scheduler of a service with another model, or other settings."""
         try:
             state = self._note(await self._link.state())
         except UnauthenticatedError as error:  # which is no fault of the client's
@@ -52,7 +54,7 @@ class _Service:
         return state.scheduler
 
     async def successor(self) -> Self:
-        """Keeps `scaling` current until the controller has another service."""
+        """Keeps `scaling` and `door` current until the controller has another service."""
         while True:
             with suppress(LostError):
                 if self._note(await self._link.state()).digest != self._digest:
@@ -66,17 +68,22 @@ class _Service:
     def _note(self, state: State) -> State:
         scaling = self.scaling
         scaling.counts, scaling.reason = state.counts, state.reason
-        scaling.autoscale = state.autoscale
+        scaling.autoscale, self.door.access = state.autoscale, state.access
         return state
 
 
 async def run_replica(
-    controller: str, listen_on: tuple[str, int, int], until: Callable[[Gateway], Awaitable[None]]
+    controller: str, listeners: Listeners, until: Callable[[Gateway], Awaitable[None]]
 ) -> None:
     """Serves until `until` returns. It listens only once the controller has a service."""
     service: _Service | None = await _Service.meet(ControllerLink(controller))
     while service is not None:
         async with serve_gateway(
-            service.brief, service.tokenizer, service.locate, service.scaling, *listen_on
+            service.brief,
+            service.tokenizer,
+            service.locate,
+            service.scaling,
+            service.door,
+            listeners,
         ) as gateway:
             service = await until_one_ends(until(gateway), service.successor())

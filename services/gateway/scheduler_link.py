@@ -10,15 +10,13 @@ from typing import Any
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
-from shoal.services.control.wire import write_demand
 from shoal.services.errors import LostError
 from shoal.services.network import Channels, Locate
-from shoal.services.scheduler.messages import Demand
 
 _STATUS_TIMEOUT_S = 5
 _RETRY_S = 0.2
 _FAREWELL_S = 0.25
-_TELL_EVERY_TOKENS = 16
+_TELL_EVERY_TOKENS = 64
 
 
 class Booking:
@@ -30,10 +28,10 @@ class Booking:
         self._heard = 0
         self._told = 0
 
-    async def heard_token(self) -> None:
+    def count_token(self) -> bool:
+        """Returns whether it is time to `tell`, as it is at the first."""
         self._heard += 1
-        if not self._told or self._heard - self._told >= _TELL_EVERY_TOKENS:
-            await self._tell()
+        return self._heard % _TELL_EVERY_TOKENS == 1
 
     async def close(self) -> None:
         """Waits a moment, so that the client's next request finds this one counted and gone."""
@@ -41,12 +39,12 @@ class Booking:
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):
-                await self._tell()
+                await self.tell()
                 await rpc.stop_sending(self._call)
                 await self._call.code()
         self._call.cancel()
 
-    async def _tell(self) -> None:
+    async def tell(self) -> None:
         count, self._told = self._heard - self._told, self._heard
         if count:
             await rpc.send(self._call, pb.Demand(answered_tokens=count))
@@ -76,7 +74,7 @@ class SchedulerLink:
 
     @asynccontextmanager
     async def book(
-        self, demand: Callable[[float], Demand], deadline_s: float
+        self, demand: Callable[[float], pb.Demand], deadline_s: float
     ) -> AsyncIterator[Booking]:
         """`demand` is given the time that is left. Waits out a restart of the scheduler."""
         give_up_s = None
@@ -95,13 +93,13 @@ class SchedulerLink:
             yield booking
 
     async def _place(
-        self, demand: Callable[[float], Demand], deadline_s: float, kept: AsyncExitStack
+        self, demand: Callable[[float], pb.Demand], deadline_s: float, kept: AsyncExitStack
     ) -> Booking:
         async with self._stub(kept) as stub:
             timeout_s = deadline_s - time.monotonic()
             call = stub.Place(timeout=timeout_s)
             kept.callback(call.cancel)
-            return Booking(call, await rpc.exchange(call, write_demand(demand(timeout_s))))
+            return Booking(call, await rpc.exchange(call, demand(timeout_s)))
 
     @asynccontextmanager
     async def _stub(self, kept: AsyncExitStack | None = None) -> AsyncIterator[Any]:

@@ -6,19 +6,43 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.services import rpc
+from shoal.services.config.exposure import server_tls
 from shoal.services.config.plan import Brief
+from shoal.services.config.settings import Settings
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.gateway.access import Door
+from shoal.services.gateway.decode_lines import DecodeLines
 from shoal.services.gateway.frontend import Frontend
 from shoal.services.gateway.grpc_api import GrpcApi
 from shoal.services.gateway.http_api import HttpApi
+from shoal.services.gateway.limits import BODY_BYTES
 from shoal.services.gateway.metrics import Metrics
+from shoal.services.gateway.openai_api import OpenAiApi
 from shoal.services.gateway.overseer import Overseer, Scaling
+from shoal.services.gateway.reception import Reception
 from shoal.services.gateway.relay import Relay
-from shoal.services.gateway.requests import MAX_BODY_BYTES
 from shoal.services.gateway.scheduler_link import SchedulerLink
+from shoal.services.gateway.seats import Seats
+from shoal.services.gateway.tokenizing import Tokenizing
 from shoal.services.gateway.watch import Watcher
-from shoal.services.http_server import LAST_WORDS_S, serve_http
+from shoal.services.http_server import LAST_WORDS_S, allow_many_connections, serve_http
 from shoal.services.network import Channels, Locate
+from shoal.services.tls import ServerTls
+from shoal.services.tracing import open_tracer
+
+_OPEN_FOR_EACH_ADMITTED = 2  # requests that are being read or tokenised, or whose client is slow
+
+
+@dataclass(frozen=True)
+class Listeners:
+    host: str
+    grpc_port: int = 0
+    http_port: int = 0
+    tls: ServerTls | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Listeners":
+        return cls(settings.host, settings.grpc_port, settings.http_port, server_tls(settings))
 
 
 @dataclass(frozen=True)
@@ -35,33 +59,50 @@ async def serve_gateway(
     tokenizer: Tokenizer,
     locate: Locate,
     scaling: Scaling,
-    host: str,
-    grpc_port: int,
-    http_port: int,
+    door: Door,
+    listeners: Listeners,
 ) -> AsyncIterator[Gateway]:
+    offer, host, tls = brief.offer, listeners.host, listeners.tls
+    allow_many_connections()
     async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        tracer = await enter(open_tracer("gateway", brief.network.otlp_endpoint))
         channels = Channels(brief.network)
         stack.push_async_callback(channels.close)
         scheduler = SchedulerLink(locate, channels, brief.recovery_s)
-        offer, relay = brief.offer, Relay(scheduler, channels)
+        lines = DecodeLines(brief.network)
+        stack.push_async_callback(lines.close)
         watcher = Watcher(Metrics(offer.model, offer.recipes))
-        frontend = Frontend(offer, tokenizer, scheduler, relay, watcher, scaling)
+        most = _OPEN_FOR_EACH_ADMITTED * offer.max_requests
+        seats = Seats(lambda: most * max(scaling.counts["decode"], 1))
+        frontend = Frontend(offer, tokenizer, scheduler, Relay(scheduler, lines), seats)
         overseer = Overseer(offer, scheduler, watcher, scaling)
+        behind_both = (
+            Reception(door, seats, watcher, tracer),
+            frontend,
+            Tokenizing(offer, tokenizer),
+        )
 
-        application = HttpApi(frontend, overseer).application()
-        url = await stack.enter_async_context(serve_http(application, host, http_port))
+        application = HttpApi(door, frontend, overseer).application(bool(tls and tls.is_mutual))
+        OpenAiApi(*behind_both).add_to(application)
+        url = await enter(
+            serve_http(application, host, listeners.http_port, tls.for_http if tls else None)
+        )
 
-        server, grpc_address = rpc.new_server(host, grpc_port, MAX_BODY_BYTES)
-        api = GrpcApi(frontend)
+        server, grpc_address = rpc.new_server(
+            host, listeners.grpc_port, BODY_BYTES, credentials=tls.for_grpc() if tls else None
+        )
+        api = GrpcApi(*behind_both)
         api.add_to(server)
         await api.update_health()
-        await stack.enter_async_context(rpc.running(server, api.keep_health_current()))
+        loops = [api.keep_health_current(), *([tls.keep_current()] if tls else [])]
+        await enter(rpc.running(server, *loops))
         stack.push_async_callback(server.stop, LAST_WORDS_S)
         stack.callback(frontend.stop)
 
         async def drain() -> None:
-            frontend.close()
+            seats.close()
             await api.update_health()
-            await frontend.wait_until_idle(brief.drain_timeout_s)
+            await seats.wait_until_idle(brief.drain_timeout_s)
 
         yield Gateway(grpc_address, url, overseer.status, drain)

@@ -16,8 +16,10 @@ class Detokenizer:
         self._window = list(prompt[-_CONTEXT_TOKENS:])
         self._given = len(self._window)  # tokens of the window whose text has gone out
 
-    def push(self, token: int, last: bool) -> str:
-        self._window.append(token)
+    def push(self, token: int | None, last: bool) -> str:
+        """None stands for a token whose text is not part of the answer."""
+        if token is not None:
+            self._window.append(token)
         before = self._decode(self._window[: self._given])
         text = self._decode(self._window)
         if not last and (len(text) <= len(before) or text.endswith(_INCOMPLETE)):
@@ -37,15 +39,26 @@ class StopMatcher:
         self._held = ""
         self.stopped = False
 
-    def push(self, piece: str, last: bool) -> str:
+    def push(self, piece: str, last: bool, may_stop: bool = True) -> str:
+        """The stop that is complete first wins, so that the tokens' boundaries do not matter."""
+        if not self._stops:
+            return piece
         text = self._held + piece
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
+        found = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
+        ]
+        if found and may_stop:
             self.stopped = True
-            return text[: min(found)]
-        possible = (
-            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
-        )
-        safe = len(text) if last else next(possible, len(text))
+            return text[: min(found)[1]]
+        safe = len(text) if last else unfinished_from(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+def unfinished_from(text: str, wanted: Sequence[str]) -> int:
+    """Where the longest end of the text begins that more text could make one of the wanted."""
+    starts = range(max(len(text) - max(map(len, wanted)) + 1, 0), len(text))
+    possible = (at for at in starts if any(one.startswith(text[at:]) for one in wanted))
+    return next(possible, len(text))

@@ -3,8 +3,9 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from shoal.proto import worker_pb2 as pb
@@ -20,10 +21,12 @@ _ALWAYS_COMPUTED = 160  # at most, of a prompt's last tokens: the probe's, and t
 
 
 class Watch:
-    """One request."""
+    """One answer, which the metrics count as a request."""
 
-    def __init__(self, metrics: Metrics, tier: Tier, recent: deque["Watch"]) -> None:
-        self.started_s = self.first_s = self.last_s = time.monotonic()
+    def __init__(
+        self, metrics: Metrics, tier: Tier, recent: deque["Watch"], started_s: float
+    ) -> None:
+        self.started_s = self.first_s = self.last_s = started_s
         self.report = Report()
         self.prompt_tokens = 0
         self.answer_tokens = 0
@@ -78,7 +81,7 @@ class Watch:
 
     def ended(self) -> None:
         metrics = self._metrics
-        metrics.ended[self.finish_reason].inc()
+        metrics.ended["stop" if self.finish_reason == "tool_calls" else self.finish_reason].inc()
         if self.finish_reason != "abort":
             metrics.whole.observe(self.last_s - self.started_s)
             metrics.decode.observe(self.last_s - self.first_s)
@@ -106,6 +109,28 @@ class Watch:
         metrics.cache_hits.inc(report.cached_tokens)
 
 
+class Watches:
+    """One call's answers."""
+
+    def __init__(self, begin: Callable[[float], Watch]) -> None:
+        self.started_s = time.monotonic()
+        self.all: list[Watch] = []
+        self._begin = begin
+
+    @property
+    def are_finished(self) -> bool:
+        return all(watch.finish_reason != "abort" for watch in self.all)
+
+    def add(self, prompt_tokens: int) -> Watch:
+        self.all.append(watch := self._begin(self.started_s))
+        watch.prompt_tokens = prompt_tokens
+        return watch
+
+    def ended(self) -> None:
+        for watch in self.all:
+            watch.ended()
+
+
 class Watcher:
     """Every request of one gateway."""
 
@@ -114,18 +139,18 @@ class Watcher:
         self._recent: deque[Watch] = deque(maxlen=_MOST_RECENT)
 
     @contextmanager
-    def watching(self, tier: Tier) -> Iterator[Watch]:
-        watch = Watch(self.metrics, tier, self._recent)
+    def watching(self, tier: Tier) -> Iterator[Watches]:
+        watches = Watches(partial(Watch, self.metrics, tier, self._recent))
         try:
-            yield watch
+            yield watches
         except Exception as error:
             reason = next(name for kind, name in FAILURES.items() if isinstance(error, kind))
             self.metrics.failed[reason].inc()
             raise
         except BaseException:  # the client left, perhaps with its last token
-            watch.ended()
+            watches.ended()
             raise
-        watch.ended()
+        watches.ended()
 
     def recent(self) -> list[Watch]:
         """Those that have had a token lately."""

@@ -21,6 +21,7 @@ from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.holds import Need
 from shoal.services.scheduler.keys import chain
 from shoal.services.scheduler.shelf import Shelf
+from shoal.services.tracing import Tracer, open_tracer
 from shoal.services.transfer.endpoint import Endpoint
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.membership import Presence, Worker, WorkerServicer, health_of
@@ -43,7 +44,9 @@ class PrefillServicer(stubs.PrefillServicer):
         steps: StepLoop[PrefillJob, pb.Announcement],
         deepener: Deepener,
         endpoint: Endpoint,
+        tracer: Tracer,
     ) -> None:
+        self._tracer = tracer
         self._setup = setup
         self._presence = presence
         self._pool = pool
@@ -91,7 +94,12 @@ class PrefillServicer(stubs.PrefillServicer):
     async def _prefill(self, order: pb.Order) -> AsyncGenerator[pb.Announcement]:
         """The blocks stay held until the caller comes back after the last announcement."""
         arrived_s, size, tokens = time.monotonic(), self._setup.block_size, list(order.tokens)
-        with self._presence.serving(order.share), self._deepener.giving_way():
+        with (
+            self._tracer.span("prefill", order.trace) as span,
+            self._presence.serving(order.share),
+            self._deepener.giving_way(),
+        ):
+            span.note(recipe=order.recipe, prompt_tokens=len(tokens))
             async with self._pool.hold(Need(blocks_for(len(tokens), size))) as hold:
                 job = PrefillJob(
                     Prompt(tokens, hold.blocks, self._setup.profile.recipes[order.recipe]),
@@ -145,16 +153,17 @@ async def serve_prefill(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIt
     endpoint = Endpoint(cache.as_bytes(), host, setup.transport)
 
     server, address = setup.network.listen(host, port)
-    servicer = PrefillServicer(setup, presence, pool, steps, deepener, endpoint)
-    stubs.add_PrefillServicer_to_server(servicer, server)
     stubs.add_TransferServicer_to_server(endpoint, server)
     cache_bytes = store_bytes + cache.blocks * cache.block_bytes
     status = WorkerServicer(setup, presence, pool, partial(_stored_bytes, store), cache_bytes)
     stubs.add_WorkerServicer_to_server(status, server)
-    loops = steps.run(), deepener.run(), endpoint.answer_reads()
-    async with rpc.running(server, *loops) as loops_run:
-        capacity = cache.blocks * setup.block_size
-        yield Worker("prefill", address, capacity, presence, health_of(loops_run, steps, setup))
+    async with open_tracer("prefill", setup.network.otlp_endpoint) as tracer:
+        servicer = PrefillServicer(setup, presence, pool, steps, deepener, endpoint, tracer)
+        stubs.add_PrefillServicer_to_server(servicer, server)
+        loops = steps.run(), deepener.run(), endpoint.answer_reads()
+        async with rpc.running(server, *loops) as loops_run:
+            capacity = cache.blocks * setup.block_size
+            yield Worker("prefill", address, capacity, presence, health_of(loops_run, steps, setup))
 
 
 def _stored_bytes(store: Store) -> tuple[int, int]:

@@ -59,18 +59,23 @@ class Scheduler:
         self._new_of: dict[str, OrderedDict[Ticket, None]] = {}  # waiting, and not retries
         self._refused: dict[str, ShoalError] = {}
         self._suspect: Ticket | None = None
-        tiers = {name: tenant.tier for name, tenant in policy.tenants.items()}
-        self._allowances = {
-            name: (
-                Allowance("prompt tokens", tier.prompt_tokens_per_minute, now_s),
-                Allowance("output tokens", tier.output_tokens_per_minute, now_s),
-            )
-            for name, tier in tiers.items()
-        }
+        self._tiers: dict[str, Tier] = {}  # these two are by tenant
+        self._allowances: dict[str, tuple[Allowance, Allowance]] = {}
+        for name, tenant in policy.tenants.items():
+            self.enrol(name, tenant.tier, now_s)
 
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    def enrol(self, tenant: str, tier: Tier, now_s: float) -> None:
+        """One that is new, or has moved to another tier, starts with its allowances full."""
+        if self._tiers.get(tenant) != tier:
+            self._tiers[tenant] = tier
+            self._allowances[tenant] = (
+                Allowance("prompt tokens", tier.prompt_tokens_per_minute, now_s),
+                Allowance("output tokens", tier.output_tokens_per_minute, now_s),
+            )
 
     def join(self, member: Member, now_s: float) -> None:
         """A worker that was only cut off from us still has what we placed on it."""
@@ -171,7 +176,7 @@ class Scheduler:
         self._blocked, self._decided_s = [], now_s
 
     def _tier(self, demand: Demand) -> Tier:
-        return self.policy.tenants[demand.tenant].tier
+        return self._tiers[demand.tenant]
 
     def _urgency(self, ticket: Ticket, now_s: float) -> float:
         waited_s = now_s - ticket.arrived_s + ticket.demand.retry * _RETRY_HEAD_START_S
@@ -216,7 +221,7 @@ class Scheduler:
         """A full queue refuses whichever tenant is furthest over its share of it."""
 
         def crowding(tenant: str, more: int = 0) -> float:
-            weight = self.policy.tenants[tenant].tier.weight
+            weight = self._tiers[tenant].weight
             return (len(self._new_of.get(tenant, ())) + more) / weight
 
         full = OverloadedError(

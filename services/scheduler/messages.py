@@ -6,7 +6,7 @@ from typing import Literal
 
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.costs import Speed
-from shoal.services.scheduler.tenants import Tenant
+from shoal.services.scheduler.tenants import Tenant, Tier
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
@@ -28,6 +28,7 @@ class Policy:
     has_prefill_pool: bool
     heartbeat_timeout_s: float
     recovery_s: float
+    tiers: Mapping[str, Tier] = field(default_factory=dict)  # by name, for tenants that come later
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Demand:
     insist: bool = False  # it would rather wait for a prefill worker than be served exactly
     suspect: bool = False  # workers have failed on it more than once
     avoid: frozenset[str] = frozenset()  # those workers
+    local: bool = False  # only a decode worker may prefill it
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class Placer:
 
     def _is_short(self, ticket: Ticket, recipe: str) -> bool:
         short = ticket.demand.prompt_tokens <= self._policy.short_prompt_tokens
-        return short or bool(self._nearly_done(ticket, recipe))
+        return short or ticket.demand.local or bool(self._nearly_done(ticket, recipe))
 
     def _prefills(self, ticket: Ticket, recipe: str) -> list[Worker]:
         demand, worth = ticket.demand, _link_worth(ticket.demand)

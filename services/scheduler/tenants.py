@@ -21,6 +21,7 @@ class Tier:
     prompt_tokens_per_minute: int | None = None
     output_tokens_per_minute: int | None = None
     cache_bytes: int | None = None
+    name: str = ""  # empty for that of tenants who are given none
 
     @property
     def weight(self) -> int:

@@ -61,19 +61,20 @@ class GrpcReader:
                     raise UnavailableError("the prefill worker stopped sending pages") from error
                 if frame is grpc.aio.EOF:
                     raise UnavailableError("the prefill worker sent too few pages")
-                await asyncio.to_thread(self._unpack, frame, ids)
+                await asyncio.to_thread(unpack_frame, frame, self._pool, ids, self._stream)
 
     async def close(self) -> None:
         pass
 
-    def _unpack(self, frame: pb.Frame, ids: Tensor) -> None:
-        data = frame.data
-        if len(data) != len(ids) * self._pool.shape[1] or zlib.crc32(data) != frame.crc32:
-            raise UnavailableError("pages from the prefill worker do not match their checksum")
-        pages = np.frombuffer(data, np.uint8).reshape(len(ids), -1)
-        if self._pool.is_cpu:
-            self._pool.numpy()[ids.numpy()] = pages
-        else:
-            place = self._pool.device
-            with self._stream.copying():
-                self._pool.index_copy_(0, sent(ids, place), sent(torch.tensor(pages), place))
+
+def unpack_frame(frame: pb.Frame, pool: Tensor, ids: Tensor, stream: CopyStream) -> None:
+    data = frame.data
+    if len(data) != len(ids) * pool.shape[1] or zlib.crc32(data) != frame.crc32:
+        raise UnavailableError("pages from the prefill worker do not match their checksum")
+    pages = np.frombuffer(data, np.uint8).reshape(len(ids), -1)
+    if pool.is_cpu:
+        pool.numpy()[ids.numpy()] = pages
+    else:
+        place = pool.device
+        with stream.copying():
+            pool.index_copy_(0, sent(ids, place), sent(torch.tensor(pages), place))

@@ -86,21 +86,19 @@ class NixlAgent:
     async def read(self, source: Any, remote: Sequence[int], local: Sequence[int]) -> None:
         """Waits without limit: a transfer cannot be cancelled, so it is open until it ends."""
         ours, theirs = np.array(local, dtype=np.int32), np.array(remote, dtype=np.int32)
-        handle = await self._call(
-            self._agent.make_prepped_xfer, "READ", self._own_pages, ours, source, theirs
-        )
-        try:
-            started = time.monotonic()
-            state = await self._call(self._agent.transfer, handle)
-            while state == "PROC":
-                stuck = time.monotonic() - started > _PATIENCE_S
-                await asyncio.sleep(_IDLE_POLL_S if stuck else _BUSY_POLL_S)
-                state = await self._call(self._agent.check_xfer_state, handle)
-        finally:
-            with suppress(UnavailableError):
-                await self._call(handle.release)
+        started = time.monotonic()
+        handle, state = await self._call(self._begin, ours, source, theirs)
+        while state == "PROC":
+            stuck = time.monotonic() - started > _PATIENCE_S
+            await asyncio.sleep(_IDLE_POLL_S if stuck else _BUSY_POLL_S)
+            state = await self._call(_advance, self._agent.check_xfer_state, handle)
         if state != "DONE":
             raise UnavailableError("NIXL could not read the prefill worker's pages")
+
+    def _begin(self, ours: Any, source: Any, theirs: Any) -> tuple[Any, str]:
+        """On one host this is the whole read, with one wake-up of the thread."""
+        handle = self._agent.make_prepped_xfer("READ", self._own_pages, ours, source, theirs)
+        return handle, _advance(self._agent.transfer, handle)
 
     @contextmanager
     def being_read(self) -> Iterator[None]:
@@ -142,6 +140,18 @@ class NixlReader:
 
     async def close(self) -> None:
         await self._agent.disconnect(self._peer, self._source)
+
+
+def _advance(step: Callable[[Any], str], handle: Any) -> str:
+    """Releases a transfer that has ended, however it did."""
+    state = "ERR"
+    try:
+        state = step(handle)
+        return state
+    finally:
+        if state != "PROC":
+            with suppress(UnavailableError), _translated():
+                handle.release()
 
 
 @contextmanager

@@ -6,19 +6,19 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
 from shoal.services.errors import DeadlineError, ShoalError, UnavailableError
 from shoal.services.network import Locate
+from shoal.services.scheduler.costs import Speed
 from shoal.services.scheduler.messages import Role
 from shoal.services.waiting import cancel_all, wait_at_most
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.pool import BlockPool
 from shoal.services.worker.setup import WorkerSetup
-from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.timer import StepTimer
 
@@ -26,12 +26,15 @@ _KEYS_IN_A_BEAT = 20_000
 _BETWEEN_BEATS_S = 0.02
 
 
+class Meter(Protocol):
+    @property
+    def speed(self) -> Speed: ...
+
+
 class Presence:
     """What the scheduler is to hear of this incarnation."""
 
-    def __init__(
-        self, catalog: Catalog, meters: Mapping[Any, Speedometer], timer: StepTimer
-    ) -> None:
+    def __init__(self, catalog: Catalog, meters: Mapping[Any, Meter], timer: StepTimer) -> None:
         self.name = uuid.uuid4().hex
         self.catalog = catalog
         self.links: dict[str, pb.LinkStatus] = {}

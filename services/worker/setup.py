@@ -60,6 +60,7 @@ class WorkerSetup:
     max_link_bytes_per_s: float | None
     step_timeout_s: float
     drain_timeout_s: float
+    end_tokens: frozenset[int]
     borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
     stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
 

@@ -1,84 +1,217 @@
-"""What the command line uses to call a running service. It is not yet public."""
+"""A typed client of Shoal's gRPC API. The names in `__all__` are public; see docs/api.md."""
 
 import json
-import urllib.error
-import urllib.request
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from http.client import HTTPException
-from typing import Any
+import os
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
+from google.protobuf.message import Message as Proto
 
-from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest
+from shoal.admin import authorization
+from shoal.proto import inference_pb2 as pb
+from shoal.proto.inference_pb2 import GenerateReply, Message, Tool, ToolCall
 from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services import rpc
-from shoal.services.errors import ShoalError, UnavailableError, first_line
-from shoal.services.scheduler.messages import ROLES, Role
+from shoal.services.errors import (
+    DeadlineError,
+    InvalidRequestError,
+    OverloadedError,
+    ShoalError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnknownModelError,
+    nearest,
+)
+from shoal.services.tls import Tls, async_channel
 
-_TIMEOUT_S = 10
+__all__ = [
+    "AsyncClient", "Client", "DeadlineError", "GenerateReply", "InvalidRequestError", "Message",
+    "Options", "OverloadedError", "Prompt", "ShoalError", "Tls", "Tool", "ToolCall",
+    "UnauthenticatedError", "UnavailableError", "UnknownModelError",
+]  # fmt: skip
+
+Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]
+"""Text to continue, token ids, or a conversation."""
 
 
-def authorization(key: str) -> dict[str, str]:
-    if not (key.isascii() and key.isprintable()):
-        raise ShoalError("a key may hold only printable ASCII characters")
-    return {"authorization": f"Bearer {key}"} if key else {}
+class Options(TypedDict, total=False):
+    """Each is the field of `GenerateRequest` that has its name."""
+
+    model: str
+    recipe: str
+    max_tokens: int
+    min_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int
+    logprobs: int
+    prompt_logprobs: int
+    json_schema: str | Mapping[str, Any]
+    regex: str
+    choice: Sequence[str]
+    tools: Sequence[Tool | Mapping[str, Any]]
+    tool_choice: str
+    tool_name: str
+    parallel_tool_calls: bool
+    cache_salt: str
+    deterministic: bool
 
 
-def stream(address: str, request: GenerateRequest, key: str = "") -> Iterator[GenerateReply]:
-    metadata = list(authorization(key).items())
-    with grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
-        call = InferenceStub(channel).GenerateStream(request, metadata=metadata)
-        with rpc.stream_to(f"the service at {address}", call):
+class _Connection:
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        key: str | None = None,
+        tls: Tls | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        """The key is by default $SHOAL_API_KEY, and the timeout the service's own."""
+        if "://" in address:
+            raise ShoalError(f"address: give the gRPC port as HOST:PORT, and not {address}")
+        key = os.environ.get("SHOAL_API_KEY", "") if key is None else key
+        self._how = {"metadata": tuple(authorization(key.strip()).items()), "timeout": timeout_s}
+        self._peer = f"the service at {address}"
+        self._channel = self._open(address, tls)
+        self._stub = InferenceStub(self._channel)
+
+    def _open(self, address: str, tls: Tls | None) -> Any:
+        raise NotImplementedError
+
+
+class Client(_Connection):
+    """Threads may share one."""
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerateReply:
+        reply: GenerateReply = self._call(self._stub.Generate, _request(prompt, options))
+        return reply
+
+    def generate_many(
+        self, prompts: Sequence[Prompt], n: int = 1, **options: Unpack[Options]
+    ) -> list[GenerateReply]:
+        """`n` answers to the first prompt, then `n` to the second, and so on."""
+        return list(self._call(self._stub.Generate, _batch(prompts, n, options)).answers)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[GenerateReply]:
+        """Closing it cancels the request."""
+        call = self._stub.GenerateStream(_request(prompt, options), **self._how)
+        with rpc.stream_to(self._peer, call):
             yield from call
 
+    def tokenize(self, prompt: str | Sequence[Message | Mapping[str, Any]]) -> list[int]:
+        request = rpc.built(pb.TokenizeRequest, _field_of(prompt))
+        return list(self._call(self._stub.Tokenize, request).token_ids)
 
-def status(url: str) -> dict[str, Any]:
-    return _call(url, urllib.request.Request(f"{url}/status"), "workers")
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = rpc.built(pb.DetokenizeRequest, {"token_ids": token_ids})
+        return str(self._call(self._stub.Detokenize, request).text)
 
+    def close(self) -> None:
+        self._channel.close()
 
-def scale(url: str, counts: Mapping[Role, int], key: str = "") -> dict[str, Any]:
-    body, headers = json.dumps(counts).encode(), authorization(key)
-    return _call(url, urllib.request.Request(f"{url}/scale", body, headers, method="PUT"), "decode")
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any) -> None:
-        return None
+    def _open(self, address: str, tls: Tls | None) -> Any:
+        if tls is None:
+            return grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+        return grpc.secure_channel(address, tls.for_grpc(), rpc.CHANNEL_OPTIONS)
 
-
-def direct_opener() -> urllib.request.OpenerDirector:
-    """Neither a proxy nor a redirect may take a call, and its key, to an address not given."""
-    return urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
-
-
-def _call(url: str, request: urllib.request.Request, expected: str) -> dict[str, Any]:
-    stranger = ShoalError(f"{url} is not a Shoal service's HTTP address")
-    try:
-        with direct_opener().open(request, timeout=_TIMEOUT_S) as response:
-            reply = json.load(response)
-    except urllib.error.HTTPError as error:
-        problem = f"{request.full_url} answered {error.code} {error.reason}"
-        with error, suppress(ValueError, LookupError, TypeError, OSError, HTTPException):
-            problem = json.load(error)["error"]["message"]
-        raise ShoalError(problem) from error
-    except (ValueError, HTTPException) as error:
-        raise stranger from error
-    except OSError as error:
-        reason = getattr(error, "reason", None) or first_line(error)
-        raise UnavailableError(f"the service at {url} is not answering ({reason})") from error
-    if not isinstance(reply, dict) or expected not in reply:
-        raise stranger
-    return reply
+    def _call(self, method: Any, request: Proto) -> Any:
+        with rpc.calling(self._peer):
+            return method(request, **self._how)
 
 
-def is_settled(state: Mapping[str, Any]) -> bool:
-    """Whether a status shows just the workers that are wanted, all paired."""
-    wanted, workers = state["scaling"], state["workers"]
-    found = Counter(worker["role"] for worker in workers)
-    return (
-        all(found[role] == wanted[role] for role in ROLES)
-        and all(worker["responding"] and not worker["draining"] for worker in workers)
-        and len(state["links"]) == wanted["prefill"] * wanted["decode"]
-    )
+class AsyncClient(_Connection):
+    """As `Client`. Make it in the event loop that will use it."""
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerateReply:
+        reply: GenerateReply = await self._call(self._stub.Generate, _request(prompt, options))
+        return reply
+
+    async def generate_many(
+        self, prompts: Sequence[Prompt], n: int = 1, **options: Unpack[Options]
+    ) -> list[GenerateReply]:
+        return list((await self._call(self._stub.Generate, _batch(prompts, n, options))).answers)
+
+    async def stream(
+        self, prompt: Prompt, **options: Unpack[Options]
+    ) -> AsyncGenerator[GenerateReply]:
+        call = self._stub.GenerateStream(_request(prompt, options), **self._how)
+        with rpc.stream_to(self._peer, call):
+            async for reply in call:
+                yield reply
+
+    async def tokenize(self, prompt: str | Sequence[Message | Mapping[str, Any]]) -> list[int]:
+        request = rpc.built(pb.TokenizeRequest, _field_of(prompt))
+        return list((await self._call(self._stub.Tokenize, request)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = rpc.built(pb.DetokenizeRequest, {"token_ids": token_ids})
+        return str((await self._call(self._stub.Detokenize, request)).text)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _open(self, address: str, tls: Tls | None) -> Any:
+        return async_channel(address, tls)
+
+    async def _call(self, method: Any, request: Proto) -> Any:
+        with rpc.calling(self._peer):
+            return await method(request, **self._how)
+
+
+def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    return rpc.built(pb.GenerateRequest, _field_of(prompt) | _fields(options))
+
+
+def _batch(prompts: Sequence[Prompt], n: int, options: Options) -> pb.GenerateRequest:
+    if isinstance(prompts, str):
+        raise InvalidRequestError("prompts: give a list of them, and not one string")
+    batch = [rpc.built(pb.Prompt, _field_of(prompt)) for prompt in prompts]
+    return rpc.built(pb.GenerateRequest, {"batch": batch, "n": n} | _fields(options))
+
+
+def _field_of(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    is_chat = len(prompt) and isinstance(prompt[0], Message | Mapping)
+    return {"messages" if is_chat else "token_ids": prompt}
+
+
+def _fields(options: Options) -> dict[str, Any]:
+    fields: dict[str, Any] = dict(options)
+    for name in fields.keys() - Options.__annotations__.keys():
+        hint = "; see generate_many" if name == "n" else nearest(name, Options.__annotations__)
+        raise TypeError(f"unknown option {name!r}{hint}")
+    for name in ("stop", "choice"):
+        if isinstance(fields.get(name), str):
+            fields[name] = [fields[name]]
+    if tools := fields.get("tools"):
+        fields["tools"] = [_with_json_text(tool, "parameters") for tool in tools]
+    return dict(_with_json_text(fields, "json_schema"))
+
+
+def _with_json_text(fields: Any, name: str) -> Any:
+    if isinstance(fields, Mapping) and isinstance(fields.get(name), Mapping):
+        return {**fields, name: json.dumps(fields[name], ensure_ascii=False)}
+    return fields

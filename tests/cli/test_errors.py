@@ -63,6 +63,9 @@ def test_a_port_in_use(tiny, taken_port, flag):
         (["--dtype=int4"], "invalid choice: 'int4'"),
         (["--ray=auto"], "not of the form HOST:PORT"),
         (["--config=absent.yaml"], "cannot read absent.yaml"),
+        (["--cache-gb=8"], "--cache-gb=8; did you mean --cache-gib?"),
+        (["--host=0.0.0.0"], "or give --allow-no-keys"),
+        (["--tls-cert", __file__, "--tls-key", __file__], "not a certificate and its unencrypted"),
     ],
 )
 def test_settings_that_cannot_work(tiny, flags, cause):

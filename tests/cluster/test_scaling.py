@@ -8,7 +8,7 @@ from threading import Event
 
 import psutil
 
-from shoal import client
+from shoal import admin
 from support.models import ANSWER, TOKENS
 from support.processes import alive, serving, shoal
 from support.services import tokens_of, wait_until
@@ -36,7 +36,7 @@ def test_scaling_by_hand_drops_no_request_and_retries_none(tiny, expected):
         with ThreadPoolExecutor(1) as thread:
             asking = thread.submit(keep_asking)
             try:
-                client.scale(service.url, {"prefill": 2, "decode": 1})
+                admin.scale(service.url, {"prefill": 2, "decode": 1})
                 moved = shoal("scale", "--prefill=2", port)
                 too_many = shoal("scale", "--decode=2", port)
             finally:

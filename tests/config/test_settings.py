@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from shoal.services.config.loading import load_settings
 from shoal.services.config.plan import Node, plan_service
-from shoal.services.config.settings import Settings, load_settings
+from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
 from shoal.services.engine.memory import GIB, require_memory
 from shoal.services.errors import ShoalError
@@ -23,6 +24,42 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
     assert load_settings(path, {}) == Settings(model="modèle", prefill=3, grpc_port=7000)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "amount"),
+    [
+        ("cache_gib", "8GiB", 8),
+        ("cache_gib", "512 Mi", 0.5),
+        ("cache_gib", "2gb", 2e9 / 2**30),
+        ("cache_gib", "1.5", 1.5),
+        ("ttft_target_s", "500ms", 0.5),
+        ("request_timeout_s", "1h 30min", 5400),
+        ("scale_window_s", "1m30s", 90),
+        ("max_link_mb_s", "1.5GB/s", 1500),
+        ("max_link_mb_s", "10Gbit/s", 1250),
+        ("max_link_mb_s", "10 Gb/s", 1250),
+        ("max_link_mb_s", "80Mbps", 10),
+    ],
+)
+def test_amounts_are_read_as_people_write_them(name, text, amount):
+    assert getattr(load_settings(None, {"model": "m", name: text}), name) == pytest.approx(amount)
+
+
+def test_variables_win_over_the_file_and_a_misspelt_one_is_named(tmp_path):
+    path = tmp_path / "shoal.yaml"
+    path.write_text(CLEAN)
+    ours = {"PREFILL": "2", "DECODE": "5", "RECIPES": "exact, fast", "BLOCK_SIZE": "32", "RAY": ""}
+    others = {"CACHE": "a", "API_KEY": "b", "ADMIN_KEY": "c", "GRPC_PORT": "tcp://10.0.0.1:80"}
+    variables = {f"SHOAL_{name}": text for name, text in (ours | others).items()}
+    read = {"prefill": 2, "recipes": ["exact", "fast"], "block_size": 32, "grpc_port": 7000}
+    assert load_settings(path, {"decode": 4}, variables) == Settings(
+        model="modèle", decode=4, **read
+    )
+    with pytest.raises(ShoalError, match="SHOAL_PREFIL; did you mean SHOAL_PREFILL"):
+        load_settings(path, {}, {"SHOAL_PREFIL": "2"})
+    with pytest.raises(ShoalError, match=r"^SHOAL_PREFILL: prefill: input should be"):
+        load_settings(path, {}, {"SHOAL_PREFILL": "two"})
+
+
 def test_flags_win_over_the_file(tmp_path):
     path = tmp_path / "shoal.yaml"
     path.write_text(CLEAN)
@@ -33,9 +70,21 @@ def test_flags_win_over_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"model: m\nprefil: 2", "unknown setting 'prefil'; did you mean prefill?"),
+        (b"model: m\nprefil: 2", "line 2: unknown setting 'prefil'; did you mean prefill?"),
+        (b"model: m\ntenant:", "line 2: unknown setting 'tenant'; did you mean tenants?"),
+        (
+            b"model: m\ntenants:\n  a:\n    key_sha265: x",
+            "line 4: unknown setting 'tenants.a.key_sha265'; did you mean key_sha256?",
+        ),
+        (b"model: m\n\ncache-gib: 8 GiBs", "line 3: cache_gib: '8 GiBs' is not a size such as"),
+        (b"model: m\nrecovery_s: 5GB", "recovery_s: '5GB' is not a duration such as"),
+        (b"model: m\nstep_timeout_s: 500ms", "step_timeout_s: input should be greater than"),
+        (b"model: m\ntls_key: k", "tls_cert and tls_key must be given together"),
+        (b"model: m\ntls_client_ca: c", "tls_client_ca needs tls_cert"),
+        (b"model: m\notlp_endpoint: collector:4317", "otlp_endpoint: give a URL such as"),
+        (b"model: m\nadmin_key_sha256: hunter2", "admin_key_sha256: give the key's SHA-256"),
         (b"model: m\nprefill: 2\nprefill: 3", "prefill is set twice"),
-        (b"model: m\nprefill: yes", "prefill is not a yes-or-no setting"),
+        (b"model: m\nprefill: yes", "line 2: prefill: this is not a yes-or-no setting"),
         (b"model: m\ndecode: 0", "decode: input should be greater than or equal to 1"),
         (b"model: m\nversion: 2", "has version 2; this Shoal reads 1"),
         (b"model: m\n\tprefill: 2", "line 2"),
@@ -52,7 +101,7 @@ def test_flags_win_over_the_file(tmp_path):
         (b"model: m\ntiers: {x: {}}", "lists no tenants"),
         (b"model: m\ntenants:", "lists no tenants"),
         (TENANT + b"tiers: {x: {priority: yes}}", "tiers.x.priority: this is not a yes-or-no"),
-        (TENANT + b"tiers: {x: {speed: 3}}", "tiers.x.speed: extra inputs are not permitted"),
+        (TENANT + b"tiers: {x: {speed: 3}}", "line 3: unknown setting 'tiers.x.speed'"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):

@@ -15,6 +15,7 @@ from shoal.services.engine.tokenizer import tokenizer_files
 from shoal.services.errors import InvalidRequestError, LostError, UnauthenticatedError
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.gateway.replica import run_replica
+from shoal.services.gateway.server import Listeners
 from shoal.services.http_server import serve_http
 from shoal.services.recipes.profile import load_profile, save_profile
 from support.faults import HOST
@@ -36,9 +37,8 @@ def introduced(service, checkpoint):
 
     files = tokenizer_files(checkpoint.folder)
     introduction = Introduction(brief=service.plan.brief, tokenizer_files=files)
-    return Service(
-        introduction.model_dump_json().encode(), locate, Scaling(service.settings.counts)
-    )
+    scaling = Scaling(service.settings.counts)
+    return Service(introduction.model_dump_json().encode(), locate, scaling, service.door)
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def replica(service, url):
         gateways.append(Caller(gateway.grpc, gateway.http))
         await asyncio.shield(asyncio.wrap_future(ending))
 
-    running = service.start(run_replica(url, (HOST, 0, 0), serve))
+    running = service.start(run_replica(url, Listeners(HOST), serve))
     try:
         yield gateways
     finally:
@@ -63,7 +63,7 @@ def test_gateways_share_a_service_and_take_up_its_successor_with_its_keys(tiny):
     api, stack = ControllerApi(SECRET.encode(), None, lambda: True), AsyncExitStack()
     with (
         LocalService(tiny, prefill=0) as old,
-        LocalService(tiny, prefill=0, tenants=tenants) as new,
+        LocalService(tiny, prefill=0, tenants=tenants, max_context=1000) as new,
     ):
         url = old.run(stack.enter_async_context(serve_http(api.application(), HOST, 0)))
         answer = old.generate(**CHAT)
@@ -76,6 +76,14 @@ def test_gateways_share_a_service_and_take_up_its_successor_with_its_keys(tiny):
             wait_until(lambda: len(first) == len(second) == 2)
             assert failure_of(first[1].generate, **CHAT)[0] == "UNAUTHENTICATED"
             assert first[1].generate(key="key", **CHAT).token_ids == answer.token_ids
+
+            # A change of keys alone reaches every gateway, and restarts none.
+            rotated = {sha256(b"next").hexdigest(): "acme"}
+            new.door.access = replace(new.door.access, tenant_of_key=rotated)
+            for gateways in first, second:
+                wait_until(lambda own=gateways[1]: own.http("/v1/models", key="next")[0] == 200)
+                assert failure_of(gateways[1].generate, key="key", **CHAT)[0] == "UNAUTHENTICATED"
+                assert len(gateways) == 2
         old.run(stack.aclose())
 
 

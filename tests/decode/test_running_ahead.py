@@ -12,7 +12,8 @@ import torch
 
 from shoal.kernels.interface import Rows
 from shoal.kernels.reference.attention import ReferenceAttention
-from shoal.services.decode.steps import DecodeJob, DecodeStep
+from shoal.services.decode.job import DecodeJob
+from shoal.services.decode.steps import DecodeStep
 from shoal.services.engine.decoder import Feed
 from shoal.services.engine.device import open_device
 from shoal.services.engine.graphs import DecodeGraphs, Sampled

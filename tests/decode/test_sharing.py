@@ -15,13 +15,13 @@ TOKEN_GIB = 2**-20
 @pytest.fixture
 def fed(monkeypatch):
     """For each step, the tokens that each request ran."""
-    steps, real = [], Decoder.step
+    steps, real = [], Decoder.next_logits
 
-    def counted(decoder, feeds):
+    def counted(decoder, feeds, watch=None):
         steps.append([len(feed.tokens) for feed in feeds])
         return real(decoder, feeds)
 
-    monkeypatch.setattr(Decoder, "step", counted)
+    monkeypatch.setattr(Decoder, "next_logits", counted)
     return steps
 
 
@@ -39,7 +39,7 @@ def test_a_chats_next_turn_reuses_the_last_answer_and_needs_no_handoff(tiny, exp
 
 
 def test_running_requests_hold_one_copy_of_their_prefix(tiny, monkeypatch):
-    stepping = gate_before(monkeypatch, Decoder, "step")
+    stepping = gate_before(monkeypatch, Decoder, "next_logits")
     with LocalService(tiny) as service:
         service.generate(token_ids=TOKENS[:641], max_tokens=1)
         stepping.shut()
@@ -53,7 +53,7 @@ def test_running_requests_hold_one_copy_of_their_prefix(tiny, monkeypatch):
 
 def test_a_colocated_worker_also_computes_a_cold_prefix_once(tiny, expected, fed, monkeypatch):
     prompts = [TOKENS[:640] + TOKENS[start : start + 20] for start in (700, 800, 900)]
-    stepping = gate_before(monkeypatch, Decoder, "step")
+    stepping = gate_before(monkeypatch, Decoder, "next_logits")
     with LocalService(tiny, prefill=0, chunk_tokens=64) as service:
         stepping.shut()
         fed.clear()

@@ -26,6 +26,9 @@ def shares(sampling, noise, draws=4000):
         (Sampling(1.0), [0.15, 0.5, 0.05, 0.3]),
         (Sampling(0.5), [0.062, 0.685, 0.007, 0.247]),
         (Sampling(1.0, top_p=0.7), [0, 0.625, 0, 0.375]),
+        (Sampling(1.0, top_k=3), [0.158, 0.526, 0, 0.316]),
+        (Sampling(0.5, min_p=0.2), [0, 0.735, 0, 0.265]),
+        (Sampling(1.0, top_p=0.6, top_k=2), [0, 1, 0, 0]),
         (Sampling(1e300), [0.25] * 4),
     ],
 )
@@ -52,7 +55,7 @@ def test_a_draw_depends_on_seed_and_position_alone():
 
 def test_a_row_is_sampled_as_it_would_be_alone(noise):
     logits = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0))
-    samplings = [Sampling(), Sampling(1.0, seed=1), Sampling(2.0, 0.3, seed=1)]
+    samplings = [Sampling(), Sampling(1.0, seed=1), Sampling(2.0, 0.3, 1, 50, 0.1)]
     draws = [(sampling, position) for sampling in samplings for position in (5, 6)]
     alone = [int(sample_batch(logits[[row]], [draws[row]], noise)) for row in range(6)]
     assert sample_batch(logits, draws, noise).tolist() == alone

@@ -27,7 +27,8 @@ def test_closing_just_as_the_deadline_passes_raises_nothing(tokens):
             call = stubs.SchedulerStub(channel).Place(timeout=1)
             booking = Booking(call, await call.read())
             for _ in range(tokens):
-                await booking.heard_token()
+                if booking.count_token():
+                    await booking.tell()
             time.sleep(1.1)  # noqa: ASYNC251 - gRPC's core ends the call, unheard by this loop
             await booking.close()
             await channel.close()

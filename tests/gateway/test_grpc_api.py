@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -81,12 +82,15 @@ def test_a_seed_gives_the_same_answer_alone_and_in_company(service):
         ({"token_ids": [-1]}, "token_ids: token id -1, at index 0, is out of range"),
         ({"prompt": "a", "recipe": "quick"}, "recipe: unknown recipe 'quick'; this service has"),
         ({"prompt": "a", "recipe": "é\n" * 50_000}, "recipe: unknown recipe"),
-        ({"prompt": "a", "max_tokens": 0}, "max_tokens: must be at least 1"),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens: must be 1 or more"),
         ({"prompt": "a", "max_tokens": 2048}, "max_tokens: 2048 is more than the 2047"),
         ({"prompt": "a", "temperature": math.nan}, "temperature:"),
         ({"prompt": "a", "top_p": 1.5}, "top_p:"),
         ({"prompt": "a", "stop": [""]}, "stop:"),
-        ({"prompt": "a", "cache_salt": "s" * 2000}, "cache_salt: the limit is 1024"),
+        (
+            {"prompt": "a", "cache_salt": "s" * 2000},
+            "cache_salt: 2000 characters; the limit is 1024",
+        ),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role: 'wizard'"),
     ],
     ids=lambda value: str(value)[:40],
@@ -115,11 +119,17 @@ def test_a_deadline_or_a_cancellation_frees_the_workers(service):
     wait_until(lambda: not service.workers("decode")[0]["pinned_blocks"], timeout_s=10)
 
 
-def test_reflection_describes_the_service(service):
+def test_reflection_is_enough_to_call_the_service(service):
     database = ProtoReflectionDescriptorDatabase(service.channel)
     assert {"shoal.v1.Inference", "grpc.health.v1.Health"} <= set(database.get_services())
     found = DescriptorPool(database).FindServiceByName("shoal.v1.Inference")
-    assert [method.name for method in found.methods] == ["Generate", "GenerateStream"]
+    assert list(found.methods_by_name) == ["Generate", "GenerateStream", "Tokenize", "Detokenize"]
+    method = found.methods_by_name["Generate"]
+    request, reply = map(GetMessageClass, (method.input_type, method.output_type))
+    call = service.channel.unary_unary(
+        "/shoal.v1.Inference/Generate", request.SerializeToString, reply.FromString
+    )
+    assert call(request(prompt=COUNTING, max_tokens=2, temperature=0)).text == " 6"
 
 
 def test_health_follows_the_decode_workers(tiny):

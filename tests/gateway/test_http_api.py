@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from support.models import MODEL
-from support.services import LocalService, wait_until
+from support.services import LocalService, openai_client, wait_until
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = {"prompt": "1, 2, 3,", "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
@@ -18,13 +18,9 @@ def chat(**message):
     return {"messages": [{"role": "user", "content": "a"} | message]}
 
 
-def client_of(service):
-    return openai.OpenAI(base_url=f"{service.url}/v1", api_key="unused", max_retries=0)
-
-
 @pytest.fixture
 def client(service):
-    with client_of(service) as opened:
+    with openai_client(service) as opened:
         yield opened
 
 
@@ -78,25 +74,31 @@ def test_nulls_and_neutral_values_are_accepted(service):
     ("path", "body", "status", "cause"),
     [
         ("completions", b"{", 400, "body: Invalid JSON"),
-        ("completions", b"[" * 100_000, 400, "body: Invalid JSON"),
+        ("completions", b"[" * 100_000, 400, "body: 100000 levels of nesting; the limit is 64"),
         ("completions", b'{"prompt": "\\ud800"}', 400, "body: Invalid JSON"),
         ("completions", {}, 400, "prompt: field required"),
         ("completions", {"prompt": ""}, 400, "prompt: it is empty"),
         ("completions", {"prompt": "", "stream": True}, 400, "prompt: it is empty"),
-        ("completions", {"prompt": ["a", "b"]}, 400, "prompt: must be one string"),
-        ("completions", {"prompt": [2**70]}, 400, "prompt: token id"),
+        ("completions", {"prompt": ["a", 1]}, 400, "prompt: must be a string, a list"),
+        ("completions", {"prompt": ["a", ""]}, 400, "prompt.1: it is empty"),
+        ("completions", {"prompt": [2**70]}, 400, "prompt: Value out of range"),
         ("completions", {"prompt": "a", "max_completion_tokens": 0}, 400, "max_completion_tokens:"),
         ("completions", {"prompt": "a", "max_tokens": "5"}, 400, "max_tokens: input should be"),
         ("completions", {"prompt": "a", "seed": 2**70}, 400, "seed:"),
-        ("completions", {"prompt": "a", "n": 3}, 400, "n: this field is not supported"),
-        ("completions", {"prompt": "a", "logprobs": 0}, 400, "logprobs: this field is not"),
+        ("completions", {"prompt": "a", "best_of": 3}, 400, "best_of: this field is not supported"),
+        (
+            "completions",
+            {"prompt": "a", "top_kk": 1},
+            400,
+            "top_kk: this field is not supported; did",
+        ),
         ("completions", {"prompt": "a", "recipe": "x"}, 400, "recipe: unknown recipe 'x'"),
         ("completions", {"prompt": "a", "model": "x"}, 404, "model: unknown model 'x'"),
         ("chat/completions", {"messages": []}, 400, "messages:"),
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "messages.0.content:"),
         ("chat/completions", chat(content=""), 400, "messages: their content is empty"),
         ("chat/completions", chat(content=None), 400, "messages.0.content: must be a string"),
-        ("chat/completions", chat(tool_calls=[{}]), 400, "messages.0.tool_calls: this field is"),
+        ("chat/completions", chat(tool_calls=[{}]), 400, "messages.0.tool_calls.0.function: field"),
         ("embeddings", {}, 404, "POST '/v1/embeddings': Not Found"),
     ],
     ids=lambda value: str(value)[:40],
@@ -125,7 +127,7 @@ def test_a_client_that_leaves_frees_the_worker(service, client, stream):
 
 def test_a_full_queue_a_passed_deadline_and_a_failed_stream(checkpoint):
     with LocalService(checkpoint, prefill=0, max_requests=1, request_timeout_s=5) as service:
-        completions = client_of(service).completions
+        completions = openai_client(service).completions
         chunks = completions.create(model=MODEL, stream=True, **ENDLESS)
         status, _, headers = service.http("/v1/completions", {"prompt": "a"})
         assert (status, headers["Retry-After"]) == (429, "1")
@@ -158,7 +160,7 @@ def test_stopping_tells_every_open_request_so(checkpoint):
     endless = {"prompt": "1, 2, 3,", "max_tokens": 2000, "ignore_eos": True}
     with LocalService(checkpoint, prefill=0) as service, ThreadPoolExecutor(1) as pool:
         whole = pool.submit(service.http, "/v1/completions", endless)
-        chunks = client_of(service).completions.create(model=MODEL, stream=True, **ENDLESS)
+        chunks = openai_client(service).completions.create(model=MODEL, stream=True, **ENDLESS)
         call = service.stream(**endless)
         wait_until(lambda: service.workers()[0]["running_requests"] == 3)
         service.stop("gateway")

@@ -1,9 +1,11 @@
 import urllib.request
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal import client
+from shoal import admin
 from shoal.services.errors import ShoalError
 from support.models import ANSWER, SHALLOW, TOKENS
 from support.services import LocalService, failure_of, wait_until
@@ -109,15 +111,9 @@ def test_a_link_too_slow_to_use_is_the_verdict(tiny):
         assert service.status()["verdict"]["limit"] == "transfer"
 
 
-def test_scaling_is_checked_and_needs_the_admin_key_where_there_are_tenants(tiny, monkeypatch):
+def test_scaling_is_checked_and_with_status_needs_the_admin_key_where_there_are_tenants(tiny):
     tenants = {"prefill": 0, "tenants": {"one": {"key_sha256": KEY_SHA256}}}
-    with (
-        LocalService(tiny, **tenants) as service,
-        pytest.raises(ShoalError, match="SHOAL_ADMIN_KEY"),
-    ):
-        client.scale(service.url, {"decode": 2}, key="a")
-    monkeypatch.setenv("SHOAL_ADMIN_KEY", "secret")
-    with LocalService(tiny, **tenants) as service:
+    with LocalService(tiny, admin_key="secret", **tenants) as service:
         for counts, key, message in [
             ({"decode": 2}, "", "the admin key is needed"),
             ({"decode": 2}, "a", "the admin key is wrong"),
@@ -126,6 +122,15 @@ def test_scaling_is_checked_and_needs_the_admin_key_where_there_are_tenants(tiny
             ({"decoder": 2}, "secret", "decoder: extra inputs"),
         ]:
             with pytest.raises(ShoalError, match=message):
-                client.scale(service.url, counts, key)
-        client.scale(service.url, {"prefill": 3}, "secret")
+                admin.scale(service.url, counts, key)
+        admin.scale(service.url, {"prefill": 3}, "secret")
         assert service.resizings == [{"prefill": 3, "decode": 1}]
+        assert [service.http("/status", key=key)[0] for key in ("", "a", "secret")] == [
+            401,
+            401,
+            200,
+        ]
+        service.door.access = replace(service.door.access, admin_keys=())
+        for call in (partial(admin.scale, counts={"decode": 2}), admin.status):
+            with pytest.raises(ShoalError, match="SHOAL_ADMIN_KEY"):
+                call(service.url, key="a")

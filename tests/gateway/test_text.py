@@ -1,6 +1,6 @@
-import random
-
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shoal.services.gateway.text import Detokenizer, StopMatcher
 
@@ -16,11 +16,26 @@ def test_pieces_join_to_the_text_and_hold_no_broken_character(tokenizer, text):
     assert "".join(pieces) == text
 
 
-def test_any_tokens_at_all_join_to_their_whole_decoding(tokenizer):
-    rng = random.Random(0)
-    for _ in range(300):
-        tokens = [rng.randrange(300) for _ in range(rng.randint(1, 12))]  # bytes and specials
-        assert "".join(pieces_of(tokenizer, tokens)) == tokenizer.decode(tokens)
+@given(st.lists(st.integers(0, 300) | st.integers(0, 49151)))  # the first are bytes and specials
+def test_any_tokens_at_all_join_to_their_whole_decoding(tokenizer, tokens):
+    assert "".join(pieces_of(tokenizer, tokens)) == tokenizer.decode(tokens)
+
+
+@given(st.text(), st.text())
+def test_any_text_comes_back_after_any_prompt(tokenizer, prompt, text):
+    tokens = tokenizer.encode(text)
+    pieces = pieces_of(tokenizer, tokens, tokenizer.encode(prompt))
+    assert "".join(pieces) == tokenizer.decode(tokens)
+
+
+@given(st.lists(st.text("abé", max_size=4)), st.lists(st.text("abé", min_size=1, max_size=4)))
+def test_the_text_ends_before_the_first_stop_to_be_complete_however_it_is_cut(pieces, stops):
+    whole, matcher, sent = "".join(pieces), StopMatcher(stops), ""
+    ends = sorted((whole.find(one) + len(one), whole.find(one)) for one in stops if one in whole)
+    for at, piece in enumerate(pieces):
+        if not matcher.stopped:
+            sent += matcher.push(piece, at == len(pieces) - 1)
+    assert (sent, matcher.stopped) == (whole[: ends[0][1]] if ends else whole, bool(ends))
 
 
 def test_a_character_begun_in_the_prompt_is_finished_in_the_answer(tokenizer):

@@ -13,8 +13,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal import client
+from shoal import admin
 from shoal.services.errors import ShoalError
+from support.certificates import Authority
 from support.charts import EXAMPLES, render
 from support.models import ANSWER, TOKENS
 from support.pods import LOOPBACK, LocalCluster
@@ -38,9 +39,10 @@ def chart(model, settings, **values):
     return render("--values", EXAMPLES["cpu"], values=values)
 
 
-def caller_of(gateway):
+def caller_of(cluster, gateway, tls=None):
     grpc_port, http_port = gateway.ports["grpc"], gateway.ports["http"]
-    return Caller(f"{LOOPBACK}:{grpc_port}", f"http://{LOOPBACK}:{http_port}")
+    url = f"{'https' if tls else 'http'}://{LOOPBACK}:{http_port}"
+    return Caller(f"{LOOPBACK}:{grpc_port}", url, cluster.secret("admin-key"), tls)
 
 
 def worker_in(pod):
@@ -64,7 +66,7 @@ def test_the_rendered_pods_serve_follow_their_replicas_and_outlast_the_head(
     assert "asked facts" in job.succeeds()
     for pod in pods:
         pod.wait_until_ready()
-    service = caller_of(gateway)
+    service = caller_of(cluster, gateway)
     service.wait_for_workers(1, 1)
 
     # Each part is where the chart put it, and the chart's own clients get through.
@@ -77,7 +79,7 @@ def test_the_rendered_pods_serve_follow_their_replicas_and_outlast_the_head(
     assert re.search(r"recipe +balanced\n(.*\n)*transport +nixl", cluster.start("test").succeeds())
     assert "goodput" in cluster.start("load-test").succeeds().lower()
     with pytest.raises(ShoalError, match=r"decode\.replicas with Helm"):
-        client.scale(service.url, {"decode": 2}, cluster.secret("admin-key"))
+        admin.scale(service.url, {"decode": 2}, cluster.secret("admin-key"))
     listening = {
         connection.laddr.ip.removeprefix("::ffff:")
         for pod in pods
@@ -87,6 +89,10 @@ def test_the_rendered_pods_serve_follow_their_replicas_and_outlast_the_head(
     }
     assert listening == {LOOPBACK}
     assert_that_monitoring_finds_its_series(manifests, service)
+
+    # The kubelet rewrites a mounted Secret that has changed, and nothing restarts.
+    (head.log.parent / "keys" / "api-key-default").write_text(key := "rotated")
+    wait_until(lambda: service.http("/v1/models", key=key)[0] == 200)
 
     # A pod that comes gets a worker, and one that goes finishes its requests.
     stream = service.stream(key=key, **STREAM)
@@ -139,17 +145,25 @@ def assert_that_monitoring_finds_its_series(manifests, service):
                 assert label in of_the_target or set(values.split("|")) <= found
 
 
-def test_with_autoscaling_a_new_worker_waits_for_a_pod_of_its_role(cluster, tiny):
-    """Such a pending actor is what makes Ray's autoscaler ask KubeRay for that pod."""
+def test_with_autoscaling_a_new_worker_waits_for_a_pod_of_its_role(cluster, tiny, tmp_path):
+    """Such a pending actor is what makes Ray's autoscaler ask KubeRay for that pod.
+
+    This release has mutual TLS in place of keys.
+    """
+    authority = Authority(tmp_path / "authority")
+    for name in ("server", "client"):
+        cluster.add_secret(name, *authority.issue(name), authority.ca)
+    secrets = {"secret": "server", "clientCaSecret": "client", "clientSecret": "client"}
     scaling = {"autoscale": True, "max_workers": 3, "ttft_target_s": 60, "tbt_target_s": 60}
-    cluster.apply(chart(tiny, scaling | {"recipes": ["exact"]}, requireApiKey=False))
+    cluster.apply(chart(tiny, scaling | {"recipes": ["exact"]}, requireApiKey=False, tls=secrets))
     gateway, head, decode, spare = map(cluster.start, ["gateway", "head", "decode", "decode"])
     gateway.wait_until_ready()
-    service = caller_of(gateway)
+    service = caller_of(cluster, gateway, authority.client())
     service.wait_for_workers(0, 1)
+    assert "completion_tokens" in cluster.start("test").succeeds()
     with pytest.raises(ShoalError, match="and 3 in all"):
-        client.scale(service.url, {"decode": 3}, cluster.secret("admin-key"))
-    wanted = client.scale(service.url, {"decode": 2}, cluster.secret("admin-key"))
+        admin.scale(service.url, {"decode": 3}, service.admin_key, service.tls)
+    wanted = admin.scale(service.url, {"decode": 2}, service.admin_key, service.tls)
     assert (wanted["prefill"], wanted["decode"], wanted["autoscale"]) == (1, 2, True)
     for pod in decode, spare:
         pod.wait_until_ready()

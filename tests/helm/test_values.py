@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from shoal import __version__
-from shoal.services.config.settings import SET_BY_THE_CHART, Settings, load_settings
+from shoal.services.config.loading import load_settings
+from shoal.services.config.settings import SET_BY_THE_CHART, Settings
 from support.charts import CHART, EXAMPLES, IMAGE, render, run, template
 
 MODEL = "--set=model=some/model"
@@ -66,6 +67,8 @@ def test_the_service_takes_each_example_and_has_the_same_bounds(example, tmp_pat
         ({"storage": {"existingClaim": "shoal-data"}}, "generated claim"),
         ({"redis": {"url": "redis://:secret@host"}}, "/redis/url"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"tls": {"secret": "a", "clientCaSecret": "b"}}, "need each other"),
+        ({"settings": {"recovery_s": "5 days"}}, "/settings/recovery_s"),
         ({"settings": {"chunk_token": 8}}, "chunk_token"),
         ({"settings": {"block_size": 17}}, "/settings/block_size"),
         ({"settings": {"ray": "elsewhere:1"}}, "'ray'"),
@@ -86,12 +89,13 @@ def test_a_misspelt_or_impossible_value_is_refused_by_name(values, named):
     assert named in refusal.stderr
 
 
-def test_replicas_restart_nothing_and_a_setting_restarts_the_head():
+def test_replicas_and_tenants_restart_nothing_and_a_setting_restarts_the_head():
     def pods(*flags):
         return render(MODEL, *flags).pods()
 
     before, changed = pods(), pods("--set=settings.max_batch=8")
     assert pods("--set=prefill.replicas=5,decode.replicas=9") == before
+    assert pods(f"--set=settings.tenants.new.key_sha256={'a' * 64}") == before
     assert [name for name in before if changed[name] != before[name]] == ["head"]
 
 
@@ -107,6 +111,17 @@ def test_only_the_model_and_the_calibration_values_ask_for_another_profile(tmp_p
     assert len({usual, *others}) == 3
     assert profile("--set=prefill.replicas=0") == (None, 0)
     assert profile("--set=settings.recipes={exact}") == (None, 0)
+
+
+def test_the_chart_reads_amounts_as_the_service_does(tmp_path):
+    given = {"drain_timeout_s": "1m30s", "ttft_target_s": "1500ms", "tbt_target_s": 0.05}
+    values = {"settings": given | {"cache_gib": "512MiB"}, "monitoring": {"alerts": True}}
+    manifests = render(MODEL, values=values)
+    settings = settings_of(manifests, tmp_path)
+    assert (settings.drain_timeout_s, settings.cache_gib) == (90, 0.5)
+    assert manifests.pods()["decode"]["spec"]["terminationGracePeriodSeconds"] == 110
+    rules = manifests.one("PrometheusRule")["spec"]["groups"][0]["rules"]
+    assert {"1.5", "0.05"} <= {rule["expr"].rpartition("> ")[2] for rule in rules}
 
 
 def test_text_stays_text(tmp_path):

@@ -2,13 +2,17 @@ from collections import Counter
 
 import pytest
 
+from shoal.loadtest.figures import Rig
 from shoal.loadtest.simulator.costs import Layout
 from shoal.loadtest.simulator.scripts import Script
+from shoal.loadtest.studies import relaying
 from shoal.loadtest.studies.day import HOUR_S, Day
 from shoal.loadtest.studies.stand_ins import stand_in_service, tiny_model
 from shoal.loadtest.traffic.planned import Load, Planned
 from shoal.loadtest.tuning.comparison import confirm
+from shoal.services.config.settings import Settings
 from support.costs import conditions, steady
+from support.models import silently
 
 
 def test_a_day_alternates_hourly_and_swings_threefold():
@@ -18,6 +22,14 @@ def test_a_day_alternates_hourly_and_swings_threefold():
     assert list(hours) == [(hour, 200 if hour % 2 else 100) for hour in range(24)]
     assert len(arrivals) == pytest.approx(24 * HOUR_S, rel=0.01)
     assert max(hours.values()) / min(hours.values()) == pytest.approx(3, rel=0.05)
+
+
+def test_a_gateway_relays_every_token_of_many_streams_on_both_apis(checkpoint, tokenizer):
+    """The part fails if any stream ends short."""
+    rig = Rig(Settings(model=checkpoint.name), checkpoint, None, tokenizer, silently, 0, 1, ())
+    rows = relaying.gateway(rig, load_s=2, streams=50, offered=[5000]).rows
+    assert list(rows) == ["HTTP, 5000 offered", "gRPC, 5000 offered"]
+    assert all(row["open streams"] > 0 < row["tokens/s"] for row in rows.values())
 
 
 def test_stand_ins_are_never_quicker_than_their_costs_and_cache_as_simulated(checkpoint, tmp_path):

@@ -1,6 +1,7 @@
 """Models for tests, and `transformers` as the oracle of what they should say."""
 
 import shutil
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -27,6 +28,12 @@ SHALLOW = Profile(
     {"exact": EXACT, "fast": Recipe(1, tail=64, repair_share=0.1)},
     {1: FillMap(torch.randn(192, 64, generator=_RANDOM), torch.zeros(192))},
 )
+
+
+@contextmanager
+def silently(title, total):
+    """A stage that shows no progress."""
+    yield lambda amount: None
 
 
 def save_tiny_model(folder, tokenizer_from, *, seed=0, shard_size="1GB", **changes):

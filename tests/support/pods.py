@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ from support.services import wait_until
 LOOPBACK = "127.0.0.1"
 _OWN_PROGRAMS = Path(__file__).with_name("bin")
 _SHARED_BY_PODS = "gcs-server", "controller", "redis"
+_AS_THE_KUBELET = ssl._create_unverified_context()
 
 
 def _rewritten(value, replacements):
@@ -111,7 +113,8 @@ class Pod:
         port = self.ports.get(own["port"], own["port"])
         try:
             if kind == "httpGet":
-                urllib.request.urlopen(f"http://{LOOPBACK}:{port}{own['path']}", timeout=10).close()
+                url = f"{own.get('scheme', 'HTTP').lower()}://{LOOPBACK}:{port}{own['path']}"
+                urllib.request.urlopen(url, timeout=10, context=_AS_THE_KUBELET).close()
             elif kind == "tcpSocket":
                 socket.create_connection((LOOPBACK, port), 10).close()
             else:
@@ -144,8 +147,11 @@ class LocalCluster:
                 self._ports.setdefault(str(port["containerPort"]), str(*free_ports(1)))
 
     def secret(self, key):
-        [data] = self._secrets.values()
-        return data[key]
+        return self._secrets["shoal-secrets"][key]
+
+    def add_secret(self, name, cert, key, ca):
+        files = {"tls.crt": cert, "tls.key": key, "ca.crt": ca}
+        self._secrets[name] = {file: path.read_text() for file, path in files.items()}
 
     def start(self, component):
         spec = self._manifests.pods()[component]["spec"]
@@ -194,7 +200,11 @@ class LocalCluster:
 
     def _content(self, volume, replacements):
         if "secret" in volume:
-            return self._secrets[volume["secret"]["secretName"]]
+            data, items = (
+                self._secrets[volume["secret"]["secretName"]],
+                volume["secret"].get("items"),
+            )
+            return {one["path"]: data[one["key"]] for one in items} if items else data
         if "configMap" in volume:
             data = self._manifests.one("ConfigMap", volume["configMap"]["name"])["data"]
             return _rewritten(data, replacements)

@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import grpc
+import openai
 import pytest
 import torch
 
+from shoal import admin
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services.config.plan import Node, plan_service
@@ -21,8 +23,9 @@ from shoal.services.config.settings import Settings
 from shoal.services.control.server import serve_scheduler
 from shoal.services.decode.server import serve_decode
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.gateway.access import Door, key_digest
 from shoal.services.gateway.overseer import Scaling
-from shoal.services.gateway.server import serve_gateway
+from shoal.services.gateway.server import Listeners, serve_gateway
 from shoal.services.index.choice import index_opener
 from shoal.services.prefill.server import serve_prefill
 from shoal.services.recipes.profile import Profile
@@ -48,13 +51,20 @@ def tokens_of(replies):
     return [token for reply in replies for token in reply.token_ids]
 
 
+def openai_client(service):
+    return openai.OpenAI(base_url=f"{service.url}/v1", api_key="unused", max_retries=0)
+
+
 def _bearer(key):
     return [("authorization", f"Bearer {key}")] if key else []
 
 
 class Caller:
-    def __init__(self, grpc_address, url):
+    def __init__(self, grpc_address, url, admin_key=None, tls=None):
         self.channel = grpc.insecure_channel(grpc_address)
+        if tls:
+            self.channel = grpc.secure_channel(grpc_address, tls.for_grpc())
+        self.address, self.admin_key, self.tls = grpc_address, admin_key, tls
         self.stub = InferenceStub(self.channel)
         self.url = url
         self.grpc_port, self.http_port = (text.rpartition(":")[2] for text in (grpc_address, url))
@@ -72,14 +82,14 @@ class Caller:
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, dict(_bearer(key)))
         try:
-            response = urllib.request.urlopen(request, timeout=300)
+            response = admin.direct_opener(self.tls).open(request, timeout=300)
         except urllib.error.HTTPError as error:
             response = error
         with response:
             return response.status, json.load(response), response.headers
 
     def status(self):
-        return self.http("/status")[1]
+        return self.http("/status", key=self.admin_key)[1]
 
     def workers(self, role=None):
         return [w for w in self.status()["workers"] if role in (None, w["role"])]
@@ -117,7 +127,7 @@ class LocalWorker:
 class LocalService(Caller):
     """With `proxied`, every worker is reached through a Proxy that a test can interfere with."""
 
-    def __init__(self, checkpoint, profile=None, proxied=None, **options):
+    def __init__(self, checkpoint, profile=None, proxied=None, tls=None, **options):
         defaults = {
             "dtype": "float32",
             "recipe": "exact",
@@ -125,6 +135,8 @@ class LocalService(Caller):
             "handoff": "always",  # or the machine's speed would decide what is tested
             "threads": 1 if checkpoint.spec.hidden < 100 else torch.get_num_threads(),
         }
+        admin_key = options.pop("admin_key", "admin" if options.get("tenants") else None)
+        defaults["admin_key_sha256"] = admin_key and key_digest(admin_key)
         self._torch_threads = torch.get_num_threads()
         self.settings = settings = Settings(model=checkpoint.name, **defaults | options)
         profile = profile or Profile({"exact": EXACT})
@@ -138,11 +150,16 @@ class LocalService(Caller):
         for role in ["prefill"] * settings.prefill + ["decode"] * settings.decode:
             self.add(role)
         self.resizings = []
-        scaling, tokenizer = Scaling(settings.counts, self._resize), _tokenizer(checkpoint.folder)
-        serving = serve_gateway(self.plan.brief, tokenizer, self._locate, scaling, HOST, 0, 0)
-        self.gateway = self._enter("gateway", serving)
-        super().__init__(self.gateway.grpc, self.gateway.http)
+        self.door, self._tokenizer = Door(self.plan.access), _tokenizer(checkpoint.folder)
+        self.gateway = self.add_gateway()
+        super().__init__(self.gateway.grpc, self.gateway.http, admin_key, tls)
         self.wait_for_workers(settings.prefill, settings.decode)
+
+    def add_gateway(self):
+        scaling = Scaling(self.settings.counts, self._resize)
+        listeners = replace(Listeners.of(self.settings), host=HOST, grpc_port=0, http_port=0)
+        parts = self.plan.brief, self._tokenizer, self._locate, scaling, self.door, listeners
+        return self._enter("gateway", serve_gateway(*parts))
 
     def start_scheduler(self):
         plan, index = self.plan, index_opener(self.settings.redis)

@@ -14,7 +14,7 @@ from shoal.services.engine.device import open_device
 from shoal.services.quality.needles import make_needle
 from shoal.services.recipes.prefill import Prefiller, Prompt, load_prefiller
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.transfer.over_grpc import GrpcReader
+from shoal.services.transfer import over_grpc
 from support.faults import Proxy, gate_before
 from support.models import ANSWER, BLOCKS, SHALLOW, TOKENS, continue_greedily, load_engine
 from support.services import LocalService, wait_until
@@ -79,7 +79,7 @@ def test_a_sixteen_bit_cache_is_handed_off_unchanged(tiny, transport, dtype):
 
 def test_a_chunk_moves_while_the_next_one_computes(tiny, monkeypatch):
     computing = gate_before(monkeypatch, Prefiller, "advance")
-    landing = gate_before(monkeypatch, GrpcReader, "_unpack")
+    landing = gate_before(monkeypatch, over_grpc, "unpack_frame")
     with LocalService(tiny, transport="grpc", chunk_tokens=64) as service:
         computing.shut(after=1)
         landing.shut()
@@ -93,7 +93,7 @@ def test_a_chunk_moves_while_the_next_one_computes(tiny, monkeypatch):
 
 def test_a_late_write_cannot_reach_the_next_request(tiny, expected, monkeypatch):
     """The pool holds one request, so the second would get the blocks of the first."""
-    landing = gate_before(monkeypatch, GrpcReader, "_unpack")
+    landing = gate_before(monkeypatch, over_grpc, "unpack_frame")
     options = {"transport": "grpc", "max_context": 256, "cache_gib": 256 / 2**20}
     with LocalService(tiny, **options) as service, ThreadPoolExecutor(1) as pool:
         landing.shut()

@@ -11,7 +11,7 @@ from shoal.proto import worker_pb2 as pb
 from shoal.services.decode.handoff import Handoffs
 from shoal.services.engine.cache import PagedCache
 from shoal.services.recipes.prefill import Prefiller
-from shoal.services.transfer import endpoint
+from shoal.services.transfer import endpoint, over_grpc
 from shoal.services.transfer.over_grpc import GrpcReader
 from support.faults import Proxy, gate_before
 from support.models import ANSWER, SHALLOW, TOKENS
@@ -50,7 +50,7 @@ def test_a_slow_read_renews_its_lease_or_is_thrown_away(tiny, expected, monkeypa
 
 def test_blocks_are_reclaimed_when_the_notice_of_a_cancellation_is_lost(tiny, monkeypatch):
     options = QUICK | {"heartbeat_timeout_s": 1, "max_context": 512, "cache_gib": 512 / 2**20}
-    landing = gate_before(monkeypatch, GrpcReader, "_unpack")
+    landing = gate_before(monkeypatch, over_grpc, "unpack_frame")
     with LocalService(tiny, proxied=Proxy, **options) as service:
         [prefill] = service.local("prefill")
         landing.shut()

@@ -134,13 +134,20 @@ CUDA_CACHE_PATH: /var/cache/shoal/cuda
   {{- end }}
 {{- end }}
 
-{{/* The parts of a container that calls the gateway as the tenant `default`. */}}
-{{- define "shoal.client" -}}
-{{ include "shoal.image" . }}
-{{ include "shoal.confined" . }}
-env:
-  {{- include "shoal.env" (list . dict (dict "MPLCONFIGDIR" "/var/cache/shoal")) | indent 2 }}
-  {{- if .Values.requireApiKey }}
-  {{- include "shoal.fromSecret" (list "SHOAL_API_KEY" (include "shoal.secretName" .) "api-key-default") | nindent 2 }}
-  {{- end }}
+{{/* These two are given a map from each folder under /var/run to its Secret, if it has one. */}}
+{{- define "shoal.secretMounts" -}}
+{{- range $folder, $secret := . }}
+{{- if $secret }}
+- {name: {{ $folder }}, mountPath: /var/run/{{ $folder }}, readOnly: true}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "shoal.secretVolumes" -}}
+{{- range $folder, $secret := . }}
+{{- if $secret }}
+- name: {{ $folder }}
+  secret: {secretName: {{ quote $secret }}}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -52,7 +52,7 @@ RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0"
 {{- define "shoal.headGroup" -}}
 {{- $values := .Values }}
 {{- $parameters := dict "num-cpus" "0" "num-gpus" "0" "port" "6379" "include-dashboard" "false" "dashboard-host" "localhost" }}
-{{- $annotations := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" "checksum/settings" (include "shoal.settings" . | sha256sum) -}}
+{{- $annotations := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" "checksum/settings" (include "shoal.settingsChecksum" .) -}}
 rayStartParams: {{ toJson $parameters }}
 template:
   metadata:
@@ -79,7 +79,6 @@ template:
         env:
           {{- include "shoal.rayEnv" (list . $values.head dict) | nindent 10 }}
           {{- include "shoal.clusterSecret" . | nindent 10 }}
-          {{- include "shoal.fromSecret" (list "SHOAL_ADMIN_KEY" (include "shoal.secretName" .) "admin-key") | nindent 10 }}
           {{- with $values.redis }}
           {{- if not .url }}
           {{- include "shoal.fromSecret" (list "SHOAL_REDIS_PASSWORD" (include "shoal.secretName" $) "redis-password") | nindent 10 }}
@@ -195,5 +194,5 @@ template:
 {{- end }}
 
 {{- define "shoal.graceSeconds" -}}
-{{ dig "drain_timeout_s" 30 .Values.settings | ceil | int | add 20 }}
+{{ dig "drain_timeout_s" 30 .Values.settings | include "shoal.seconds" | ceil | int | add 20 }}
 {{- end }}

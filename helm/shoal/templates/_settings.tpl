@@ -5,6 +5,7 @@
 {{- $_ := set $own "redis" ($values.redis.url | default (printf "redis://%s-redis:6380" (include "shoal.name" .))) }}
 {{- $_ = set $own "device" (include "shoal.device" .) }}
 {{- $_ = set $own "tenants" (include "shoal.tenants" . | fromJson) }}
+{{- if not $values.requireApiKey }}{{ $_ = set $own "allow_no_keys" true }}{{ end }}
 {{- /* Where workers follow the pods, leaving the numbers out lets them change with no restart. */}}
 {{- $most := ternary 1024 1 (eq true ($values.settings.autoscale | default false)) }}
 {{- $_ = set $own "prefill" (min $values.prefill.replicas $most) }}
@@ -15,6 +16,21 @@
 {{- $all := mergeOverwrite (deepCopy $values.settings) $own }}
 {{- if not $all.tenants }}{{ $_ = unset $all "tenants" }}{{ end }}
 {{- toPrettyJson $all }}
+{{- end }}
+
+{{/* It leaves out the keys, which the controller reads again as it runs. */}}
+{{- define "shoal.settingsChecksum" -}}
+{{ omit (include "shoal.settings" . | fromJson) "tenants" "admin_key_sha256" | toJson | sha256sum }}
+{{- end }}
+
+{{/* A duration such as 30, 500ms or 1m30s, as a number. */}}
+{{- define "shoal.seconds" -}}
+{{- $units := dict "ms" 1e-3 "m" 60 "min" 60 "h" 3600 }}
+{{- $sum := 0.0 }}
+{{- range regexFindAll "[0-9.]+ ?[a-z]*" (ternary (toString .) (printf "%f" (float64 .)) (kindIs "string" .)) -1 }}
+{{- $sum = addf $sum (mulf (regexFind "[0-9.]+" .) (get $units (regexFind "[a-z]+" .) | default 1)) }}
+{{- end }}
+{{- $sum }}
 {{- end }}
 
 {{- define "shoal.device" -}}

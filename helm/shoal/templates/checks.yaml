@@ -62,6 +62,9 @@
 {{- fail "settings.tenants.default.key_sha256: this tenant's key is the Secret's api-key-default" }}
 {{- end }}
 
+{{- if and (or $values.tls.clientCaSecret $values.tls.clientSecret) (not (and $values.tls.secret $values.tls.clientCaSecret $values.tls.clientSecret)) }}
+{{- fail "tls.clientCaSecret and tls.clientSecret need each other, and tls.secret" }}
+{{- end }}
 {{- if and $values.ingress.enabled (not (or $values.ingress.host $values.ingress.grpcHost)) }}
 {{- fail "ingress.enabled needs ingress.host or ingress.grpcHost" }}
 {{- end }}

@@ -1,5 +1,8 @@
 {{- $own := .Values.gateway }}
+{{- $tls := .Values.tls }}
+{{- $scheme := ternary "HTTPS" "HTTP" (ne "" $tls.secret) }}
 {{- $selector := include "shoal.selector" (list . "gateway") }}
+{{- $mounted := dict "tls" $tls.secret "client-ca" $tls.clientCaSecret }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -43,6 +46,16 @@ spec:
             - --host=0.0.0.0
             - --grpc-port=50051
             - --http-port=8000
+            {{- with .Values.settings.log_format }}
+            - --log-format={{ . }}
+            {{- end }}
+            {{- if $tls.secret }}
+            - --tls-cert=/var/run/tls/tls.crt
+            - --tls-key=/var/run/tls/tls.key
+            {{- end }}
+            {{- if $tls.clientCaSecret }}
+            - --tls-client-ca=/var/run/client-ca/ca.crt
+            {{- end }}
           env:
             {{- include "shoal.env" (list . $own dict) | indent 12 }}
             {{- include "shoal.clusterSecret" . | nindent 12 }}
@@ -50,15 +63,20 @@ spec:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
           startupProbe:
-            httpGet: {path: /live, port: http}
+            httpGet: {path: /live, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             failureThreshold: 2880
           readinessProbe:
+            {{- if $tls.secret }}
+            # The kubelet's gRPC probe cannot use TLS.
+            httpGet: {path: /health, port: http, scheme: HTTPS}
+            {{- else }}
             grpc: {port: 50051}
+            {{- end }}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /live, port: http}
+            httpGet: {path: /live, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 10
           lifecycle:
             # Requests still arrive until every node has heard that this pod is leaving.
@@ -67,8 +85,10 @@ spec:
                 command: [sleep, "5"]
           volumeMounts:
             {{- include "shoal.scratchMounts" . | nindent 12 }}
+            {{- include "shoal.secretMounts" $mounted | indent 12 }}
       volumes:
         {{- include "shoal.scratchVolumes" . | nindent 8 }}
+        {{- include "shoal.secretVolumes" $mounted | indent 8 }}
 ---
 apiVersion: v1
 kind: Service
@@ -82,8 +102,13 @@ spec:
   selector:
     {{- $selector | nindent 4 }}
   ports:
+    {{- if $tls.secret }}
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: tls}
+    - {name: http, port: 8000, targetPort: http, appProtocol: https}
+    {{- else }}
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
     - {name: http, port: 8000, targetPort: http}
+    {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -19,12 +19,12 @@ spec:
       containers:
         - name: load-test
           {{- include "shoal.client" $ | nindent 10 }}
+            {{- include "shoal.fromSecret" (list "SHOAL_ADMIN_KEY" (include "shoal.secretName" $) "admin-key") | nindent 12 }}
           {{- include "shoal.resources" .resources | nindent 10 }}
           command:
             - shoal
             - loadtest
-            - --host={{ include "shoal.name" $ }}-gateway
-            - --grpc-port=50051
+            {{- include "shoal.clientFlags" $ | nindent 12 }}
             - --http-port=8000
             {{- if .traceConfigMap }}
             - --trace=/var/run/shoal/trace
@@ -33,12 +33,12 @@ spec:
             - {{ include "shoal.literal" . }}
             {{- end }}
           volumeMounts:
-            {{- include "shoal.scratchMounts" $ | nindent 12 }}
+            {{- include "shoal.clientMounts" $ | nindent 12 }}
             {{- if .traceConfigMap }}
             - {name: trace, mountPath: /var/run/shoal, readOnly: true}
             {{- end }}
       volumes:
-        {{- include "shoal.scratchVolumes" $ | nindent 8 }}
+        {{- include "shoal.clientVolumes" $ | nindent 8 }}
         {{- with .traceConfigMap }}
         - name: trace
           configMap: {name: {{ quote . }}}

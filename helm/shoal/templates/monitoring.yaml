@@ -16,7 +16,16 @@ spec:
     matchLabels:
       {{- include "shoal.selector" (list . "gateway") | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: 15s}
+    - port: http
+      path: /metrics
+      interval: 15s
+      {{- with .Values.tls.secret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ $name }}-gateway
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
 {{- end }}
 
 {{- if $own.alerts }}
@@ -35,7 +44,7 @@ spec:
         {{- range .Files.Get "files/alerts.yaml" | replace "{SCOPE" $scope | fromYamlArray }}
         {{- if or (not .above) (get $.Values.settings .above) }}
         {{- $expr := .expr }}
-        {{- with .above }}{{ $expr = printf "%s > %v" $expr (get $.Values.settings .) }}{{ end }}
+        {{- with .above }}{{ $expr = printf "%s > %v" $expr (get $.Values.settings . | include "shoal.seconds") }}{{ end }}
         {{- if and .fixed (not $.Values.settings.autoscale) }}
         {{- $expr = .fixed | replace "PREFILL" (toJson $.Values.prefill.replicas) | replace "DECODE" (toJson $.Values.decode.replicas) }}
         {{- end }}

@@ -21,7 +21,7 @@ _WITHOUT_A_MODEL = ("scheduler", "simulation")
 _ON_TRACES = ("ratios", "autoscaling", "scaling")
 _PARTS = (
     *_USUAL, "prefix", "capacity", "affinity", "streams", "link", "soak", "simulator", "stand-ins",
-    *_ON_TRACES, *_WITHOUT_A_MODEL, *bench_speed.PARTS,
+    "gateway", *_ON_TRACES, *_WITHOUT_A_MODEL, *bench_speed.PARTS,
 )  # fmt: skip
 _TRACE_REQUESTS = 5000
 _ANSWER_ROOM = 32
@@ -42,12 +42,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("--questions", 100, "on buried facts, for each recipe"),
         ("--question-tokens", 2048, "prompt length of those questions"),
         ("--soak-s", 600, "length of the soak"),
-        ("--load-s", 200, "length of each load that the simulator is compared on"),
+        ("--load-s", 200, "length of each load, for simulator, stand-ins and gateway"),
         ("--seeds", 10_000, "runs of the fault simulation"),
         ("--first-seed", 1, "the first of those"),
     ):
         described = f"{meaning} (default: {default})"
-        parser.add_argument(flag, type=flags.positive, default=default, metavar="N", help=described)
+        kind = flags.duration(flags.positive) if flag.endswith("-s") else flags.positive
+        parser.add_argument(flag, type=kind, default=default, metavar="N", help=described)
     parser.add_argument("--text", type=Path, metavar="FILE", help="prose to bury the facts in")
     parser.add_argument(
         "--trace", type=Path, action="append", metavar="FILE", help=f"for {', '.join(_ON_TRACES)}"

@@ -1,18 +1,21 @@
 """For the Helm chart: run the scheduler and workers on a Ray whose nodes have roles."""
 
 import asyncio
+import os
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from shoal.cli import flags
 from shoal.cli.signals import until_signalled
-from shoal.services.config.settings import load_settings
+from shoal.services.config.loading import load_settings
+from shoal.services.config.reloading import Source
+from shoal.services.config.settings import Settings
 from shoal.services.config.yaml_file import read_mapping
 from shoal.services.errors import ShoalError
 from shoal.services.files import read_text
 from shoal.services.gateway.access import key_digest
+from shoal.services.logs import log_in_json
 from shoal.services.scheduler.messages import ROLES
 
 
@@ -24,29 +27,40 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="FOLDER",
-        help="holds api-key-NAME for each tenant that has no key_sha256",
+        help="holds admin-key, and api-key-NAME for each tenant that has no key_sha256",
     )
     for role in ROLES:
         parser.add_argument(f"--{role}-cores", type=flags.positive, required=True, metavar="N")
 
 
 def run(arguments: Namespace) -> None:
-    tenants = read_mapping(arguments.config).get("tenants") or {}
-    keyed = {name: _with_key(own or {}, arguments.keys, name) for name, own in tenants.items()}
-    settings = load_settings(arguments.config, {"ray": arguments.ray, "tenants": keyed})
+    source = Source(partial(_read, arguments), [arguments.config, arguments.keys])
+    if source.settings.log_format == "json":
+        log_in_json()
 
     from shoal.cli.profiles import profile_for
     from shoal.cluster.controller import run_controller
 
     cores = {role: getattr(arguments, f"{role}_cores") for role in ROLES}
-    running = partial(run_controller, settings, cores, partial(profile_for, settings))
+    running = partial(run_controller, source, cores, partial(profile_for, source.settings))
     asyncio.run(until_signalled(lambda until: running()))
 
 
-def _with_key(tenant: dict[str, Any], folder: Path, name: str) -> dict[str, Any]:
-    if tenant.get("key_sha256"):
-        return tenant
-    path = folder / f"api-key-{name}"
+def _read(arguments: Namespace) -> Settings:
+    given, folder = read_mapping(arguments.config), arguments.keys
+    tenants = {
+        name: own
+        if own and own.get("key_sha256")
+        else (own or {}) | {"key_sha256": _digest(folder / f"api-key-{name}")}
+        for name, own in (given.get("tenants") or {}).items()
+    }
+    own = {"ray": arguments.ray, "tenants": tenants}
+    settings = load_settings(arguments.config, own, os.environ)
+    admin_keys = [*(settings.admin_key_sha256 or ()), _digest(folder / "admin-key")]
+    return settings.model_copy(update={"admin_key_sha256": admin_keys})
+
+
+def _digest(path: Path) -> str:
     if not (key := read_text(path).strip()):
         raise ShoalError(f"{path} is empty")
-    return tenant | {"key_sha256": key_digest(key)}
+    return key_digest(key)

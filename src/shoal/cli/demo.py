@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from shoal import client
+    from shoal import admin
     from shoal.loadtest.service import running_service
     from shoal.proto.inference_pb2 import GenerateRequest
 
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
         from shoal.services.engine.tokenizer import Tokenizer
         from shoal.services.quality.needles import make_needle
 
-        state = client.status(service.http)
+        state = admin.status(service.http)
         tokenizer = Tokenizer(find_weights(settings.model))
         needle = make_needle(tokenizer, min(_TOKENS, state["context"] - 64), _SEED)
         fact = needle.facts[0].sentence

@@ -1,14 +1,28 @@
 """Flags that several commands share. Each setting's flag is made from its definition."""
 
 import math
+import os
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from shoal.loadtest.load.targets import TBT_MULTIPLE, TTFT_MULTIPLE
-from shoal.services.config.settings import FILE_ONLY, Settings, load_settings
+from shoal.services.config import amounts
+from shoal.services.config.loading import VARIABLES, listed, load_settings
+from shoal.services.config.settings import FILE_ONLY, LISTS, Settings
+
+if TYPE_CHECKING:
+    from shoal.services.tls import Tls
+
+_METAVARS = {
+    "redis": "URL",
+    "otlp_endpoint": "URL",
+    "recipes": "NAME,NAME",
+    "admin_key_sha256": "HEX,HEX",
+    **dict.fromkeys(("tls_cert", "tls_key", "tls_client_ca"), "FILE"),
+}
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -22,7 +36,7 @@ def add_targets(parser: Any) -> None:
         ("--tbt-target-s", "a request's mean time between tokens", TBT_MULTIPLE),
     ):
         described = f"{meaning} (default: {multiple} times that of a lone request)"
-        parser.add_argument(flag, type=above_zero, metavar="S", help=described)
+        parser.add_argument(flag, type=duration(above_zero), metavar="S", help=described)
 
 
 def add_settings(parser: Any, names: Collection[str] | None = None) -> None:
@@ -32,21 +46,79 @@ def add_settings(parser: Any, names: Collection[str] | None = None) -> None:
         names = [name for name in Settings.model_fields if name not in ("model", *FILE_ONLY)]
     for name in names:
         kind = Settings.model_fields[name].annotation
-        options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        options: dict[str, Any] = {"metavar": _METAVARS.get(name, name.rpartition("_")[2].upper())}
         if get_origin(kind) is Literal:
             options = {"choices": get_args(kind), "type": type(get_args(kind)[0])}
         elif kind is bool:
             options = {"action": BooleanOptionalAction}
-        elif name == "redis":
-            options = {"metavar": "URL"}
-        elif name == "recipes":
-            options = {"type": lambda text: text.split(","), "metavar": "NAME,NAME"}
+        elif name in LISTS:
+            options["type"] = listed
         parser.add_argument(f"--{name.replace('_', '-')}", help=_help(name), **options)
 
 
 def settings_from(arguments: Namespace, **fixed: Any) -> Settings:
     given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
-    return load_settings(getattr(arguments, "config", None), given | fixed)
+    return load_settings(getattr(arguments, "config", None), given | fixed, os.environ)
+
+
+def some_settings(arguments: Namespace, names: Collection[str]) -> Settings:
+    """For a command that serves no model, and to which the others are no concern."""
+    variables = {name: text for name, text in os.environ.items() if VARIABLES.get(name) in names}
+    others = {"model": "any"} | {
+        name: 0 for name in ("grpc_port", "http_port") if name not in names
+    }
+    return load_settings(
+        None, others | {name: getattr(arguments, name) for name in names}, variables
+    )
+
+
+def add_service(parser: Any, names: Collection[str]) -> None:
+    """How to reach a running service."""
+    add_settings(parser, ["host", *names])
+    parser.add_argument(
+        "--tls", action="store_true", help="use TLS, as each of the next three does"
+    )
+    for flag, meaning in (
+        ("--tls-ca", "trust this authority, in place of the public ones"),
+        ("--tls-client-cert", "for a service that asks for a certificate"),
+        ("--tls-client-key", "its private key"),
+    ):
+        parser.add_argument(flag, type=Path, metavar="FILE", help=meaning)
+
+
+def tls_from(arguments: Namespace) -> "Tls | None":
+    from shoal.services.tls import Tls
+
+    files = arguments.tls_ca, arguments.tls_client_cert, arguments.tls_client_key
+    return Tls(*files) if arguments.tls or any(files) else None
+
+
+def address(arguments: Namespace, port: str = "grpc_port") -> str:
+    from shoal.services.rpc import join_address
+
+    settings = some_settings(arguments, ["host", port])
+    return join_address(settings.host, getattr(settings, port))
+
+
+def http_url(arguments: Namespace) -> str:
+    return f"{'https' if tls_from(arguments) else 'http'}://{address(arguments, 'http_port')}"
+
+
+def admin_key() -> str:
+    return os.environ.get("SHOAL_ADMIN_KEY", "").strip()
+
+
+def duration(check: Callable[[str], float]) -> Callable[[str], float]:
+    """Lets a flag that takes seconds take 500ms or 2m too."""
+
+    def read(text: str) -> float:
+        try:
+            amount = amounts.seconds(text)
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from error
+        return check(f"{amount:.12g}")
+
+    return read
 
 
 def positive(text: str) -> int:
@@ -75,14 +147,6 @@ def share(text: str) -> float:
     if (number := above_zero(text)) > 1:
         raise ArgumentTypeError(f"{text!r} is more than 1; give a share, such as 0.9")
     return number
-
-
-def http_url(arguments: Namespace) -> str:
-    from shoal.services.rpc import join_address
-
-    given = {"model": "any", "host": arguments.host, "http_port": arguments.http_port}
-    settings = load_settings(None, given | {"grpc_port": 0})
-    return f"http://{join_address(settings.host, settings.http_port)}"
 
 
 def _help(name: str) -> str:

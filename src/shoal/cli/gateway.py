@@ -6,17 +6,24 @@ from functools import partial
 
 from shoal.cli import flags
 from shoal.cli.signals import until_signalled
+from shoal.services.config.settings import OF_LISTENERS
+from shoal.services.logs import log_in_json
+
+_SETTINGS = (*OF_LISTENERS, "log_format")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--controller", required=True, metavar="URL")
-    flags.add_settings(parser, ["host", "grpc_port", "http_port"])
+    flags.add_settings(parser, _SETTINGS)
 
 
 def run(arguments: Namespace) -> None:
-    settings = flags.settings_from(arguments, model="any")
+    settings = flags.some_settings(arguments, _SETTINGS)
+    if settings.log_format == "json":
+        log_in_json()
 
     from shoal.services.gateway.replica import run_replica
+    from shoal.services.gateway.server import Listeners
 
-    listen_on = settings.host, settings.grpc_port, settings.http_port
-    asyncio.run(until_signalled(partial(run_replica, arguments.controller, listen_on)))
+    listeners = Listeners.of(settings)
+    asyncio.run(until_signalled(partial(run_replica, arguments.controller, listeners)))

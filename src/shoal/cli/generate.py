@@ -3,14 +3,25 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from shoal.cli import flags
-from shoal.services.errors import ShoalError, first_line
+from shoal.cli.table import printable
+from shoal.services.errors import InvalidRequestError, ShoalError
 from shoal.services.files import MAX_TEXT_BYTES, decode_text, read_text
 
-_FIELDS = (
-    "recipe", "max_tokens", "temperature", "top_p", "seed", "stop", "ignore_eos", "cache_salt",
+if TYPE_CHECKING:
+    from shoal.client import Client, Prompt
+
+_NUMBERS = {
+    "max_tokens": int, "min_tokens": int, "top_p": float, "top_k": int, "min_p": float,
+    "repetition_penalty": float, "presence_penalty": float, "frequency_penalty": float, "seed": int,
+}  # fmt: skip
+_OPTIONS = (
+    *_NUMBERS, "recipe", "temperature", "stop", "ignore_eos", "regex", "choice", "cache_salt",
     "deterministic",
 )  # fmt: skip
 
@@ -19,44 +30,83 @@ def add_arguments(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("prompt", nargs="?", help="by default, standard input")
     source.add_argument("--file", type=Path, help="read the prompt from this file")
-    parser.add_argument(
-        "--raw", action="store_true", help="continue the text, with no chat template"
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    mode.add_argument(
+        "--chat", action="store_true", help="go on talking: each line of standard input is a turn"
     )
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--recipe", help="by default, the service's")
-    parser.add_argument("--max-tokens", type=int, metavar="N")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy")
-    parser.add_argument("--top-p", type=float)
-    parser.add_argument("--seed", type=int)
+    for name, kind in _NUMBERS.items():
+        shown = "N" if kind is int else "X"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=shown)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
     parser.add_argument("--ignore-eos", action="store_true")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json-schema", type=Path, metavar="FILE", help="that the answer keeps to")
+    form.add_argument("--regex", help="that the answer matches")
+    form.add_argument(
+        "--choice", action="append", metavar="TEXT", help="one of the answers allowed"
+    )
     parser.add_argument("--cache-salt", metavar="TEXT", help="share blocks only within this salt")
     parser.add_argument("--deterministic", action="store_true", help="use no deepened blocks")
     parser.add_argument("--report", action="store_true", help="say where the time went")
-    flags.add_settings(parser, ["host", "grpc_port"])
+    flags.add_service(parser, ["grpc_port"])
 
 
 def run(arguments: Namespace) -> None:
-    from shoal import client
-    from shoal.proto.inference_pb2 import GenerateRequest, Message
+    from shoal.client import Client
+
+    if arguments.raw and arguments.system:
+        raise ShoalError("--system needs the chat template, which --raw leaves out")
+    options = {name: getattr(arguments, name) for name in _OPTIONS}
+    if arguments.json_schema is not None:
+        options["json_schema"] = read_text(arguments.json_schema)
+        if not options["json_schema"].strip():
+            raise ShoalError(f"{arguments.json_schema} is empty")
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    with Client(flags.address(arguments), tls=flags.tls_from(arguments)) as client:
+        for text in _turns(arguments) if arguments.chat else [_prompt(arguments)]:
+            turn = {"role": "user", "content": text}
+            try:
+                prompt = text if arguments.raw else [*messages, turn]
+                answer = _answer(client, prompt, options, arguments.report)
+                messages += [turn, {"role": "assistant", "content": answer}]
+            except InvalidRequestError as error:
+                if not (arguments.chat and sys.stdin.isatty()):
+                    raise
+                print(f"shoal: {printable(str(error))}", file=sys.stderr)  # the talk is kept
+
+
+def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool) -> str:
     from shoal.services import rpc
 
-    settings = flags.settings_from(arguments, model="any")
-    text = _prompt(arguments)
-    request = GenerateRequest(prompt=text) if arguments.raw else GenerateRequest()
-    if not arguments.raw:
-        request.messages.append(Message(role="user", content=text))
-    for name in _FIELDS:
-        try:
-            request.MergeFrom(GenerateRequest(**{name: getattr(arguments, name)}))
-        except ValueError as error:
-            raise ShoalError(f"{name}: {first_line(error)}") from error
-    address = rpc.join_address(settings.host, settings.grpc_port)
-    for reply in client.stream(address, request, os.environ.get("SHOAL_API_KEY", "").strip()):
+    pieces = []
+    for reply in client.stream(prompt, **options):
+        pieces.append(reply.text)
         print(reply.text, end="\n" if reply.finish_reason else "", flush=True)
-    if arguments.report:
+    if with_report:
         for name, value in (rpc.as_dict(reply.usage) | rpc.as_dict(reply.report)).items():
             shown = f"{value:.3f}" if name.endswith("_s") else value
             print(f"{name:<18} {shown}", file=sys.stderr)
+    return "".join(pieces)
+
+
+def _turns(arguments: Namespace) -> Iterator[str]:
+    """A prompt that is given is the first."""
+    if arguments.prompt is not None or arguments.file is not None:
+        yield _prompt(arguments)
+    if not sys.stdin.isatty():
+        yield from filter(None, map(str.strip, _piped().split("\n")))
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  (it gives `input` editing and history)
+    with suppress(EOFError):
+        while True:
+            if line := decode_text(os.fsencode(input("> ")), "the line").strip():
+                yield line
+    print()
 
 
 def _prompt(arguments: Namespace) -> str:
@@ -67,8 +117,12 @@ def _prompt(arguments: Namespace) -> str:
     elif sys.stdin.isatty():
         raise ShoalError("prompt: give it as an argument, with --file, or on standard input")
     else:
-        text = decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "standard input")
+        text = _piped()
     if not text.strip():
         raise ShoalError("prompt: it is empty")
     # Blank space at the end of a file is its editor's choice, not part of the question.
     return text if arguments.raw else text.rstrip()
+
+
+def _piped() -> str:
+    return decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "standard input")

@@ -3,12 +3,10 @@
 import asyncio
 import math
 import os
-import resource
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,13 +43,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     pace.add_argument("--time-scale", **number, metavar="X", help="multiplies a trace's times")
     pace.add_argument("--concurrency", type=flags.positive, metavar="N", help="keep so many open")
-    group.add_argument("--duration-s", **number, metavar="S", help="send nothing after this")
+    duration: dict[str, Any] = {"type": flags.duration(flags.above_zero)}
+    group.add_argument("--duration-s", **duration, metavar="S", help="send nothing after this")
     group.add_argument(
-        "--timeout-s", **number, default=600, metavar="S", help="for a request (default: 600)"
+        "--timeout-s", **duration, default=600, metavar="S", help="for a request (default: 600)"
     )
 
     group = parser.add_argument_group("server")
-    flags.add_settings(group, ["host", "grpc_port", "http_port", "max_context"])
+    flags.add_service(group, ["grpc_port", "http_port", "max_context"])
     group.add_argument("--url", help="of an OpenAI-compatible server, in place of Shoal's gRPC")
     group.add_argument("--chat", action="store_true", help="with --url, use the chat route")
     group.add_argument("--model", default="", help="by default, the first that the server lists")
@@ -72,11 +71,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from shoal.services.http_server import allow_many_connections
+
     results.check_outputs(arguments, ["json", "html"], [arguments.trace, arguments.keys])
     trial = _trial(arguments)
-    with suppress(ValueError, OSError):  # each open HTTP request takes a file
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()
     if (done := asyncio.run(_until_signalled(trial))) is None:
         raise KeyboardInterrupt
 
@@ -122,6 +121,7 @@ def _trial(arguments: Namespace) -> "Trial":
         arguments.chat,
         not arguments.allow_eos,
         _keys(arguments.keys),
+        tls=flags.tls_from(arguments),
     )
     count = _WORKLOAD_REQUESTS
     if arguments.duration_s:
@@ -142,10 +142,7 @@ def _trial(arguments: Namespace) -> "Trial":
 
 
 def _paced(load: Load, arguments: Namespace, server: "Server") -> Load:
-    if (
-        context := flags.settings_from(arguments, model="any", recipe="any").max_context
-        or server.context
-    ):
+    if context := flags.some_settings(arguments, ["max_context"]).max_context or server.context:
         load = traffic.fit(load, arguments, context - _TEMPLATE_TOKENS[arguments.chat])
     else:
         load = replace(
@@ -161,17 +158,16 @@ def _paced(load: Load, arguments: Namespace, server: "Server") -> Load:
 
 def _server(arguments: Namespace, manner: "Manner") -> "Server":
     from shoal.loadtest.load.servers import openai_server, shoal_server
-    from shoal.services.rpc import join_address
 
     if arguments.url is not None:
-        return openai_server(arguments.url, manner)
-    settings = flags.settings_from(arguments, model="any", recipe="any")
+        return replace(openai_server(arguments.url, manner), admin_key=flags.admin_key())
+    settings = flags.some_settings(arguments, ["grpc_port", "http_port"])
     # Beside an unusual gRPC port, the usual HTTP port would be some other service's.
-    paired = (arguments.grpc_port is None) == (arguments.http_port is None)
-    if not paired and arguments.grpc_port is None:
+    has_grpc, has_http = (name in settings.model_fields_set for name in ("grpc_port", "http_port"))
+    if has_http and not has_grpc:
         raise ShoalError("--http-port needs --grpc-port; to send the load over HTTP, give --url")
-    url = flags.http_url(arguments) if paired else None
-    return shoal_server(join_address(settings.host, settings.grpc_port), url)
+    url = flags.http_url(arguments) if has_grpc == has_http else None
+    return replace(shoal_server(flags.address(arguments), url, manner), admin_key=flags.admin_key())
 
 
 def _keys(path: Path | None) -> dict[str, str]:

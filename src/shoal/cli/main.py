@@ -1,7 +1,9 @@
 """The `shoal` command. Subcommands import torch only when they run, so that help is quick."""
 
 import io
+import logging
 import os
+import re
 import signal
 import sys
 from argparse import ArgumentParser
@@ -24,7 +26,8 @@ from shoal.cli import (
     tune,
 )
 from shoal.cli.table import printable
-from shoal.services.errors import ShoalError
+from shoal.services.errors import ShoalError, nearest
+from shoal.services.logs import tell
 
 _COMMANDS = (
     serve, generate, status, scale, calibrate, loadtest, tune, report, bench, demo, controller,
@@ -64,8 +67,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+        command.set_defaults(run=module.run, parser=command)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        known = re.findall(r"--[\w-]+", arguments.parser.format_usage())
+        hint = nearest(unknown[0].partition("=")[0], known) if unknown[0].startswith("-") else ""
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
 
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
@@ -76,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except ShoalError as error:
-        print(f"shoal: {printable(str(error))}", file=sys.stderr)
+        tell(f"shoal: {printable(str(error))}", logging.ERROR)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,11 +1,14 @@
 """Finds the profile that a service needs, calibrating first if there is none."""
 
+import os
 import subprocess
 import sys
 
+from shoal.services.config.loading import without_settings
 from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.errors import ShoalError
+from shoal.services.logs import tell
 from shoal.services.recipes import profile as profiles
 from shoal.services.recipes.profile import Profile, require_recipe
 from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT
@@ -33,12 +36,13 @@ def profile_for(settings: Settings, checkpoint: Checkpoint) -> Profile:
 def _cached_or_new(checkpoint: Checkpoint, settings: Settings) -> Profile:
     folder = profiles.cached_folder(checkpoint)
     if not (folder / profiles.INDEX).exists():
-        print("These weights have no profile yet; calibrating, once", file=sys.stderr)
+        tell("These weights have no profile yet; calibrating, once")
         device = settings.device if settings.ray is None else "auto"  # the GPUs may be elsewhere
         # A process of its own gives back all its memory, on the GPU too, before workers start.
         command = [sys.executable, "-P", "-m", "shoal", "calibrate"]
         command += ["--dtype", settings.dtype, "--device", device, "--", checkpoint.name]
-        ended = subprocess.run(command, stdout=sys.stderr, check=False)
+        variables = without_settings(os.environ)
+        ended = subprocess.run(command, stdout=sys.stderr, env=variables, check=False)
         if ended.returncode < 0:
             raise ShoalError(f"calibration was killed by signal {-ended.returncode}")
         if ended.returncode > 0:

@@ -1,6 +1,5 @@
 """Set a running service's numbers of workers. Those that leave finish their requests first."""
 
-import os
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -18,22 +17,22 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{role}", type=int, metavar="N", help="by default, as it is now")
     parser.add_argument(
         "--wait-s",
-        type=flags.not_negative,
+        type=flags.duration(flags.not_negative),
         default=900,
         metavar="S",
         help="for the change to be complete; 0 returns at once (default: 900)",
     )
-    flags.add_settings(parser, ["host", "http_port"])
+    flags.add_service(parser, ["http_port"])
 
 
 def run(arguments: Namespace) -> None:
-    from shoal import client
+    from shoal import admin
 
     counts = {role: n for role in ROLES if (n := getattr(arguments, role)) is not None}
     if not counts:
         raise ShoalError("give --prefill N, --decode M, or both")
-    url = flags.http_url(arguments)
-    wanted = client.scale(url, counts, os.environ.get("SHOAL_ADMIN_KEY", "").strip())
+    url, key, tls = flags.http_url(arguments), flags.admin_key(), flags.tls_from(arguments)
+    wanted = admin.scale(url, counts, key, tls)
     layout = f"{wanted['prefill']} prefill and {wanted['decode']} decode workers"
     note = "; the autoscaler goes on from there" if wanted["autoscale"] else ""
     print(f"Scaling to {layout}{note}", file=sys.stderr)
@@ -42,10 +41,10 @@ def run(arguments: Namespace) -> None:
     deadline_s = time.monotonic() + arguments.wait_s
     while time.monotonic() < deadline_s:
         with suppress(ShoalError):  # the scheduler may be restarting
-            state = client.status(url)
+            state = admin.status(url, key, tls)
             if any(state["scaling"][role] != wanted[role] for role in ROLES):
                 break
-            if client.is_settled(state):
+            if admin.is_settled(state):
                 print(f"Ready: {layout}")
                 return
         time.sleep(_POLL_S)

@@ -1,12 +1,12 @@
 """Serve a model over gRPC and HTTP."""
 
 import asyncio
-import sys
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
 from shoal.cli import flags
 from shoal.cli.signals import until_signalled
+from shoal.services.logs import log_in_json, tell
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,20 +14,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    settings = flags.settings_from(arguments)
+    from shoal.services.config.reloading import Source
+
+    watched = [arguments.config] if arguments.config else []
+    source = Source(partial(flags.settings_from, arguments), watched)
+    settings = source.settings
+    if settings.log_format == "json":
+        log_in_json()
 
     from shoal.cluster.connection import own_address_toward
+    from shoal.services.config.exposure import require_guard, server_tls
     from shoal.services.http_server import listen
     from shoal.services.index.choice import check_redis
 
     # Whatever can be refused at once is, ahead of minutes of downloading and calibrating.
+    require_guard(settings)
+    server_tls(settings)
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
     listen(settings.host, settings.http_port, "--http-port").close()
     if settings.ray is not None:
         own_address_toward(settings.ray)
     if settings.redis is not None:
         asyncio.run(check_redis(settings.redis))
-    print(f"Loading {settings.model}", file=sys.stderr)
+    tell(f"Loading {settings.model}")
 
     from shoal.cli.profiles import profile_for
     from shoal.cluster.service import run_service
@@ -40,7 +49,5 @@ def run(arguments: Namespace) -> None:
     profile = profile_for(settings, checkpoint)
     plan_access(settings, profile)
 
-    print(
-        f"Starting {settings.prefill} prefill and {settings.decode} decode workers", file=sys.stderr
-    )
-    asyncio.run(until_signalled(partial(run_service, settings, checkpoint, profile)))
+    tell(f"Starting {settings.prefill} prefill and {settings.decode} decode workers")
+    asyncio.run(until_signalled(partial(run_service, source, checkpoint, profile)))

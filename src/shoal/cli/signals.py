@@ -1,11 +1,12 @@
 """Runs a service until it is signalled."""
 
 import asyncio
-import gc
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+from shoal.services.garbage import settle_collector
 
 if TYPE_CHECKING:
     from shoal.services.gateway.server import Gateway
@@ -20,7 +21,7 @@ async def until_signalled(service: Callable[[_Until], Coroutine[Any, Any, None]]
 
     async def serve(gateway: "Gateway") -> None:
         nonlocal serving, ended
-        gc.freeze()  # or each full collection would stall every stream to scan the libraries
+        settle_collector()
         print(f"Ready: gRPC {gateway.grpc}, HTTP {gateway.http}", flush=True)
         serving = True
         await terminated.wait()

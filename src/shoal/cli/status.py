@@ -27,18 +27,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print what GET /status returns")
     parser.add_argument("--watch", action="store_true", help="keep showing it, until Ctrl-C")
     parser.add_argument(
-        "--interval-s", type=flags.above_zero, default=2, metavar="S", help="default: 2"
+        "--interval-s",
+        type=flags.duration(flags.above_zero),
+        default=2,
+        metavar="S",
+        help="default: 2",
     )
-    flags.add_settings(parser, ["host", "http_port"])
+    flags.add_service(parser, ["http_port"])
 
 
 def run(arguments: Namespace) -> None:
-    from shoal import client
+    from shoal import admin
 
     url = flags.http_url(arguments)
 
     def look() -> str:
-        state = client.status(url)
+        state = admin.status(url, flags.admin_key(), flags.tls_from(arguments))
         if arguments.json:
             return json.dumps(state, indent=None if arguments.watch else 2)
         return describe(state, brief=arguments.watch)

@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--confirm-s",
-        type=flags.not_negative,
+        type=flags.duration(flags.not_negative),
         default=90,
         metavar="S",
         help="of real load on each finalist that fits; 0 for none (default: 90)",

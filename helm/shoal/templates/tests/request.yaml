@@ -16,14 +16,13 @@ spec:
       command:
         - shoal
         - generate
-        - --host={{ include "shoal.name" . }}-gateway
-        - --grpc-port=50051
+        {{- include "shoal.clientFlags" . | nindent 8 }}
         - --raw
         - --report
         - --max-tokens=8
         # Long enough to be handed off, if the context allows.
         - {{ repeat (min 48 (div (.Values.settings.max_context | default 1000) 16) | int) "The capital of France is Paris. " }}The capital of France is
       volumeMounts:
-        {{- include "shoal.scratchMounts" . | nindent 8 }}
+        {{- include "shoal.clientMounts" . | nindent 8 }}
   volumes:
-    {{- include "shoal.scratchVolumes" . | nindent 4 }}
+    {{- include "shoal.clientVolumes" . | nindent 4 }}

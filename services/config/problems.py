@@ -1,0 +1,11 @@
+"""What pydantic found wrong, in one line."""
+
+from pydantic import ValidationError
+
+
+def describe_problem(error: ValidationError) -> str:
+    """The first thing, as "field: what"."""
+    problem = error.errors(include_input=False)[0]
+    field = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{field}: {message[0].lower()}{message[1:]}" if field else message

@@ -1,0 +1,53 @@
+"""Keeps a running service's keys as its files have them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from shoal.services.config.settings import Settings
+from shoal.services.errors import ShoalError
+from shoal.services.gateway.access import Access, Door
+from shoal.services.watching import Watched
+
+_RELOADED = ("tenants", "admin_key_sha256")
+logger = logging.getLogger(__name__)
+
+PlanAccess = Callable[[Settings], Access]
+
+
+class Source:
+    """`settings` are those that the service starts with."""
+
+    def __init__(self, read: Callable[[], Settings], paths: Sequence[Path]) -> None:
+        self._files = Watched(paths)
+        self._read = read
+        self.settings = read()
+
+    async def keep_current(self, door: Door, plan_access: PlanAccess) -> None:
+        await self._files.on_change(partial(self._reload, door, plan_access))
+
+    def _reload(self, door: Door, plan_access: PlanAccess) -> None:
+        try:
+            fresh = self._read()
+            self._check(fresh, door.access)
+            keys = {name: getattr(fresh, name) for name in _RELOADED}
+            door.access = plan_access(self.settings.model_copy(update=keys))
+        except ShoalError as error:
+            logger.error("the keys stay as they were: %s", error)
+            return
+        others = [
+            name
+            for name, value in fresh
+            if name not in _RELOADED and value != getattr(self.settings, name)
+        ]
+        note = f"; only a restart will change {', '.join(others)}" if others else ""
+        logger.warning("the keys have been read again%s", note)
+
+    def _check(self, fresh: Settings, now: Access) -> None:
+        """A file that is cut short must not open the service to everyone."""
+        if now.needs_keys and not fresh.tenants:
+            raise ShoalError("no tenant is listed, and only a restart opens the service to all")
+        for name, tenant in fresh.tenants.items():
+            if tenant.tier is not None and tenant.tier not in self.settings.tiers:
+                raise ShoalError(f"tenants.{name}.tier: a new tier takes a restart")

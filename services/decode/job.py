@@ -1,0 +1,58 @@
+"""A request as a decode worker's steps see it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from shoal.proto import worker_pb2 as pb
+from shoal.services.decode.choosing import Chooser
+from shoal.services.engine.decoder import Feed
+from shoal.services.engine.graphs import Sampled, Single
+from shoal.services.engine.sampling import Sampling
+from shoal.services.worker.steps import Progress
+
+Update = pb.Token | None
+"""None after a chunk of the prompt, and where a grammar keeps the job waiting."""
+
+
+@dataclass(eq=False)
+class DecodeJob:
+    tokens: list[int]  # the prompt, then the answer so far
+    blocks: Sequence[int]
+    computed: int  # tokens whose keys and values are in the cache
+    max_length: int
+    sampling: Sampling
+    end_tokens: Collection[int]
+    tbt_target_s: float | None
+    expendability: tuple[int, float] | None  # the highest is preempted first; None, never
+    chooser: Chooser | None = None
+    started_s: float | None = None
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def feed(self, count: int) -> Feed:
+        tokens = self.tokens[self.computed : self.computed + count]
+        sampling = self.sampling if count == self.remaining else None
+        show = self.chooser.score_prompt if self.chooser and self.chooser.scores_prompt else None
+        return Feed(tokens, self.computed, self.blocks, sampling, show)
+
+    def append(self, token: int, block_size: int) -> Progress[Update]:
+        """The job also stops when it runs out of blocks, to be submitted again with more."""
+        self.tokens.append(token)
+        reason = "length" if len(self.tokens) == self.max_length else ""
+        if token in self.end_tokens:
+            reason = "stop"
+        full = len(self.tokens) > len(self.blocks) * block_size
+        return Progress(pb.Token(id=token, finish_reason=reason), last=bool(reason) or full)
+
+    def outlasts_next_token(self, block_size: int) -> bool:
+        """Unless that token is an end token."""
+        length = len(self.tokens) + 1
+        return length < self.max_length and length <= len(self.blocks) * block_size
+
+    def single(self, running_row: int | None) -> Single:
+        """Of the last token, or of the one that a running step is making in the given row."""
+        if running_row is None:
+            return Single(self.tokens[-1], self.computed, self.blocks, self.sampling)
+        return Single(Sampled(running_row), self.computed + 1, self.blocks, self.sampling)

@@ -1,0 +1,81 @@
+"""Turns one answer's tokens into replies, and replies into a whole answer."""
+
+from collections.abc import Iterable, Sequence
+
+from shoal.proto import worker_pb2 as pb
+from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, TokenLogprobs
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.gateway.text import Detokenizer, StopMatcher
+from shoal.services.gateway.tool_calls import CallReader
+from shoal.services.gateway.tools import Dialect
+
+
+class Answer:
+    def __init__(
+        self,
+        request: GenerateRequest,
+        index: int,
+        prompt: Sequence[int],
+        tokenizer: Tokenizer,
+        dialect: Dialect,
+    ) -> None:
+        self.tokens = 0
+        self.finish_reason = ""
+        self._index = index
+        self._tokenizer = tokenizer
+        self._min_tokens = request.min_tokens
+        self._has_logprobs = request.HasField("logprobs")
+        asked = request.batch[index // max(request.n, 1)] if request.batch else request
+        self._detokenizer = Detokenizer(tokenizer.decode, () if asked.messages else prompt)
+        self._stops = StopMatcher(list(request.stop))
+        self._calls = None
+        if request.tools and request.tool_choice != "none":
+            self._calls = CallReader(dialect, {tool.name for tool in request.tools})
+
+    def reply_to(self, token: pb.Token) -> GenerateReply:
+        self.tokens += 1
+        reason = token.finish_reason
+        text = self._detokenizer.push(None if reason == "stop" else token.id, bool(reason))
+        text = self._stops.push(text, bool(reason), self.tokens > self._min_tokens)
+        if self._stops.stopped:
+            reason = "stop"
+        reply = GenerateReply(text=text, token_ids=[token.id], index=self._index)
+        if self._calls is not None:
+            reply.text, calls = self._calls.push(text, bool(reason))
+            reply.tool_calls.extend(calls)
+            if reason == "stop" and self._calls.count:
+                reason = "tool_calls"
+        if self._has_logprobs:
+            reply.logprobs.append(token.logprobs)
+            self._spell(reply.logprobs)
+        if token.prompt_logprobs:
+            reply.prompt_logprobs.extend(token.prompt_logprobs)
+            self._spell(reply.prompt_logprobs)
+        if reason:
+            self.finish_reason = reply.finish_reason = reason
+        return reply
+
+    def _spell(self, places: Iterable[TokenLogprobs]) -> None:
+        for place in places:
+            for candidate in (place.chosen, *place.top):
+                candidate.raw = self._tokenizer.bytes_of(candidate.token_id)
+                candidate.text = candidate.raw.decode(errors="replace")
+
+
+class Gatherer:
+    """Joins streamed replies, so that a whole answer is always what its stream adds up to."""
+
+    def __init__(self) -> None:
+        self._answers: dict[int, tuple[GenerateReply, list[str]]] = {}
+
+    def add(self, reply: GenerateReply) -> None:
+        if reply.index not in self._answers:
+            self._answers[reply.index] = GenerateReply(), []
+        whole, texts = self._answers[reply.index]
+        whole.MergeFrom(reply)
+        texts.append(reply.text)
+
+    def answers(self) -> list[GenerateReply]:
+        for whole, texts in self._answers.values():
+            whole.text = "".join(texts)
+        return [self._answers[index][0] for index in sorted(self._answers)]

@@ -1,0 +1,90 @@
+"""Writes what an answer must keep to as one grammar, in llguidance's form of Lark."""
+
+import json
+
+from llguidance import regex_to_lark
+
+from shoal.proto import worker_pb2 as pb
+from shoal.proto.inference_pb2 import GenerateRequest, Tool
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.errors import InvalidRequestError
+from shoal.services.gateway import limits
+from shoal.services.gateway.tools import Dialect, Json, parameters_of, to_json
+
+_FORMS = ("json_schema", "regex", "choice")
+# Where blank space is free, a model may write nothing else until its limit.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_of(
+    request: GenerateRequest, dialect: Dialect, tokenizer: Tokenizer
+) -> pb.Grammar | None:
+    forms = [name for name in _FORMS if getattr(request, name)]
+    if len(forms) > 1:
+        raise InvalidRequestError(f"{forms[0]}: cannot be given together with {forms[1]}")
+    answer = _answer(request, forms[0]) if forms else None
+    if request.tools and request.tool_choice != "none":
+        lark, field = (
+            _with_calls(request, answer, dialect, tokenizer),
+            " or ".join([*forms, "tools"]),
+        )
+    else:
+        lark, field = answer and f"start: {answer}", "".join(forms)
+    if lark and request.ignore_eos:
+        raise InvalidRequestError(f"ignore_eos: an answer that keeps to {field} has to end")
+    return pb.Grammar(lark=lark, field=field) if lark else None
+
+
+def _answer(request: GenerateRequest, form: str) -> str:
+    given = getattr(request, form)
+    chars = len(given) + sum(map(len, request.choice[: limits.GRAMMAR_CHARS]))
+    limits.require_at_most(form, chars, limits.GRAMMAR_CHARS, "characters")
+    if form == "json_schema":
+        return _schema(limits.json_object(form, given), lenient=False)
+    if form == "regex":
+        return f"/{regex_to_lark(given, 'dws')}/"
+    return f"({' | '.join(map(to_json, given))})"
+
+
+def _schema(schema: Json, lenient: bool) -> str:
+    """A lenient one overlooks the keywords that cannot be enforced."""
+    options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def _with_calls(
+    request: GenerateRequest, answer: str | None, dialect: Dialect, tokenizer: Tokenizer
+) -> str | None:
+    """None where the model may write whatever it likes."""
+    required = request.tool_choice == "required" or bool(request.tool_name)
+    several = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    if several and not (required or answer or any(tool.strict for tool in request.tools)):
+        return None
+    several = several and bool(dialect.opening) and not request.tool_name
+    calls = [
+        _call(index, tool, dialect)
+        for index, tool in enumerate(request.tools)
+        if request.tool_name in ("", tool.name)
+    ]
+    rules = {"object": " | ".join(calls), "call": "object", "TEXT": r"/(.|\n)*/"}
+    free = r"call | /[^{](.|\n)*/"
+    if dialect.opening:
+        opening, closing = (_tag(text, tokenizer) for text in (dialect.opening, dialect.closing))
+        rules["rest"] = rf'"\n" object "\n" {closing}'
+        rules["call"] = f"{opening} rest"
+        rules["lead" if opening.startswith("<") else "lead[lazy]"] = f"TEXT {opening}"
+        free = "(lead rest)* TEXT" if several else "TEXT | lead rest"
+    only_calls = r'call ("\n" call)*' if several else "call"
+    start = only_calls if required else f"{only_calls} | {answer}" if answer else free
+    return "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
+
+
+def _call(index: int, tool: Tool, dialect: Dialect) -> str:
+    head = f'{{"name": {to_json(tool.name)}, "{dialect.arguments}": '
+    schema = {"type": "object"} | parameters_of(index, tool)
+    return f'{to_json(head)} {_schema(schema, lenient=not tool.strict)} "}}"'
+
+
+def _tag(text: str, tokenizer: Tokenizer) -> str:
+    token = tokenizer.visible_token(text)
+    return to_json(text) if token is None else f"<[{token}]>"

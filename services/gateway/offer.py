@@ -1,0 +1,35 @@
+"""What a service serves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shoal.services.errors import UnknownModelError, quoted
+
+_LAST_WRITE_S = 5
+
+
+@dataclass(frozen=True)
+class Offer:
+    model: str
+    context: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+    generation: Mapping[str, float]  # defaults, by their names in generation_config.json
+    recipes: tuple[str, ...]
+    default_recipe: str
+    timeout_s: float
+    cache_traits: Mapping[str, str]  # what a cached block depends on, besides its request
+    block_size: int
+    deterministic: bool
+    max_requests: int  # that the scheduler admits for each decode worker
+
+    @property
+    def patience_s(self) -> float:
+        """For a slow client, which should still hear that its deadline has passed."""
+        return self.timeout_s + _LAST_WRITE_S
+
+    def require_model(self, name: str) -> None:
+        if name and name != self.model:
+            raise UnknownModelError(
+                f"model: unknown model {quoted(name)}; this service has {self.model}"
+            )

@@ -1,0 +1,138 @@
+"""The objects within a request body in OpenAI's form."""
+
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from shoal.proto.inference_pb2 import Message, Tool, ToolCall
+
+T = TypeVar("T")
+Several = Annotated[list[T], Field(fail_fast=True)]
+"""A list that is refused at its first fault, and not after a million."""
+
+_ANY_OBJECT = '{"type": "object"}'
+
+
+def as_text(schema: dict[str, Any] | str | None) -> str | None:
+    return json.dumps(schema, ensure_ascii=False) if isinstance(schema, dict) else schema
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Part):
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        lacks = self.json_schema is None or self.json_schema.definition is None
+        if self.type == "json_schema" and lacks:
+            raise ValueError("json_schema.schema is missing")
+        return self
+
+    @property
+    def text(self) -> str | None:
+        if self.type == "json_schema" and self.json_schema is not None:
+            return as_text(self.json_schema.definition)
+        return _ANY_OBJECT if self.type == "json_object" else None
+
+
+class StructuredOutputs(Part):
+    model_config = ConfigDict(extra="allow")
+
+    definition: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Several[str] | None = None
+
+    @model_validator(mode="after")
+    def _has_no_other(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value:
+                raise ValueError(f"the field {name[:80]!r} is not supported")
+        return self
+
+    @property
+    def schema_text(self) -> str | None:
+        if self.definition is None and self.json_object:
+            return _ANY_OBJECT
+        return as_text(self.definition)
+
+
+class Function(Part):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class NamedTool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class OfferedTool(NamedTool):
+    def proto(self) -> Tool:
+        own = self.function
+        parameters, strict = as_text(own.parameters), bool(own.strict)
+        return Tool(
+            name=own.name, description=own.description, parameters=parameters, strict=strict
+        )
+
+
+class CalledFunction(Part):
+    name: str
+    arguments: dict[str, Any] | str | None = None
+
+
+class MadeCall(Part):
+    id: str | None = None
+    function: CalledFunction
+
+
+class TextPart(Part):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Part):
+    role: str
+    name: str | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    tool_calls: Several[MadeCall] | None = None
+    content: Several[TextPart] = Field(default_factory=lambda: None, validate_default=True)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _text_or_parts(cls, content: Any, known: Any) -> Any:
+        if content is None and known.data.get("role") == "assistant":
+            return []
+        if not isinstance(content, str | list):
+            raise ValueError("must be a string, or a list of text parts")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    def proto(self) -> Message:
+        calls = [
+            ToolCall(id=one.id, name=one.function.name, arguments=as_text(one.function.arguments))
+            for one in self.tool_calls or ()
+        ]
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content="\n".join(part.text for part in self.content),
+            name=self.name,
+            tool_call_id=self.tool_call_id,
+            tool_calls=calls,
+        )

@@ -1,0 +1,88 @@
+"""Turns a prompt of any kind into tokens, refusing quickly what cannot fit."""
+
+from collections.abc import Sequence
+
+from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt, Tool
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.errors import InvalidRequestError, quoted
+from shoal.services.gateway import limits
+from shoal.services.gateway.checks import check_tokens
+from shoal.services.gateway.offer import Offer
+from shoal.services.gateway.tools import dialect_of
+
+_KINDS = ("prompt", "messages", "token_ids", "batch")
+_ROLES = ("system", "user", "assistant", "tool")
+_SAMPLE_CHARS = 8  # for each token of the context, which is twice what prose takes
+
+
+class Prompts:
+    def __init__(self, offer: Offer, tokenizer: Tokenizer) -> None:
+        self.dialect = dialect_of(tokenizer)
+        self._offer = offer
+        self._tokenizer = tokenizer
+        self._limit = f"the context is {offer.context} tokens, and the answer needs at least one"
+
+    def of(self, request: GenerateRequest) -> list[list[int]]:
+        tools = () if request.tool_choice == "none" else request.tools
+        if _kind(request, "") != "batch":
+            return [self._fitting(request, tools, "")]
+        return [self._fitting(one, tools, f"batch.{at}.") for at, one in enumerate(request.batch)]
+
+    def text(self, field: str, text: str, whole: bool = True) -> list[int]:
+        self._refuse_if_far_too_long(field, text)
+        return self._tokenizer.encode(text, whole=whole)
+
+    def chat(self, field: str, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        limits.require_at_most(field, len(messages), limits.MESSAGES, "messages")
+        calls = sum(len(message.tool_calls) for message in messages)
+        limits.require_at_most(field, calls, limits.MESSAGES, "tool calls")
+        texts = []
+        for index, message in enumerate(messages):
+            if message.role not in _ROLES:
+                role, known = quoted(message.role), ", ".join(_ROLES)
+                raise InvalidRequestError(f"{field}.{index}.role: {role} is not one of {known}")
+            texts += [message.content, *(one.name + one.arguments for one in message.tool_calls)]
+        if not any(texts):
+            raise InvalidRequestError(f"{field}: their content is empty")
+        self._refuse_if_far_too_long(field, "".join(texts))
+        return self._tokenizer.encode_chat(*self.dialect.conversation(field, messages, tools))
+
+    def _fitting(
+        self, prompt: GenerateRequest | Prompt, tools: Sequence[Tool], within: str
+    ) -> list[int]:
+        kind = _kind(prompt, within)
+        field, tokens = within + kind, list(prompt.token_ids[: self._offer.context])
+        if tools and kind != "messages":
+            raise InvalidRequestError(f"tools: these need messages, and not {kind}")
+        if kind == "prompt":
+            tokens = self.text(field, prompt.prompt)
+        elif kind == "messages":
+            tokens = self.chat(field, prompt.messages, tools)
+        if not tokens:
+            raise InvalidRequestError(f"{field}: it is empty once tokenised")
+        if (count := len(prompt.token_ids) or len(tokens)) >= self._offer.context:
+            raise InvalidRequestError(f"{field}: {count} tokens are too many; {self._limit}")
+        check_tokens(field, tokens, self._offer)
+        return tokens
+
+    def _refuse_if_far_too_long(self, field: str, text: str) -> None:
+        """Without the cost of tokenising it all."""
+        context, tokenizer = self._offer.context, self._tokenizer
+        sample = text[: _SAMPLE_CHARS * context]
+        if len(text) > context * tokenizer.longest_token_chars or (
+            len(text) > 2 * len(sample) and len(tokenizer.encode(sample)) > 1.1 * context
+        ):
+            raise InvalidRequestError(
+                f"{field}: {len(text)} characters are too many; {self._limit}"
+            )
+
+
+def _kind(prompt: GenerateRequest | Prompt, within: str) -> str:
+    given = [name for name in _KINDS if getattr(prompt, name, None)]
+    if not given:
+        raise InvalidRequestError(
+            f"{within}prompt: it is empty; give a prompt, messages or token_ids"
+        )
+    if len(given) > 1:
+        raise InvalidRequestError(f"{within}{given[0]}: cannot be given together with {given[1]}")
+    return given[0]

@@ -1,0 +1,95 @@
+"""How a model is told of tools, and how it writes its calls."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.proto.inference_pb2 import Message, Tool, ToolCall
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.gateway.limits import json_object
+
+Json = dict[str, Any]
+
+_OPENING, _CLOSING = "<tool_call>", "</tool_call>"
+_INSTRUCTIONS = f"""You can call these tools, each described in JSON:
+TOOLS
+
+To call one, write just this, and its result will be given to you:
+{_OPENING}
+{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
+{_CLOSING}
+If you need no tool, answer as usual."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A call is a JSON object of a name and arguments: between tags, or else the whole answer."""
+
+    in_template: bool  # or else we write tools, calls and results into the messages' text
+    opening: str = _OPENING
+    closing: str = _CLOSING
+    arguments: str = "arguments"
+
+    def conversation(
+        self, field: str, messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> tuple[list[Json], list[Json]]:
+        """The messages and the tools, as chat templates take them."""
+        turns = [_turn(f"{field}.{index}", message) for index, message in enumerate(messages)]
+        described = [_described(index, tool) for index, tool in enumerate(tools)]
+        if self.in_template:
+            return turns, [{"type": "function", "function": tool} for tool in described]
+        if tools or any(message.tool_calls for message in messages):
+            turns = [_as_text(turn) for turn in turns]
+        if tools:
+            instructions = _INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, described)))
+            system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+            turns.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
+        return turns, []
+
+
+def dialect_of(tokenizer: Tokenizer) -> Dialect:
+    template = tokenizer.chat_template
+    if "tools" in template and _OPENING in template:  # as Hermes and Qwen have it
+        return Dialect(in_template=True)
+    if "tools" in template and '"parameters"' in template:  # as Llama 3.1 has it
+        return Dialect(in_template=True, opening="", closing="", arguments="parameters")
+    return Dialect(in_template=False)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def parameters_of(index: int, tool: Tool) -> Json:
+    if not tool.parameters:
+        return {"type": "object", "properties": {}, "additionalProperties": False}
+    return json_object(f"tools.{index}.parameters", tool.parameters)
+
+
+def _described(index: int, tool: Tool) -> Json:
+    parameters = parameters_of(index, tool)
+    return {"name": tool.name, "description": tool.description, "parameters": parameters}
+
+
+def _turn(field: str, message: Message) -> Json:
+    calls = [_call(f"{field}.tool_calls.{at}", call) for at, call in enumerate(message.tool_calls)]
+    extras = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
+    given = {name: value for name, value in extras.items() if value}
+    return {"role": message.role, "content": message.content, **given}
+
+
+def _call(field: str, call: ToolCall) -> Json:
+    arguments = json_object(f"{field}.arguments", call.arguments or "{}")
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _as_text(turn: Json) -> Json:
+    if turn["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+    calls = [
+        f"{_OPENING}\n{to_json(call['function'])}\n{_CLOSING}"
+        for call in turn.get("tool_calls", ())
+    ]
+    return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *calls]))}

@@ -1,0 +1,142 @@
+"""Turns a request into work for decode workers: one piece for each answer."""
+
+import secrets
+from dataclasses import dataclass
+
+from shoal.proto import worker_pb2 as pb
+from shoal.proto.inference_pb2 import GenerateRequest
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.errors import InvalidRequestError, quoted
+from shoal.services.gateway import limits
+from shoal.services.gateway.checks import check_options
+from shoal.services.gateway.grammars import grammar_of
+from shoal.services.gateway.offer import Offer
+from shoal.services.gateway.prompts import Prompts
+from shoal.services.scheduler import keys
+from shoal.services.scheduler.attempts import Attempts
+from shoal.services.scheduler.messages import Demand
+from shoal.services.scheduler.tenants import AUTO, Tenant
+
+_DEFAULT_MAX_TOKENS = 1024
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Work:
+    request: pb.DecodeRequest  # which lacks only what differs from one attempt to the next
+    attempts: Attempts
+
+
+class Planner:
+    def __init__(self, offer: Offer, tokenizer: Tokenizer) -> None:
+        self.prompts = Prompts(offer, tokenizer)
+        self._offer = offer
+        self._tokenizer = tokenizer
+
+    def plan(
+        self, request: GenerateRequest, tenant: Tenant, default_max_tokens: int | None
+    ) -> list[Work]:
+        """In the order of the answers."""
+        offer = self._offer
+        check_options(request, offer)
+        recipes, common = self._recipes(request, tenant), self._common(request, tenant)
+        is_scored = request.HasField("prompt_logprobs")
+        deterministic = request.deterministic or offer.deterministic
+        works = []
+        for tokens in self.prompts.of(request):
+            most = self._max_tokens(request, len(tokens), default_max_tokens)
+            digests = keys.reusable_chain(common.scope.root, tokens, offer.block_size)
+            landmarks = {} if is_scored else keys.landmarks(digests, offer.block_size)
+            demand = Demand(
+                tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s, local=is_scored
+            )
+            for sample in range(max(request.n, 1)):
+                own = pb.DecodeRequest(tokens=tokens, max_tokens=most)
+                own.MergeFrom(common)
+                own.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
+                if not request.HasField("seed"):
+                    own.seed = secrets.randbits(63)
+                works.append(Work(own, Attempts(demand, most, deterministic)))
+        _check_logprobs(request, works)
+        return works
+
+    def _common(self, request: GenerateRequest, tenant: Tenant) -> pb.DecodeRequest:
+        offer, tier = self._offer, tenant.tier
+        chosen = {
+            name: getattr(request, name)
+            if request.HasField(name)
+            else offer.generation.get(name, neutral)
+            for name, neutral in _NEUTRAL.items()
+        }
+        repetition = chosen["repetition_penalty"]
+        steering = pb.Steering(
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=0 if repetition == 1 else repetition,
+            logit_bias=request.logit_bias,
+            min_tokens=request.min_tokens,
+        )
+        sharers = {"group": tenant.cache_group} if tenant.cache_group else {"tenant": tenant.name}
+        root = keys.root_digest({**offer.cache_traits, **sharers, "salt": request.cache_salt})
+        is_scored = request.HasField("prompt_logprobs")
+        return pb.DecodeRequest(
+            temperature=chosen["temperature"],
+            top_p=chosen["top_p"],
+            top_k=max(int(chosen["top_k"]), 0),
+            min_p=chosen["min_p"],
+            seed=request.seed,
+            steering=steering if steering.ByteSize() else None,
+            grammar=grammar_of(request, self.prompts.dialect, self._tokenizer),
+            logprobs=request.logprobs if request.HasField("logprobs") else None,
+            prompt_logprobs=request.prompt_logprobs if is_scored else None,
+            end_tokens=[*request.stop_token_ids, *(() if request.ignore_eos else offer.end_tokens)],
+            scope=pb.Scope(root=root, owner=tenant.name, cap_bytes=tier.cache_bytes),
+            priority=tier.priority,
+            tbt_target_s=tier.tbt_target_s,
+        )
+
+    def _recipes(self, request: GenerateRequest, tenant: Tenant) -> tuple[str, ...]:
+        recipe, allowed = request.recipe or tenant.tier.default_recipe, tenant.tier.recipes
+        offered = self._offer.recipes
+        if recipe not in (*offered, AUTO):
+            known = ", ".join([*offered, AUTO])
+            raise InvalidRequestError(
+                f"recipe: unknown recipe {quoted(recipe)}; this service has {known}"
+            )
+        if recipe not in (*allowed, AUTO):
+            raise InvalidRequestError(
+                f"recipe: {recipe} is not allowed for this key; use {', '.join([*allowed, AUTO])}"
+            )
+        if not request.HasField("prompt_logprobs"):
+            return allowed if recipe == AUTO else (recipe,)
+        if "exact" in offered and "exact" not in allowed:
+            raise InvalidRequestError(
+                "prompt_logprobs: these take the recipe exact, which is not allowed for this key"
+            )
+        return ("exact",)
+
+    def _max_tokens(self, request: GenerateRequest, prompt_tokens: int, default: int | None) -> int:
+        context = self._offer.context
+        room = context - prompt_tokens
+        for name in ("max_tokens", "min_tokens"):
+            if getattr(request, name) > room:
+                raise InvalidRequestError(
+                    f"{name}: {getattr(request, name)} is more than the {room} that a "
+                    f"prompt of {prompt_tokens} tokens leaves of the context of {context}"
+                )
+        if 0 < request.max_tokens < request.min_tokens:
+            raise InvalidRequestError(
+                f"min_tokens: {request.min_tokens} is more than the most, {request.max_tokens}"
+            )
+        usual = default or self._offer.generation.get("max_new_tokens", _DEFAULT_MAX_TOKENS)
+        return request.max_tokens or max(int(min(usual, room)), request.min_tokens)
+
+
+def _check_logprobs(request: GenerateRequest, works: list[Work]) -> None:
+    count, field = 0, "logprobs"
+    if request.HasField("logprobs"):
+        count += (request.logprobs + 1) * sum(work.request.max_tokens for work in works)
+    if request.HasField("prompt_logprobs"):
+        count += (request.prompt_logprobs + 1) * sum(len(work.request.tokens) for work in works)
+        field = "prompt_logprobs"
+    limits.require_at_most(field, count, limits.LOGPROBS, "log-probabilities in all")

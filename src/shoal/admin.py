@@ -1,0 +1,82 @@
+"""How our own commands read a running service's status, and scale it. It is not public."""
+
+import json
+import urllib.error
+import urllib.request
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from http.client import HTTPException
+from typing import Any
+
+from shoal.services.errors import ShoalError, UnavailableError, first_line
+from shoal.services.scheduler.messages import ROLES, Role
+from shoal.services.tls import Tls
+
+_TIMEOUT_S = 10
+
+
+def authorization(key: str) -> dict[str, str]:
+    if not (key.isascii() and key.isprintable()):
+        raise ShoalError("a key may hold only printable ASCII characters")
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def status(url: str, key: str = "", tls: Tls | None = None) -> dict[str, Any]:
+    request = urllib.request.Request(f"{url}/status", headers=authorization(key))
+    return _call(url, request, "workers", tls)
+
+
+def scale(
+    url: str, counts: Mapping[Role, int], key: str = "", tls: Tls | None = None
+) -> dict[str, Any]:
+    body, headers = json.dumps(counts).encode(), authorization(key)
+    request = urllib.request.Request(f"{url}/scale", body, headers, method="PUT")
+    return _call(url, request, "decode", tls)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any) -> None:
+        return None
+
+
+def direct_opener(tls: Tls | None = None) -> urllib.request.OpenerDirector:
+    """Neither a proxy nor a redirect may take a call, and its key, to an address not given."""
+    secure = urllib.request.HTTPSHandler(context=tls.for_http() if tls else None)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects, secure)
+
+
+def _call(
+    url: str, request: urllib.request.Request, expected: str, tls: Tls | None
+) -> dict[str, Any]:
+    stranger = ShoalError(f"{url} is not a Shoal service's HTTP address")
+    try:
+        with direct_opener(tls).open(request, timeout=_TIMEOUT_S) as response:
+            reply = json.load(response)
+    except urllib.error.HTTPError as error:
+        problem = f"{request.full_url} answered {error.code} {error.reason}"
+        with error, suppress(ValueError, LookupError, TypeError, OSError, HTTPException):
+            problem = json.load(error)["error"]["message"]
+        raise ShoalError(problem) from error
+    except OSError as error:
+        reason = getattr(error, "reason", None) or first_line(error)
+        hint = (
+            "; if it has TLS, give --tls" if not tls and isinstance(error, ConnectionError) else ""
+        )
+        raise UnavailableError(f"the service at {url} is not answering ({reason}){hint}") from error
+    except (ValueError, HTTPException) as error:
+        raise stranger from error
+    if not isinstance(reply, dict) or expected not in reply:
+        raise stranger
+    return reply
+
+
+def is_settled(state: Mapping[str, Any]) -> bool:
+    """Whether a status shows just the workers that are wanted, all paired."""
+    wanted, workers = state["scaling"], state["workers"]
+    found = Counter(worker["role"] for worker in workers)
+    return (
+        all(found[role] == wanted[role] for role in ROLES)
+        and all(worker["responding"] and not worker["draining"] for worker in workers)
+        and len(state["links"]) == wanted["prefill"] * wanted["decode"]
+    )

@@ -1,0 +1,126 @@
+"""Whatever a client sends is either planned as work, or refused in one line."""
+
+import json
+from contextlib import contextmanager, suppress
+
+import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.proto.inference_pb2 import GenerateRequest
+from shoal.services.config.plan import Node, plan_service
+from shoal.services.config.settings import Settings
+from shoal.services.errors import InvalidRequestError, UnknownModelError
+from shoal.services.gateway import limits
+from shoal.services.gateway.openai_bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from shoal.services.gateway.work import Planner
+from support.models import SHALLOW
+
+WORDS = st.sampled_from(
+    [
+        "role",
+        "user",
+        "assistant",
+        "tool",
+        "content",
+        "type",
+        "text",
+        "function",
+        "name",
+        "parameters",
+        "arguments",
+        "tool_calls",
+        "json_schema",
+        "schema",
+        "json",
+        "regex",
+        "choice",
+        "required",
+        "1",
+    ]
+)
+TEXTS = WORDS | st.text(max_size=6) | st.sampled_from(['"[', "\\", '\\"]{', "<|im_end|>"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 20) | st.integers() | st.floats() | TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3),
+    max_leaves=8,
+)
+SOUND = {
+    CompletionBody: {"prompt": "a"},
+    ChatBody: {"messages": [{"role": "user", "content": "a"}]},
+    TokenizeBody: {"prompt": "a"},
+    DetokenizeBody: {"tokens": [1]},
+}
+
+
+@pytest.fixture(scope="module")
+def plan(tiny, tokenizer):
+    service = plan_service(Settings(model=tiny.name, recipe="exact"), tiny, SHALLOW, [Node(2, 0)])
+    planner, tenant = Planner(service.offer, tokenizer), service.access.tenant(None)
+
+    def check(request):
+        for work in (one.request for one in planner.plan(request, tenant, None)):
+            assert 0 < len(work.tokens) < len(work.tokens) + work.max_tokens <= 2048
+            assert all(0 <= token < 49152 for token in (*work.tokens, *work.steering.logit_bias))
+            assert work.temperature >= 0 <= work.top_p <= 1
+
+    return check
+
+
+@contextmanager
+def may_refuse():
+    refusal = "a field: its fault"
+    try:
+        yield
+    except (InvalidRequestError, UnknownModelError) as error:
+        refusal = str(error)
+    assert ": " in refusal
+    assert refusal.isprintable()
+    assert len(refusal) < 500
+
+
+@pytest.mark.parametrize("form", SOUND)
+@given(data=st.data())
+def test_any_values_in_a_body(plan, form, data):
+    names = st.sampled_from(sorted(form.model_fields)) | TEXTS
+    fields = SOUND[form] | data.draw(st.dictionaries(names, VALUES, max_size=3))
+    with may_refuse():
+        request = form.parse(json.dumps(fields).encode()).request()
+        if isinstance(request, GenerateRequest):
+            plan(request)
+
+
+@given(st.dictionaries(WORDS, VALUES, max_size=4))
+def test_any_message_or_tool(plan, fields):
+    tool = {"function": {"name": "f", "parameters": fields}}
+    body = {"messages": [{"role": "user", "content": "a"} | fields], "tools": [tool]}
+    with may_refuse():
+        plan(ChatBody.parse(json.dumps(body | {"tool_choice": "required"}).encode()).request())
+
+
+@given(st.binary(max_size=30))
+def test_any_bytes(plan, data):
+    with may_refuse():
+        CompletionBody.parse(data).request()
+    request = GenerateRequest(prompt="a")
+    with may_refuse(), suppress(DecodeError):
+        request.MergeFromString(data)
+        plan(request)
+
+
+@given(VALUES)
+def test_nesting_is_counted_without_parsing(value):
+    def depth(one):
+        inner = one.values() if isinstance(one, dict) else one
+        return 1 + max(map(depth, inner), default=0) if isinstance(one, dict | list) else 0
+
+    data = json.dumps([value]).encode()
+    limits.check_json("body", data, depth([value]))
+    with pytest.raises(InvalidRequestError, match="levels of nesting"):
+        limits.check_json("body", data, depth([value]) - 1)

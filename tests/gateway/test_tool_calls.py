@@ -1,0 +1,66 @@
+"""Each way of writing a call, and of telling a model about tools."""
+
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.proto.inference_pb2 import Message, Tool, ToolCall
+from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.gateway.tool_calls import CallReader
+from shoal.services.gateway.tools import Dialect
+from support.services import LocalService
+
+TAGGED, BARE = Dialect(False), Dialect(True, "", "", "parameters")
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
+READ = ("f", '{"a": "</tool_call>"}')
+TURNS = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+
+
+def read(dialect, pieces):
+    reader = CallReader(dialect, {"f"})
+    results = [reader.push(piece, at == len(pieces) - 1) for at, piece in enumerate(pieces)]
+    calls = [(call.name, call.arguments) for _, calls in results for call in calls]
+    return "".join(text for text, _ in results), calls
+
+
+@pytest.mark.parametrize(
+    ("dialect", "written", "text", "calls"),
+    [
+        (TAGGED, f"Let me see.\n{CALL}\n{CALL}\n", "Let me see.", [READ, READ]),
+        (TAGGED, CALL.removesuffix("</tool_call>"), "", [READ]),
+        (TAGGED, "a <tool b ", None, []),
+        (TAGGED, CALL.replace('"f"', '"unknown"'), None, []),
+        (TAGGED, '<tool_call>{"name": "f", "argu', None, []),
+        (BARE, ' {"name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
+        (BARE, '{"name": "Ann"}', None, []),
+        (BARE, 'So {"name": "f", "parameters": {}}', None, []),
+    ],
+)
+def test_calls_are_taken_out_and_anything_else_stays_text(dialect, written, text, calls):
+    expected = written if text is None else text, calls
+    assert read(dialect, [written]) == read(dialect, list(written)) == expected
+
+
+@given(
+    st.lists(st.sampled_from([CALL, *CALL.partition("\n"), "<tool", '"', " ", "a", "</tool_call>"]))
+)
+def test_what_is_read_does_not_depend_on_the_pieces(parts):
+    text = "".join(parts)
+    assert read(TAGGED, [*parts, ""]) == read(TAGGED, [*text, ""]) == read(TAGGED, [text])
+
+
+@pytest.mark.parametrize("mark", ["<tool_call>", '"parameters"'])
+def test_a_template_that_knows_tools_is_given_them_and_its_calls_are_read(tiny, tmp_path, mark):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    template = f"{{{{ tools | tojson }}}} Use {mark}. {TURNS}{{% endfor %}}"
+    (folder / "chat_template.jinja").write_text(template)
+    earlier = Message(role="assistant", tool_calls=[ToolCall(name="f", arguments='{"x": 1}')])
+    fields = {"messages": [Message(role="user", content="Hi"), earlier], "tools": [Tool(name="f")]}
+    with LocalService(open_checkpoint(str(folder)), prefill=0) as service:
+        reply = service.generate(tool_name="f", prompt_logprobs=0, **fields)
+    prompt = "".join(place.chosen.text for place in reply.prompt_logprobs)
+    assert prompt.startswith('[{"type": "function", "function": {"name": "f"')
+    assert '"arguments": {"x": 1}' in prompt
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", "{}")]
