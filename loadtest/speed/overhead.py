@@ -12,6 +12,7 @@ from shoal.loadtest.speed.timing import Stream, listen, new_prompt
 from shoal.services.errors import ShoalError
 
 _REQUESTS_EACH_ROUND, _WARM_UPS = 10, 3
+_ANSWER_TOKENS = 2  # an answer's last token also waits for the scheduler to count the request
 _REST_S = 0.05  # so that no request waits for the tidying after the last
 
 
@@ -37,11 +38,11 @@ def overhead(rig: Rig) -> Figures:
 
 
 async def _in_turn(rig: Rig, address: str, prompts: list[list[int]]) -> list[Stream]:
-    streams = []
+    streams, timeout_s = [], rig.settings.request_timeout_s
     async with open_caller(address, Manner(recipe="exact")) as caller:
         for prompt in prompts:
             await asyncio.sleep(_REST_S)
-            streams.append(await listen(caller, prompt, 1, rig.settings.request_timeout_s))
+            streams.append(await listen(caller, prompt, _ANSWER_TOKENS, timeout_s))
     return streams
 
 
