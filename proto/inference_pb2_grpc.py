@@ -78,7 +78,7 @@ class InferenceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """The tokens that Generate would take the same prompt for. They need not fit the context.
+        """The tokens that Generate would take the same prompt for. They may be some way past the context.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

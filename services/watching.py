@@ -1,11 +1,13 @@
 """Notices that files have changed, however they were replaced."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 _POLL_S = 0.5
+logger = logging.getLogger(__name__)
 
 
 class Watched:
@@ -24,7 +26,10 @@ class Watched:
             before, seen = seen, await asyncio.to_thread(self._stamps)
             if before == seen != self._acted_on:
                 self._acted_on = seen
-                await asyncio.to_thread(act)
+                try:
+                    await asyncio.to_thread(act)
+                except Exception:  # the next change may be the one that revokes a key
+                    logger.exception("a change of files was not taken up")
 
     def _stamps(self) -> dict[Path, tuple[int, ...]]:
         stamps: dict[Path, tuple[int, ...]] = {}

@@ -32,7 +32,10 @@ class Source:
             fresh = self._read()
             self._check(fresh, door.access)
             keys = {name: getattr(fresh, name) for name in _RELOADED}
-            door.access = plan_access(self.settings.model_copy(update=keys))
+            access = plan_access(self.settings.model_copy(update=keys))
+            if door.access.admin_keys and not access.admin_keys:
+                raise ShoalError("no admin key is listed, and only a restart removes the last")
+            door.access = access
         except ShoalError as error:
             logger.error("the keys stay as they were: %s", error)
             return

@@ -1,13 +1,19 @@
 """A service's settings."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
 from shoal.services.capacity.bounds import Bounds, Counts
-from shoal.services.config.tenants import Digests, Section, TenantSettings, TierSettings
+from shoal.services.config.tenants import (
+    ONE_OR_SEVERAL,
+    Digests,
+    Section,
+    TenantSettings,
+    TierSettings,
+)
 from shoal.services.scheduler.messages import Role
 from shoal.services.scheduler.tenants import AUTO
 
@@ -24,7 +30,9 @@ class Settings(Section):
     prefill: int = Field(1, ge=0, le=MOST_WORKERS, description="prefill workers")
     decode: int = Field(1, ge=1, le=MOST_WORKERS, description="decode workers")
     recipe: str = Field("balanced", description="for requests that name none; may be auto")
-    recipes: list[str] | None = Field(None, min_length=1, description="offer only these recipes")
+    recipes: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(
+        None, min_length=1, description="offer only these recipes"
+    )
     profile: Path | None = Field(None, description="a folder written by `shoal calibrate --out`")
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="auto: a GPU if there is one"
@@ -93,6 +101,7 @@ class Settings(Section):
     @classmethod
     def _default_recipe_is_offered(cls, values: dict[str, Any]) -> dict[str, Any]:
         offered = values.get("recipes")
+        offered = [offered] if isinstance(offered, str) else offered
         if offered and isinstance(offered, list) and "balanced" not in offered:
             return {"recipe": offered[0], **values}
         return values

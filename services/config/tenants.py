@@ -28,7 +28,8 @@ def _are_hashes(hashes: list[str]) -> list[str]:
     return hashes
 
 
-Digests = Annotated[list[str], BeforeValidator(_one_or_several), AfterValidator(_are_hashes)]
+ONE_OR_SEVERAL = BeforeValidator(_one_or_several)
+Digests = Annotated[list[str], ONE_OR_SEVERAL, AfterValidator(_are_hashes)]
 
 
 class Section(BaseModel):
@@ -47,9 +48,7 @@ class Section(BaseModel):
 class TierSettings(Section):
     priority: int = Field(default=0, ge=0, le=9)
     recipe: str | None = None
-    recipes: Annotated[list[str] | None, BeforeValidator(_one_or_several)] = Field(
-        default=None, min_length=1
-    )
+    recipes: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(default=None, min_length=1)
     ttft_target_s: float | None = Field(default=None, gt=0)
     tbt_target_s: float | None = Field(default=None, gt=0)
     prompt_tokens_per_minute: int | None = Field(default=None, ge=1)

@@ -1,5 +1,6 @@
 """Reads a YAML file of settings, refusing what YAML itself would silently drop."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from shoal.services.errors import ShoalError, first_line
 from shoal.services.files import read_text
 
 Place = tuple[str, ...]  # the names that lead to a value
+
+_LONG_WORD = re.compile(r" '[^' ]{16,}'")  # which may be a key, pasted in place of its hash
 
 
 def read_mapping(path: Path, exact_names: bool = False) -> dict[str, Any]:
@@ -26,9 +29,11 @@ def read_with_lines(
         tree = yaml.compose(text, yaml.SafeLoader)  # which, unlike a dict, keeps repeated names
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ShoalError(f"{path}{where}: {error.problem}") from error
+        raise ShoalError(f"{path}{where}: {_LONG_WORD.sub('', str(error.problem))}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ShoalError(f"{path}: {first_line(error)}") from error
+    except (LookupError, AttributeError) as error:  # as PyYAML raises for `!!bool y`
+        raise ShoalError(f"{path}: a value does not fit its `!!` tag") from error
     if not isinstance(content, dict | None):
         raise ShoalError(f"{path} should hold lines of the form `name: value`")
     dash = "-" if exact_names else "_"

@@ -55,6 +55,7 @@ def read_demand(demand: pb.Demand) -> Demand:
         demand.suspect,
         frozenset(demand.avoid),
         demand.local,
+        demand.batch,
     )
 
 

@@ -67,14 +67,15 @@ class Chooser:
 
 def _scored(logits: Tensor, chosen: Sequence[int], top: int) -> list[TokenLogprobs]:
     logprobs = logits.float().log_softmax(1)
-    own = logprobs.gather(1, upload(list(chosen), logits.device)[:, None])[:, 0].tolist()
+    own = logprobs.gather(1, upload(list(chosen), logits.device)[:, None])
+    ranks, own_values = (1 + (logprobs > own).sum(1)).tolist(), own[:, 0].tolist()
     values, ids = (part.tolist() for part in logprobs.topk(top))
     return [
         TokenLogprobs(
-            chosen=Candidate(token_id=token, logprob=own[row]),
+            chosen=Candidate(token_id=token, logprob=own_values[row], rank=ranks[row]),
             top=[
-                Candidate(token_id=other, logprob=value)
-                for other, value in zip(ids[row], values[row], strict=True)
+                Candidate(token_id=other, logprob=values[row][at], rank=at + 1)
+                for at, other in enumerate(ids[row])
             ],
         )
         for row, token in enumerate(chosen)

@@ -1,9 +1,10 @@
 """Keeps answers within their grammars. All the work is on threads apart from the model's."""
 
 import asyncio
-import threading
+import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from shoal.proto import worker_pb2 as pb
 from shoal.services.errors import InvalidRequestError, shortened
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# What an error says of the grammar's own text and of the parser, which no client wrote.
+_OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*|<non-verbose/>", re.MULTILINE)
 
 
 class Guide:
@@ -46,7 +49,7 @@ class Guide:
         matcher.consume_tokens(tokens)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            reason = shortened(" ".join(matcher.get_error().split()), 300)
+            reason = shortened(" ".join(_OUR_GRAMMAR.sub("", matcher.get_error()).split()), 300)
             raise InvalidRequestError(f"{self._field}: cannot be enforced: {reason}")
         flags = np.unpackbits(bits, count=self._vocabulary, bitorder="little")
         return torch.from_numpy(flags.view(np.bool_))
@@ -56,13 +59,14 @@ class Grammars:
     def __init__(
         self, folder: Path, vocabulary: int, end_tokens: Collection[int], most_answers: int
     ) -> None:
-        self._path = folder / "tokenizer.json"
         self._vocabulary = vocabulary
-        self._end_tokens = sorted(end_tokens)
         # One for each answer, so that a slow grammar holds up no other.
         self._threads = ThreadPoolExecutor(most_answers, "grammar")
-        self._loading = threading.Lock()
+        # Now, since no other thread can run while it loads.
         self._tokenizer: LLTokenizer | None = None
+        with suppress(OSError, ValueError):
+            definition = (folder / "tokenizer.json").read_text("utf-8")
+            self._tokenizer = LLTokenizer(definition, vocabulary, sorted(end_tokens) or None)
 
     async def guide(self, grammar: pb.Grammar, answer: Sequence[int]) -> Guide:
         """With its first mask ready. `answer` is what earlier attempts made."""
@@ -73,14 +77,9 @@ class Grammars:
         return guide
 
     def _compile(self, grammar: pb.Grammar) -> LLMatcher:
-        try:
-            with self._loading:
-                self._tokenizer = self._tokenizer or LLTokenizer(
-                    self._path.read_text("utf-8"), self._vocabulary, self._end_tokens or None
-                )
-        except (OSError, ValueError) as error:
+        if self._tokenizer is None:
             raise InvalidRequestError(
                 f"{grammar.field}: this needs a usable tokenizer.json, which the model lacks"
-            ) from error
+            )
         definition = LLMatcher.grammar_from_lark(grammar.lark)
         return LLMatcher(self._tokenizer, definition, log_level=0, limits=_LIMITS)

@@ -20,6 +20,9 @@ from shoal.services.worker.timer import StepTimer
 
 Outcomes = dict[DecodeJob, Progress[Update]]
 
+# Of a chunk. Only a decode worker scores a prompt, however long, and its streams wait meanwhile.
+_SCORING_SHARE = 1 / 8
+
 
 @dataclass(frozen=True)
 class _Launch:
@@ -152,7 +155,10 @@ class DecodeStep:
     def _budget(self, jobs: Sequence[DecodeJob], prompts: Sequence[DecodeJob]) -> int:
         targets_s = [job.tbt_target_s for job in jobs if job.tbt_target_s and job.remaining == 1]
         if not targets_s or not prompts:
-            return self._chunk_tokens
+            scoring = any(job.chooser and job.chooser.scores_prompt for job in prompts)
+            has_streams = len(jobs) > len(prompts)
+            share = _SCORING_SHARE if scoring and has_streams else 1
+            return max(int(share * self._chunk_tokens), 1)
         furthest = max(job.computed for job in prompts)
         token_s = self._decoder.model.spec.layers * self._meter.speed.span_s(furthest, furthest + 1)
         return paced_budget(self._chunk_tokens, min(targets_s), self._plain_step_s, token_s)

@@ -14,6 +14,10 @@ from shoal.services.gateway.tools import Dialect, Json, parameters_of, to_json
 _FORMS = ("json_schema", "regex", "choice")
 # Where blank space is free, a model may write nothing else until its limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Forced text would be tokenised, and so become a control token wherever it spelt one.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
+Rules = dict[str, str]
 
 
 def grammar_of(
@@ -22,28 +26,29 @@ def grammar_of(
     forms = [name for name in _FORMS if getattr(request, name)]
     if len(forms) > 1:
         raise InvalidRequestError(f"{forms[0]}: cannot be given together with {forms[1]}")
-    answer = _answer(request, forms[0]) if forms else None
+    rules = {"start": "answer", **_answer(request, forms[0])} if forms else {}
     if request.tools and request.tool_choice != "none":
-        lark, field = (
-            _with_calls(request, answer, dialect, tokenizer),
-            " or ".join([*forms, "tools"]),
-        )
-    else:
-        lark, field = answer and f"start: {answer}", "".join(forms)
-    if lark and request.ignore_eos:
+        rules |= _with_calls(request, bool(forms), dialect, tokenizer)
+        forms.append("tools")
+    if not rules:
+        return None
+    field = " or ".join(forms)
+    if request.ignore_eos:
         raise InvalidRequestError(f"ignore_eos: an answer that keeps to {field} has to end")
-    return pb.Grammar(lark=lark, field=field) if lark else None
+    lines = [_OPTIONS, *(f"{name}: {rule}" for name, rule in rules.items())]
+    return pb.Grammar(lark="\n".join(lines), field=field)
 
 
-def _answer(request: GenerateRequest, form: str) -> str:
+def _answer(request: GenerateRequest, form: str) -> Rules:
     given = getattr(request, form)
     chars = len(given) + sum(map(len, request.choice[: limits.GRAMMAR_CHARS]))
     limits.require_at_most(form, chars, limits.GRAMMAR_CHARS, "characters")
     if form == "json_schema":
-        return _schema(limits.json_object(form, given), lenient=False)
+        return {"answer": _schema(limits.json_object(form, given), lenient=False)}
     if form == "regex":
-        return f"/{regex_to_lark(given, 'dws')}/"
-    return f"({' | '.join(map(to_json, given))})"
+        return {"answer": f"/{regex_to_lark(given, 'dws')}/"}
+    # A terminal, since the parser takes no more than 2,000 alternatives in a rule.
+    return {"answer": "CHOICE", "CHOICE": " | ".join(map(to_json, given))}
 
 
 def _schema(schema: Json, lenient: bool) -> str:
@@ -53,13 +58,13 @@ def _schema(schema: Json, lenient: bool) -> str:
 
 
 def _with_calls(
-    request: GenerateRequest, answer: str | None, dialect: Dialect, tokenizer: Tokenizer
-) -> str | None:
-    """None where the model may write whatever it likes."""
+    request: GenerateRequest, has_form: bool, dialect: Dialect, tokenizer: Tokenizer
+) -> Rules:
+    """There are none where the model may write whatever it likes."""
     required = request.tool_choice == "required" or bool(request.tool_name)
     several = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
-    if several and not (required or answer or any(tool.strict for tool in request.tools)):
-        return None
+    if several and not (required or has_form or any(tool.strict for tool in request.tools)):
+        return {}
     several = several and bool(dialect.opening) and not request.tool_name
     calls = [
         _call(index, tool, dialect)
@@ -74,9 +79,10 @@ def _with_calls(
         rules["call"] = f"{opening} rest"
         rules["lead" if opening.startswith("<") else "lead[lazy]"] = f"TEXT {opening}"
         free = "(lead rest)* TEXT" if several else "TEXT | lead rest"
-    only_calls = r'call ("\n" call)*' if several else "call"
-    start = only_calls if required else f"{only_calls} | {answer}" if answer else free
-    return "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
+    # Models end the last call's line too, and that must not commit them to another call.
+    only_calls = r'call ("\n" call)* "\n"?' if several else "call"
+    start = only_calls if required else f"{only_calls} | answer" if has_form else free
+    return {"start": start, **rules}
 
 
 def _call(index: int, tool: Tool, dialect: Dialect) -> str:

@@ -11,6 +11,7 @@ from shoal.services.errors import InvalidRequestError
 BODY_BYTES = 16 * 2**20
 BODY_NESTING = 64
 JSON_VALUES = 2**20
+JSON_NAMES = 2**16  # objects take far longer to read than numbers do
 SCHEMA_NESTING = 32
 GRAMMAR_CHARS = 2**18  # of a schema, a regular expression, all choices, or all tools
 MESSAGES = 8192
@@ -38,6 +39,7 @@ def check_json(field: str, data: bytes, most_nesting: int) -> None:
     opens, closes = ((chars == a) | (chars == b) for a, b in (b"[{", b"]}"))
     values = np.count_nonzero(opens | (chars == ord(",")))
     require_at_most(field, int(values), JSON_VALUES, "JSON values")
+    require_at_most(field, int(np.count_nonzero(chars == ord(":"))), JSON_NAMES, "JSON names")
     brackets = opens[opens | closes][: 2 * JSON_VALUES]
     nesting = np.where(brackets, 1, -1).cumsum().max(initial=0)
     require_at_most(field, int(nesting), most_nesting, "levels of nesting")

@@ -4,9 +4,9 @@ import codecs
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from shoal.proto.inference_pb2 import DetokenizeRequest, GenerateRequest, Prompt, TokenizeRequest
 from shoal.services import rpc
@@ -17,7 +17,6 @@ from shoal.services.gateway.openai_parts import (
     ChatMessage,
     NamedTool,
     OfferedTool,
-    Part,
     ResponseFormat,
     Several,
     StreamOptions,
@@ -51,6 +50,8 @@ _NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "continue_final_message": [False],
     "chat_template_kwargs": [{}],
+    "logits_processors": [[]],
+    "vllm_xargs": [{}],
     "return_token_ids": [False],
     "return_tokens_as_token_ids": [False],
     "return_token_strs": [False],
@@ -62,8 +63,15 @@ _SAME_IN_GRPC = (
 )  # fmt: skip
 
 
-class Body(Part):
-    model_config = ConfigDict(extra="allow")
+def _without_point(number: Any) -> Any:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+Whole = Annotated[int, BeforeValidator(_without_point)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
 
     model: str | None = None
 
@@ -101,23 +109,23 @@ class Body(Part):
 
 
 class GenerationBody(Body):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    min_tokens: int | None = None
-    n: int | None = None
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
+    min_tokens: Whole | None = None
+    n: Whole | None = None
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
-    seed: int | None = None
+    seed: Whole | None = None
     stop: Several[str] | None = None
     stop_token_ids: Several[int] | None = None
     ignore_eos: bool | None = None
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Whole | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
@@ -188,7 +196,7 @@ class GenerationBody(Body):
 class CompletionBody(GenerationBody):
     prompt: Any
     echo: bool | None = None
-    logprobs: int | None = None
+    logprobs: Whole | None = None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -239,9 +247,9 @@ class CompletionBody(GenerationBody):
 class ChatBody(GenerationBody):
     messages: Annotated[Several[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: Whole | None = None
     tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: NamedTool | str | None = None
     parallel_tool_calls: bool | None = None
 
     def is_neutral(self, name: str, value: Any) -> bool:

@@ -6,11 +6,18 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from shoal.proto.inference_pb2 import Message, Tool, ToolCall
+from shoal.services.errors import nearest, quoted
 
 T = TypeVar("T")
 Several = Annotated[list[T], Field(fail_fast=True)]
 """A list that is refused at its first fault, and not after a million."""
 
+# What clients put in the objects, or send back in them, and what changes no answer.
+_HARMLESS = {
+    "name", "description", "strict", "type", "index", "cache_control", "annotations", "refusal",
+    "parsed", "parsed_arguments", "reasoning", "reasoning_content", "provider_specific_fields",
+    "include_obfuscation",
+}  # fmt: skip
 _ANY_OBJECT = '{"type": "object"}'
 
 
@@ -19,7 +26,15 @@ def as_text(schema: dict[str, Any] | str | None) -> str | None:
 
 
 class Part(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="after")
+    def _has_no_other(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value and name not in _HARMLESS:
+                hint = nearest(name[:80], type(self).model_fields)
+                raise ValueError(f"the field {quoted(name)} is not supported{hint}")
+        return self
 
 
 class StreamOptions(Part):
@@ -40,6 +55,8 @@ class ResponseFormat(Part):
         lacks = self.json_schema is None or self.json_schema.definition is None
         if self.type == "json_schema" and lacks:
             raise ValueError("json_schema.schema is missing")
+        if self.type != "json_schema" and not lacks:
+            raise ValueError("a schema needs the type json_schema")
         return self
 
     @property
@@ -50,19 +67,10 @@ class ResponseFormat(Part):
 
 
 class StructuredOutputs(Part):
-    model_config = ConfigDict(extra="allow")
-
     definition: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: Several[str] | None = None
-
-    @model_validator(mode="after")
-    def _has_no_other(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value:
-                raise ValueError(f"the field {name[:80]!r} is not supported")
-        return self
 
     @property
     def schema_text(self) -> str | None:

@@ -174,13 +174,8 @@ def _by_token_id(place: TokenLogprobs) -> Json | None:
     """As vLLM lists a prompt's."""
     if not place.chosen.HasField("logprob"):
         return None
-    ranks = {one.token_id: rank for rank, one in enumerate(place.top, 1)}
     return {
-        str(one.token_id): {
-            "logprob": one.logprob,
-            "rank": ranks.get(one.token_id),
-            "decoded_token": one.text,
-        }
+        str(one.token_id): {"logprob": one.logprob, "rank": one.rank, "decoded_token": one.text}
         for one in (place.chosen, *place.top)
     }
 

@@ -1,7 +1,7 @@
 """Turns a request into work for decode workers: one piece for each answer."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateRequest
@@ -42,14 +42,14 @@ class Planner:
         recipes, common = self._recipes(request, tenant), self._common(request, tenant)
         is_scored = request.HasField("prompt_logprobs")
         deterministic = request.deterministic or offer.deterministic
+        batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
         works = []
         for tokens in self.prompts.of(request):
             most = self._max_tokens(request, len(tokens), default_max_tokens)
             digests = keys.reusable_chain(common.scope.root, tokens, offer.block_size)
             landmarks = {} if is_scored else keys.landmarks(digests, offer.block_size)
-            demand = Demand(
-                tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s, local=is_scored
-            )
+            demand = Demand(tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s)
+            demand = replace(demand, local=is_scored, batch=batch)
             for sample in range(max(request.n, 1)):
                 own = pb.DecodeRequest(tokens=tokens, max_tokens=most)
                 own.MergeFrom(common)

@@ -17,6 +17,7 @@ from shoal.services.scheduler.tenants import Allowance, Tier
 NO_DECODE_WORKER = "no decode worker is running"
 HISTORY = 10_000
 _RETRY_HEAD_START_S = 60
+_BATCHES = 256  # remembered; the answers of each arrive together
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Scheduler:
         self._waiting: dict[Ticket, _Waiting] = {}
         self._new_of: dict[str, OrderedDict[Ticket, None]] = {}  # waiting, and not retries
         self._refused: dict[str, ShoalError] = {}
+        self._batches: deque[str] = deque(maxlen=_BATCHES)  # that quotas have let in
         self._suspect: Ticket | None = None
         self._tiers: dict[str, Tier] = {}  # these two are by tenant
         self._allowances: dict[str, tuple[Allowance, Allowance]] = {}
@@ -205,8 +207,11 @@ class Scheduler:
         if not fleet.ready("decode") and not fleet.settling("decode", now_s):
             raise UnavailableError(NO_DECODE_WORKER)
         prompts, outputs = self._allowances[demand.tenant]
-        prompts.require(now_s)
-        outputs.require(now_s)
+        if not demand.batch or demand.batch not in self._batches:
+            prompts.require(now_s)
+            outputs.require(now_s)
+            if demand.batch:  # which may overdraw as a whole, like any one request
+                self._batches.append(demand.batch)
         if wait_s > demand.timeout_s:
             raise OverloadedError(
                 f"the service is overloaded: the request would wait about {wait_s:.1f} s, "

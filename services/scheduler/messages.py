@@ -75,6 +75,7 @@ class Demand:
     suspect: bool = False  # workers have failed on it more than once
     avoid: frozenset[str] = frozenset()  # those workers
     local: bool = False  # only a decode worker may prefill it
+    batch: str = ""  # shared by the answers to one call, if it has several
 
 
 @dataclass(frozen=True)

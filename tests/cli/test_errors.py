@@ -57,6 +57,7 @@ def test_a_port_in_use(tiny, taken_port, flag):
     [
         (["--recipes=exact", "--cache-gib=100000"], "too little memory"),
         (["--recipes=exact", "--cache-gib=0.0005"], "less than the context of 2048"),
+        (["--port=80"], "did you mean --http-port?"),
         (["--recipe=quick"], "unknown recipe 'quick'; choose from exact, balanced, fast"),
         (["--max-context=5000"], "max_context: 5000 is more than the model's 2048"),
         (["--prefill=many"], "prefill: input should be a valid integer"),

@@ -188,3 +188,9 @@ def test_a_gpu_workers_cache_takes_what_was_free_when_it_started(tiny, monkeypat
     blocks = crowded.cache_blocks("decode")
     assert worker(60).memory_bytes("decode") == pytest.approx(0.85 * 60 * GIB, rel=1e-3)
     assert crowded.cache_blocks("decode") == blocks
+
+
+def test_one_recipe_needs_no_brackets(tmp_path):
+    (path := tmp_path / "shoal.yaml").write_text("recipes: exact")
+    settings = load_settings(path, {"model": "m"})
+    assert (settings.recipes, settings.recipe) == (["exact"], "exact")

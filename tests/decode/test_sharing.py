@@ -64,6 +64,25 @@ def test_a_colocated_worker_also_computes_a_cold_prefix_once(tiny, expected, fed
     assert sum(map(sum, fed)) <= 640 + 3 * (20 + 8) + 2 * 64
 
 
+def test_a_prompt_is_scored_in_small_chunks_only_beside_a_stream(tiny, monkeypatch):
+    chunks, real = [], Decoder.next_logits
+
+    def counted(decoder, feeds):
+        chunks.extend(len(feed.tokens) for feed in feeds)
+        return real(decoder, feeds)
+
+    scored = {"token_ids": TOKENS[:600], "prompt_logprobs": 0, "max_tokens": 1}
+    with LocalService(tiny, prefill=0, chunk_tokens=512) as service:
+        monkeypatch.setattr(Decoder, "next_logits", counted)
+        service.generate(**scored)
+        assert max(chunks) == 512
+        stream = service.stream(token_ids=TOKENS[:9], max_tokens=2000, ignore_eos=True)
+        next(stream)
+        chunks.clear()
+        service.generate(**scored)
+        assert max(chunks) == 64
+
+
 def test_evicted_blocks_come_back_from_the_host_tier(tiny, expected):
     options = {"max_context": 512, "cache_gib": 512 * TOKEN_GIB, "host_cache_gib": 1024 * TOKEN_GIB}
     with LocalService(tiny, prefill=0, **options) as service:

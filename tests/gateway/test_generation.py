@@ -100,6 +100,15 @@ def test_prompt_logprobs_are_true_whatever_the_recipe_or_the_cache(sdk, truth, r
         sdk.completions.create(max_tokens=1, **options)
 
 
+def test_a_prompts_token_has_its_rank_however_unlikely(small, truth):
+    prompt, fields = TOKENS[:2], {"prompt_logprobs": 1, "max_tokens": 1}
+    logits = truth.logits(prompt)[0]
+    [choice] = small.http("/v1/completions", {"prompt": prompt, **fields})[1]["choices"]
+    ranks = {int(token): one["rank"] for token, one in choice["prompt_logprobs"][1].items()}
+    true = 1 + int((logits > logits[prompt[1]]).sum())
+    assert ranks == {int(logits.argmax()): 1, prompt[1]: pytest.approx(true, abs=2)}
+
+
 def test_an_echo_alone_has_the_prompts_text_and_offsets(sdk):
     [choice] = sdk.completions.create(
         model="", prompt="One é fish", echo=True, logprobs=0, max_tokens=0

@@ -66,6 +66,7 @@ def test_the_recipe_is_an_extra_field(client):
 
 def test_nulls_and_neutral_values_are_accepted(service):
     neutral = {"stop": None, "n": 1, "logprobs": None, "repetition_penalty": 1.0, "user": "me"}
+    neutral |= {"top_k": 40.0, "logits_processors": []}
     status, body, _ = service.http("/v1/completions", {"prompt": "a", "max_tokens": 1, **neutral})
     assert (status, body["usage"]["completion_tokens"]) == (200, 1)
 

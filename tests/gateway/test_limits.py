@@ -23,6 +23,7 @@ def nested(levels):
     [
         ({"metadata": nested(64)}, "body: 66 levels of nesting; the limit is 64"),
         ({"metadata": [0] * 2**20}, "JSON values; the limit is 1048576"),
+        ({"metadata": [{"a": 0}] * 2**16}, "JSON names; the limit is 65536"),
         ({"guided_json": nested(32)}, "guided_json: 33 levels of nesting; the limit is 32"),
         ({"guided_regex": "a" * 300_000}, "guided_regex: 300000 characters; the limit is 262144"),
         ({"messages": [USER] * 8193}, "messages: list should have at most 8192 items"),
@@ -40,6 +41,21 @@ def test_the_limit_is_named(small, fields, limit):
     status, body, _ = small.http("/v1/chat/completions", {"messages": [USER], **fields})
     assert status == 400
     assert limit in body["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"response_format": {"type": "json_object", "schema": nested(1)}}, "'schema' is not supp"),
+        ({"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "needs the type"),
+        ({"messages": [USER | {"prefix": True}]}, "messages.0: the field 'prefix' is not"),
+        ({"tools": [{"function": {"name": "a", "paramters": nested(1)}}]}, "mean parameters?"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_unsupported_field_within_another_is_named(small, fields, cause):
+    status, body, _ = small.http("/v1/chat/completions", {"messages": [USER], **fields})
+    assert (status, cause in body["error"]["message"]) == (400, True)
 
 
 def test_grpc_has_the_same_limits(small):
@@ -73,7 +89,8 @@ def test_a_quota_holds_across_gateways_and_answers(tiny):
         added = service.add_gateway()
         other, fields = Caller(added.grpc, added.http), {"key": "key", "max_tokens": 1}
         service.generate(token_ids=TOKENS[:450], n=2, **fields)
-        other.generate(token_ids=TOKENS[:500], **fields)  # which overdraws
+        overdrawing = other.generate(token_ids=TOKENS[:200], n=3, **fields)
+        assert len(overdrawing.answers) == 3
         for gateway in service, other:
             code, message = failure_of(gateway.generate, token_ids=TOKENS[:9], **fields)
             assert (code, "prompt tokens" in message) == ("RESOURCE_EXHAUSTED", True)

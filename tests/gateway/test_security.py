@@ -1,5 +1,6 @@
 """TLS, keys that change while the service runs, and text that poses as control tokens."""
 
+import asyncio
 import json
 from functools import partial
 
@@ -11,12 +12,14 @@ from shoal.services.config.loading import load_settings
 from shoal.services.config.reloading import Source
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
-from shoal.services.gateway.access import key_digest
+from shoal.services.gateway.access import Door, key_digest
+from shoal.services.waiting import until_one_ends
 from support.certificates import Authority
 from support.models import SHALLOW
 from support.services import Caller, LocalService, wait_until
 
 BODY = {"prompt": "a b c", "max_tokens": 1}
+SECRET = "pasted-in-place-of-its-hash"
 
 
 def admits(service, tls):
@@ -76,7 +79,8 @@ def test_keys_follow_the_file_and_a_bad_file_changes_nothing(tiny, tmp_path, cap
         return [service.http("/v1/completions", BODY, key)[0] for key in keys]
 
     save(old={})
-    source = Source(partial(load_settings, path, {"model": "m", "recipe": "exact"}), [path])
+    flags = {"model": "m", "recipe": "exact", "admin_key_sha256": key_digest("admin")}
+    source = Source(partial(load_settings, path, flags), [path])
     with LocalService(
         tiny, SHALLOW, prefill=0, tiers=tiers, tenants=source.settings.tenants
     ) as service:
@@ -89,11 +93,26 @@ def test_keys_follow_the_file_and_a_bad_file_changes_nothing(tiny, tmp_path, cap
         wait_until(lambda: "the keys have been read again" in caplog.text)
         assert statuses("old", "new", "metered", "metered") == [401, 200, 200, 429]
         assert len(list(stream)) == 499
-        for text in ("", "tenants: {new: {key_sha256: oops"):
+        for text in ("", "tenants: {new: {key_sha256: oops", "max_batch: !!int", f"a: *{SECRET}"):
             save(text)
             wait_until(lambda: "the keys stay as they were" in caplog.text)
-            assert statuses(None, "new") == [401, 200]
+            assert (statuses(None, "new"), SECRET in caplog.text) == ([401, 200], False)
         keeping.cancel()
+
+
+def test_an_emptied_file_does_not_open_the_admin_routes(tmp_path, caplog):
+    path, planning = tmp_path / "shoal.yaml", partial(plan_access, profile=SHALLOW)
+    path.write_text(f"admin_key_sha256: {key_digest('admin')}")
+    source = Source(partial(load_settings, path, {"model": "m", "recipe": "exact"}), [path])
+    door = Door(planning(source.settings))
+    path.write_text("")
+
+    async def notice():
+        refused = asyncio.to_thread(wait_until, lambda: "no admin key is listed" in caplog.text)
+        await until_one_ends(source.keep_current(door, planning), refused)
+
+    asyncio.run(notice())
+    assert door.access.admin_keys == (key_digest("admin"),)
 
 
 def test_listening_beyond_loopback_takes_keys_certificates_or_the_flag():

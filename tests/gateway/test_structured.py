@@ -45,8 +45,10 @@ def test_the_sdk_parses_an_answer_into_its_model(sdk):
         ({"structured_outputs": {"regex": r"\d{3}/[a-cé]{2}"}}, r"[0-9]{3}/[a-cé]{2}"),
         ({"guided_choice": ['say "🐟"', "a|b\n"]}, r'say "🐟"|a\|b\n'),
         ({"guided_json": CITY}, r'\{"city": "(Oslo|Łódź)", "days": [17]\}'),
+        ({"guided_choice": [f"n{at}" for at in range(5000)]}, r"n\d{1,4}"),
+        ({"guided_regex": r"<filename>a<\|im_end\|>b"}, r"<filename>a<\|im_end\|>b"),
     ],
-    ids=["regex", "choice", "schema"],
+    ids=["regex", "choice", "schema", "many choices", "text that spells control tokens"],
 )
 def test_an_answer_keeps_to_its_form_and_then_ends(sdk, extra, pattern):
     for choice in sdk.chat.completions.create(n=3, extra_body=extra, **CHAT).choices:
@@ -71,6 +73,7 @@ def test_an_answer_keeps_to_its_form_and_then_ends(sdk, extra, pattern):
 def test_a_form_that_cannot_be_kept_is_refused(small, fields, cause):
     code, message = failure_of(small.generate, messages=CHAT["messages"], **fields)
     assert (code, message[: len(cause)]) == ("INVALID_ARGUMENT", cause)
+    assert "x-guidance" not in message
 
 
 def test_a_named_tool_is_called_whole_or_streamed_and_its_result_goes_back(sdk):
@@ -101,6 +104,10 @@ def test_a_required_call_is_of_any_tool_and_there_may_be_several(sdk, tokenizer)
         liking = dict.fromkeys(tokenizer.encode(name), 50)
         assert called(logit_bias=liking, parallel_tool_calls=False) == [[name]]
     assert len(called(logit_bias={"2": -100}, max_tokens=200)[0]) > 1
+    line_then_end = {str(tokenizer.encode("\n")[0]): 100, "2": 50}
+    only_weather = {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 200}
+    [one] = sdk.chat.completions.create(logit_bias=line_then_end, **only_weather, **CHAT).choices
+    assert (len(one.message.tool_calls), one.message.content) == (1, None)
 
 
 def test_a_slow_grammar_holds_up_only_its_own_answer(small, monkeypatch, expected):

@@ -28,7 +28,7 @@ _OPTIONS = (
 
 def add_arguments(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("prompt", nargs="?", help="by default, standard input")
+    source.add_argument("prompt", nargs="?", help="by default, or with -, standard input")
     source.add_argument("--file", type=Path, help="read the prompt from this file")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
@@ -112,7 +112,7 @@ def _turns(arguments: Namespace) -> Iterator[str]:
 def _prompt(arguments: Namespace) -> str:
     if arguments.file is not None:
         text = read_text(arguments.file)
-    elif arguments.prompt is not None:
+    elif arguments.prompt not in (None, "-"):
         text = decode_text(os.fsencode(arguments.prompt), "the prompt")
     elif sys.stdin.isatty():
         raise ShoalError("prompt: give it as an argument, with --file, or on standard input")

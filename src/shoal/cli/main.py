@@ -33,6 +33,15 @@ _COMMANDS = (
     serve, generate, status, scale, calibrate, loadtest, tune, report, bench, demo, controller,
     gateway,
 )  # fmt: skip
+_VLLM_FLAGS = {
+    "--port": "--http-port",
+    "--max-model-len": "--max-context",
+    "--max-num-seqs": "--max-batch",
+    "--max-num-batched-tokens": "--chunk-tokens",
+    "--ssl-certfile": "--tls-cert",
+    "--ssl-keyfile": "--tls-key",
+    "--api-key": "--config",  # whose tenants have the keys
+}
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Libraries must neither call home nor talk over our one-line errors.
 _QUIET = {
@@ -71,7 +80,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         known = re.findall(r"--[\w-]+", arguments.parser.format_usage())
-        hint = nearest(unknown[0].partition("=")[0], known) if unknown[0].startswith("-") else ""
+        flag = unknown[0].partition("=")[0]
+        meant = _VLLM_FLAGS[flag] if _VLLM_FLAGS.get(flag) in known else flag
+        hint = nearest(meant, known) if flag.startswith("-") else ""
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
 
     for name, value in _QUIET.items():
