@@ -16,8 +16,8 @@ from shoal.proto import worker_pb2 as pb
 from shoal.services.errors import InvalidRequestError, shortened
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-# What an error says of the grammar's own text and of the parser, which no client wrote.
-_OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*|<non-verbose/>", re.MULTILINE)
+# What an error says of our own grammar's text and options, which no client wrote or can change.
+_OUR_GRAMMAR = re.compile(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*|^ *\^+$|<non-verbose/>|Enable '.*")
 
 
 class Guide:
