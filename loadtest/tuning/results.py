@@ -15,7 +15,7 @@ from shoal.services.config.settings import FILE_ONLY, SET_BY_THE_CHART
 
 VALUES_VERSION = 1
 _OVERLOAD = 1.15  # of the best rate, at which the bottleneck is read
-_GATEWAY_TOKENS_PER_S = 4000  # see docs/tuning.md
+_GATEWAY_TOKENS_PER_S = 7000  # see docs/tuning.md
 _NOT_IN_VALUES = {*SET_BY_THE_CHART, *FILE_ONLY, "profile"}  # which is a folder on this machine
 
 
