@@ -31,6 +31,7 @@ def test_the_demo_finds_its_fact_under_every_recipe(profile):
         assert re.search(rf"^{recipe} +\d+\.\d\d s ", done.stdout, re.MULTILINE)
 
 
+@pytest.mark.long
 def test_calibrating_on_the_users_text_and_benchmarking_the_result(tiny, tmp_path):
     texts = [tmp_path / "a.txt", tmp_path / "b.txt"]
     for seed, (path, encoding) in enumerate(zip(texts, ["utf-8", "utf-16"], strict=True)):
@@ -55,6 +56,7 @@ def test_calibrating_on_the_users_text_and_benchmarking_the_result(tiny, tmp_pat
     assert measured["footprint"]["memory_gib"] > 0.5
 
 
+@pytest.mark.long
 def test_benchmarking_the_cache_and_the_scheduler(tiny, tmp_path):
     save_profile(SHALLOW, tmp_path, tiny)
     parts = "--only=prefix", "--only=scheduler", "--tokens=1024", "--rounds=1", "--handoff=always"

@@ -75,6 +75,7 @@ def test_ctrl_c_keeps_the_results_and_ends_a_watch(service, tmp_path):
     assert json.loads(path.read_text())["summary"]["ok"] >= 3
 
 
+@pytest.mark.long
 def test_tuning_measures_real_workers_and_confirms_with_real_load(tiny, tmp_path):
     save_profile(SHALLOW, tmp_path / "profile", tiny)
     paths = {name: tmp_path / name for name in ("json", "html", "values", "costs")}

@@ -117,6 +117,7 @@ def users_ray(tmp_path):
             kill_with_children(ray)
 
 
+@pytest.mark.long
 def test_a_stream_outlives_a_whole_node_of_the_users_ray(tiny, shallow, users_ray):
     flags = *FLAGS, shallow, "--decode=2", f"--ray={users_ray.address}"
     with serving(tiny.name, *flags, env=os.environ | users_ray.token) as service:

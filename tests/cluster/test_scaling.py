@@ -7,6 +7,7 @@ from itertools import islice
 from threading import Event
 
 import psutil
+import pytest
 
 from shoal import admin
 from support.models import ANSWER, TOKENS
@@ -51,6 +52,7 @@ def test_scaling_by_hand_drops_no_request_and_retries_none(tiny, expected):
         wait_until(lambda: len(alive(decodes)) == 1)
 
 
+@pytest.mark.long
 def test_the_autoscaler_grows_under_load_and_shrinks_after_it(tiny, tmp_path):
     """One place in each batch makes one worker too few for four clients, on any machine."""
     scaling = "--autoscale", "--max-workers=2", f"--scale-window-s={WINDOW_S}"
