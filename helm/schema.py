@@ -6,8 +6,11 @@ Run: .venv/bin/python helm/schema.py > helm/shoal/values.schema.json
 import json
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from shoal.loadtest.tuning.results import VALUES_VERSION
 from shoal.services.config.settings import MOST_WORKERS, SET_BY_THE_CHART, Settings
+from shoal.services.recipes.recipe import Recipe
 
 Schema = dict[str, Any]
 
@@ -90,6 +93,7 @@ def settings() -> Schema:
     own = {k: v for k, v in schema["properties"].items() if k not in SET_BY_THE_CHART}
     del own["tenants"]["additionalProperties"]["required"]  # a key may come from the Secret
     own["tenants"]["propertyNames"] = KEY
+    own["custom_recipes"]["additionalProperties"] = recipe()
     digest = text("[0-9A-Fa-f]{64}")
     hashes = digest | {"type": ["string", "array"], "items": digest, "minItems": 1}
     own["tenants"]["additionalProperties"]["properties"]["key_sha256"] = hashes
@@ -99,6 +103,11 @@ def settings() -> Schema:
             if ending := next((one for one in WRITTEN if name.endswith(one)), None):
                 named[name] |= text(WRITTEN[ending]) | {"type": ["number", "string"]}
     return fields(**own)
+
+
+def recipe() -> Schema:
+    own = _plain(TypeAdapter(Recipe).json_schema(), {})["properties"]
+    return fields(base=TEXT, **own)
 
 
 def _plain(schema: Any, definitions: Schema) -> Any:
@@ -156,7 +165,11 @@ def values() -> Schema:
             size=SIZE,
         ),
         calibration=section(
-            textConfigMap=NAME, revision={"type": ["string", "integer"]}, priorityClassName=NAME
+            textConfigMap=NAME,
+            maxContext=whole(0, 2**24),
+            thorough=FLAG,
+            revision={"type": ["string", "integer"]},
+            priorityClassName=NAME,
         ),
         requireApiKey=FLAG,
         existingSecret=NAME,

@@ -128,3 +128,12 @@ def stretches_of(batch: Sequence[Rows]) -> list[int]:
         for sequence, rows in enumerate(batch)
         for position in rows.positions
     ]
+
+
+def slots_of(batch: Sequence[Rows], block_size: int) -> list[int]:
+    """Each row's index into pages whose first two axes are flattened."""
+    return [
+        rows.blocks[position // block_size] * block_size + position % block_size
+        for rows in batch
+        for position in rows.positions
+    ]

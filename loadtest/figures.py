@@ -9,8 +9,8 @@ from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.quality.needles import make_needle
-from shoal.services.recipes.calibration import Stage
 from shoal.services.recipes.profile import Profile
+from shoal.services.stages import Stage
 
 _NEEDLE_TOKENS = 256  # the least in which facts can be buried
 

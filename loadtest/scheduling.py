@@ -11,13 +11,13 @@ from shoal.loadtest.benchmarks import Spread
 from shoal.loadtest.figures import Figures
 from shoal.loadtest.simulation.run import simulate
 from shoal.services.index.in_process import Holders
-from shoal.services.recipes.calibration import Stage
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler import keys
 from shoal.services.scheduler.core import Scheduler
 from shoal.services.scheduler.costs import Speed
 from shoal.services.scheduler.messages import Demand, Heartbeat, Member, Placement, Policy
 from shoal.services.scheduler.tenants import Tenant, Tier
+from shoal.services.stages import Stage
 
 _WORKERS_OF_EACH_ROLE = 128
 _QUEUED = (1000, 10_000)

@@ -20,7 +20,7 @@ from shoal.loadtest.studies import accuracy, planning, relaying, scale
 from shoal.services.engine.processor import processor_name
 from shoal.services.errors import ShoalError
 from shoal.services.quality.needles import make_needle
-from shoal.services.recipes.calibration import Stage
+from shoal.services.stages import Stage
 
 FORMAT_VERSION = 1
 NO_HANDOFF = "exact, no handoff"

@@ -52,7 +52,7 @@ class ToolCall(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "messages", "token_ids", "batch", "model", "recipe", "n", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "logprobs", "prompt_logprobs", "json_schema", "regex", "choice", "tools", "tool_choice", "tool_name", "parallel_tool_calls", "cache_salt", "deterministic")
+    __slots__ = ("prompt", "messages", "token_ids", "batch", "model", "recipe", "n", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "logprobs", "prompt_logprobs", "json_schema", "regex", "choice", "tools", "tool_choice", "tool_name", "parallel_tool_calls", "cache_salt", "deterministic", "keep")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +92,7 @@ class GenerateRequest(_message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -124,7 +125,8 @@ class GenerateRequest(_message.Message):
     parallel_tool_calls: bool
     cache_salt: str
     deterministic: bool
-    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., batch: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., model: _Optional[str] = ..., recipe: _Optional[str] = ..., n: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: bool = ..., cache_salt: _Optional[str] = ..., deterministic: bool = ...) -> None: ...
+    keep: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., batch: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., model: _Optional[str] = ..., recipe: _Optional[str] = ..., n: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: bool = ..., cache_salt: _Optional[str] = ..., deterministic: bool = ..., keep: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GenerateReply(_message.Message):
     __slots__ = ("text", "token_ids", "finish_reason", "usage", "report", "index", "tool_calls", "logprobs", "prompt_logprobs", "answers")
@@ -217,7 +219,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "handoff_kib", "retries", "request_id")
+    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "dropped", "note", "handoff_kib", "retries", "request_id")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     QUEUE_S_FIELD_NUMBER: _ClassVar[int]
@@ -230,6 +232,9 @@ class Report(_message.Message):
     REPAIRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DEEPENED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MENDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_KIB_FIELD_NUMBER: _ClassVar[int]
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -245,7 +250,18 @@ class Report(_message.Message):
     repaired_tokens: int
     dropped_tokens: int
     deepened_tokens: int
+    mended_tokens: int
+    dropped: _containers.RepeatedCompositeFieldContainer[TokenSpan]
+    note: str
     handoff_kib: int
     retries: int
     request_id: str
-    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class TokenSpan(_message.Message):
+    __slots__ = ("start", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...

@@ -367,7 +367,7 @@ class Scope(_message.Message):
     def __init__(self, root: _Optional[bytes] = ..., owner: _Optional[str] = ..., cap_bytes: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew", "trace")
+    __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew", "trace", "keep")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
@@ -377,6 +377,7 @@ class Order(_message.Message):
     TRIAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     worker: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     recipe: str
@@ -386,27 +387,34 @@ class Order(_message.Message):
     trial_blocks: int
     renew: bool
     trace: Trace
-    def __init__(self, worker: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., recipe: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., trial_blocks: _Optional[int] = ..., renew: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    keep: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
+    def __init__(self, worker: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., recipe: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., trial_blocks: _Optional[int] = ..., renew: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ...) -> None: ...
 
 class Extent(_message.Message):
-    __slots__ = ("indexes", "blocks", "first_layer", "form")
+    __slots__ = ("indexes", "blocks", "first_layer", "form", "lacks_upper")
     INDEXES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
+    LACKS_UPPER_FIELD_NUMBER: _ClassVar[int]
     indexes: _containers.RepeatedScalarFieldContainer[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     first_layer: int
     form: str
-    def __init__(self, indexes: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., first_layer: _Optional[int] = ..., form: _Optional[str] = ...) -> None: ...
+    lacks_upper: bool
+    def __init__(self, indexes: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., first_layer: _Optional[int] = ..., form: _Optional[str] = ..., lacks_upper: bool = ...) -> None: ...
 
 class Announcement(_message.Message):
-    __slots__ = ("extents", "summary")
+    __slots__ = ("extents", "summary", "pool_blocks", "filled")
     EXTENTS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FILLED_FIELD_NUMBER: _ClassVar[int]
     extents: _containers.RepeatedCompositeFieldContainer[Extent]
     summary: _inference_pb2.Report
-    def __init__(self, extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., summary: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ...) -> None: ...
+    pool_blocks: int
+    filled: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
+    def __init__(self, extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., summary: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., pool_blocks: _Optional[int] = ..., filled: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ...) -> None: ...
 
 class PoolDescription(_message.Message):
     __slots__ = ("pages", "page_bytes", "nixl")
@@ -461,7 +469,7 @@ class Command(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "steering", "logprobs", "prompt_logprobs", "grammar")
+    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "steering", "logprobs", "prompt_logprobs", "grammar", "keep", "deterministic")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -483,6 +491,8 @@ class DecodeRequest(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     answer: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -504,7 +514,9 @@ class DecodeRequest(_message.Message):
     logprobs: int
     prompt_logprobs: int
     grammar: Grammar
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
+    keep: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
+    deterministic: bool
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., deterministic: bool = ...) -> None: ...
 
 class Steering(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens")
@@ -536,7 +548,7 @@ class Grammar(_message.Message):
     def __init__(self, lark: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "finish_reason", "report", "setback", "logprobs", "prompt_logprobs", "attempt", "refusal")
+    __slots__ = ("id", "finish_reason", "report", "setback", "logprobs", "prompt_logprobs", "attempt", "refusal", "mended_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
@@ -545,6 +557,7 @@ class Token(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MENDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: int
     finish_reason: str
     report: _inference_pb2.Report
@@ -553,7 +566,8 @@ class Token(_message.Message):
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
     attempt: int
     refusal: str
-    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[str] = ..., report: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., setback: _Optional[_Union[Setback, _Mapping]] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., attempt: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
+    mended_tokens: int
+    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[str] = ..., report: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., setback: _Optional[_Union[Setback, _Mapping]] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., attempt: _Optional[int] = ..., refusal: _Optional[str] = ..., mended_tokens: _Optional[int] = ...) -> None: ...
 
 class Setback(_message.Message):
     __slots__ = ("failed_worker", "reason")

@@ -12,9 +12,11 @@ if not torch.cuda.is_available():
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.recipes.calibration import Effort, calibrate
-from shoal.services.recipes.prefill import Prompt, load_prefiller
-from shoal.services.recipes.profile import cached_folder, save_profile
+from shoal.services.recipes.calibration import Effort, Order, calibrate
+from shoal.services.recipes.judging import BUDGETS
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.profile import Profile, cached_folder, save_profile
+from shoal.services.recipes.prompt import Prompt
 from support.models import (
     BLOCKS,
     MODEL,
@@ -95,7 +97,8 @@ def expected(tiny):
 @pytest.fixture(scope="session")
 def profile(checkpoint, private_cache):
     """A real calibration, on less text than usual. Services that tests start find it cached."""
-    effort = Effort(tokens=4096, trials=6, trial_tokens=768)
-    made = calibrate(checkpoint, open_device(dtype="float32"), None, effort, silently)
-    save_profile(made, cached_folder(checkpoint), checkpoint)
+    order = Order(Effort(tokens=4096, trial_tokens=1024, texts=3, tries=0), BUDGETS)
+    device, folder = open_device(dtype="float32"), cached_folder(checkpoint)
+    made = calibrate(checkpoint, device, order, Profile({}), folder, silently)
+    save_profile(made, folder, checkpoint)
     return made

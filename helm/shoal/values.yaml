@@ -105,7 +105,9 @@ storage:
 # It runs where decode workers do, with their resources.
 calibration:
   textConfigMap: ""  # whose key `text` holds text like your prompts
-  revision: ""       # a change of this, or of textConfigMap, calibrates again
+  maxContext: 0      # tokens in the prompts that it tries; by default the context that is served
+  thorough: false
+  revision: ""       # a change of any of these four calibrates again
   priorityClassName: ""  # one above the workers' makes sure that it gets a GPU
 
 # The tenant `default` gets a key. So does each of settings.tenants that has no key_sha256.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, Rows, stretches_of
+from shoal.kernels.interface import STRETCH, Rows, slots_of, stretches_of
 
 
 def gather(pages: Tensor, blocks: Sequence[int], length: int) -> Tensor:
@@ -17,7 +17,7 @@ def gather(pages: Tensor, blocks: Sequence[int], length: int) -> Tensor:
 class ReferenceAttention:
     def __init__(self, batch: Sequence[Rows], block_size: int, frequencies: Tensor) -> None:
         self._batch = batch
-        self._slots = _slots_of(batch, block_size, frequencies.device)
+        self._slots = torch.tensor(slots_of(batch, block_size), device=frequencies.device)
         positions = [position for rows in batch for position in rows.positions]
         self._positions = torch.tensor(positions, device=frequencies.device)
         angles = self._positions[:, None, None] * frequencies
@@ -54,16 +54,6 @@ class ReferenceAttention:
         (rows,) = self._batch
         keys = gather(pages, rows.blocks, rows.positions[-1] + 1)[:, 0]
         return _weights(self.rotate(queries), keys, self._positions, None, None).amax(1)
-
-
-def _slots_of(batch: Sequence[Rows], block_size: int, device: torch.device) -> Tensor:
-    """Each row's index into pages whose first two axes are flattened."""
-    slots = [
-        rows.blocks[position // block_size] * block_size + position % block_size
-        for rows in batch
-        for position in rows.positions
-    ]
-    return torch.tensor(slots, dtype=torch.int64, device=device)
 
 
 def _weights(

@@ -4,6 +4,9 @@ The numbers are rounded as on a GPU with fp8, then multiplied in the model's own
 fp8's quality on any device, and neither its speed nor its saving in memory.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,14 +23,17 @@ def round_to_fp8(x: Tensor) -> Tensor:
     return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 
 
-class SimulatedFp8Product:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = round_to_fp8(weight)
+class RoundedProduct:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, rounding: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._rounding = rounding
+        self._weight = rounding(weight)
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(round_to_fp8(x), self._weight, self._bias)
+        return functional.linear(self._rounding(x), self._weight, self._bias)
 
 
 def simulated_fp8_linear(projection: Projection) -> Linear:
-    return Stepwise(projection, SimulatedFp8Product)
+    return Stepwise(projection, partial(RoundedProduct, rounding=round_to_fp8))

@@ -2,20 +2,21 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from shoal.kernels.triton.backend import capability_of
 from shoal.loadtest.gpu.measuring import Result, Sizes, Timing, timed
 from shoal.loadtest.gpu.models import BLOCK_SIZE, random_engine, random_fill
-from shoal.loadtest.gpu.sparsity import SparseAttention
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.device import Device
 from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
 from shoal.services.engine.llama import LlamaLoader
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.recipes.prefill import Prefiller, Prompt, load_prefiller
-from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.recipe import BLOCKS, EXACT, Recipe
 
 _REPAIR_SHARE, _DENSITY = 0.1, 0.25
 
@@ -49,17 +50,15 @@ def _prefill(loader: LlamaLoader, decoder: Decoder, sizes: Sizes) -> Iterator[Re
     yield Result(f"first token of {length}, exact", exact, work, "full", "target: 50%")
 
     recipe = Recipe(sizes.split, "fp8", sizes.tail, _REPAIR_SHARE, repair_max=length)
-    shallow = load_prefiller(
-        loader, cache, [recipe], {sizes.split: random_fill(loader, sizes.split)}
-    )
+    maps = {("fused", sizes.split): random_fill(loader, sizes.split)}
+    shallow = load_prefiller(loader, cache, [recipe], maps)
     fp8 = "fp8" if device.kernels.fp8_linear else "simulated fp8"
     dense = first_token(shallow, recipe)
     name = f"  split {sizes.split}, {fp8}, {_REPAIR_SHARE:.0%} repair"
     yield Result(name, dense, 0, "full", f"{exact.median_s / dense.median_s:.2f}x sooner")
-    shallow.models["fp8"].plan_attention = partial(
-        SparseAttention, capability=capability_of(device.place), density=_DENSITY
-    )
-    sparse = first_token(shallow, recipe)
+    patterns = (BLOCKS * sizes.spec.heads,) * sizes.spec.layers
+    thinned = replace(recipe, sparsity="minference", density=_DENSITY, patterns=patterns)
+    sparse = first_token(shallow, thinned)
     gain = f"{exact.median_s / sparse.median_s:.2f}x sooner; target: 3x"
     yield Result(f"  and {_DENSITY:.0%} attention density", sparse, 0, "full", gain)
 

@@ -6,9 +6,11 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from shoal.loadtest.evaluation.results import Evaluation
 from shoal.loadtest.load.runs import Run
-from shoal.loadtest.reports import tables
+from shoal.loadtest.reports import quality, tables
 from shoal.loadtest.reports.plots import COLOURS, plots
+from shoal.loadtest.reports.quality_plots import quality_plots
 from shoal.loadtest.tuning.results import Tuning
 
 
@@ -30,6 +32,16 @@ def tuning_page(tuning: Tuning) -> bytes:
         tuning=tuning,
         hottest=max(cell.goodput for cell in tuning.heat_map) or 1,
         helm_values=yaml.safe_dump(tuning.values, sort_keys=False),
+    )
+
+
+def evaluation_page(evaluation: Evaluation) -> bytes:
+    return _render(
+        "evaluation.html",
+        title="Recipes against exact",
+        evaluation=evaluation,
+        quality=quality,
+        plots=list(quality_plots(evaluation)),
     )
 
 

@@ -28,16 +28,16 @@ def plots(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
         ("Open requests", "seconds", "requests", _open_requests),
     ]
     for title, across, up, draw in kinds:
-        figure, axes = _blank(across, up)
+        figure, axes = blank(across, up)
         for run, colour in zip(runs, COLOURS, strict=False):
             draw(axes, run, colour)
         axes.set(xlim=(0, None), ylim=(0, None))
-        yield title, _data_url(figure)
+        yield title, data_url(figure)
     if any(run.summary.phases for run in runs):
         yield "Mean time to first token, by phase", _phases(runs)
 
 
-def _blank(across: str, up: str) -> tuple[Figure, Axes]:
+def blank(across: str, up: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5.6, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel=across, ylabel=up, axisbelow=True)
     axes.grid(color="#e6e6e6")
@@ -45,7 +45,7 @@ def _blank(across: str, up: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _data_url(figure: Figure) -> str:
+def data_url(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
@@ -97,7 +97,7 @@ def _open_requests(axes: Axes, run: Run, colour: str) -> None:
 
 
 def _phases(runs: Sequence[Run]) -> str:
-    figure, axes = _blank("", "seconds")
+    figure, axes = blank("", "seconds")
     width = 0.8 / len(runs)
     for number, (run, colour) in enumerate(zip(runs, COLOURS, strict=False)):
         places = [at - 0.4 + width * (number + 0.5) for at in range(4)]
@@ -105,4 +105,4 @@ def _phases(runs: Sequence[Run]) -> str:
             places, [run.summary.phases.get(name, 0) for name in PHASES[:4]], width, color=colour
         )
     axes.set_xticks(range(4), ["queue", "prefill", "handoff", "first step"])
-    return _data_url(figure)
+    return data_url(figure)

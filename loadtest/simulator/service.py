@@ -106,9 +106,9 @@ class Simulation:
     def tell_of(self, name: str, draining: bool = False) -> None:
         costs, is_prefill = self.conditions.costs, name in self._prefills
         recipe = costs.recipes[self.layout.recipe] if is_prefill else None
-        precision = (recipe or EXACT).precision
+        pace = (recipe or EXACT).pace
         beat = Heartbeat(
-            {precision: costs.speed(recipe)}, (), {} if is_prefill else self._links, draining
+            {pace: costs.speed(recipe)}, (), {} if is_prefill else self._links, draining
         )
         self.core.fleet.hear(name, beat, self.clock.now_s)
         self._decide()

@@ -74,7 +74,7 @@ async def instant_cluster(
             return scheduler.address
 
         for number in range(workers):
-            presence = Presence(Catalog(), {EXACT.precision: _Meter()}, StepTimer())
+            presence = Presence(Catalog(), {EXACT.pace: _Meter()}, StepTimer())
             steps, (server, address) = _Steps(text, step_s), network.listen(HOST)
             servicer = DecodeServicer(presence, steps.answer, Tracer())
             stubs.add_DecodeServicer_to_server(servicer, server)

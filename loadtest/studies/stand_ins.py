@@ -31,7 +31,7 @@ from shoal.services.index.choice import index_opener
 from shoal.services.prefill.server import serve_prefill
 from shoal.services.recipes.fill import FillMap
 from shoal.services.recipes.profile import Profile
-from shoal.services.recipes.recipe import Recipe
+from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler.messages import ROLES, Role
 from shoal.services.worker.membership import joined
 from shoal.services.worker.speed import Speedometer
@@ -114,10 +114,11 @@ def _cache_gib(costs: Costs, recipe: Recipe, tiny: ModelSpec, role: Role) -> flo
 def _plan(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> Plan:
     costs, width = conditions.costs, tiny.spec.kv_width
     real = costs.recipes[layout.recipe]
-    recipe = replace(real, split=real.split and 1, precision="full")
-    profile = Profile(
-        {layout.recipe: recipe}, {1: FillMap(torch.zeros(width, _WIDTH), torch.zeros(width))}
-    )
+    recipe = EXACT  # of the real one, only what decides the steps' sizes and the blocks' lives
+    if real.split is not None:
+        recipe = Recipe(1, "full", real.tail, real.repair_share, real.repair_min, real.repair_max)
+    nothing = FillMap(torch.zeros(width, _WIDTH), torch.zeros(width))
+    profile = Profile({layout.recipe: recipe}, {("fused", 1): nothing})
     changes = {
         "recipe": layout.recipe,
         "device": "cpu",

@@ -11,7 +11,7 @@ from shoal.loadtest.tuning.capacity import Gauge
 from shoal.loadtest.tuning.comparison import Confirmation, confirm, settings_for
 from shoal.loadtest.tuning.results import Tuning
 from shoal.services.config.plan import Node
-from shoal.services.recipes.calibration import Stage
+from shoal.services.stages import Stage
 
 _MOST_REQUESTS = 100_000
 _AGREEMENT = 0.15  # in the share of requests that meet the targets

@@ -112,6 +112,7 @@ def _steps(spec: ModelSpec, recipes: Mapping[str, Recipe], sheet: Sheet) -> dict
     sizes = {"full": _NUMBER_BYTES, "int8": 1}
     like_fp8 = "int8" if sheet.has_fp8 else "full"
     weight_s["fp8"], sizes["fp8"] = weight_s[like_fp8], sizes[like_fp8]
+    weight_s["fp4"], sizes["fp4"] = weight_s["full"], sizes["full"]  # simulated
     weights, head = spec.layer_parameters / spec.layers, spec.vocabulary * spec.hidden
     pair_s = 4 * spec.heads * spec.head_dim / (_ATTENTION * sheet.bf16_tflops * 1e12)
     token_s = spec.layers * spec.kv_width * _NUMBER_BYTES * byte_s

@@ -25,14 +25,15 @@ from shoal.loadtest.simulator.costs import Costs
 from shoal.loadtest.traffic.planned import Planned, piece_of
 from shoal.loadtest.traffic.prompts import Prompts
 from shoal.services.capacity.steps import StepCost
-from shoal.services.config.plan import CHUNK_TOKENS, HOST_CACHE_GIB
+from shoal.services.config.plan import HOST_CACHE_GIB
 from shoal.services.config.settings import Settings
 from shoal.services.engine.processor import processor_name
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
-from shoal.services.recipes.calibration import Stage
 from shoal.services.recipes.recipe import Recipe
+from shoal.services.scheduler.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.costs import Link
+from shoal.services.stages import Stage
 from shoal.services.waiting import cancel_all
 
 _LONGEST = {"cpu": 3072, "cuda": 32768}

@@ -16,9 +16,9 @@ from shoal.services.config.tenancy import most_exact_first
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint, read_spec
 from shoal.services.engine.processor import native_kernels, processor_name
 from shoal.services.files import cache_folder, require_writable
-from shoal.services.recipes.calibration import Stage
 from shoal.services.recipes.profile import Profile, load_profile
 from shoal.services.recipes.recipe import Recipe
+from shoal.services.stages import Stage
 
 # The settings that change what is measured.
 _HARDWARE = {
@@ -62,6 +62,8 @@ def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
     quality = {
         name: f"kept {own.asked_recalled} of {own.asked} asked facts and {own.unasked_recalled} "
         f"of {own.unasked} others in calibration"
+        if own.asked
+        else f"had a KL of {own.kl:.3f} in calibration"
         for name, own in profile.quality.items()
         if name != "exact"
     }

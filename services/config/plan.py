@@ -15,10 +15,10 @@ from shoal.services.gateway.offer import Offer
 from shoal.services.network import Network, cluster_secret
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
+from shoal.services.scheduler.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.messages import Policy
 from shoal.services.worker.setup import WorkerSetup
 
-CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
 HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
 _MOST_THREADS_BESIDE_A_GPU = 4
 
@@ -127,6 +127,7 @@ def plan_service(
 
 
 def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> Offer:
+    dropping = {name: recipe for name, recipe in worker.profile.recipes.items() if recipe.drops}
     return Offer(
         model=checkpoint.name,
         context=worker.context,
@@ -140,6 +141,9 @@ def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> O
         block_size=worker.block_size,
         deterministic=settings.deterministic,
         max_requests=settings.max_requests,
+        covered_tokens=worker.profile.covered_tokens,
+        pruning=tuple(name for name, recipe in dropping.items() if not recipe.is_thin),
+        hiding=tuple(name for name, recipe in dropping.items() if recipe.is_thin),
     )
 
 

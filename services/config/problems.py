@@ -6,6 +6,6 @@ from pydantic import ValidationError
 def describe_problem(error: ValidationError) -> str:
     """The first thing, as "field: what"."""
     problem = error.errors(include_input=False)[0]
-    field = ".".join(str(part) for part in problem["loc"])
+    field = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     message = problem["msg"].removeprefix("Value error, ")
     return f"{field}: {message[0].lower()}{message[1:]}" if field else message

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from shoal.services.capacity.bounds import Bounds, Counts
+from shoal.services.config.custom_recipes import RecipeFields, RecipeName
 from shoal.services.config.tenants import (
     ONE_OR_SEVERAL,
     Digests,
@@ -19,7 +20,7 @@ from shoal.services.scheduler.tenants import AUTO
 
 FORMAT_VERSION = 1
 MOST_WORKERS = 1024  # of each role
-FILE_ONLY = ("tiers", "tenants")
+FILE_ONLY = ("custom_recipes", "tiers", "tenants")
 LISTS = ("recipes", "admin_key_sha256")  # with commas, in a flag or a variable
 OF_LISTENERS = ("host", "grpc_port", "http_port", "tls_cert", "tls_key", "tls_client_ca")
 SET_BY_THE_CHART = ("model", "prefill", "decode", "ray", "redis", "allow_no_keys", *OF_LISTENERS)
@@ -39,6 +40,9 @@ class Settings(Section):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto: the fastest on this hardware"
+    )
+    cache_dtype: Literal["auto", "int8"] = Field(
+        "auto", description="int8: store and send 8 bits, under every recipe but exact"
     )
     transport: Literal["auto", "nixl", "grpc"] = Field(
         "auto", description="auto: NIXL where it works"
@@ -94,6 +98,7 @@ class Settings(Section):
     scale_window_s: float = Field(
         600, ge=4, le=86400, description="the stretch of traffic that autoscale sizes for"
     )
+    custom_recipes: dict[RecipeName, RecipeFields] = Field(default_factory=dict)
     tiers: dict[str, TierSettings] = Field(default_factory=dict)
     tenants: dict[str, TenantSettings] = Field(default_factory=dict)
 

@@ -23,7 +23,7 @@ def read_member(member: pb.Member) -> Member:
 
 def read_heartbeat(beat: pb.Heartbeat) -> Heartbeat:
     return Heartbeat(
-        {precision: Speed(speed.row_s, speed.pair_s) for precision, speed in beat.speeds.items()},
+        {pace: Speed(speed.row_s, speed.pair_s) for pace, speed in beat.speeds.items()},
         [Share(share.request, share.tokens, share.work_s, share.size) for share in beat.shares],
         {name: _shortest(link) for name, link in beat.links.items()},
         beat.draining,

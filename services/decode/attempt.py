@@ -12,15 +12,16 @@ from shoal.services.decode.choosing import Chooser
 from shoal.services.decode.grammar import Grammars
 from shoal.services.decode.handoff import Handoffs
 from shoal.services.decode.job import DecodeJob, Update
+from shoal.services.decode.landing import Landing
 from shoal.services.decode.links import Links
+from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.errors import DeadlineError, PreemptedError, ShoalError
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
-from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.holds import Hold
 from shoal.services.scheduler.intake import Intake, need_for
-from shoal.services.scheduler.keys import chain, reusable_blocks, reusable_chain
+from shoal.services.scheduler.keys import chain, reusable_blocks, reusable_chain, under
 from shoal.services.worker.setup import WorkerSetup, owner_of
 from shoal.services.worker.steps import StepLoop
 
@@ -32,6 +33,7 @@ class HandoffError(ShoalError):
 @dataclass(frozen=True)
 class Machinery:
     setup: WorkerSetup
+    model: Model
     cached: DecodeCache
     steps: StepLoop[DecodeJob, Update]
     links: Links
@@ -51,6 +53,9 @@ class Attempt:
         self._recipe = recipes[request.placement.recipe] if self._hands_off else EXACT
         # An exact request's answer is as good as its prompt, so both are shared.
         self._is_exact = self._recipe.form == EXACT.form
+        protected = sum(span.end - span.start for span in request.keep)
+        self._landing = Landing(worker.model, self._recipe, len(request.tokens), protected)
+        self._dropped = 0  # tokens
         self._published = 0  # blocks
         self._last_digest = request.scope.root
 
@@ -61,9 +66,11 @@ class Attempt:
         chooser = await self._chooser()
         reusable = known if self._is_exact else request.tokens
         digests = reusable_chain(request.scope.root, reusable, size)
-        if request.HasField("prompt_logprobs"):  # which a cached block does not hold
+        digests = under(self._recipe, digests, len(request.tokens), size)
+        # A cached block holds no log-probabilities.
+        if request.HasField("prompt_logprobs") or not self._recipe.is_shared_in_decode:
             digests = []
-        blocks = blocks_for(len(request.tokens) + request.answer_tokens, size)
+        blocks = self._landing.blocks(len(request.tokens) + request.answer_tokens)
         need = need_for(blocks, self._recipe, digests)
         async with self._worker.cached.hold(need, self._owner) as hold:
             computed, prompt_end = hold.hits * size, len(request.tokens) - 1
@@ -72,11 +79,11 @@ class Attempt:
                 transport="none",
                 cached_tokens=min(computed, prompt_end),
             )
+            job = self._job(known, hold, computed, chooser)
             if self._hands_off and (computed < prompt_end or not computed):
                 intake = Intake(hold, digests[: reusable_blocks(len(request.tokens), size)])
-                report, computed = await self._hand_off(intake), prompt_end
-            job = self._job(known, hold, computed, chooser)
-            coming = need.prefix[computed // size :] if self._is_exact else ()
+                report = await self._hand_off(intake, job)
+            coming = need.prefix[job.computed // size :] if self._is_exact else ()
             with self._worker.cached.computing(hold, coming):
                 try:
                     async with aclosing(self._decode(job, hold)) as tokens:
@@ -95,7 +102,9 @@ class Attempt:
             guide = await self._worker.grammars.guide(request.grammar, request.answer)
         return Chooser(request, guide) if Chooser.is_needed(request) else None
 
-    async def _hand_off(self, intake: Intake) -> Report:
+    async def _hand_off(self, intake: Intake, job: DecodeJob) -> Report:
+        """Leaves the job ready for its first step."""
+        landing = self._landing
         request, placement = self._request, self._request.placement
         order = pb.Order(
             tokens=request.tokens,
@@ -104,17 +113,24 @@ class Attempt:
             deep_tokens=request.deep_tokens if request.HasField("deep_tokens") else None,
             share=placement.prefill_share,
             trace=request.trace,
+            keep=request.keep,
         )
         try:
             source = self._worker.links.source(placement.prefill.name)
             timeout_s = self._deadline_s - time.monotonic()
-            report = await self._worker.handoffs.pull(source, order, intake, timeout_s)
+            last = await self._worker.handoffs.pull(source, order, intake, landing, timeout_s)
         except DeadlineError:
             raise
         except ShoalError as error:
             raise HandoffError(str(error)) from error
         self._worker.cached.confirm(intake, self._owner)
-        return report
+        job.computed = self._recipe.decode_start(len(request.tokens))
+        job.opening = self._recipe.opening_rows(len(request.tokens))
+        self._dropped = last.summary.dropped_tokens
+        if not request.deterministic:
+            filled = [range(span.start, span.end) for span in last.filled]
+            job.mender = landing.mender(intake.hold.blocks, filled)
+        return last.summary
 
     def _job(
         self, known: list[int], hold: Hold, computed: int, chooser: Chooser | None
@@ -146,6 +162,7 @@ class Attempt:
             return steps.end(victim, PreemptedError())
 
         while True:
+            job.bands = self._landing.bands(hold.blocks, self._dropped)
             async with aclosing(steps.submit(job, hold)) as updates:
                 async for token in updates:
                     if token is None:
@@ -156,9 +173,9 @@ class Attempt:
                         return
             if job.chooser is not None and job.chooser.guide is not None:
                 await job.chooser.guide.ready()
-            if len(job.tokens) > len(hold.blocks) * self._block_size:
+            if len(job.tokens) > job.room(self._block_size):
                 length = min(len(job.tokens) + GROWTH_TOKENS, job.max_length)
-                more = blocks_for(length, self._block_size) - len(hold.blocks)
+                more = self._landing.blocks(length) - len(hold.blocks)
                 await self._worker.cached.grow(hold, more, preempt)
 
     def _publish(self, job: DecodeJob, hold: Hold) -> None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.decode.choosing import Chooser
+from shoal.services.engine.bands import Band
 from shoal.services.engine.decoder import Feed
 from shoal.services.engine.graphs import Sampled, Single
 from shoal.services.engine.sampling import Sampling
+from shoal.services.recipes.mending import Mender
 from shoal.services.worker.steps import Progress
 
 Update = pb.Token | None
@@ -26,6 +28,15 @@ class DecodeJob:
     expendability: tuple[int, float] | None  # the highest is preempted first; None, never
     chooser: Chooser | None = None
     started_s: float | None = None
+    opening: int = 0  # first rows that a thin prefill has left to us
+    bands: Sequence[Band] = ()
+    mender: Mender | None = None
+    mended: int = 0  # rows, since the last token
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a recorded step can serve it."""
+        return not (self.opening or self.bands or self.mender)
 
     @property
     def remaining(self) -> int:
@@ -35,7 +46,14 @@ class DecodeJob:
         tokens = self.tokens[self.computed : self.computed + count]
         sampling = self.sampling if count == self.remaining else None
         show = self.chooser.score_prompt if self.chooser and self.chooser.scores_prompt else None
-        return Feed(tokens, self.computed, self.blocks, sampling, show)
+        return Feed(tokens, self.computed, self.blocks, sampling, show, self.bands)
+
+    def opening_feed(self) -> Feed:
+        return Feed(self.tokens[: self.opening], 0, self.blocks, bands=self.bands)
+
+    def room(self, block_size: int) -> int:
+        """In tokens."""
+        return len(self.bands[0].blocks if self.bands else self.blocks) * block_size
 
     def append(self, token: int, block_size: int) -> Progress[Update]:
         """The job also stops when it runs out of blocks, to be submitted again with more."""
@@ -43,13 +61,14 @@ class DecodeJob:
         reason = "length" if len(self.tokens) == self.max_length else ""
         if token in self.end_tokens:
             reason = "stop"
-        full = len(self.tokens) > len(self.blocks) * block_size
-        return Progress(pb.Token(id=token, finish_reason=reason), last=bool(reason) or full)
+        made = pb.Token(id=token, finish_reason=reason, mended_tokens=self.mended)
+        self.mended = 0
+        return Progress(made, last=bool(reason) or len(self.tokens) > self.room(block_size))
 
     def outlasts_next_token(self, block_size: int) -> bool:
         """Unless that token is an end token."""
         length = len(self.tokens) + 1
-        return length < self.max_length and length <= len(self.blocks) * block_size
+        return length < self.max_length and length <= self.room(block_size)
 
     def single(self, running_row: int | None) -> Single:
         """Of the last token, or of the one that a running step is making in the given row."""

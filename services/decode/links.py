@@ -9,8 +9,11 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
 from shoal.services.decode.handoff import Handoffs, Source
+from shoal.services.decode.landing import Landing
+from shoal.services.engine.model import Model
 from shoal.services.errors import ShoalError, UnavailableError
 from shoal.services.network import Channel
+from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.costs import Link
 from shoal.services.scheduler.holds import Hold
 from shoal.services.scheduler.intake import Intake
@@ -33,6 +36,7 @@ class Links:
         endpoint: Endpoint,
         handoffs: Handoffs,
         scratch: Hold,
+        model: Model,
         meter: Speedometer,
     ) -> None:
         """Links are timed into the `scratch` blocks, so that pairing waits for no request."""
@@ -41,6 +45,7 @@ class Links:
         self._endpoint = endpoint
         self._handoffs = handoffs
         self._scratch = scratch
+        self._landing = Landing(model, EXACT, 0)
         self._meter = meter
         self._sources: dict[str, Source] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -128,7 +133,7 @@ class Links:
         async def trial_s(blocks: int) -> float:
             order, intake = pb.Order(trial_blocks=blocks), Intake(self._scratch, ())
             started_s = time.monotonic()
-            await self._handoffs.pull(source, order, intake, _TRIAL_TIMEOUT_S)
+            await self._handoffs.pull(source, order, intake, self._landing, _TRIAL_TIMEOUT_S)
             return time.monotonic() - started_s
 
         # Each size is tried twice, since the first pays for connecting and for fresh memory.

@@ -51,17 +51,18 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
     step = DecodeStep(decoder, meter, timer, setup.chunk_tokens, setup.max_batch, graphs)
     steps = StepLoop(step, loader.device.synchronize, timer, step.running)
     catalog = Catalog()
-    presence = Presence(catalog, {EXACT.precision: meter}, timer)
+    presence = Presence(catalog, {EXACT.pace: meter}, timer)
     pool = BlockPool(Shelf(cache.blocks - spare, cache.block_bytes, catalog.notice))
     cached = DecodeCache(cache, pool, open_host_tier(setup, cache, catalog))
     handoffs = Handoffs(cache, setup.network.heartbeat_timeout_s, setup.max_link_bytes_per_s)
     endpoint = Endpoint(cache.as_bytes(), host, setup.transport)
-    links = Links(setup, presence, endpoint, handoffs, _last_blocks(cache, spare), meter)
+    scratch = _last_blocks(cache, spare)
+    links = Links(setup, presence, endpoint, handoffs, scratch, decoder.model, meter)
 
     server, address = setup.network.listen(host, port)
     folder, vocabulary = find_weights(setup.model), setup.spec.vocabulary
     grammars = Grammars(folder, vocabulary, setup.end_tokens, setup.max_batch)
-    machinery = Machinery(setup, cached, steps, links, handoffs, grammars)
+    machinery = Machinery(setup, decoder.model, cached, steps, links, handoffs, grammars)
 
     def answering(request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
         return Attempt(machinery, request, timeout_s).tokens()

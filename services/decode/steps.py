@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal.services.capacity.steps import DECODE, MIXED, size_of
 from shoal.services.decode.job import DecodeJob, Update
+from shoal.services.decode.mending import Mending, watch_of
 from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.sampling import sample_batch
@@ -34,7 +35,7 @@ class _Launch:
 
 
 class DecodeStep:
-    """With `graphs`, steps that have no prompt and no chooser in them run one ahead.
+    """With `graphs`, steps that have only plain streams in them run one ahead.
 
     Each call then queues a step, and only afterwards collects the tokens of the one before. The
     device works on while the host streams those and plans again. A job that ends unforeseen has
@@ -57,6 +58,7 @@ class DecodeStep:
         self._max_batch = max_batch
         self._plain_step_s = 0.0  # the latest with no prompt in it
         self._graphs = graphs
+        self._mending = Mending()
         self._launch: _Launch | None = None
         self._collected_s = 0.0
 
@@ -68,7 +70,7 @@ class DecodeStep:
         jobs = jobs[: self._max_batch]
         prompts = [job for job in jobs if job.remaining > 1]
         earlier, self._launch = self._launch, None
-        in_step = bool(prompts) or any(job.chooser for job in jobs)
+        in_step = bool(prompts) or any(job.chooser or not job.is_plain for job in jobs)
         if self._graphs is None or (in_step and earlier is None):
             return self._step(jobs, prompts)
         launch = None if in_step else self._queue(self._graphs, jobs, earlier)
@@ -103,6 +105,7 @@ class DecodeStep:
         return progress
 
     def _step(self, jobs: Sequence[DecodeJob], prompts: Sequence[DecodeJob]) -> Outcomes:
+        self._mending.before_step(jobs, self._plain_step_s)
         chunks = plan_chunks([job.remaining for job in prompts], self._budget(jobs, prompts))
         counts = dict.fromkeys(jobs, 1) | dict(zip(prompts, chunks, strict=True))
         feeds = {job: job.feed(count) for job, count in counts.items() if count}
@@ -113,12 +116,13 @@ class DecodeStep:
         spans = [range(feeds[job].start, feeds[job].end) for job in prompts if job in feeds]
         contexts = [len(job.tokens) for job in jobs if job.remaining == 1]
         with self._meter.timing(spans, model.spec.layers, self._plain_step_s if contexts else 0):
-            if self._graphs is None or prompts:
-                logits = self._decoder.next_logits(list(feeds.values()))
+            if self._graphs is None or prompts or not all(job.is_plain for job in feeds):
+                openings = [job.opening_feed() for job in feeds if job.opening]
+                logits = self._decoder.next_logits([*feeds.values(), *openings], watch_of(feeds))
             else:
                 logits = self._graphs.next_logits([job.single(None) for job in feeds])
             for job, feed in feeds.items():
-                job.computed = feed.end
+                job.computed, job.opening = feed.end, 0
             progress: Outcomes = dict.fromkeys(feeds, Progress(None, last=False))
             if logits is not None:
                 progress |= self._draw([job for job in feeds if feeds[job].sampling], logits)

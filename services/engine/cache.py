@@ -14,47 +14,56 @@ from shoal.services.engine.spec import ModelSpec
 class PagedCache:
     """A page is one layer's keys and values for one block. It is contiguous in memory."""
 
-    def __init__(self, spec: ModelSpec, blocks: int, block_size: int, device: Device) -> None:
+    def __init__(
+        self, spec: ModelSpec, blocks: int, block_size: int, device: Device, spare_pages: int = 0
+    ) -> None:
+        """Each block has `spare_pages` more, as if of further layers, for what is sent with it."""
         self.blocks = blocks
         self.block_size = block_size
         self._kernels = device.kernels
-        shape = (spec.layers, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
+        shape = (spec.layers + spare_pages, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
         # Left unwritten, so that host memory is committed only as blocks come into use.
         if device.place.type == "cpu":
-            self.layers = huge_empty(shape, device.dtype)
+            self._planes = huge_empty(shape, device.dtype)
         else:
-            self.layers = torch.empty(shape, dtype=device.dtype, device=device.place)
+            self._planes = torch.empty(shape, dtype=device.dtype, device=device.place)
+        self.layers = self._planes[: spec.layers]
 
     @property
     def block_bytes(self) -> int:
-        """Of one block in all the layers."""
-        return self.layers.nbytes // self.blocks
+        """Of all one block's pages."""
+        return self._planes.nbytes // self.blocks
 
     @property
     def page_bytes(self) -> int:
-        return self.block_bytes // len(self.layers)
+        return self.block_bytes // len(self._planes)
 
     def as_bytes(self) -> Tensor:
         """A view of every page: [pages, page_bytes]."""
-        return self.layers.flatten(0, 1).flatten(1).view(torch.uint8)
+        return self._planes.flatten(0, 1).flatten(1).view(torch.uint8)
 
     def read(self, blocks: Sequence[int], layers: range) -> Tensor:
         """A copy of these blocks' pages, in 64-bit words: [blocks, layers, page_words]."""
-        pages = self._kernels.gather_pages(self._words, self._ids(blocks, layers))
-        return pages.view(len(blocks), len(layers), -1)
+        return self.gather(self._ids(blocks, layers)).view(len(blocks), len(layers), -1)
 
     def write(self, blocks: Sequence[int], layers: range, pages: Tensor) -> None:
         """The reverse of `read`."""
-        pages = sent(pages.flatten(0, 1), self.layers.device)
-        self._kernels.scatter_pages(self._words, self._ids(blocks, layers), pages)
+        self.scatter(self._ids(blocks, layers), pages.flatten(0, 1))
+
+    def gather(self, ids: Sequence[int]) -> Tensor:
+        """A copy of these rows of `as_bytes`: [ids, page_words]."""
+        return self._kernels.gather_pages(self._words, upload(ids, self.layers.device))
+
+    def scatter(self, ids: Sequence[int], pages: Tensor) -> None:
+        place = self.layers.device
+        self._kernels.scatter_pages(self._words, upload(ids, place), sent(pages, place))
 
     @property
     def _words(self) -> Tensor:
         return self.as_bytes().view(torch.int64)
 
-    def _ids(self, blocks: Sequence[int], layers: range) -> Tensor:
-        ids = [layer * self.blocks + block for block in blocks for layer in layers]
-        return upload(ids, self.layers.device)
+    def _ids(self, blocks: Sequence[int], layers: range) -> list[int]:
+        return [layer * self.blocks + block for block in blocks for layer in layers]
 
 
 def page_ids(blocks: Sequence[int], layers: range, pool_blocks: int) -> list[int]:

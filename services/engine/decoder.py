@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Linear, PagedAttention, Rows
+from shoal.kernels.interface import Linear, PagedAttention, PlainAttention, Rows
 from shoal.kernels.upload import upload
+from shoal.services.engine.bands import Band
 from shoal.services.engine.model import Model, Watch
+from shoal.services.engine.rope import Rotation, Turned
 from shoal.services.engine.sampling import Sampling, sample_batch
 
 _SHOWN_ROWS = 128  # at once, since a row of logits is as long as the vocabulary
@@ -25,10 +27,15 @@ class Feed:
     sampling: Sampling | None = None  # set where the next token is wanted
     # Where the feed has a token that is not the last known, this is shown the logits after each.
     show: Callable[[int, Tensor], None] | None = None  # given the first row's position
+    bands: Sequence[Band] = ()  # in place of `blocks`, where the layers' tables differ
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def band_of(self, layers: range) -> Band:
+        own = (band for band in self.bands if layers.start in band.layers)
+        return next(own, Band(layers, self.blocks))
 
 
 class Decoder:
@@ -52,11 +59,11 @@ class Decoder:
         """Run the feeds. A row for each one that has `sampling`, valid until the next run."""
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
-        (hidden, batch), device = self._inputs(feeds), self.model.device
-        if len(rows) == len(hidden) and watch is None:
-            return self._every_logit(hidden, batch)
+        device = self.model.device
+        if len(rows) == ends[-1] and watch is None and not any(feed.bands for feed in feeds):
+            return self._every_logit(self._embed(feeds), self._plan(feeds))
         cache_only = not rows and not any(feed.show for feed in feeds)
-        hidden = self.model.run(hidden, batch, self._layers, watch=watch, cache_only=cache_only)
+        hidden = self._run(feeds, watch, cache_only)
         for feed, end in zip(feeds, ends, strict=True):
             if feed.show is not None:
                 for at, part in enumerate(hidden[end - len(feed.tokens) : end].split(_SHOWN_ROWS)):
@@ -67,10 +74,31 @@ class Decoder:
         return self.head(hidden.index_select(0, upload(rows, device.place)))
 
     @torch.inference_mode()
-    def logits(self, feed: Feed) -> Tensor:
+    def logits(self, feed: Feed, watch: Watch | None = None) -> Tensor:
         """The logits after each of the feed's tokens."""
-        return self.head(self.model.run(*self._inputs([feed]), self._layers)).float()
+        return self.head(self._run([feed], watch, cache_only=False)).float()
 
-    def _inputs(self, feeds: Sequence[Feed]) -> tuple[Tensor, PagedAttention]:
-        batch = self.model.plan([Rows(range(feed.start, feed.end), feed.blocks) for feed in feeds])
-        return self.model.embed([token for feed in feeds for token in feed.tokens]), batch
+    def _run(self, feeds: Sequence[Feed], watch: Watch | None, cache_only: bool) -> Tensor:
+        hidden, top = self._embed(feeds), self._layers.stop
+        edges = sorted({0, top} | {band.layers.start for feed in feeds for band in feed.bands})
+        for layers in starmap(range, pairwise(edges)):
+            batch = self._plan(feeds) if len(edges) == 2 else self._plan_bands(feeds, layers)
+            last = cache_only and layers.stop == top
+            hidden = self.model.run(hidden, batch, layers, watch=watch, cache_only=last)
+        return hidden
+
+    def _embed(self, feeds: Sequence[Feed]) -> Tensor:
+        return self.model.embed([token for feed in feeds for token in feed.tokens])
+
+    def _plan(self, feeds: Sequence[Feed]) -> PagedAttention:
+        return self.model.plan([Rows(range(feed.start, feed.end), feed.blocks) for feed in feeds])
+
+    def _plan_bands(self, feeds: Sequence[Feed], layers: range) -> PlainAttention:
+        rows, turns = [], []
+        for feed in feeds:
+            band = feed.band_of(layers)
+            slots = band.slots(range(feed.start, feed.end))
+            rows.append(Rows(slots, band.blocks))
+            turns += [feed.start - band.dropped - slots.start] * len(slots)
+        batch = self.model.plan(rows)
+        return Turned(batch, Rotation(turns, self.model.frequencies)) if any(turns) else batch

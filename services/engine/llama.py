@@ -47,12 +47,12 @@ class LlamaLoader:
         stored = self.weights.read("model.embed_tokens.weight", *shape)
         return stored.to(self.device.place, copy=True)
 
-    def head(self) -> Linear:
+    def head(self, make: MakeLinear | None = None) -> Linear:
         """Turns the last layer's output into logits."""
         spec = self.spec
         name = "model.embed_tokens" if spec.tied_embeddings else "lm_head"
         projection = self._projection(spec.hidden, {name: spec.vocabulary}, "model.norm")
-        return self.device.kernels.linear(projection)
+        return (make or self.device.kernels.linear)(projection)
 
     def layer(self, index: int, make: MakeLinear) -> LlamaLayer:
         spec = self.spec

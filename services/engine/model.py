@@ -29,17 +29,20 @@ Watch = Callable[[LayerView], None]
 class Model:
     """The layers in one precision. Models of different precisions may share a cache."""
 
-    def __init__(self, loader: LlamaLoader, linear: MakeLinear, cache: PagedCache) -> None:
+    def __init__(
+        self, loader: LlamaLoader, linear: MakeLinear, cache: PagedCache, depth: int | None = None
+    ) -> None:
+        """With `depth`, only so many of the lowest layers are loaded."""
         self.spec = loader.spec
         self.device = loader.device
         self.linear = linear
         self.cache = cache
-        self.layers = [loader.layer(index, linear) for index in range(self.spec.layers)]
-        # Wrapping this changes which keys are attended to, in every layer and batch.
-        self.plan_attention = self.device.kernels.plan_attention
-        self._pages = cache.layers.unbind()
+        self.layers = [loader.layer(index, linear) for index in range(depth or self.spec.layers)]
+        self.frequencies = frequencies(self.spec).to(self.device.place)
+        # Each layer's pages, followed by those of the layers above, which a Band's table may use.
+        pages = cache.layers.flatten(0, 1)
+        self._pages = [pages[index * cache.blocks :] for index in range(self.spec.layers)]
         self._embedding = loader.embedding
-        self._frequencies = frequencies(self.spec).to(self.device.place)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self.look_up(upload(tokens, self.device.place))
@@ -49,12 +52,12 @@ class Model:
 
     def plan(self, rows: Sequence[Rows]) -> PagedAttention:
         """Where a set of rows sits. Valid for any layer."""
-        return self.plan_attention(rows, self.cache.block_size, self._frequencies)
+        return self.device.kernels.plan_attention(rows, self.cache.block_size, self.frequencies)
 
     def plan_singles(self, paging: Paging) -> PlainAttention:
         """Only on a device that can."""
         assert self.device.kernels.plan_singles is not None
-        return self.device.kernels.plan_singles(paging, self.cache.block_size, self._frequencies)
+        return self.device.kernels.plan_singles(paging, self.cache.block_size, self.frequencies)
 
     def run(
         self,

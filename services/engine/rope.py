@@ -1,10 +1,13 @@
-"""The frequencies of rotary position embedding. The attention kernels apply them."""
+"""Rotary position embedding. The attention kernels apply it, by where a row lies."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from shoal.kernels.interface import PlainAttention
+from shoal.kernels.upload import upload
 from shoal.services.engine.spec import ModelSpec
 
 
@@ -18,3 +21,31 @@ def frequencies(spec: ModelSpec) -> Tensor:
     band = scaling.high_freq_factor - scaling.low_freq_factor
     kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
     return torch.lerp(plain / scaling.factor, plain, kept)
+
+
+class Rotation:
+    """Turns each row of [rows, heads, head_dim] by so many positions."""
+
+    def __init__(self, positions: Sequence[int], frequencies: Tensor) -> None:
+        angles = upload(positions, frequencies.device)[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        self._cos, self._signed_sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """In float32."""
+        return (x * self._cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self._signed_sin)
+
+
+class Turned:
+    """Attention for rows whose positions differ from where they lie, by `rotation`."""
+
+    def __init__(self, batch: PlainAttention, rotation: Rotation) -> None:
+        self._batch = batch
+        self._rotation = rotation
+
+    def write(self, kv: Tensor, pages: Tensor) -> None:
+        keys = self._rotation(kv[:, 0]).to(kv.dtype)
+        self._batch.write(torch.stack([keys, kv[:, 1]], dim=1), pages)
+
+    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
+        return self._batch.attend(self._rotation(queries).to(queries.dtype), pages)

@@ -16,6 +16,7 @@ SCHEMA_NESTING = 32
 GRAMMAR_CHARS = 2**18  # of a schema, a regular expression, all choices, or all tools
 MESSAGES = 8192
 TOOLS = 128
+KEEPS = 64
 STOPS = 16
 STOP_CHARS = 256
 STOP_TOKENS = 256

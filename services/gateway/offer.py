@@ -22,6 +22,9 @@ class Offer:
     block_size: int
     deterministic: bool
     max_requests: int  # that the scheduler admits for each decode worker
+    covered_tokens: int | None = None  # by calibration
+    pruning: tuple[str, ...] = ()  # recipes that drop tokens, except those to be kept
+    hiding: tuple[str, ...] = ()  # recipes that drop tokens, and can keep none
 
     @property
     def patience_s(self) -> float:

@@ -59,7 +59,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 _SAME_IN_GRPC = (
     "model", "recipe", "n", "min_tokens", "temperature", "top_p", "top_k", "min_p",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "stop", "stop_token_ids",
-    "ignore_eos", "prompt_logprobs", "cache_salt", "deterministic",
+    "ignore_eos", "prompt_logprobs", "cache_salt", "deterministic", "keep",
 )  # fmt: skip
 
 
@@ -136,6 +136,7 @@ class GenerationBody(Body):
     recipe: str | None = None
     cache_salt: str | None = None
     deterministic: bool | None = None
+    keep: list[str] | None = None
 
     @field_validator("stop", mode="before")
     @classmethod

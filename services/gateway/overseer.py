@@ -57,6 +57,7 @@ class Overseer:
         return {
             "model": offer.model,
             "context": offer.context,
+            "covered_tokens": offer.covered_tokens,
             "recipes": list(offer.recipes),
             "default_recipe": offer.default_recipe,
             **cluster,

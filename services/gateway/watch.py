@@ -68,6 +68,7 @@ class Watch:
         if self.answer_tokens == 1:
             metrics.second_token.observe(self.last_s - before_s)
         self.answer_tokens += 1
+        self.report.mended_tokens += token.mended_tokens
         metrics.answer_tokens[self.report.recipe].inc()
 
     def set_back(self, setback: pb.Setback, placement: pb.Placement) -> None:

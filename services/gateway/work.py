@@ -1,10 +1,11 @@
 """Turns a request into work for decode workers: one piece for each answer."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shoal.proto import worker_pb2 as pb
-from shoal.proto.inference_pb2 import GenerateRequest
+from shoal.proto.inference_pb2 import GenerateRequest, TokenSpan
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
@@ -12,11 +13,13 @@ from shoal.services.gateway.checks import check_options
 from shoal.services.gateway.grammars import grammar_of
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import Prompts
+from shoal.services.recipes.protection import Spelling
 from shoal.services.scheduler import keys
 from shoal.services.scheduler.attempts import Attempts
 from shoal.services.scheduler.messages import Demand
 from shoal.services.scheduler.tenants import AUTO, Tenant
 
+_FAR_BEYOND = 4  # times the length that calibration covered
 _DEFAULT_MAX_TOKENS = 1024
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -25,6 +28,7 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 class Work:
     request: pb.DecodeRequest  # which lacks only what differs from one attempt to the next
     attempts: Attempts
+    note: str = ""  # for the report
 
 
 class Planner:
@@ -41,24 +45,54 @@ class Planner:
         check_options(request, offer)
         recipes, common = self._recipes(request, tenant), self._common(request, tenant)
         is_scored = request.HasField("prompt_logprobs")
-        deterministic = request.deterministic or offer.deterministic
+        common.deterministic = request.deterministic or offer.deterministic
         batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
+        prompts = self.prompts.of(request)
         works = []
-        for tokens in self.prompts.of(request):
+        for tokens, keep in zip(prompts, self._protected(request, prompts, recipes), strict=True):
             most = self._max_tokens(request, len(tokens), default_max_tokens)
             digests = keys.reusable_chain(common.scope.root, tokens, offer.block_size)
             landmarks = {} if is_scored else keys.landmarks(digests, offer.block_size)
             demand = Demand(tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s)
             demand = replace(demand, local=is_scored, batch=batch)
+            if note := self._why_exact(recipes, len(tokens)):
+                is_local = "exact" not in offer.recipes
+                demand = replace(demand, recipes=("exact",), local=is_local)
             for sample in range(max(request.n, 1)):
-                own = pb.DecodeRequest(tokens=tokens, max_tokens=most)
+                own = pb.DecodeRequest(tokens=tokens, max_tokens=most, keep=keep)
                 own.MergeFrom(common)
                 own.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
                 if not request.HasField("seed"):
                     own.seed = secrets.randbits(63)
-                works.append(Work(own, Attempts(demand, most, deterministic)))
+                works.append(Work(own, Attempts(demand, most, common.deterministic), note))
         _check_logprobs(request, works)
         return works
+
+    def _why_exact(self, recipes: Sequence[str], prompt_tokens: int) -> str:
+        covered = self._offer.covered_tokens
+        if covered is None or prompt_tokens <= _FAR_BEYOND * covered or recipes == ("exact",):
+            return ""
+        return (
+            f"the prompt is over {_FAR_BEYOND} times the {covered} tokens that calibration "
+            "covered, so it took the recipe exact; see `shoal calibrate --max-context`"
+        )
+
+    def _protected(
+        self, request: GenerateRequest, prompts: Sequence[list[int]], recipes: Sequence[str]
+    ) -> list[list[TokenSpan]]:
+        """For each prompt."""
+        if not request.keep and not any(recipe in self._offer.pruning for recipe in recipes):
+            return [[] for _ in prompts]
+        spellings = [Spelling(self._tokenizer, tokens) for tokens in prompts]
+        for index, text in enumerate(request.keep):
+            if not text.strip() or not any(spelling.holds(text) for spelling in spellings):
+                raise InvalidRequestError(f"keep.{index}: {quoted(text)} is not in the prompt")
+        found = []
+        for spelling, asked in zip(spellings, [*request.batch] or [request], strict=True):
+            turns = [(message.role, message.content) for message in asked.messages]
+            spans = spelling.protected(turns, request.keep)
+            found.append([TokenSpan(start=span.start, end=span.stop) for span in spans])
+        return found
 
     def _common(self, request: GenerateRequest, tenant: Tenant) -> pb.DecodeRequest:
         offer, tier = self._offer, tenant.tier
@@ -108,12 +142,21 @@ class Planner:
                 f"recipe: {recipe} is not allowed for this key; use {', '.join([*allowed, AUTO])}"
             )
         if not request.HasField("prompt_logprobs"):
-            return allowed if recipe == AUTO else (recipe,)
+            return self._able_to_keep(request, allowed if recipe == AUTO else (recipe,))
         if "exact" in offered and "exact" not in allowed:
             raise InvalidRequestError(
                 "prompt_logprobs: these take the recipe exact, which is not allowed for this key"
             )
         return ("exact",)
+
+    def _able_to_keep(self, request: GenerateRequest, recipes: tuple[str, ...]) -> tuple[str, ...]:
+        able = tuple(name for name in recipes if not request.keep or name not in self._offer.hiding)
+        if not able:
+            raise InvalidRequestError(
+                f"keep: the recipe {recipes[0]} hides the prompt from the upper layers, and can "
+                "keep none of it; use one that prunes or fills"
+            )
+        return able
 
     def _max_tokens(self, request: GenerateRequest, prompt_tokens: int, default: int | None) -> int:
         context = self._offer.context

@@ -6,7 +6,7 @@ What the store holds of one block, in pages:
     shallow                  the lower layers, then the seams
     deepened                 the upper layers, beside the shallow entry
 
-Fill, repair and tail are never stored.
+Fill, repair and tail are never stored. With an 8-bit cache the layers are packed.
 """
 
 from collections.abc import Sequence
@@ -19,9 +19,12 @@ from torch.nn.functional import pad
 
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.recipes.prefill import Prefiller, Prompt
-from shoal.services.scheduler.keys import Key, reusable_blocks
+from shoal.services.recipes.narrow import Packing
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Prompt
+from shoal.services.scheduler.keys import Key, reusable_blocks, stretch_blocks
 from shoal.services.scheduler.shelf import Owner
+from shoal.services.transfer.parts import seam_pages
 from shoal.services.worker.store import Store
 
 
@@ -70,17 +73,22 @@ class PromptCache:
         prompt, size = job.prompt, self.cache.block_size
         if not self.store.leading(self.wanted(job, 1)):
             return False
-        keys = self.wanted(job, most_blocks)
-        keys = keys[: self.store.leading(keys)]
+        group = stretch_blocks(prompt.recipe, size)
+        keys = self.wanted(job, max(most_blocks, group))
+        keys = keys[: self.store.leading(keys) // group * group]
+        if not keys:
+            return False
         start = prompt.done // size
         end = start + len(keys)
-        lower = self._lower(prompt)
+        lower, packing = self._lower(prompt), self.packing(prompt)
+        stored_pages = packing.pages(len(lower))
         for places, pages in self.store.load(keys):
             indexes = [start + place for place in places]
-            self.cache.write([prompt.blocks[i] for i in indexes], lower, pages[:, : len(lower)])
+            unpacked = packing.unpack(pages[:, :stored_pages], len(lower))
+            self.cache.write([prompt.blocks[index] for index in indexes], lower, unpacked)
             if prompt.recipe.split is not None:
                 seams = self._seams(prompt)
-                stored = pages[:, len(lower) :].flatten(1)[:, : seams.shape[1]]
+                stored = pages[:, stored_pages:].flatten(1)[:, : seams.shape[1]]
                 seams[upload(indexes, seams.device)] = sent(stored, seams.device)
         for key in () if job.only_deepens else keys:
             if entry := self.store.entry(key):
@@ -96,27 +104,40 @@ class PromptCache:
         """Stores the blocks of the first `tokens`, or marks them as used."""
         prompt, size = job.prompt, self.cache.block_size
         lower, upper = self._lower(prompt), self._upper(prompt)
-        page_words = self.cache.page_bytes // torch.int64.itemsize
-        seams = None if prompt.recipe.split is None else self._seams(prompt)
-        seam_pages = 0 if seams is None else -(-seams.shape[1] // page_words)
+        packing, has_seams = self.packing(prompt), prompt.recipe.split is not None
 
         def fetch_upper(indexes: Sequence[int]) -> Tensor:
-            return self.cache.read([prompt.blocks[index] for index in indexes], upper)
+            return self.packed(prompt, indexes, upper)
 
         def fetch_lower(indexes: Sequence[int]) -> Tensor:
-            pages = self.cache.read([prompt.blocks[index] for index in indexes], lower)
-            if seams is None:
-                return pages
-            padded = pad(seams[upload(indexes, seams.device)], (0, -seams.shape[1] % page_words))
-            return torch.cat([pages, padded.view(len(indexes), seam_pages, page_words)], dim=1)
+            pages = self.packed(prompt, indexes, lower)
+            return torch.cat([pages, self.seam_pages(prompt, indexes)], 1) if has_seams else pages
 
         # Upper layers must not push out the lower ones that they need. They are marked as used
         # first, so that they are also evicted first.
         with self.store.using(job.keys(0, len(job.digests))):
             deep = job.keys(0, prompt.deep // size, deep=True)
-            self.store.keep(deep, len(upper), job.owner, fetch_upper)
+            self.store.keep(deep, packing.pages(len(upper)), job.owner, fetch_upper)
         shallow = job.keys(0, tokens // size)
-        self.store.keep(shallow, len(lower) + seam_pages, job.owner, fetch_lower)
+        count = packing.pages(len(lower)) + has_seams * self._seam_count(prompt)
+        self.store.keep(shallow, count, job.owner, fetch_lower)
+
+    def packing(self, prompt: Prompt) -> Packing:
+        return Packing(self.cache, prompt.recipe.cache == "int8")
+
+    def packed(self, prompt: Prompt, indexes: Sequence[int], layers: range) -> Tensor:
+        pages = self.cache.read([prompt.blocks[index] for index in indexes], layers)
+        return self.packing(prompt).pack(pages)
+
+    def seam_pages(self, prompt: Prompt, indexes: Sequence[int]) -> Tensor:
+        """[blocks, pages, page_words]. The last block's may run past the prompt."""
+        seams, size = self.prefiller.seams_of(prompt), self.cache.block_size
+        rows = upload(indexes, seams.device)[:, None] * size + torch.arange(
+            size, device=seams.device
+        )
+        words = seams[rows.clamp_max_(len(seams) - 1)].flatten(1).view(torch.int64)
+        page_words = self.cache.page_bytes // torch.int64.itemsize
+        return pad(words, (0, -words.shape[1] % page_words)).view(len(indexes), -1, page_words)
 
     def hot_tokens(self, job: PrefillJob, least_hits: int) -> int:
         entries = map(self.store.entry, job.keys(0, job.prompt.done // self.cache.block_size))
@@ -134,10 +155,14 @@ class PromptCache:
             keys = job.keys(start, most, deep=True)
             for places, pages in self.store.load(keys[: self.store.leading(keys)]):
                 blocks = [prompt.blocks[start + place] for place in places]
-                self.cache.write(blocks, self._upper(prompt), pages)
+                upper = self._upper(prompt)
+                self.cache.write(blocks, upper, self.packing(prompt).unpack(pages, len(upper)))
                 prompt.deep += len(places) * size
         if rows := range(max(start * size, prompt.deep, job.deep_tokens or 0), end * size):
             self.prefiller.fill(prompt, rows)
+
+    def _seam_count(self, prompt: Prompt) -> int:
+        return seam_pages(self.prefiller.models[prompt.recipe.precision].spec)
 
     def _lower(self, prompt: Prompt) -> range:
         return range(prompt.recipe.split or len(self.cache.layers))

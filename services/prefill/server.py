@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
@@ -13,13 +13,16 @@ from shoal.proto import worker_pb2_grpc as stubs
 from shoal.proto.inference_pb2 import Report
 from shoal.services import rpc
 from shoal.services.errors import UnavailableError
+from shoal.services.prefill.announcing import Announcer
 from shoal.services.prefill.caching import PrefillJob, PromptCache
 from shoal.services.prefill.deepening import Deepener
 from shoal.services.prefill.steps import PrefillStep
-from shoal.services.recipes.prefill import Prefiller, Prompt, load_prefiller
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Prompt
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.holds import Need
-from shoal.services.scheduler.keys import chain
+from shoal.services.scheduler.keys import chain, under
 from shoal.services.scheduler.shelf import Shelf
 from shoal.services.tracing import Tracer, open_tracer
 from shoal.services.transfer.endpoint import Endpoint
@@ -93,7 +96,7 @@ class PrefillServicer(stubs.PrefillServicer):
 
     async def _prefill(self, order: pb.Order) -> AsyncGenerator[pb.Announcement]:
         """The blocks stay held until the caller comes back after the last announcement."""
-        arrived_s, size, tokens = time.monotonic(), self._setup.block_size, list(order.tokens)
+        arrived_s, size, tokens = time.monotonic(), self._setup.block_size, order.tokens
         with (
             self._tracer.span("prefill", order.trace) as span,
             self._presence.serving(order.share),
@@ -101,24 +104,32 @@ class PrefillServicer(stubs.PrefillServicer):
         ):
             span.note(recipe=order.recipe, prompt_tokens=len(tokens))
             async with self._pool.hold(Need(blocks_for(len(tokens), size))) as hold:
-                job = PrefillJob(
-                    Prompt(tokens, hold.blocks, self._setup.profile.recipes[order.recipe]),
-                    chain(order.scope.root, tokens, size),
-                    owner_of(order.scope),
-                    order.deep_tokens if order.HasField("deep_tokens") else None,
-                    arrived_s,
-                )
+                job = self._job(order, hold.blocks, arrived_s)
                 async with aclosing(self._steps.submit(job, hold)) as updates:
                     async for announcement in updates:
                         self._presence.changed.set()
                         yield announcement
                 self._deepener.consider(job)
 
+    def _job(self, order: pb.Order, blocks: Sequence[int], arrived_s: float) -> PrefillJob:
+        size, tokens = self._setup.block_size, list(order.tokens)
+        recipe = self._setup.profile.recipes[order.recipe]
+        deep_tokens = order.deep_tokens if order.HasField("deep_tokens") else None
+        return PrefillJob(
+            Prompt(tokens, blocks, recipe, [range(span.start, span.end) for span in order.keep]),
+            under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),
+            owner_of(order.scope),
+            deep_tokens if recipe.deepens else 0,
+            arrived_s,
+        )
+
     async def _trial(self, count: int) -> AsyncGenerator[pb.Announcement]:
         """What a trial reads is thrown away, so it needs no hold and never queues."""
         blocks = [index % self._pool.shelf.total for index in range(count)]
         extent = pb.Extent(indexes=range(count), blocks=blocks)
-        yield pb.Announcement(extents=[extent], summary=Report())
+        yield pb.Announcement(
+            extents=[extent], summary=Report(), pool_blocks=self._pool.shelf.total
+        )
 
 
 @asynccontextmanager
@@ -127,9 +138,10 @@ async def serve_prefill(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIt
     loader, cache = open_engine(setup, "prefill")
     prefiller = load_prefiller(loader, cache, setup.profile.recipes.values(), setup.profile.maps)
     _warm_up(prefiller, setup)
+    paces = {recipe.pace: recipe.precision for recipe in setup.profile.recipes.values()}
     meters = {
-        precision: Speedometer(model, setup.chunk_tokens, setup.context)
-        for precision, model in prefiller.models.items()
+        pace: Speedometer(prefiller.models[precision], setup.chunk_tokens, setup.context)
+        for pace, precision in paces.items()
     }
     catalog = Catalog()
     store_bytes = (setup.cache_blocks("prefill") - cache.blocks) * cache.block_bytes
@@ -140,6 +152,7 @@ async def serve_prefill(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIt
     step = PrefillStep(
         prefiller,
         cached,
+        Announcer(cached),
         meters,
         timer,
         setup.block_size,

@@ -1,4 +1,4 @@
-"""One step of a prefill worker, and the blocks that it makes ready."""
+"""One step of a prefill worker."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,11 @@ import torch
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report
 from shoal.services.capacity.steps import StepSize, finish_size, kind_of, size_of
+from shoal.services.prefill.announcing import Announcer
 from shoal.services.prefill.caching import PrefillJob, PromptCache
 from shoal.services.recipes.prefill import Prefiller
-from shoal.services.recipes.recipe import Precision, Recipe
+from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.chunking import plan_chunks
-from shoal.services.scheduler.intake import PRIVATE
 from shoal.services.scheduler.keys import Key
 from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.steps import Progress
@@ -29,7 +29,8 @@ _IDLE_STEPS_PER_CHUNK = 8  # deepening takes small steps, since real work waits 
 class PrefillStep:
     prefiller: Prefiller
     cached: PromptCache
-    meters: Mapping[Precision, Speedometer]
+    announcer: Announcer
+    meters: Mapping[str, Speedometer]  # by pace
     timer: StepTimer
     block_size: int
     chunk_tokens: int
@@ -68,11 +69,11 @@ class PrefillStep:
 
     def _advance(self, jobs: Sequence[PrefillJob]) -> list[PrefillJob]:
         counts = plan_chunks([job.prompt.remaining for job in jobs], self.chunk_tokens)
-        chosen = {job: count for job, count in zip(jobs, counts, strict=True) if count}
+        chosen = {job: job.prompt.chunk(n) for job, n in zip(jobs, counts, strict=True) if n}
         for recipe in dict.fromkeys(job.prompt.recipe for job in chosen):
             batch = {job.prompt: n for job, n in chosen.items() if job.prompt.recipe == recipe}
             spans = [range(prompt.done, prompt.done + n) for prompt, n in batch.items()]
-            with self.meters[recipe.precision].timing(spans, self._depth(recipe)):
+            with self.meters[recipe.pace].timing(spans, self._depth(recipe)):
                 self.prefiller.advance(batch)
                 self.timer.did(kind_of("chunk", recipe), size_of(spans))
         return list(chosen)
@@ -89,47 +90,30 @@ class PrefillStep:
     def _ready(self, jobs: Sequence[PrefillJob], started_s: float) -> Outcomes:
         outcomes = {}
         for job in jobs:
-            prompt, recipe = job.prompt, job.prompt.recipe
             job.started_s = job.started_s or started_s
-            self.cached.keep(job, prompt.done)
-            deep = prompt.deep // self.block_size
-            waits = prompt.deep < (job.deep_tokens or 0)
-            whole = deep if waits else prompt.done // self.block_size
-            extents = [
-                _extent(job, range(job.announced, deep), recipe.deep_form),
-                _extent(job, range(max(job.announced, deep), whole), recipe.form),
-            ]
-            if whole > job.announced:
-                outcomes[job] = Progress(pb.Announcement(extents=extents), last=False)
-                job.announced = whole
+            self.cached.keep(job, job.prompt.done)
+            if (announcement := self.announcer.so_far(job)) is not None:
+                outcomes[job] = Progress(announcement, last=False)
         return outcomes
 
     def _finish(self, job: PrefillJob, now_s: float) -> Progress[pb.Announcement]:
         prompt = job.prompt
         started_s = job.started_s or now_s
         outcome = self.prefiller.finish(prompt)
-        self.cached.keep(job, len(prompt.tokens))
+        self.cached.keep(job, prompt.computed_at_end)
         size = finish_size(prompt.recipe, len(prompt.tokens), prompt.deep)
         self.timer.did(kind_of("finish", prompt.recipe), size)
         if self.deepen_after_hits and prompt.recipe.split and job.deep_tokens is None:
             job.hot_tokens = self.cached.hot_tokens(job, self.deepen_after_hits)
-        # A repaired block was announced with its fill, perhaps even read while being repaired.
-        # Announcing its upper layers again replaces whatever the reader got.
-        changed = {row // self.block_size for row in outcome.rewritten}
-        again = sorted(index for index in changed if index < job.announced)
-        extents = [
-            _extent(job, range(job.announced, len(prompt.blocks)), PRIVATE),
-            _extent(job, again, PRIVATE, prompt.recipe.split or 0),
-        ]
-        summary = Report(
-            queue_s=started_s - job.arrived_s,
-            prefill_s=time.monotonic() - started_s,
-            cached_tokens=job.cached_tokens,
-            deepened_tokens=prompt.deep,
-            filled_tokens=outcome.filled,
-            repaired_tokens=outcome.repaired,
+        announcement = self.announcer.last(job, outcome)
+        announcement.summary.MergeFrom(
+            Report(
+                queue_s=started_s - job.arrived_s,
+                prefill_s=time.monotonic() - started_s,
+                cached_tokens=job.cached_tokens,
+            )
         )
-        return Progress(pb.Announcement(extents=extents, summary=summary), last=True)
+        return Progress(announcement, last=True)
 
     def _deepen_idly(self, job: PrefillJob) -> bool:
         """Whether there is more to do. It gives up on what is evicted, or does not fit."""
@@ -141,8 +125,3 @@ class PrefillStep:
         self._deepen(job, rows - rows % self.block_size)
         self.cached.keep(job, prompt.done)
         return self.cached.holds_deep(job) and prompt.deep != job.deep_tokens
-
-
-def _extent(job: PrefillJob, indexes: Sequence[int], form: str, first_layer: int = 0) -> pb.Extent:
-    blocks = [job.prompt.blocks[index] for index in indexes]
-    return pb.Extent(indexes=indexes, blocks=blocks, first_layer=first_layer, form=form)

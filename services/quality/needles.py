@@ -10,12 +10,12 @@ from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
 from shoal.services.quality import filler
 
-_THINGS = (
+THINGS = (
     "red door", "garden gate", "iron safe", "wine cellar", "boat shed", "clock tower",
     "green cabinet", "attic room", "silver chest", "back office", "tool store", "music room",
     "west tunnel", "radio hut", "map drawer", "glass case",
 )  # fmt: skip
-_WORDS = (
+WORDS = (
     "walrus", "saffron", "trombone", "glacier", "pelican", "marzipan", "asteroid", "bamboo",
     "volcano", "penguin", "cinnamon", "tornado", "giraffe", "emerald", "accordion", "octopus",
     "lavender", "pyramid", "flamingo", "cactus", "dolphin", "nutmeg", "telescope", "kangaroo",
@@ -76,8 +76,8 @@ def make_needle(tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[st
     """
     rng = random.Random(seed)
     facts = []
-    words = rng.sample(_WORDS, _FACTS)
-    for index, thing in enumerate(rng.sample(_THINGS, _FACTS)):
+    words = rng.sample(WORDS, _FACTS)
+    for index, thing in enumerate(rng.sample(THINGS, _FACTS)):
         if (seed + index) % 2:
             facts.append(Fact(f"code word for the {thing}", words[index].title()))
         else:
@@ -86,10 +86,17 @@ def make_needle(tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[st
     room = tokens - len(bare.prompt(tokenizer))
     if room < 0:
         raise ShoalError(f"{tokens} tokens are too few for a question on buried facts")
+    return Needle(" ".join(bury(tokenizer, [f.sentence for f in facts], room, rng, prose)), facts)
+
+
+def bury(
+    tokenizer: Tokenizer, facts: Sequence[str], room: int, rng: random.Random, prose: Sequence[str]
+) -> list[str]:
+    """The facts, at random depths in `room` tokens of other sentences."""
     sentences = _take(tokenizer, _source(prose, rng), room)
     for fact in facts:
-        sentences.insert(rng.randrange(max(len(sentences), 1)), fact.sentence)
-    return Needle(" ".join(sentences), facts)
+        sentences.insert(rng.randrange(max(len(sentences), 1)), fact)
+    return sentences
 
 
 def _source(prose: Sequence[str], rng: random.Random) -> Iterator[str]:

@@ -1,8 +1,8 @@
-"""Compares a recipe with `exact` on a prompt, in one pass and without generating.
+"""Prompts on which calibration compares a recipe with `exact`, in one pass and without generating.
 
-The prompt asks for one buried fact. The model is then led through an answer that gives that
-fact and goes on to recite the others. Repair can find the first from the question; the others
-survive only if the fill is good enough.
+Some ask for one buried fact. The model is then led through an answer that gives that fact and goes
+on to recite the others. Repair can find the first from the question; the others survive only if
+the fill is good enough. The rest stop short in the same text, and are led through what follows.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,17 @@ import torch
 from torch import Tensor
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.quality.needles import Needle
+from shoal.services.quality.needles import Needle, make_needle
+from shoal.services.quality.questions import ANSWER_TOKENS, Question
+
+_QUESTION_TOKENS = 32  # at most
+_CUTS = 2
 
 
 @dataclass(frozen=True)
 class Trial:
-    prompt: Sequence[int]
-    answer: Sequence[int]
-    values: Sequence[slice]  # where each fact's value stands in the answer
+    question: Question
+    values: Sequence[slice] = ()  # where each fact's value stands in the continuation
 
     @classmethod
     def of(cls, needle: Needle, tokenizer: Tokenizer) -> "Trial":
@@ -31,17 +34,26 @@ class Trial:
             start = len(answer)
             answer += tokenizer.encode(f" {fact.value}", whole=False)
             values.append(slice(start, len(answer)))
-        return cls(needle.prompt(tokenizer), answer, values)
-
-    @property
-    def forced(self) -> list[int]:
-        """The tokens whose logits predict the answer. The first is the prompt's last."""
-        return [self.prompt[-1], *self.answer[:-1]]
+        return cls(Question("multi-key", needle.prompt(tokenizer), continuation=answer), values)
 
     def recalled(self, logits: Tensor) -> list[bool]:
         """For each fact, whether greedy decoding would have written its value."""
-        greedy = logits.argmax(-1).tolist()
-        return [greedy[value] == list(self.answer[value]) for value in self.values]
+        greedy, answer = logits.argmax(-1).tolist(), self.question.continuation
+        return [greedy[value] == list(answer[value]) for value in self.values]
+
+
+def trials_on_one_text(
+    tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[str]
+) -> list[Trial]:
+    """Both questions ask for a number, which a model has only one way to write."""
+    needle = make_needle(tokenizer, tokens, 2 * seed, prose)
+    other = Needle(needle.text, [*needle.facts[2:], *needle.facts[:2]])
+    text = needle.prompt(tokenizer)[:-_QUESTION_TOKENS]
+    cuts = range(len(text) - ANSWER_TOKENS, 0, -ANSWER_TOKENS)[:_CUTS]
+    return [
+        *(Trial.of(one, tokenizer) for one in (needle, other)),
+        *(Trial(Question("prose", text[:c], continuation=text[c:][:ANSWER_TOKENS])) for c in cuts),
+    ]
 
 
 def mean_kl(exact_logits: Tensor, logits: Tensor) -> float:

@@ -1,23 +1,44 @@
-"""Predicts every upper layer's keys and values from the seam, in one product."""
+"""Predicts every upper layer's keys and values from the seam."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from shoal.kernels.interface import Norm, Projection
+from shoal.kernels.interface import Linear, Norm, Projection
+from shoal.kernels.reference.products import Stepwise, TorchLinear
+from shoal.services.engine.llama import LlamaLoader
 from shoal.services.engine.model import Model
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.recipes.recipe import Recipe
 
 Fill = Callable[[Tensor], Tensor]
 """Seams [rows, hidden] -> [rows, upper layers, 2, kv_heads, head_dim], keys before RoPE."""
 
+MapKey = tuple[str, int]
+"""A kind of fill that is fitted, and the layer whose input it reads."""
+
 
 @dataclass(frozen=True)
 class FillMap:
-    weight: Tensor  # [upper layers * kv_width, hidden]
+    weight: Tensor  # [outputs, hidden]
     bias: Tensor
+
+
+def maps_needed(recipes: Iterable[Recipe]) -> set[MapKey]:
+    return {
+        (recipe.fill, layer)
+        for recipe in recipes
+        if recipe.split is not None and recipe.fill in ("fused", "layerwise")
+        for layer in (recipe.split, *recipe.exits)
+    }
+
+
+def map_outputs(key: MapKey, spec: ModelSpec) -> int:
+    kind, upper = key[0], spec.layers - key[1]
+    return upper * spec.kv_width if kind == "fused" else (upper - 1) * spec.hidden
 
 
 def normalise(seams: Tensor, eps: float) -> Tensor:
@@ -25,13 +46,53 @@ def normalise(seams: Tensor, eps: float) -> Tensor:
     return rms_norm(seams, (seams.shape[1],), None, eps)
 
 
-class RidgeFill:
+def own_map(loader: LlamaLoader, index: int) -> FillMap:
+    """A layer's own keys and values, as a map of its normalised input.
+
+    They are read off by projecting unit vectors and a zero vector, so that this holds for any
+    family whose keys and values are affine in the normalised input.
+    """
+    spec, device = loader.spec, loader.device
+    layer = loader.layer(index, lambda projection: Stepwise(projection, TorchLinear))
+    basis = torch.eye(spec.hidden + 1, spec.hidden, device=device.place, dtype=device.dtype)
+    projected = layer.project(basis)[1].flatten(1).float()
+    length = normalise(basis[:1].float(), spec.norm_eps)[0, 0]
+    return FillMap(((projected[:-1] - projected[-1]) / length).T.contiguous(), projected[-1])
+
+
+def identity_map(loader: LlamaLoader, split: int) -> FillMap:
+    """Each upper layer takes the seam for its input."""
+    maps = [own_map(loader, index) for index in range(split, loader.spec.layers)]
+    return FillMap(torch.cat([one.weight for one in maps]), torch.cat([one.bias for one in maps]))
+
+
+class FusedFill:
+    """One product, straight to keys and values."""
+
     def __init__(self, fill_map: FillMap, model: Model) -> None:
         self._spec = model.spec
-        to = model.device.place, model.device.dtype
-        weight, bias = fill_map.weight.to(*to), fill_map.bias.to(*to)
-        self._product = model.linear(Projection(weight, bias, Norm(None, model.spec.norm_eps)))
+        self._product = _product(fill_map, model)
 
     def __call__(self, seams: Tensor) -> Tensor:
         spec = self._spec
         return torch.unflatten(self._product(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))
+
+
+class LayerwiseFill:
+    """As published: predicts each layer's input, which takes that layer's norm and projections."""
+
+    def __init__(self, inputs_map: FillMap, model: Model, loader: LlamaLoader, split: int) -> None:
+        """`inputs_map` gives the inputs of the layers above the split's, end to end."""
+        self._inputs = _product(inputs_map, model)
+        upper = range(split, model.spec.layers)
+        self._layers = [FusedFill(own_map(loader, index), model) for index in upper]
+
+    def __call__(self, seams: Tensor) -> Tensor:
+        inputs = [seams, *self._inputs(seams).split(seams.shape[1], dim=1)]
+        return torch.cat([own(x) for own, x in zip(self._layers, inputs, strict=True)], dim=1)
+
+
+def _product(fill_map: FillMap, model: Model) -> Linear:
+    to = model.device.place, model.device.dtype
+    weight, bias = fill_map.weight.to(*to), fill_map.bias.to(*to)
+    return model.linear(Projection(weight, bias, Norm(None, model.spec.norm_eps)))

@@ -1,65 +1,39 @@
 """Prefills prompts under their recipes.
 
 A shallow recipe runs the prompt's body through the lower layers, chunk by chunk, and fills the
-upper layers' cache from the seams. The last few tokens then go through every layer as a probe.
+upper layers' cache from the seams. The last few tokens then go through the layers as a probe.
 Finally the rows that the probe chose, the first rows and the tail go through the upper layers
 together, replacing their fill. Leading rows that have been deepened need none of this.
 """
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Kernels, MakeLinear, PagedAttention, Rows
-from shoal.kernels.reference.fp8 import simulated_fp8_linear
+from shoal.kernels.interface import Rows
 from shoal.kernels.upload import upload
-from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.llama import LlamaLoader
 from shoal.services.engine.model import Model, Watch
-from shoal.services.recipes.fill import Fill, FillMap, RidgeFill
-from shoal.services.recipes.recipe import Precision, Recipe
-from shoal.services.recipes.repair import FIRST_ROWS, PROBE_ROWS, Probe
+from shoal.services.engine.rope import Rotation, Turned
+from shoal.services.recipes import repair
+from shoal.services.recipes.attention import Dense, Sparse
+from shoal.services.recipes.fill import Fill
+from shoal.services.recipes.prompt import Outcome, Prompt, gaps
+from shoal.services.recipes.recipe import FIRST_ROWS, Precision, Recipe
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Prompt:
-    tokens: Sequence[int]
-    blocks: Sequence[int]
-    recipe: Recipe
-    done: int = 0  # tokens with a cache in every layer, be it filled
-    deep: int = 0  # of those, the leading ones whose upper layers were computed
-    seams: Tensor | None = None  # [tokens, hidden], as far as `done`
-
-    @property
-    def remaining(self) -> int:
-        """Tokens to advance before the prompt can be finished."""
-        held_back = 0 if self.recipe.split is None else min(PROBE_ROWS, self.recipe.tail)
-        return max(len(self.tokens) - held_back, 0) - self.done
-
-
-@dataclass(frozen=True)
-class Outcome:
-    filled: int = 0  # tokens whose upper cache stays a prediction
-    repaired: int = 0  # tokens before the tail whose fill was replaced
-    rewritten: Sequence[int] = ()  # rows whose upper cache has changed since they were advanced
+FillKey = tuple[Precision, str, int]
+"""A precision, a kind of fill, and the first layer that it fills."""
 
 
 class Prefiller:
-    def __init__(
-        self, models: Mapping[Precision, Model], fills: Mapping[tuple[Precision, int], Fill]
-    ) -> None:
-        """`fills` is keyed by precision and split."""
+    def __init__(self, models: Mapping[Precision, Model], fills: Mapping[FillKey, Fill]) -> None:
         self.models = models
         self._fills = fills
 
     @torch.inference_mode()
     def advance(self, counts: Mapping[Prompt, int]) -> None:
-        """Run so many more tokens of each prompt. Those with one recipe share a batch."""
+        """Run so many more tokens of each prompt, as `Prompt.chunk` allows. Recipes go in turn."""
         for recipe in dict.fromkeys(prompt.recipe for prompt in counts):
             self._advance(recipe, {p: count for p, count in counts.items() if p.recipe == recipe})
 
@@ -69,109 +43,138 @@ class Prefiller:
         recipe, length = prompt.recipe, len(prompt.tokens)
         if recipe.split is None:
             return Outcome()
-        model = self.models[recipe.precision]
-        last = range(prompt.done, length)
-        tail_start = max(length - recipe.tail, prompt.deep)
-        first = range(prompt.deep, min(FIRST_ROWS, tail_start))
-        open_to_repair = range(max(prompt.deep, FIRST_ROWS), tail_start)
-        count = recipe.repair_rows(length - prompt.deep) if open_to_repair else 0
-
-        batch = model.plan([Rows(last, prompt.blocks)])
-        probe = Probe(model.cache, batch, last)
-        hidden = model.embed(prompt.tokens[last.start :])
-        hidden = model.run(hidden, batch, range(recipe.split), watch=probe.watch if count else None)
-        self.seams_of(prompt)[last.start :] = hidden
-
-        chosen: list[int] = []
-        if count:
-            self._run_upper(prompt, [*first, *last], probe.watch)
-            chosen = probe.choose(count, open_to_repair)
-        repaired = [*first, *chosen]
-        self._run_upper(prompt, [*repaired, *range(tail_start, length)])
-        model.device.synchronize()
-        rewritten = [*repaired, *range(tail_start, last.start)]
-        return Outcome(tail_start - prompt.deep - len(repaired), len(repaired), rewritten)
+        if recipe.is_thin:
+            return Outcome(gaps(range(FIRST_ROWS, prompt.done), []))
+        tail = range(max(length - recipe.tail, prompt.deep), length)
+        first = range(prompt.deep, min(FIRST_ROWS, tail.start))
+        among = range(max(prompt.deep, FIRST_ROWS), tail.start)
+        runs = self._choose(prompt, first, among)
+        if recipe.drops:
+            kept = [range(max(s.start, among.start), min(s.stop, among.stop)) for s in prompt.keep]
+            chosen = _rows([*runs, *kept])
+            rewritten = self._run_survivors(prompt, [*first, *chosen, *tail])
+        else:
+            chosen = _rows(runs)
+            self._run_funnel(prompt, runs, [first, tail])
+            rewritten = [*first, *chosen, *range(tail.start, prompt.done)]
+        self._model(prompt).device.synchronize()
+        return Outcome(gaps(among, chosen), len(first) + len(chosen), rewritten)
 
     @torch.inference_mode()
     def deepen(self, prompt: Prompt, count: int) -> None:
         """Run so many more of the leading rows through the upper layers, from their seams."""
-        self._run_upper(prompt, list(range(prompt.deep, prompt.deep + count)))
-        self.models[prompt.recipe.precision].device.synchronize()
+        self._run_upper(prompt, range(prompt.deep, prompt.deep + count))
+        self._model(prompt).device.synchronize()
         prompt.deep += count
 
     @torch.inference_mode()
     def fill(self, prompt: Prompt, rows: range) -> None:
         """For rows whose lower layers and seams came from a cache."""
-        model = self.models[prompt.recipe.precision]
         seams = self.seams_of(prompt)[rows.start : rows.stop]
-        self._fill(prompt.recipe, seams, model.plan([Rows(rows, prompt.blocks)]))
+        self._fill(prompt.recipe, prompt.recipe.split or 0, seams, self._plan(prompt, rows))
 
     @torch.inference_mode()
     def seams_of(self, prompt: Prompt) -> Tensor:
         if prompt.seams is None:
-            model = self.models[prompt.recipe.precision]
+            model = self._model(prompt)
             shape = len(prompt.tokens), model.spec.hidden
             prompt.seams = torch.empty(shape, dtype=model.device.dtype, device=model.device.place)
         return prompt.seams
 
     def run(self, prompt: Prompt, chunk_tokens: int) -> Outcome:
-        """The whole of one prompt, alone."""
+        """What is left of one prompt, alone."""
         while prompt.remaining:
-            self.advance({prompt: min(prompt.remaining, chunk_tokens)})
+            self.advance({prompt: prompt.chunk(chunk_tokens)})
         return self.finish(prompt)
 
     def _advance(self, recipe: Recipe, counts: Mapping[Prompt, int]) -> None:
         model = self.models[recipe.precision]
         spans = {prompt: range(prompt.done, prompt.done + n) for prompt, n in counts.items()}
-        batch = model.plan([Rows(span, prompt.blocks) for prompt, span in spans.items()])
+        if recipe.sparsity == "none":
+            batch = Dense(model, recipe, [Rows(span, p.blocks) for p, span in spans.items()])
+        else:
+            batch = Sparse(model, recipe, spans)
         hidden = model.embed([prompt.tokens[at] for prompt, span in spans.items() for at in span])
         if recipe.split is None:
             model.run(hidden, batch, range(model.spec.layers), cache_only=True)
         else:
             seams = model.run(hidden, batch, range(recipe.split))
-            self._fill(recipe, seams, batch)
+            self._fill(recipe, recipe.split, seams, batch)
             for prompt, own in zip(counts, seams.split(list(counts.values())), strict=True):
                 self.seams_of(prompt)[prompt.done : prompt.done + len(own)] = own
         model.device.synchronize()
         for prompt, count in counts.items():
             prompt.done += count
 
-    def _fill(self, recipe: Recipe, seams: Tensor, batch: PagedAttention) -> None:
-        split = recipe.split or 0
-        predicted = self._fills[recipe.precision, split](seams)
-        batch.fill(predicted, self.models[recipe.precision].cache.layers[split:])
+    def _choose(self, prompt: Prompt, first: range, among: range) -> list[range]:
+        """Runs the last rows through the lower layers. Returns the runs to repair, best first."""
+        recipe, model = prompt.recipe, self._model(prompt)
+        last = range(prompt.done, len(prompt.tokens))
+        count = recipe.repair_rows(len(prompt.tokens) - prompt.deep) if among else 0
+        batch = self._plan(prompt, last)
+        probe = repair.Probe(model.cache, batch.batch, last)
+        watch = probe.watch if count and recipe.choose != "random" else None
+        hidden = model.embed(prompt.tokens[last.start :])
+        seams = self.seams_of(prompt)
+        seams[last.start :] = model.run(hidden, batch, range(recipe.split or 0), watch=watch)
+        if not count:
+            return []
+        if recipe.choose == "probe":
+            self._run_upper(prompt, [*first, *last], probe.watch)
+        scores = repair.at_random(among) if recipe.choose == "random" else probe.run_scores(among)
+        if recipe.choose == "debiased":
+            own = seams[among.start : among.stop]
+            scores = repair.without_repeats(repair.debiased(scores), own, count)
+        return repair.best_runs(scores, count, among)
 
-    def _run_upper(self, prompt: Prompt, rows: list[int], watch: Watch | None = None) -> None:
-        model = self.models[prompt.recipe.precision]
+    def _run_funnel(self, prompt: Prompt, runs: Sequence[range], others: Sequence[range]) -> None:
+        """At each exit the lesser half of the runs leave, filled from how far they have come."""
+        recipe, model = prompt.recipe, self._model(prompt)
+        rows, layer = _rows([*runs, *others]), recipe.split or 0
+        hidden = _pick(self.seams_of(prompt), rows)
+        for exit_layer in recipe.exits:
+            hidden = model.run(hidden, self._plan(prompt, rows), range(layer, exit_layer))
+            places = {row: place for place, row in enumerate(rows)}
+            runs, leaving = runs[: len(runs) // 2], _rows(runs[len(runs) // 2 :])
+            if leaving:
+                left = _pick(hidden, [places[row] for row in leaving])
+                self._fill(recipe, exit_layer, left, self._plan(prompt, leaving))
+            rows, layer = _rows([*runs, *others]), exit_layer
+            hidden = _pick(hidden, [places[row] for row in rows])
+        upper = range(layer, model.spec.layers)
+        model.run(hidden, self._plan(prompt, rows), upper, cache_only=True)
+
+    def _run_survivors(self, prompt: Prompt, rows: Sequence[int]) -> Sequence[int]:
+        """Returns their slots, which `engine/bands.py` explains."""
+        model, slots = self._model(prompt), range(len(rows))
+        dropped = len(prompt.tokens) - len(rows)
+        turns = [row - dropped - slot for slot, row in enumerate(rows)]
+        batch = Turned(self._plan(prompt, slots), Rotation(turns, model.frequencies))
         upper = range(prompt.recipe.split or 0, model.spec.layers)
-        batch = model.plan([Rows(rows, prompt.blocks)])
-        seams = self.seams_of(prompt)[upload(rows, model.device.place)]
-        model.run(seams, batch, upper, watch=watch, cache_only=True)
+        model.run(_pick(self.seams_of(prompt), rows), batch, upper, cache_only=True)
+        return slots
+
+    def _run_upper(self, prompt: Prompt, rows: Sequence[int], watch: Watch | None = None) -> None:
+        model = self._model(prompt)
+        upper = range(prompt.recipe.split or 0, model.spec.layers)
+        seams = _pick(self.seams_of(prompt), rows)
+        model.run(seams, self._plan(prompt, rows), upper, watch=watch, cache_only=True)
+
+    def _fill(self, recipe: Recipe, layer: int, hidden: Tensor, batch: Dense) -> None:
+        if not recipe.drops:
+            predicted = self._fills[recipe.precision, recipe.fill, layer](hidden)
+            batch.fill(predicted, self.models[recipe.precision].cache.layers[layer:])
+
+    def _plan(self, prompt: Prompt, rows: Sequence[int]) -> Dense:
+        return Dense(self._model(prompt), prompt.recipe, [Rows(rows, prompt.blocks)])
+
+    def _model(self, prompt: Prompt) -> Model:
+        return self.models[prompt.recipe.precision]
 
 
-def load_prefiller(
-    loader: LlamaLoader,
-    cache: PagedCache,
-    recipes: Collection[Recipe],
-    maps: Mapping[int, FillMap],
-) -> Prefiller:
-    """Loads only the precisions and maps that these recipes use."""
-    kernels = loader.device.kernels
-    models = {
-        precision: Model(loader, _linear_for(precision, kernels), cache)
-        for precision in {recipe.precision for recipe in recipes}
-    }
-    fills: dict[tuple[Precision, int], Fill] = {
-        (recipe.precision, recipe.split): RidgeFill(maps[recipe.split], models[recipe.precision])
-        for recipe in recipes
-        if recipe.split is not None
-    }
-    return Prefiller(models, fills)
+def _rows(runs: Iterable[range]) -> list[int]:
+    return sorted({*chain.from_iterable(runs)})
 
 
-def _linear_for(precision: Precision, kernels: Kernels) -> MakeLinear:
-    if precision != "fp8":
-        return kernels.linear if precision == "full" else kernels.int8_linear
-    if kernels.fp8_linear is None:
-        logger.warning("this device has no fp8, so it is simulated: as lossy, and slower than full")
-    return kernels.fp8_linear or simulated_fp8_linear
+def _pick(hidden: Tensor, rows: Sequence[int]) -> Tensor:
+    return hidden.index_select(0, upload(rows, hidden.device))

@@ -7,7 +7,7 @@ last, in one step, so a reader sees either the old profile or the new one.
 import hashlib
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,20 @@ from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError, first_line
 from shoal.services.files import cache_folder, read_text, write_atomically
-from shoal.services.recipes.fill import FillMap
+from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.recipe import EXACT, Recipe
 
 FORMAT_VERSION = 1
 INDEX = "profile.json"
+
+_STORED_AS = {"fused": "fill", "layerwise": "inputs"}
 
 
 @dataclass(frozen=True)
 class Quality:
     """How far a recipe strayed from `exact` on calibration's own held-out prompts."""
 
-    kl: float  # in nats for each token of the answers
+    kl: float  # in nats for each token that follows the prompt
     asked: int  # buried facts that the question asked for, and that `exact` recalled
     asked_recalled: int
     unasked: int  # the same, for facts that the prompt gave no reason to look for
@@ -39,8 +41,10 @@ class Quality:
 @dataclass(frozen=True)
 class Profile:
     recipes: Mapping[str, Recipe]
-    maps: Mapping[int, FillMap] = field(default_factory=dict)  # by split
+    maps: Mapping[MapKey, FillMap] = field(default_factory=dict)
     quality: Mapping[str, Quality] = field(default_factory=dict)
+    covered_tokens: int | None = None  # the longest prompts that the recipes were tried on
+    importance: tuple[float, ...] = ()  # of each layer to prefill, where that has been measured
 
     def digest(self) -> str:
         """Of everything in it that changes a block."""
@@ -53,11 +57,12 @@ class Profile:
         for name in names:
             require_recipe(name, self.recipes)
         recipes = {name: recipe for name, recipe in self.recipes.items() if name in names}
-        splits = {recipe.split for recipe in recipes.values()}
-        return Profile(
-            recipes,
-            {split: fill_map for split, fill_map in self.maps.items() if split in splits},
-            {name: quality for name, quality in self.quality.items() if name in names},
+        needed = maps_needed(recipes.values())
+        return replace(
+            self,
+            recipes=recipes,
+            maps={key: fill_map for key, fill_map in self.maps.items() if key in needed},
+            quality={name: quality for name, quality in self.quality.items() if name in names},
         )
 
 
@@ -70,10 +75,11 @@ def cached_folder(checkpoint: Checkpoint) -> Path:
     return cache_folder() / "profiles" / checkpoint.fingerprint[:16]
 
 
-def _serialise(maps: Mapping[int, FillMap]) -> bytes:
+def _serialise(maps: Mapping[MapKey, FillMap]) -> bytes:
     tensors: dict[str, Tensor] = {}
-    for split, fill_map in maps.items():
-        tensors |= {f"fill.{split}.weight": fill_map.weight, f"fill.{split}.bias": fill_map.bias}
+    for (kind, layer), fill_map in maps.items():
+        name = f"{_STORED_AS[kind]}.{layer}"
+        tensors |= {f"{name}.weight": fill_map.weight, f"{name}.bias": fill_map.bias}
     return safetensors.torch.save(tensors)
 
 
@@ -87,6 +93,8 @@ def save_profile(profile: Profile, folder: Path, checkpoint: Checkpoint) -> None
         "maps_sha256": digest,
         "recipes": {name: asdict(r) for name, r in profile.recipes.items() if name != "exact"},
         "quality": {name: asdict(quality) for name, quality in profile.quality.items()},
+        "covered_tokens": profile.covered_tokens,
+        "layer_importance": profile.importance,
     }
     replaced = _maps_named_in(folder)
     write_atomically(_maps_path(folder, digest), data)
@@ -122,17 +130,36 @@ def _parse(index: dict[str, Any], folder: Path, spec: ModelSpec) -> Profile:
     data = path.read_bytes()
     if hashlib.sha256(data).hexdigest() != index["maps_sha256"]:
         raise ValueError(f"{path.name} does not match its checksum")
-    tensors = safetensors.torch.load(data)
-    recipes = {name: Recipe(**fields) for name, fields in index["recipes"].items()}
+    recipes = {name: EXACT.changed(fields) for name, fields in index["recipes"].items()}
     if "exact" in recipes:
         raise ValueError("it redefines the recipe exact")
+    covered = index.get("covered_tokens")
+    if covered is not None and (type(covered) is not int or covered < 1):
+        raise ValueError("covered_tokens is not a whole number")
+    profile = Profile(
+        {"exact": EXACT, **recipes},
+        _maps_in(safetensors.torch.load(data), spec),
+        {name: Quality(**fields) for name, fields in index["quality"].items()},
+        covered,
+        tuple(map(float, index.get("layer_importance", ()))),
+    )
+    for name, recipe in recipes.items():
+        recipe.check_fit(spec.layers, spec.heads)
+        for kind, layer in sorted(maps_needed([recipe]) - profile.maps.keys()):
+            raise ValueError(f"{name} needs a {kind} map for layer {layer}, which is missing")
+    return profile
+
+
+def _maps_in(tensors: Mapping[str, Tensor], spec: ModelSpec) -> dict[MapKey, FillMap]:
     maps = {}
-    for split in {recipe.split for recipe in recipes.values() if recipe.split is not None}:
-        maps[split] = FillMap(tensors[f"fill.{split}.weight"], tensors[f"fill.{split}.bias"])
-        if maps[split].weight.shape != ((spec.layers - split) * spec.kv_width, spec.hidden):
-            raise ValueError(f"the map for split {split} has the wrong shape")
-    quality = {name: Quality(**fields) for name, fields in index["quality"].items()}
-    return Profile({"exact": EXACT, **recipes}, maps, quality)
+    for kind, stored_as in _STORED_AS.items():
+        for layer in range(spec.layers):
+            if (weight := tensors.get(f"{stored_as}.{layer}.weight")) is None:
+                continue
+            if weight.shape != (map_outputs((kind, layer), spec), spec.hidden):
+                raise ValueError(f"the map for layer {layer} has the wrong shape")
+            maps[kind, layer] = FillMap(weight, tensors[f"{stored_as}.{layer}.bias"])
+    return maps
 
 
 def _maps_path(folder: Path, digest: str) -> Path:

@@ -1,11 +1,28 @@
-"""How one prompt is prefilled, as plain data."""
+"""How one prompt is prefilled, as plain data. docs/recipes.md explains each field."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, get_args, get_origin
 
-Precision = Literal["full", "int8", "fp8"]
+from shoal.services.errors import nearest
+
+Precision = Literal["full", "int8", "fp8", "fp4"]
 
 CALIBRATED_NAMES = ("exact", "balanced", "fast")
+PRESET_NAMES = (
+    "ridgefill", "ridgefill-published", "pop", "speed", "adept", "mixquant", "mixquant-fp8",
+    "mixquant-int8", "flashprefill", "minference", "prune",
+)  # fmt: skip
+FIRST_ROWS = 4  # always run at full depth: their activations are outliers, which no map predicts
+SPARSE_GRID = 64  # the kernels' stretch
+WINDOW, LINES, BLOCKS = "w", "l", "b"  # MInference's patterns
+
+_DENSE_TOKENS = 128  # at the end of a prompt, at least
+_LEAST = {"split": 1, "tail": 1, "repair_min": 0, "repair_max": 0, "decode_repair": 0}
+_OF_A_SPLIT = ("fill", "tail", "repair_share", "repair_min", "choose", "exits", "decode_repair")
 
 
 @dataclass(frozen=True)
@@ -13,32 +30,156 @@ class Recipe:
     split: int | None = None  # the first layer that most tokens skip; None runs them all
     precision: Precision = "full"
     tail: int = 32  # last tokens, run at full depth
-    repair_share: float = 0.0  # of the prompt, run at full depth where the tail attends most
+    repair_share: float = 0.0  # of the prompt, run through the upper layers
     repair_min: int = 0  # bounds on those rows, in tokens
     repair_max: int = 2048
+    fill: Literal["fused", "layerwise", "identity", "none"] = "fused"
+    choose: Literal["probe", "lower", "debiased", "random"] = "probe"
+    exits: tuple[int, ...] = ()  # at each of these layers, half the repaired rows are filled anew
+    decode_repair: int = 0  # rows that decode may repair for each token that it makes
+    sparsity: Literal["none", "flashprefill", "minference"] = "none"
+    threshold: float = 0.1  # flashprefill keeps keys that score this share of the best
+    density: float = 0.25  # minference keeps this share of the keys
+    patterns: tuple[str, ...] = ()  # for minference: by layer, a letter for each head
+    cache: Literal["full", "int8"] = "full"
 
     def __post_init__(self) -> None:
-        if self.precision not in get_args(Precision):
-            raise ValueError(f"unknown precision {self.precision!r}")
-        if not 0 <= self.repair_share <= 1:
-            raise ValueError("repair_share must be from 0 to 1")
-        for name, least in {"split": 1, "tail": 1, "repair_min": 0, "repair_max": 0}.items():
-            value = getattr(self, name)
-            if (name, value) != ("split", None) and (type(value) is not int or value < least):
-                raise ValueError(f"{name} must be a whole number, at least {least}")
+        self._check_fields()
+        if problem := self._conflict():
+            raise ValueError(problem)
 
-    @property
+    def changed(self, changes: Mapping[str, Any]) -> "Recipe":
+        """`changes` are as JSON or YAML gives them."""
+        known = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in known:
+                raise ValueError(f"a recipe has no field {name!r}{nearest(str(name), known)}")
+        own = {name: tuple(v) if isinstance(v, list) else v for name, v in changes.items()}
+        return replace(self, **own)
+
+    def check_fit(self, layers: int, heads: int) -> None:
+        """Raises ValueError unless it can run on a model of this shape."""
+        if (top := max(self.split or 0, 0, *self.exits)) >= layers:
+            raise ValueError(f"there is no layer {top}; the model's last is {layers - 1}")
+        if self.patterns and [*map(len, self.patterns)] != [heads] * layers:
+            raise ValueError(f"this model needs {layers} patterns of {heads} letters")
+
+    @cached_property
     def form(self) -> str:
         """Recipes of one form compute the same blocks, until repair and tail."""
-        return f"{self.precision}/{self.split or 'all'}"
+        parts = [self.precision, str(self.split or "all")]
+        if self.fill != "fused":
+            parts.append(f"{self.fill} fill")
+        if self.sparsity == "flashprefill":
+            parts.append(f"flashprefill {self.threshold}")
+        if self.sparsity == "minference":
+            parts.append(f"minference {self.density} {zlib.crc32(repr(self.patterns).encode()):x}")
+        if self.cache != "full":
+            parts.append(f"{self.cache} cache")
+        return "/".join(parts)
 
     @property
     def deep_form(self) -> str:
         """Of blocks whose upper layers were computed, not filled."""
         return f"{self.form}/deep"
 
+    @property
+    def pace(self) -> str:
+        """Recipes of one pace take about as long for a layer."""
+        return self.precision if self.sparsity == "none" else f"{self.precision}/{self.sparsity}"
+
+    @property
+    def drops(self) -> bool:
+        """Whether the upper layers have no cache at all for most of the prompt."""
+        return self.fill == "none"
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether prefill needs no upper layer. Decode then runs the first rows and the tail."""
+        repairs = self.repair_max and (self.repair_share or self.repair_min)
+        return self.split is not None and not repairs
+
+    @property
+    def deepens(self) -> bool:
+        return self.split is not None and not self.is_thin and not self.drops
+
+    @property
+    def is_shared_in_decode(self) -> bool:
+        """Decode writes to the prompt's blocks under the others."""
+        return not self.drops and not self.decode_repair
+
     def repair_rows(self, prompt_tokens: int) -> int:
         return min(max(round(self.repair_share * prompt_tokens), self.repair_min), self.repair_max)
 
+    def decode_start(self, prompt_tokens: int) -> int:
+        """The position from which the decode worker computes."""
+        if not self.is_thin:
+            return prompt_tokens - 1
+        return start if (start := prompt_tokens - self.tail) > FIRST_ROWS else 0
+
+    def opening_rows(self, prompt_tokens: int) -> int:
+        """The first rows, where the decode worker computes those too."""
+        return FIRST_ROWS if self.is_thin and self.decode_start(prompt_tokens) else 0
+
+    def sparse_tokens(self, prompt_tokens: int) -> int:
+        """The leading tokens that attend sparsely. They make whole stretches."""
+        if self.sparsity == "none":
+            return 0
+        dense = max(_DENSE_TOKENS, self.tail if self.is_thin else 0)
+        return max(prompt_tokens - dense, 0) // SPARSE_GRID * SPARSE_GRID
+
+    def _check_fields(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if get_origin(field.type) is Literal and value not in get_args(field.type):
+                known = ", ".join(get_args(field.type))
+                raise ValueError(f"unknown {name} {value!r}; choose from {known}")
+            if field.type is float and not (type(value) in (int, float) and 0 <= value <= 1):
+                raise ValueError(f"{name} must be from 0 to 1")
+            is_whole = type(value) is int and _LEAST.get(name, 0) <= value < 2**31
+            if name in _LEAST and (name, value) != ("split", None) and not is_whole:
+                raise ValueError(f"{name} must be a whole number, at least {_LEAST[name]}")
+        if type(self.exits) is not tuple or any(type(layer) is not int for layer in self.exits):
+            raise ValueError("exits must be a list of layers")
+        if type(self.patterns) is not tuple or any(
+            type(heads) is not str or heads.strip(WINDOW + LINES + BLOCKS)
+            for heads in self.patterns
+        ):
+            raise ValueError("patterns must give each layer a word of the letters w, l and b")
+
+    def _conflict(self) -> str | None:
+        if self.sparsity == "minference" and not self.patterns:
+            return "sparsity minference needs each head's pattern; start from base: minference"
+        if self.split is None:
+            used = [name for name in _OF_A_SPLIT if getattr(self, name) != getattr(Recipe, name)]
+            return (
+                f"{used[0]} needs a split: without one, every token runs every layer"
+                if used
+                else None
+            )
+        if self.drops and (self.exits or self.decode_repair):
+            name = "exits" if self.exits else "decode_repair"
+            return (
+                f"{name} needs a fill: with fill none, a dropped token has no upper cache to mend"
+            )
+        if self.drops and not self.is_thin and self.choose == "probe":
+            return (
+                "choose probe reads filled keys, and fill none has none; choose debiased or lower"
+            )
+        if self.exits and (self.is_thin or self.fill != "fused"):
+            return "exits are for repaired rows, so they need a repair_share and fill fused"
+        if any(low >= high for low, high in pairwise((self.split, *self.exits))):
+            return "exits must rise, from above the split"
+        return None
+
 
 EXACT = Recipe()
+
+
+def depths(recipes: Iterable[Recipe], layers: int) -> dict[Precision, int]:
+    """How many layers a prefill worker needs in each precision."""
+    found: dict[Precision, int] = {}
+    for recipe in recipes:
+        own = recipe.split if recipe.split and recipe.is_thin else layers
+        found[recipe.precision] = max(found.get(recipe.precision, 0), own)
+    return found

@@ -1,18 +1,23 @@
-"""Chooses the rows to repair: those that the prompt's last tokens attend to most sharply."""
+"""Chooses the rows that go on past the split: those that the prompt's end attends to sharply."""
+
+import random
 
 import torch
-from torch.nn.functional import max_pool1d, pad
+from torch import Tensor
+from torch.nn.functional import avg_pool1d, max_pool1d, normalize, pad
 
 from shoal.kernels.interface import PagedAttention
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.model import LayerView
 
-FIRST_ROWS = 4  # always repaired: their activations are outliers, which no map predicts
-PROBE_ROWS = 32
+RUN = 8  # rows are chosen in runs, since a row alone would still see only filled neighbours
+
 _FIRST_LAYER = 2  # those below attend by position or by spelling, whatever the question
-_RUN = 8  # rows are chosen in runs, since a row alone would still see only filled neighbours
 # An answer tends to follow the words that the question matches, so scores spread forward.
 _SPREAD_BACK, _SPREAD_FORWARD = 4, 20
+_TREND_RUNS = 33
+_ALIKE = 0.9  # the cosine above which a run repeats another
+_RIVALS = 2  # times as many runs as are wanted, to be searched for repeats
 
 
 class Probe:
@@ -37,16 +42,40 @@ class Probe:
         peaks = self._batch.peaks(queries, self._cache.layers[view.index])
         self._scores += peaks.square_().sum(0)[: len(self._scores)]
 
-    def choose(self, count: int, among: range) -> list[int]:
-        """At least `count` rows, in order."""
-        if count >= len(among):
-            return list(among)
-        end = among.stop
-        scores = pad(self._scores[None, among.start : end], (_SPREAD_FORWARD, _SPREAD_BACK))
+    def run_scores(self, among: range) -> Tensor:
+        scores = pad(self._scores[None, among.start : among.stop], (_SPREAD_FORWARD, _SPREAD_BACK))
         # One window for each run: the run itself, and the positions that spread into it.
-        scores = pad(scores, (0, -len(among) % _RUN))
-        best = max_pool1d(scores, _SPREAD_FORWARD + _RUN + _SPREAD_BACK, _RUN)[0]
-        # Neighbouring runs often share their peak, so ties must fall the same way every time.
-        runs = best.argsort(descending=True, stable=True)[: -(-count // _RUN)].tolist()
-        starts = sorted(among.start + run * _RUN for run in runs)
-        return [row for start in starts for row in range(start, min(start + _RUN, end))]
+        scores = pad(scores, (0, -len(among) % RUN))
+        return max_pool1d(scores, _SPREAD_FORWARD + RUN + _SPREAD_BACK, RUN)[0]
+
+
+def at_random(among: range) -> Tensor:
+    """Scores that know nothing, to measure the others against."""
+    rng = random.Random(among.stop)
+    return torch.tensor([rng.random() for _ in among[::RUN]])
+
+
+def debiased(scores: Tensor) -> Tensor:
+    """Each run's score against its surroundings', since attention favours a prompt's two ends."""
+    logs = scores.clamp_min(1e-30).log()[None]
+    return (logs - avg_pool1d(logs, _TREND_RUNS, 1, _TREND_RUNS // 2, count_include_pad=False))[0]
+
+
+def without_repeats(scores: Tensor, seams: Tensor, count: int) -> Tensor:
+    """Puts last each of the best runs whose seams are nearly those of a better one."""
+    rivals = _ranked(scores)[: _RIVALS * -(-count // RUN)]
+    centred = pad(seams.float() - seams.float().mean(0), (0, 0, 0, -len(seams) % RUN))
+    runs = normalize(centred.view(len(scores), RUN, -1).mean(1).index_select(0, rivals))
+    repeats = ((runs @ runs.T).tril_(-1) > _ALIKE).any(1)
+    return scores.index_copy(0, rivals, scores[rivals].masked_fill(repeats, -torch.inf))
+
+
+def best_runs(scores: Tensor, count: int, among: range) -> list[range]:
+    """Runs of about `count` rows in all, the best first."""
+    runs = _ranked(scores)[: -(-count // RUN)].tolist()
+    return [among[run * RUN : (run + 1) * RUN] for run in runs]
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    """Neighbouring runs often share their peak, so ties must fall the same way every time."""
+    return scores.argsort(descending=True, stable=True)

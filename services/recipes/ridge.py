@@ -1,14 +1,15 @@
 """Fits fill maps by ridge regression on the exact model's activations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from shoal.services.engine.decoder import Decoder, Feed
-from shoal.services.engine.model import LayerView, Model
-from shoal.services.recipes.fill import FillMap, normalise
-from shoal.services.recipes.repair import FIRST_ROWS
+from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.model import LayerView
+from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, normalise, own_map
+from shoal.services.recipes.recipe import FIRST_ROWS
 
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3)  # relative to the inputs' mean variance
 
@@ -41,39 +42,27 @@ class Moments:
 
 
 def collect(
-    decoder: Decoder, documents: Iterable[Sequence[int]], splits: Sequence[int]
-) -> dict[int, Moments]:
-    """Run the exact model, pairing each split's seams with the keys and values above it."""
+    decoder: Decoder, documents: Iterable[Sequence[int]], wanted: Collection[MapKey]
+) -> dict[MapKey, Moments]:
+    """Run the exact model, pairing each split's seams with what is to be predicted above it."""
     spec, place = decoder.model.spec, decoder.model.device.place
-    moments = {
-        split: Moments(spec.hidden, (spec.layers - split) * spec.kv_width, place)
-        for split in splits
-    }
+    moments = {key: Moments(spec.hidden, map_outputs(key, spec), place) for key in wanted}
     for tokens in documents:
         views: list[LayerView] = []
         decoder.step([Feed(tokens, 0, range(decoder.model.cache.blocks))], views.append)
-        for split in splits:
+        for (kind, split), own in moments.items():
             seams = normalise(views[split].hidden, spec.norm_eps)
-            targets = torch.cat([view.kv.flatten(1) for view in views[split:]], dim=1)
-            moments[split].add(seams[FIRST_ROWS:], targets[FIRST_ROWS:])
+            if kind == "fused":
+                targets = [view.kv.flatten(1) for view in views[split:]]
+            else:
+                targets = [view.hidden for view in views[split + 1 :]]
+            own.add(seams[FIRST_ROWS:], torch.cat(targets, dim=1)[FIRST_ROWS:])
     return moments
 
 
-def fit(model: Model, split: int, training: Moments, held_out: Moments) -> FillMap:
+def fit(loader: LlamaLoader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
     best = min(map(training.solve, _PENALTIES), key=held_out.error).float()
-    own = _own_projection(model, split)
-    best[:, : own.shape[1]] = own
+    if key[0] == "fused":  # the split's own coefficients are known, since its input is the seam
+        own = own_map(loader, key[1])
+        best[:, : len(own.bias)] = torch.cat([own.weight.T, own.bias[None]])
     return FillMap(best[:-1].T.contiguous().cpu(), best[-1].clone().cpu())
-
-
-def _own_projection(model: Model, split: int) -> Tensor:
-    """The split's own coefficients, which are known: its input is the seam.
-
-    They are read off by projecting unit vectors and a zero vector, so that this holds for any
-    family whose keys and values are affine in the normalised input.
-    """
-    hidden = model.spec.hidden
-    basis = torch.eye(hidden + 1, hidden, device=model.device.place, dtype=model.device.dtype)
-    projected = model.layers[split].project(basis)[1].flatten(1).float()
-    length = normalise(basis[:1].float(), model.spec.norm_eps)[0, 0]
-    return torch.cat([(projected[:-1] - projected[-1]) / length, projected[-1:]])

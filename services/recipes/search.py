@@ -1,100 +1,100 @@
-"""Finds the cheapest recipes that keep buried facts. Where fill stops working differs by model."""
+"""Looks for the cheapest recipe within a budget. Where fill stops working differs by model."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from itertools import product
+from operator import le, sub
 
-from torch import Tensor
-
-from shoal.services.engine.decoder import Decoder, Feed
-from shoal.services.quality.trials import Trial, mean_kl
-from shoal.services.recipes.prefill import Prefiller, Prompt
-from shoal.services.recipes.profile import Quality
-from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.recipes.recipe import EXACT, SPARSE_GRID, Precision, Recipe
 
 _DEPTHS = (1 / 3, 2 / 5, 1 / 2, 3 / 5, 2 / 3, 11 / 15, 4 / 5)
-_CHUNK_TOKENS = 512
-_FEWEST_FACTS = 4  # that `exact` must recall, for the trials to say anything about a split
+# Each list goes from the lossiest to the safest.
+_TAILS = (64, 128, 256)
+_REPAIR_SHARES = (0.05, 0.1, 0.2)
+PRECISIONS: tuple[Precision, ...] = ("int8", "full")
+_THRESHOLDS = (0.3, 0.1, 0.03, 0.0)  # the last is dense
+_STARTS = ((1, 1, 0, 3), (2, 2, 1, 3))  # places in those lists
 
+_KEPT_SHARES = {0.3: 0.1, 0.1: 0.2, 0.03: 0.35}  # of the far keys, with the cost of choosing
+_NEAR_TOKENS = 5 * SPARSE_GRID
+_PROBE_ROWS = 64
+_WORTH_A_TRY = 0.97  # of the cost so far
 
-@dataclass(frozen=True)
-class Budget:
-    """The share of the facts that `exact` recalls which a recipe may lose.
-
-    It is rounded to the nearest fact, or one close call among a few would decide the split.
-    """
-
-    asked: float
-    unasked: float
-
-
-BUDGETS = {"balanced": Budget(asked=0.15, unasked=0.15), "fast": Budget(asked=0.15, unasked=1)}
+Point = tuple[int, ...]
+"""A place in the list of splits, and in each of the other lists."""
 
 
 def candidate_splits(layers: int) -> list[int]:
     return sorted({round(depth * layers) for depth in _DEPTHS} & set(range(1, layers)))
 
 
-def candidates(splits: Iterable[int]) -> list[Recipe]:
-    """Cheapest first. The last runs every layer, and saves only by its 8 bits."""
-    shallow = [
-        Recipe(split, "int8", tail=128, repair_share=0.1, repair_min=128) for split in splits
-    ]
-    return [*shallow, Recipe(precision="int8")]
+def arithmetic(recipe: Recipe, spec: ModelSpec, tokens: int) -> float:
+    """A prefill's multiplications, with one in 8 bits as half. No device's speed comes into it."""
+    weight = 1 if recipe.precision == "full" else 0.5
+    row, pair = weight * spec.layer_parameters / spec.layers, 2 * spec.heads * spec.head_dim
+    keys = tokens / 2
+    if recipe.sparsity != "none":
+        keys -= (1 - _KEPT_SHARES[recipe.threshold]) * max(keys - _NEAR_TOKENS, 0)
+    lower = recipe.split or spec.layers
+    ends = recipe.tail + _PROBE_ROWS
+    upper = ends * (row + pair * tokens) + recipe.repair_rows(tokens) * (row + pair * tokens / 2)
+    fill = tokens * weight * spec.hidden * spec.kv_width
+    return lower * tokens * (row + pair * keys) + (spec.layers - lower) * (upper + fill)
 
 
-class Judge:
-    def __init__(
-        self,
-        prefiller: Prefiller,
-        decoder: Decoder,
-        trials: Sequence[Trial],
-        advance: Callable[[int], None],
-    ) -> None:
-        """Runs the trials under `exact`. `advance` is told of each prefill."""
-        self._prefiller = prefiller
-        self._decoder = decoder
-        self._trials = trials
-        self._advance = advance
-        self._exact = [self._logits(trial, EXACT) for trial in trials]
-        self._known = [t.recalled(logits) for t, logits in zip(trials, self._exact, strict=True)]
-        self._asked = sum(known[0] for known in self._known)
-        self._unasked = sum(sum(known[1:]) for known in self._known)
-        self._outcomes: dict[tuple[Recipe, int], tuple[float, list[bool]]] = {}
+class Search:
+    """For one budget. No recipe is tried that is in every way as lossy as one that failed."""
 
-    def cheapest(self, recipes: Iterable[Recipe], budget: Budget) -> tuple[Recipe, Quality]:
-        """The first recipe within the budget, or else `exact`."""
-        for recipe in recipes:
-            if recipe.split is not None and min(self._asked, self._unasked) < _FEWEST_FACTS:
-                continue
-            if (quality := self._measure(recipe, budget)) is not None:
-                return recipe, quality
-        return EXACT, Quality(0.0, self._asked, self._asked, self._unasked, self._unasked)
+    def __init__(self, spec: ModelSpec, tokens: int, passes: Callable[[Recipe], bool]) -> None:
+        """Recipes are priced for prompts of `tokens`."""
+        self._passes = passes
+        self._failed: list[Point] = []
+        self._splits = [*candidate_splits(spec.layers), None]
+        lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _THRESHOLDS
+        points = product(*(range(len(one)) for one in lists))
+        self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}
 
-    def _measure(self, recipe: Recipe, budget: Budget) -> Quality | None:
-        """None as soon as the budget is spent."""
-        kl, asked_lost, unasked_lost = 0.0, 0, 0
-        may_lose = round(budget.asked * self._asked), round(budget.unasked * self._unasked)
-        for index in range(len(self._trials)):
-            trial_kl, lost = self._outcome(recipe, index)
-            kl += trial_kl / len(self._trials)
-            asked_lost += lost[0]
-            unasked_lost += sum(lost[1:])
-            if asked_lost > may_lose[0] or unasked_lost > may_lose[1]:
-                return None
-        asked, unasked = self._asked, self._unasked
-        return Quality(round(kl, 4), asked, asked - asked_lost, unasked, unasked - unasked_lost)
+    def cheapest(self, tries: int, reach: int) -> Recipe:
+        """Finds the lowest split that passes, and then tries so many cheaper recipes.
 
-    def _outcome(self, recipe: Recipe, index: int) -> tuple[float, list[bool]]:
-        """The divergence, and for each fact whether the recipe lost it."""
-        if (recipe, index) not in self._outcomes:
-            logits = self._logits(self._trials[index], recipe)
-            pairs = zip(self._known[index], self._trials[index].recalled(logits), strict=True)
-            lost = [known and not recalled for known, recalled in pairs]
-            self._outcomes[recipe, index] = mean_kl(self._exact[index], logits), lost
-        return self._outcomes[recipe, index]
+        Each is within `reach` steps of the best so far. Where nothing passes, gives `exact`.
+        """
+        best = self._lowest_split(_STARTS[0])
+        if self._recipe(best) == EXACT:
+            best = self._lowest_split(_STARTS[1])
+        for _ in range(tries):
+            near = [point for point in self._costs if _steps(point, best) <= reach]
+            cheaper = [p for p in near if self._costs[p] < _WORTH_A_TRY * self._costs[best]]
+            if not (untried := [point for point in cheaper if not self._is_hopeless(point)]):
+                break
+            point = min(untried, key=lambda p: (_steps(p, best), self._costs[p]))
+            best = point if self._holds(point) else best
+        return self._recipe(best)
 
-    def _logits(self, trial: Trial, recipe: Recipe) -> Tensor:
-        blocks = range(self._decoder.model.cache.blocks)
-        self._prefiller.run(Prompt(trial.prompt, blocks, recipe), _CHUNK_TOKENS)
-        self._advance(1)
-        return self._decoder.logits(Feed(trial.forced, len(trial.prompt) - 1, blocks))
+    def _lowest_split(self, others: Sequence[int]) -> Point:
+        """From the bottom, since a recipe that fails is quickly done with."""
+        points = ((split, *others) for split in range(len(self._splits)))
+        return next(filter(self._holds, points), max(self._costs))
+
+    def _holds(self, point: Point) -> bool:
+        if self._passes(self._recipe(point)):
+            return True
+        self._failed.append(point)
+        return False
+
+    def _is_hopeless(self, point: Point) -> bool:
+        return any(all(map(le, point, failed)) for failed in self._failed)
+
+    def _recipe(self, point: Point) -> Recipe:
+        split, tail, share, precision, threshold = point
+        changes: dict[str, object] = {"precision": PRECISIONS[precision]}
+        if self._splits[split] is not None:
+            changes |= {"split": self._splits[split], "tail": _TAILS[tail], "repair_min": 128}
+            changes["repair_share"] = _REPAIR_SHARES[share]
+        if _THRESHOLDS[threshold]:
+            changes |= {"sparsity": "flashprefill", "threshold": _THRESHOLDS[threshold]}
+        return EXACT.changed(changes)
+
+
+def _steps(point: Point, other: Point) -> int:
+    return sum(abs(gap) for gap in map(sub, point, other))

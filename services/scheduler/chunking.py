@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+
 TARGET_SHARE = 0.8
 """Of a stream's target, that a step is planned to take. At the whole, half would take longer."""
 

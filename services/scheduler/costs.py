@@ -37,6 +37,13 @@ def finish_rows(recipe: Recipe, shallow_tokens: int) -> int:
     return min(recipe.repair_rows(shallow_tokens) + recipe.tail + _PROBE_ROWS, shallow_tokens)
 
 
+def held_tokens(recipe: Recipe, layers: int, tokens: int) -> int:
+    """A prompt takes about as much of a decode worker's cache as so many tokens at full depth."""
+    if recipe.split is None or not recipe.drops:
+        return tokens
+    return (recipe.split * tokens + (layers - recipe.split) * finish_rows(recipe, tokens)) // layers
+
+
 def prefill_s(
     speed: Speed, recipe: Recipe, layers: int, tokens: int, cached: int = 0, deep: int = 0
 ) -> float:

@@ -56,7 +56,7 @@ class Fleet:
 
     def __init__(self, policy: Policy, epoch: str, now_s: float) -> None:
         self.workers: dict[str, Worker] = {}
-        self.speeds: dict[tuple[Role, str], Speed] = {}  # by role and precision
+        self.speeds: dict[tuple[Role, str], Speed] = {}  # by role and pace
         self.most_decodes = 1  # at any one time
         self._policy = policy
         self._epoch = epoch
@@ -85,8 +85,8 @@ class Fleet:
             self._silent.discard(name)
             self._ready = None
         worker.heard_s, worker.draining, worker.links = now_s, beat.draining, beat.links
-        for precision, speed in beat.speeds.items():
-            key = worker.member.role, precision
+        for pace, speed in beat.speeds.items():
+            key = worker.member.role, pace
             self.speeds[key] = self.speeds.get(key, speed).toward(speed, _SPEED_SHARE)
         # What an earlier scheduler placed, we know of only from the worker.
         inherited = {s.request: s for s in beat.shares if not s.request.startswith(self._epoch)}

@@ -8,6 +8,8 @@ import hashlib
 import struct
 from collections.abc import Collection, Mapping, Sequence, Set
 
+from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
+
 Key = tuple[str, bytes]
 """A form and a digest."""
 
@@ -50,6 +52,26 @@ def reusable_blocks(prompt_tokens: int, block_size: int) -> int:
 def reusable_chain(root: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
     """The digests of the blocks that could be hits."""
     return chain(root, tokens, block_size)[: reusable_blocks(len(tokens), block_size)]
+
+
+def stretch_blocks(recipe: Recipe, block_size: int) -> int:
+    """Those that are of use only together."""
+    return 1 if recipe.sparsity == "none" else max(SPARSE_GRID // block_size, 1)
+
+
+def under(recipe: Recipe, digests: list[bytes], prompt_tokens: int, block_size: int) -> list[bytes]:
+    """The digests of the blocks that this recipe may share.
+
+    Sparse attention chooses keys for a whole stretch of queries, so a block depends on all of its
+    stretch. The dense end of the prompt would be sparse in a longer one, and is not shared.
+    """
+    if recipe.sparsity == "none":
+        return digests
+    group, own = stretch_blocks(recipe, block_size), []
+    for last in digests[group - 1 : recipe.sparse_tokens(prompt_tokens) // block_size : group]:
+        fields = (_field("stretch", last) + _field("block", bytes([n])) for n in range(group - 1))
+        own += [*(hashlib.sha256(data).digest() for data in fields), last]
+    return own
 
 
 def landmarks(digests: Sequence[bytes], block_size: int) -> dict[int, bytes]:

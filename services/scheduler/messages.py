@@ -52,7 +52,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    speeds: Mapping[str, Speed]  # by precision
+    speeds: Mapping[str, Speed]  # by recipes' pace
     shares: Sequence[Share] = ()
     # The shortest prompt worth a handoff, by prefill worker. None where they could not pair;
     # missing where they have yet to try.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
 
-from shoal.services.recipes.recipe import EXACT
-from shoal.services.scheduler.costs import prefill_s
+from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.scheduler.costs import held_tokens, prefill_s
 from shoal.services.scheduler.fleet import SIZES, Fleet, Worker
 from shoal.services.scheduler.keys import Key, Overlap
 from shoal.services.scheduler.messages import TOO_SLOW, Demand, Placement, Policy, Share
@@ -83,7 +83,7 @@ class Placer:
             return self._hand_off(ticket, plan, prefills) if free else Wait.FOR_PREFILL
         if self._awaits_prefill(ticket, plan.recipe, now_s):
             return Wait.FOR_PREFILL
-        decodes = self._nearly_done(ticket, plan.recipe) or self._with_room(ticket, EXACT.form)
+        decodes = self._nearly_done(ticket, plan.recipe) or self._with_room(ticket, EXACT)
         if not decodes:
             return self._lack_of_room()
         decode = self._best_decode(ticket, decodes, EXACT.form)
@@ -100,13 +100,13 @@ class Placer:
 
     def _hand_off(self, ticket: Ticket, plan: Estimate, prefills: list[Worker]) -> Placement | Wait:
         recipe, worth = self._policy.recipes[plan.recipe], _link_worth(ticket.demand)
-        decodes = self._with_room(ticket, recipe.form)
+        decodes = self._with_room(ticket, recipe)
         while prefills and decodes:
             prefill, share = self._best_prefill(ticket, plan.recipe, prefills)
             name = prefill.name
             if linked := [d for d in decodes if (d.links.get(name) or worth + 1) <= worth]:
                 decode = self._best_decode(ticket, linked, recipe.form, recipe.deep_form)
-                held = Share(ticket.name, self._held_tokens(ticket, decode, recipe.form))
+                held = Share(ticket.name, self._held_tokens(ticket, decode, recipe))
                 work = Share(ticket.name, share.tokens, share.work_s, plan.size)
                 indexed = ticket.cached(prefill, recipe.form)
                 return Placement(plan.recipe, decode.name, held, name, work, indexed)
@@ -127,7 +127,7 @@ class Placer:
         held = ticket.overlap.get(EXACT.form, {})
         if self._policy.recipes[recipe].form != EXACT.form or not held or needed <= 0:
             return []
-        return [d for d in self._with_room(ticket, EXACT.form) if held.get(d.name, 0) >= needed]
+        return [d for d in self._with_room(ticket, EXACT) if held.get(d.name, 0) >= needed]
 
     def _is_short(self, ticket: Ticket, recipe: str) -> bool:
         short = ticket.demand.prompt_tokens <= self._policy.short_prompt_tokens
@@ -158,9 +158,10 @@ class Placer:
         waits = fleet.expects if ticket.demand.insist else fleet.settling
         return waits("prefill", now_s)
 
-    def _with_room(self, ticket: Ticket, form: str) -> list[Worker]:
-        demand, most = ticket.demand, self._policy.max_batch
-        tokens = demand.prompt_tokens + demand.answer_tokens
+    def _with_room(self, ticket: Ticket, recipe: Recipe) -> list[Worker]:
+        demand, most, form = ticket.demand, self._policy.max_batch, recipe.form
+        prompt = held_tokens(recipe, self._policy.layers, demand.prompt_tokens)
+        tokens = prompt + demand.answer_tokens
         return [
             worker
             for worker in self._fleet.ready("decode")
@@ -177,7 +178,7 @@ class Placer:
     ) -> tuple[Worker, Share]:
         """Among equals, caches are written to in turn."""
         recipe, tokens = self._policy.recipes[name], ticket.demand.prompt_tokens
-        speed = self._fleet.speeds["prefill", recipe.precision]
+        speed = self._fleet.speeds["prefill", recipe.pace]
         cached, deep = self._holders(ticket, recipe.form), ticket.overlap.get(recipe.deep_form, {})
         prefills = self._computing(ticket, cached, prefills, recipe.form) or prefills
         alike: defaultdict[tuple[int, int], list[Worker]] = defaultdict(list)
@@ -223,16 +224,17 @@ class Placer:
                 return {**indexed, **{name: max(indexed.get(name, 0), tokens) for name in names}}
         return indexed
 
-    def _held_tokens(self, ticket: Ticket, decode: Worker, form: str) -> int:
-        demand = ticket.demand
-        return demand.prompt_tokens - ticket.cached(decode, form) + demand.answer_tokens
+    def _held_tokens(self, ticket: Ticket, decode: Worker, recipe: Recipe) -> int:
+        prompt = held_tokens(recipe, self._policy.layers, ticket.demand.prompt_tokens)
+        shared = ticket.cached(decode, recipe.form) if recipe.is_shared_in_decode else 0
+        return prompt - shared + ticket.demand.answer_tokens
 
     def _local_share(self, ticket: Ticket, decode: Worker) -> Share:
         tokens = ticket.demand.prompt_tokens
         cached = ticket.cached(decode, EXACT.form)
-        speed = self._fleet.speeds["decode", EXACT.precision]
+        speed = self._fleet.speeds["decode", EXACT.pace]
         work_s = prefill_s(speed, EXACT, self._policy.layers, tokens, cached)
-        held = self._held_tokens(ticket, decode, EXACT.form)
+        held = self._held_tokens(ticket, decode, EXACT)
         return Share(ticket.name, held, work_s, self._size(tokens - cached))
 
     def _size(self, tokens: int) -> int:

@@ -19,11 +19,13 @@ from shoal.services.engine.weights import Weights
 from shoal.services.errors import ShoalError
 from shoal.services.network import Network
 from shoal.services.recipes.profile import Profile
+from shoal.services.recipes.recipe import depths
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.costs import HandoffRule
 from shoal.services.scheduler.messages import Role
 from shoal.services.scheduler.shelf import Owner
 from shoal.services.transfer.endpoint import Transport
+from shoal.services.transfer.parts import Parts
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.store import Store
 
@@ -93,6 +95,16 @@ class WorkerSetup:
     def block_bytes(self) -> int:
         return self.block_size * self.cache_bytes_per_token
 
+    def spare_pages(self, role: Role) -> int:
+        """For each block, beyond its layers'."""
+        each = (Parts.of(r, self.spec, self._number_bytes) for r in self.profile.recipes.values())
+        parts = [part for own in each for part in (own.lower, own.upper, own.seams)]
+        top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
+        return top - self.spec.layers
+
+    def _held_block_bytes(self, role: Role) -> int:
+        return self.block_bytes + self.spare_pages(role) * self.block_bytes // self.spec.layers
+
     @property
     def _number_bytes(self) -> int:
         size: int = getattr(torch, self.dtype).itemsize
@@ -103,15 +115,15 @@ class WorkerSetup:
         embedding = spec.vocabulary * spec.hidden * self._number_bytes
         if role == "decode":
             return spec.layer_parameters * self._number_bytes + 2 * embedding
-        precisions = {recipe.precision for recipe in self.profile.recipes.values()}
-        copies = sum(1 if name == "int8" else self._number_bytes for name in precisions)
-        return spec.layer_parameters * copies + embedding
+        loaded = depths(self.profile.recipes.values(), spec.layers).items()
+        copies = sum(n * (1 if name == "int8" else self._number_bytes) for name, n in loaded)
+        return spec.layer_parameters // spec.layers * copies + embedding
 
     def cache_blocks(self, role: Role) -> int:
         """Never fewer than one full context needs, so any admitted request can be served."""
-        fewest = blocks_for(self.context, self.block_size)
+        fewest, each = blocks_for(self.context, self.block_size), self._held_block_bytes(role)
         if self.cache_gib is not None:
-            blocks = int(self.cache_gib * GIB) // self.block_bytes
+            blocks = int(self.cache_gib * GIB) // each
             if blocks < fewest:
                 raise ShoalError(
                     f"cache_gib: {self.cache_gib:g} holds {blocks * self.block_size} tokens, "
@@ -119,8 +131,8 @@ class WorkerSetup:
                 )
             return blocks
         if self.device == "cpu":
-            return max(_CPU_CACHE_BYTES // self.block_bytes, int(_CPU_CONTEXTS[role] * fewest))
-        return max((self._gpu_bytes - self.weight_bytes(role)) // self.block_bytes, fewest)
+            return max(_CPU_CACHE_BYTES // each, int(_CPU_CONTEXTS[role] * fewest))
+        return max((self._gpu_bytes - self.weight_bytes(role)) // each, fewest)
 
     @cached_property
     def _gpu_bytes(self) -> int:
@@ -137,7 +149,7 @@ class WorkerSetup:
 
     def memory_bytes(self, role: Role) -> int:
         """On the worker's device."""
-        return self.weight_bytes(role) + self.cache_blocks(role) * self.block_bytes
+        return self.weight_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
 
 
 def open_engine(
@@ -151,7 +163,7 @@ def open_engine(
     if fingerprint(folder, setup.spec) != setup.fingerprint:
         raise ShoalError(f"a {role} worker found other weights in {folder} than the gateway did")
     blocks = setup.working_blocks(role) + spare_blocks
-    cache = PagedCache(setup.spec, blocks, setup.block_size, device)
+    cache = PagedCache(setup.spec, blocks, setup.block_size, device, setup.spare_pages(role))
     return LlamaLoader(Weights(folder), setup.spec, device), cache
 
 

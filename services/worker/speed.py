@@ -23,7 +23,7 @@ class Speedometer:
         """Overwrites the first blocks of the model's cache."""
         rows = max(min(chunk_tokens, context // 2), 1)
         far = min(3 * max(rows, 512), context - rows)
-        layers = range(min(_TRIAL_LAYERS, model.spec.layers))
+        layers = range(min(_TRIAL_LAYERS, len(model.layers)))
         blocks = range(blocks_for(far + rows, model.cache.block_size))
         model.cache.layers[: len(layers), : len(blocks)].zero_()
 

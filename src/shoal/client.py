@@ -65,6 +65,7 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool
     cache_salt: str
     deterministic: bool
+    keep: str | Sequence[str]
 
 
 class _Connection:
@@ -203,7 +204,7 @@ def _fields(options: Options) -> dict[str, Any]:
     for name in fields.keys() - Options.__annotations__.keys():
         hint = "; see generate_many" if name == "n" else nearest(name, Options.__annotations__)
         raise TypeError(f"unknown option {name!r}{hint}")
-    for name in ("stop", "choice"):
+    for name in ("stop", "choice", "keep"):
         if isinstance(fields.get(name), str):
             fields[name] = [fields[name]]
     if tools := fields.get("tools"):

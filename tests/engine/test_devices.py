@@ -20,7 +20,8 @@ from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.streams import CopyStream
 from shoal.services.prefill.caching import PrefillJob, PromptCache
-from shoal.services.recipes.prefill import Prompt, load_prefiller
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.keys import chain
 from shoal.services.scheduler.shelf import Owner
@@ -98,7 +99,7 @@ def test_recorded_steps_never_wait(engine):
 def test_a_prefill_waits_only_to_choose_the_rows_to_repair(engine, precision):
     loader, cache = engine[0], engine[1].model.cache
     recipe, tokens = Recipe(2, precision, repair_share=0.1), list(range(200))
-    prefiller = load_prefiller(loader, cache, [recipe], {2: random_fill(loader, 2)})
+    prefiller = load_prefiller(loader, cache, [recipe], {("fused", 2): random_fill(loader, 2)})
     cached = PromptCache(prefiller, cache, Store(2**20, cache.page_bytes, META, Catalog()))
     first, second = (
         PrefillJob(Prompt(tokens, blocks, recipe), chain(b"", tokens, 16), Owner("", None), None, 0)

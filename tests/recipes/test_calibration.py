@@ -10,7 +10,7 @@ def test_calibration_puts_balanced_above_the_cliff_and_fast_below_it(profile):
     """Fill alone recalls nothing from this model's lowest 16 layers."""
     balanced, fast = profile.recipes["balanced"], profile.recipes["fast"]
     assert fast.split <= 16 < balanced.split
-    assert set(profile.maps) == {fast.split, balanced.split}
+    assert set(profile.maps) == {("fused", fast.split), ("fused", balanced.split)}
     assert profile.quality["balanced"].kl < profile.quality["fast"].kl
 
 

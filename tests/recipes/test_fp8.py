@@ -3,7 +3,8 @@ import torch
 from shoal.kernels.reference.fp8 import round_to_fp8
 from shoal.services.engine.decoder import Feed
 from shoal.services.quality.trials import mean_kl
-from shoal.services.recipes.prefill import Prompt, load_prefiller
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import BLOCKS, load_engine
 

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from shoal.services.engine.decoder import Feed
+from shoal.services.quality.lab import Sequel
 from shoal.services.quality.needles import make_needle
 from shoal.services.quality.trials import mean_kl
 from shoal.services.recipes import ridge
-from shoal.services.recipes.fill import RidgeFill
-from shoal.services.recipes.prefill import Prefiller, Prompt, load_prefiller
+from shoal.services.recipes.fill import FusedFill
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import BLOCKS, continue_greedily, load_engine
 
@@ -46,10 +49,9 @@ def logits_after(decoder, tokenizer, prompt):
 
     def run(prefiller, recipe, chunk_tokens=512):
         decoder.model.cache.layers.fill_(torch.nan)
-        prefiller.run(Prompt(prompt, BLOCKS, recipe), chunk_tokens)
-        return decoder.logits(
-            Feed([prompt[-1], *tokenizer.encode(FOLLOWING)], len(prompt) - 1, BLOCKS)
-        )
+        job = Prompt(prompt, BLOCKS, recipe)
+        sequel = Sequel(decoder, job, prefiller.run(job, chunk_tokens))
+        return sequel.logits(tokenizer.encode(FOLLOWING))
 
     return run
 
@@ -78,7 +80,7 @@ def test_a_fill_given_the_true_layer_inputs_reproduces_exact(
         1,
     )
     chunks = iter(true[:-32].split(100))
-    prefiller = Prefiller({"full": model}, {("full", split): lambda seams: next(chunks)})
+    prefiller = Prefiller({"full": model}, {("full", "fused", split): lambda seams: next(chunks)})
     assert_same(logits_after(prefiller, Recipe(split, tail=32), chunk_tokens=100), exact)
 
 
@@ -88,10 +90,11 @@ def test_a_repair_of_every_row_reproduces_exact(prefiller, profile, logits_after
     assert_same(logits_after(prefiller, replace(unrepaired, repair_share=1.0)), exact)
 
 
-def test_the_splits_own_layer_is_filled_exactly(decoder, tokenizer, logits_after, exact):
-    moments = ridge.collect(decoder, [tokenizer.encode(FOLLOWING)], [29])[29]
-    fill = RidgeFill(ridge.fit(decoder.model, 29, moments, moments), decoder.model)
-    prefiller = Prefiller({"full": decoder.model}, {("full", 29): fill})
+def test_the_splits_own_layer_is_filled_exactly(engine, tokenizer, logits_after, exact):
+    (loader, decoder), key = engine, ("fused", 29)
+    moments = ridge.collect(decoder, [tokenizer.encode(FOLLOWING)], [key])[key]
+    fill = FusedFill(ridge.fit(loader, key, moments, moments), decoder.model)
+    prefiller = Prefiller({"full": decoder.model}, {("full", "fused", 29): fill})
     assert_same(logits_after(prefiller, Recipe(29, tail=1)), exact)
 
 
@@ -115,7 +118,7 @@ def test_a_prompt_that_tail_and_repair_cover_is_exact(length, prefiller, profile
     expected = decoder.logits(Feed(tokens, 0, BLOCKS))[-1:]
     decoder.model.cache.layers.fill_(torch.nan)
     recipe = replace(profile.recipes["fast"], precision="full")
-    assert prefiller.run(Prompt(tokens, BLOCKS, recipe), 512).filled == 0
+    assert prefiller.run(Prompt(tokens, BLOCKS, recipe), 512).shallow == 0
     assert_same(decoder.logits(Feed(tokens[-1:], length - 1, BLOCKS)), expected)
 
 
@@ -129,13 +132,14 @@ def test_the_outcome_names_every_row_that_finishing_rewrote(prefiller, profile, 
     changed = (slots != before).flatten(2).any(2)
     assert not changed[: recipe.split].any()
     assert changed.any(0).nonzero().flatten().tolist() == list(outcome.rewritten)
-    assert outcome.filled + outcome.repaired + recipe.tail == len(prompt)
+    assert outcome.shallow + outcome.repaired + recipe.tail == len(prompt)
 
 
 def test_repair_finds_facts_that_fill_alone_loses(prefiller, profile, decoder, tokenizer):
     def recalled(needle, recipe):
         tokens = needle.prompt(tokenizer)
-        prefiller.run(Prompt(tokens, BLOCKS, recipe), 512)
+        job = Prompt(tokens, BLOCKS, recipe)
+        Sequel(decoder, job, prefiller.run(job, 512))
         return needle.is_answered_by(tokenizer.decode(continue_greedily(decoder, tokens, 9)))
 
     needles = [make_needle(tokenizer, 1200, seed) for seed in range(500, 508, 2)]

@@ -18,7 +18,7 @@ QUALITY = Quality(kl=0.25, asked=8, asked_recalled=7, unasked=20, unasked_recall
 
 def made(value=1.0):
     fill_map = FillMap(torch.full((128, 64), value), torch.zeros(128))
-    return Profile({"exact": EXACT, "fast": FAST}, {2: fill_map}, {"fast": QUALITY})
+    return Profile({"exact": EXACT, "fast": FAST}, {("fused", 2): fill_map}, {"fast": QUALITY})
 
 
 @pytest.fixture
@@ -43,13 +43,13 @@ def test_format_version_1_opens(tiny, tmp_path):
     )
     profile = load_profile(tmp_path, tiny)
     assert (profile.recipes, profile.quality) == (made().recipes, made().quality)
-    assert torch.equal(profile.maps[2].weight, tensors["fill.2.weight"])
+    assert torch.equal(profile.maps["fused", 2].weight, tensors["fill.2.weight"])
 
 
 def test_saving_again_replaces_the_profile_and_nothing_else(folder, tiny):
     (folder / "notes.txt").write_text("mine")
     save_profile(made(2.0), folder, tiny)
-    assert load_profile(folder, tiny).maps[2].weight[0, 0] == 2
+    assert load_profile(folder, tiny).maps["fused", 2].weight[0, 0] == 2
     assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".safetensors", ".txt"]
 
 
@@ -64,7 +64,7 @@ def test_a_save_that_fails_leaves_the_old_profile_whole(folder, tiny, monkeypatc
     monkeypatch.setattr(Path, "replace", full_disk)
     with pytest.raises(ShoalError, match="No space left"):
         save_profile(made(2.0), folder, tiny)
-    assert load_profile(folder, tiny).maps[2].weight[0, 0] == 1
+    assert load_profile(folder, tiny).maps["fused", 2].weight[0, 0] == 1
 
 
 def test_a_profile_for_other_weights_is_refused(folder, tiny):
@@ -77,7 +77,7 @@ def test_a_profile_for_other_weights_is_refused(folder, tiny):
     [
         ({"format_version": 2}, "has format version 2; this Shoal reads 1"),
         ({"maps_sha256": "../../elsewhere"}, "is damaged"),
-        ({"recipes": {"fast": {"split": 3}}}, "'fill.3.weight' is missing"),
+        ({"recipes": {"fast": {"split": 3}}}, "fast needs a fused map for layer 3"),
         ({"recipes": {"fast": {"split": 2, "tail": 0}}}, "tail must be"),
         ({"recipes": {"fast": {"precision": "int4"}}}, "unknown precision 'int4'"),
         ({"recipes": {"exact": {"split": 2}}}, "redefines the recipe exact"),

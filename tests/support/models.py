@@ -26,7 +26,7 @@ ANSWER = {"max_tokens": 8, "ignore_eos": True}
 # For the tiny model. Its fill is noise, so an answer shows just which rows were filled.
 SHALLOW = Profile(
     {"exact": EXACT, "fast": Recipe(1, tail=64, repair_share=0.1)},
-    {1: FillMap(torch.randn(192, 64, generator=_RANDOM), torch.zeros(192))},
+    {("fused", 1): FillMap(torch.randn(192, 64, generator=_RANDOM), torch.zeros(192))},
 )
 
 

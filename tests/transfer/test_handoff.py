@@ -12,7 +12,9 @@ from shoal.cli.status import describe
 from shoal.services.decode.handoff import Handoffs
 from shoal.services.engine.device import open_device
 from shoal.services.quality.needles import make_needle
-from shoal.services.recipes.prefill import Prefiller, Prompt, load_prefiller
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.transfer import over_grpc
 from support.faults import Proxy, gate_before

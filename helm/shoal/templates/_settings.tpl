@@ -52,8 +52,36 @@
 {{- if and .Values.prefill.replicas (not $settings.profile) (ne "exact" (join "," $settings.recipes)) }}yes{{ end }}
 {{- end }}
 
+{{- define "shoal.presets" -}}
+ridgefill ridgefill-published pop speed adept mixquant mixquant-fp8 mixquant-int8 flashprefill minference prune
+{{- end }}
+
+{{/* For the length that is served, and the presets and splits that the settings name. */}}
+{{- define "shoal.calibrationFlags" -}}
+{{- $settings := .Values.settings }}
+{{- $named := append ($settings.recipes | default list) $settings.recipe }}
+{{- range $settings.tiers }}
+{{- $tier := . | default dict }}
+{{- $named = concat $named (list $tier.recipe) ($tier.recipes | default list) }}
+{{- end }}
+{{- $layers := list }}
+{{- range $settings.custom_recipes }}
+{{- $own := . | default dict }}
+{{- $named = append $named $own.base }}
+{{- $layers = concat $layers (list $own.split) ($own.exits | default list) }}
+{{- end }}
+{{- $tokens := .Values.calibration.maxContext | default $settings.max_context | int }}
+{{- $flags := list (printf "--max-context=%v" ($tokens | default "model")) }}
+{{- range include "shoal.presets" . | splitList " " }}
+{{- if has . $named }}{{ $flags = append $flags (printf "--add=%s" .) }}{{ end }}
+{{- end }}
+{{- range compact $layers | uniq }}{{ $flags = append $flags (printf "--split=%d" (int .)) }}{{ end }}
+{{- if .Values.calibration.thorough }}{{ $flags = append $flags "--thorough" }}{{ end }}
+{{- toJson $flags }}
+{{- end }}
+
 {{- define "shoal.profileName" -}}
-{{ list .Values.model .Values.calibration.textConfigMap .Values.calibration.revision | toJson | sha256sum | trunc 12 }}
+{{ list .Values.model (include "shoal.calibrationFlags" .) .Values.calibration.textConfigMap .Values.calibration.revision | toJson | sha256sum | trunc 12 }}
 {{- end }}
 
 {{/* The least and the most replicas, given a list of the root and a role. */}}

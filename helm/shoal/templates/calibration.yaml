@@ -27,6 +27,9 @@ spec:
         - --out=/var/cache/shoal/{{ include "shoal.profileName" . }}
         - --device={{ include "shoal.device" . }}
         - --dtype={{ $values.settings.dtype | default "auto" }}
+        {{- range include "shoal.calibrationFlags" . | fromJsonArray }}
+        - {{ quote . }}
+        {{- end }}
         {{- if $text }}
         - --text=/var/run/shoal/text
         {{- end }}

@@ -25,7 +25,7 @@
 {{- end }}
 
 {{- /* A profile of the user's own may have any recipes. */}}
-{{- $calibrated := list "exact" "balanced" "fast" }}
+{{- $calibrated := concat (list "exact" "balanced" "fast") (include "shoal.presets" . | splitList " ") (keys ($settings.custom_recipes | default dict) | sortAlpha) }}
 {{- range $settings.recipes }}
 {{- if not (or $settings.profile (has . $calibrated)) }}
 {{- fail (printf "settings.recipes: unknown recipe %q; choose from %s" . (join ", " $calibrated)) }}

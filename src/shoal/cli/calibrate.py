@@ -1,28 +1,59 @@
 """Fit a model's fill maps and choose its recipes, ahead of the first `serve`."""
 
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shoal.cli import flags
 from shoal.cli.progress import stage
 from shoal.cli.table import table
+from shoal.services.config.custom_recipes import new_name
+from shoal.services.config.loading import listed
 from shoal.services.errors import ShoalError
 from shoal.services.files import read_text, require_writable
+from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES, Recipe
+
+if TYPE_CHECKING:
+    from shoal.services.engine.checkpoint import Checkpoint
+    from shoal.services.recipes.calibration import Order
+    from shoal.services.recipes.profile import Profile
+
+_COVERED_TOKENS = {"cpu": 2048, "cuda": 8192}
+_FEWEST_TOKENS = 512
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
-    parser.add_argument(
-        "--text",
-        type=Path,
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="text like your prompts; by default the model writes its own",
-    )
+    flags.add_files(parser, "--text", "text like your prompts; by default the model writes its own")
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="by default, Shoal's cache")
+    parser.add_argument(
+        "--max-context",
+        dest="covered",
+        type=_covered,
+        metavar="N",
+        help="tokens in the prompts that recipes are tried on, or `model` for its whole context "
+        "(default: 2048, or 8192 on a GPU)",
+    )
+    parser.add_argument(
+        "--thorough", action="store_true", help="use more text and try many more recipes"
+    )
+    more = parser.add_argument_group("to add to a profile, which is made first if there is none")
+    more.add_argument(
+        "--add", type=_presets, action="extend", default=[], metavar="NAME,NAME",
+        help=f"presets: all, or some of {', '.join(PRESET_NAMES)}",
+    )  # fmt: skip
+    more.add_argument(
+        "--split", type=_layers, action="extend", default=[], metavar="N,N",
+        help="maps for these layers, which custom_recipes may then split or exit at",
+    )  # fmt: skip
+    more.add_argument(
+        "--max-kl", type=flags.above_zero, metavar="KL", help="the cheapest recipe within this"
+    )
+    flags.add_files(more, "--prompts", "measure that KL on the answers to these prompts")
+    more.add_argument("--name", type=_name, help="of that recipe (default: custom)")
     parser.add_argument(
         "--controller", metavar="URL", help="for the Helm chart: send it there, if it is wanted"
     )
@@ -30,6 +61,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    for name in ("prompts", "name"):
+        if getattr(arguments, name) and arguments.max_kl is None:
+            raise ShoalError(f"--{name} needs --max-kl")
     if arguments.controller is None:
         _calibrate(arguments)
         return
@@ -43,37 +77,123 @@ def run(arguments: Namespace) -> None:
 def _calibrate(arguments: Namespace) -> None:
     started_s = time.monotonic()
     settings = flags.settings_from(arguments)
-    text = None
-    if arguments.text:
-        text = "\n\n".join(read_text(path).strip() for path in arguments.text)
+    text = (
+        "\n\n".join(read_text(path).strip() for path in arguments.text) if arguments.text else None
+    )
 
     from shoal.services.engine.checkpoint import open_checkpoint
     from shoal.services.engine.device import open_device
-    from shoal.services.recipes.calibration import Effort, calibrate
+    from shoal.services.recipes import notebook
+    from shoal.services.recipes.calibration import calibrate
     from shoal.services.recipes.profile import cached_folder, save_profile
 
     checkpoint = open_checkpoint(settings.model)
     folder = arguments.out or cached_folder(checkpoint)
     require_writable(folder)
     device = open_device(settings.device, settings.dtype)
-    profile = calibrate(checkpoint, device, text, Effort.usual(checkpoint.spec), stage)
+    base = _base(arguments, folder, checkpoint)
+    order = _order(arguments, checkpoint, base, text, _COVERED_TOKENS[device.place.type])
+    profile = calibrate(checkpoint, device, order, base, folder, stage)
     save_profile(profile, folder, checkpoint)
+    notebook.discard(folder)
 
-    rows = []
-    for name, quality in profile.quality.items():
-        recipe = profile.recipes[name]
-        rows.append(
-            [
-                name,
-                f"{recipe.split or checkpoint.spec.layers} of {checkpoint.spec.layers}",
-                recipe.precision,
-                f"{quality.asked_recalled} of {quality.asked}",
-                f"{quality.unasked_recalled} of {quality.unasked}",
-                f"{quality.kl:.3f}",
-            ]
-        )
-    print(table(["recipe", "layers", "precision", "asked facts", "other facts", "KL"], rows))
-    for name in profile.quality:
-        if profile.recipes[name].split is None:
-            print(f"No split was shown to keep the facts for {name}, so it runs every layer.")
+    print(_described(profile, checkpoint.spec.layers))
+    for name in order.budgets:
+        if profile.recipes[name] == EXACT:
+            print(f"Nothing cheaper was shown to meet the budget of {name}, so it is exact.")
+        elif profile.recipes[name].split is None:
+            print(f"No split was shown to meet the budget of {name}, so it runs every layer.")
+    print(f"It covers prompts of {profile.covered_tokens} tokens.")
     print(f"Wrote {folder} in {time.monotonic() - started_s:.0f} s")
+
+
+def _base(arguments: Namespace, folder: Path, checkpoint: "Checkpoint") -> "Profile":
+    """What is kept of the profile in the folder. A new search keeps the recipes that were added."""
+    from shoal.services.recipes.profile import INDEX, Profile, load_profile
+
+    if (folder / INDEX).exists() and (arguments.add or arguments.split or arguments.max_kl):
+        return load_profile(folder, checkpoint)
+    with suppress(ShoalError):
+        old = load_profile(folder, checkpoint)
+        added = {name: one for name, one in old.recipes.items() if name not in CALIBRATED_NAMES}
+        return Profile(added, importance=old.importance)
+    return Profile({})
+
+
+def _order(
+    arguments: Namespace, checkpoint: "Checkpoint", base: "Profile", text: str | None, usual: int
+) -> "Order":
+    from shoal.services.engine.tokenizer import Tokenizer
+    from shoal.services.quality.files import read_prompts
+    from shoal.services.recipes.calibration import Effort, Order
+    from shoal.services.recipes.judging import BUDGETS, Budget
+
+    spec, name = checkpoint.spec, arguments.name or "custom"
+    tokens = arguments.covered or min(base.covered_tokens or usual, spec.context)
+    tokens = spec.context if tokens == "model" else tokens
+    if tokens > spec.context:
+        raise ShoalError(f"--max-context: {tokens} is more than the model's {spec.context} tokens")
+    if (top := max(arguments.split, default=0)) >= spec.layers:
+        raise ShoalError(f"--split: there is no layer {top}; the last is {spec.layers - 1}")
+    budgets = {} if "exact" in base.recipes else dict(BUDGETS)
+    if arguments.max_kl is not None:
+        budgets[name] = Budget(arguments.max_kl)
+    prompts = {}
+    if arguments.prompts:
+        own, tokenizer = read_prompts(arguments.prompts), Tokenizer(checkpoint.folder)
+        prompts[name] = [prompt.question(tokenizer, spec.context) for prompt in own]
+    maps = [(kind, layer) for layer in arguments.split for kind in ("fused", "layerwise")]
+    effort = Effort.usual(spec, max(tokens, _FEWEST_TOKENS), arguments.thorough)
+    return Order(effort, budgets, arguments.add, maps, text, prompts)
+
+
+def _described(profile: "Profile", layers: int) -> str:
+    def facts(recalled: int, known: int) -> str:
+        return f"{recalled} of {known}" if known else ""
+
+    rows = [
+        [
+            name,
+            f"{profile.recipes[name].split or layers} of {layers}",
+            _traits(profile.recipes[name]),
+            facts(quality.asked_recalled, quality.asked),
+            facts(quality.unasked_recalled, quality.unasked),
+            f"{quality.kl:.3f}",
+        ]
+        for name, quality in profile.quality.items()
+    ]
+    return table(["recipe", "layers", "with", "asked facts", "other facts", "KL"], rows)
+
+
+def _traits(recipe: Recipe) -> str:
+    traits = [str(recipe.precision)]
+    if recipe.split is not None:
+        traits += [f"tail {recipe.tail}", f"repair {recipe.repair_share:.0%}"]
+    if recipe.sparsity != "none":
+        level = recipe.threshold if recipe.sparsity == "flashprefill" else recipe.density
+        traits.append(f"{recipe.sparsity} {level}")
+    return ", ".join(traits)
+
+
+def _covered(text: str) -> int | str:
+    return text if text == "model" else flags.positive(text)
+
+
+def _presets(text: str) -> list[str]:
+    names = list(PRESET_NAMES) if text == "all" else listed(text)
+    for name in set(names) - set(PRESET_NAMES):
+        raise ArgumentTypeError(
+            f"no preset is named {name!r}; choose from {', '.join(PRESET_NAMES)}"
+        )
+    return names
+
+
+def _layers(text: str) -> list[int]:
+    return [flags.positive(item) for item in listed(text)]
+
+
+def _name(text: str) -> str:
+    try:
+        return new_name(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from error

@@ -30,6 +30,10 @@ def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML")
 
 
+def add_files(parser: Any, flag: str, meaning: str) -> None:
+    parser.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=meaning)
+
+
 def add_targets(parser: Any) -> None:
     for flag, meaning, multiple in (
         ("--ttft-target-s", "time to first token", TTFT_MULTIPLE),

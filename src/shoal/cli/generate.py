@@ -22,7 +22,7 @@ _NUMBERS = {
 }  # fmt: skip
 _OPTIONS = (
     *_NUMBERS, "recipe", "temperature", "stop", "ignore_eos", "regex", "choice", "cache_salt",
-    "deterministic",
+    "deterministic", "keep",
 )  # fmt: skip
 
 
@@ -50,7 +50,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--choice", action="append", metavar="TEXT", help="one of the answers allowed"
     )
     parser.add_argument("--cache-salt", metavar="TEXT", help="share blocks only within this salt")
-    parser.add_argument("--deterministic", action="store_true", help="use no deepened blocks")
+    parser.add_argument(
+        "--deterministic", action="store_true", help="use no deepened blocks, and no late repair"
+    )
+    parser.add_argument(
+        "--keep", action="append", metavar="TEXT", help="that pruning must not drop"
+    )
     parser.add_argument("--report", action="store_true", help="say where the time went")
     flags.add_service(parser, ["grpc_port"])
 
@@ -89,6 +94,8 @@ def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool)
     if with_report:
         for name, value in (rpc.as_dict(reply.usage) | rpc.as_dict(reply.report)).items():
             shown = f"{value:.3f}" if name.endswith("_s") else value
+            if name == "dropped":
+                shown = " ".join(f"{span['start']}:{span['end']}" for span in value)
             print(f"{name:<18} {shown}", file=sys.stderr)
     return "".join(pieces)
 

@@ -16,6 +16,7 @@ from shoal.cli import (
     calibrate,
     controller,
     demo,
+    eval,
     gateway,
     generate,
     loadtest,
@@ -30,8 +31,8 @@ from shoal.services.errors import ShoalError, nearest
 from shoal.services.logs import tell
 
 _COMMANDS = (
-    serve, generate, status, scale, calibrate, loadtest, tune, report, bench, demo, controller,
-    gateway,
+    serve, generate, status, scale, calibrate, eval, loadtest, tune, report, bench, demo,
+    controller, gateway,
 )  # fmt: skip
 _VLLM_FLAGS = {
     "--port": "--http-port",

@@ -1,50 +1,109 @@
-"""Finds the profile that a service needs, calibrating first if there is none."""
+"""Finds the profile that a service needs, calibrating first for whatever it lacks."""
 
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
+from shoal.services.config.custom_recipes import base_of, built_on
 from shoal.services.config.loading import without_settings
 from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.errors import ShoalError
 from shoal.services.logs import tell
-from shoal.services.recipes import profile as profiles
-from shoal.services.recipes.profile import Profile, require_recipe
-from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT
+from shoal.services.recipes.fill import maps_needed
+from shoal.services.recipes.profile import (
+    INDEX,
+    Profile,
+    cached_folder,
+    load_profile,
+    require_recipe,
+)
+from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES, Recipe
 from shoal.services.scheduler.tenants import AUTO
 
 
 def profile_for(settings: Settings, checkpoint: Checkpoint) -> Profile:
-    """Holds just the recipes that the service is to offer."""
+    """Holds just the recipes that the service is to offer. A preset must be named to be one."""
+    customs, own_folder = settings.custom_recipes, settings.profile is not None
+    folder = settings.profile.expanduser() if settings.profile else cached_folder(checkpoint)
+    profile = Profile(dict.fromkeys(CALIBRATED_NAMES, EXACT))
+    is_needed = own_folder or (settings.prefill > 0 and settings.recipes != ["exact"])
+    is_stored = own_folder or (is_needed and (folder / INDEX).exists())
+    if is_stored:
+        profile = load_profile(folder, checkpoint)
+    named, known = _named(settings), [*dict.fromkeys([*profile.recipes, *PRESET_NAMES])]
+    for name in named:
+        require_recipe(name, [*known, *customs])
+    bases = [base_of(fields) for fields in customs.values()]
+    for name in bases:
+        require_recipe(name, known)
+    if not is_needed:  # every prompt will be prefilled exactly, whichever recipe it allows
+        profile = Profile(dict.fromkeys([*CALIBRATED_NAMES, *named, *customs], EXACT))
+        return profile.only(settings.recipes or profile.recipes)
+
+    lacking = sorted({*named, *bases}.intersection(PRESET_NAMES) - profile.recipes.keys())
+    if lacking or not is_stored:
+        options = [f"--add={','.join(lacking)}"] if lacking else []
+        profile = _calibrated(settings, checkpoint, folder, options)
+    made = _custom_recipes(settings, profile, checkpoint)
+    if layers := {layer for _, layer in maps_needed(made.values()) - profile.maps.keys()}:
+        options = [f"--split={','.join(map(str, sorted(layers)))}"]
+        profile = _calibrated(settings, checkpoint, folder, options)
+
+    recipes = {**profile.recipes, **made}
+    if settings.cache_dtype == "int8":
+        recipes = {n: r if n == "exact" else replace(r, cache="int8") for n, r in recipes.items()}
+    usual = [name for name in recipes if name in named or name not in PRESET_NAMES]
+    return replace(profile, recipes=recipes).only(settings.recipes or usual)
+
+
+def _named(settings: Settings) -> list[str]:
+    """Tiers are checked later, against what is offered, so only their presets count."""
+    tiers = settings.tiers.values() if settings.recipes is None else ()
+    in_tiers = [name for tier in tiers for name in (tier.recipe, *(tier.recipes or ()))]
     default = [] if settings.recipe == AUTO else [settings.recipe]
+    return [*default, *(settings.recipes or ()), *(n for n in PRESET_NAMES if n in in_tiers)]
+
+
+def _custom_recipes(
+    settings: Settings, profile: Profile, checkpoint: Checkpoint
+) -> dict[str, Recipe]:
+    made = {}
+    for name, fields in settings.custom_recipes.items():
+        try:
+            if name in profile.recipes:
+                raise ValueError("the profile already has a recipe of this name")
+            made[name] = built_on(profile.recipes[base_of(fields)], fields)
+            made[name].check_fit(checkpoint.spec.layers, checkpoint.spec.heads)
+        except ValueError as error:
+            raise ShoalError(f"custom_recipes.{name}: {error}") from error
+    return made
+
+
+def _calibrated(
+    settings: Settings, checkpoint: Checkpoint, folder: Path, options: Sequence[str]
+) -> Profile:
     if settings.profile is not None:
-        profile = profiles.load_profile(settings.profile.expanduser(), checkpoint)
-    else:
-        for name in (*default, *(settings.recipes or ())):
-            require_recipe(name, CALIBRATED_NAMES)
-        if settings.prefill == 0 or settings.recipes == ["exact"]:
-            # Every prompt will be prefilled exactly, whichever recipe it allows.
-            profile = Profile(dict.fromkeys(CALIBRATED_NAMES, EXACT))
-        else:
-            profile = _cached_or_new(checkpoint, settings)
-    for name in default:
-        require_recipe(name, profile.recipes)
-    return profile.only(settings.recipes or profile.recipes)
-
-
-def _cached_or_new(checkpoint: Checkpoint, settings: Settings) -> Profile:
-    folder = profiles.cached_folder(checkpoint)
-    if not (folder / profiles.INDEX).exists():
-        tell("These weights have no profile yet; calibrating, once")
-        device = settings.device if settings.ray is None else "auto"  # the GPUs may be elsewhere
-        # A process of its own gives back all its memory, on the GPU too, before workers start.
-        command = [sys.executable, "-P", "-m", "shoal", "calibrate"]
-        command += ["--dtype", settings.dtype, "--device", device, "--", checkpoint.name]
-        variables = without_settings(os.environ)
-        ended = subprocess.run(command, stdout=sys.stderr, env=variables, check=False)
-        if ended.returncode < 0:
-            raise ShoalError(f"calibration was killed by signal {-ended.returncode}")
-        if ended.returncode > 0:
-            raise SystemExit(ended.returncode)  # it has said why
-    return profiles.load_profile(folder, checkpoint)
+        raise ShoalError(
+            f"the profile in {folder} lacks what these recipes need; "
+            f"run `shoal calibrate {' '.join(options)}` with that folder as --out"
+        )
+    is_first = not (folder / INDEX).exists()
+    lack = (
+        "These weights have no profile yet" if is_first else "The profile lacks a recipe or a map"
+    )
+    tell(f"{lack}; calibrating, once")
+    device = settings.device if settings.ray is None else "auto"  # the GPUs may be elsewhere
+    # A process of its own gives back all its memory, on the GPU too, before workers start.
+    command = [sys.executable, "-P", "-m", "shoal", "calibrate", *options]
+    command += ["--dtype", settings.dtype, "--device", device, "--", checkpoint.name]
+    variables = without_settings(os.environ)
+    ended = subprocess.run(command, stdout=sys.stderr, env=variables, check=False)
+    if ended.returncode < 0:
+        raise ShoalError(f"calibration was killed by signal {-ended.returncode}")
+    if ended.returncode > 0:
+        raise SystemExit(ended.returncode)  # it has said why
+    return load_profile(folder, checkpoint)

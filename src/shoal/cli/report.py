@@ -1,4 +1,4 @@
-"""Show the JSON of a load test or a tuning again, or compare several load tests."""
+"""Show the JSON of a load test, a tuning or an evaluation again, or compare several load tests."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from shoal.loadtest.evaluation.results import Evaluation
     from shoal.loadtest.load.runs import Run
     from shoal.loadtest.records import parse_record, read_json
     from shoal.loadtest.reports import pages, plots, tables
@@ -26,18 +27,23 @@ def run(arguments: Namespace) -> None:
     runs = []
     for path in paths:
         content = read_json(path)
-        if content.get("kind") == "tune":
-            if len(paths) > 1:
-                raise ShoalError(
-                    f"{path} is from `shoal tune`, and only load tests can be compared"
-                )
+        kind = content.get("kind")
+        if kind in ("tune", "eval") and len(paths) > 1:
+            raise ShoalError(f"{path} is from `shoal {kind}`, and only load tests can be compared")
+        if kind == "tune":
             tuning = parse_record(content, Tuning, path)
             if arguments.html is not None:
                 write_atomically(arguments.html, pages.tuning_page(tuning))
             print(results.describe_tuning(tuning))
             return
-        if content.get("kind") != "loadtest":
-            raise ShoalError(f"{path} is not from `shoal loadtest` or `shoal tune`")
+        if kind == "eval":
+            evaluation = parse_record(content, Evaluation, path)
+            if arguments.html is not None:
+                write_atomically(arguments.html, pages.evaluation_page(evaluation))
+            print(results.describe_evaluation(evaluation))
+            return
+        if kind != "loadtest":
+            raise ShoalError(f"{path} is not from `shoal loadtest`, `shoal tune` or `shoal eval`")
         runs.append(parse_record(content, Run, path))
     names = [one.name for one in runs]
     if len(set(names)) < len(names):

@@ -1,4 +1,4 @@
-"""Shows and saves the results of `shoal loadtest` and `shoal tune`."""
+"""Shows and saves the results of `shoal loadtest`, `shoal tune` and `shoal eval`."""
 
 import shlex
 import textwrap
@@ -12,6 +12,7 @@ from shoal.services.errors import ShoalError
 from shoal.services.files import require_writable
 
 if TYPE_CHECKING:
+    from shoal.loadtest.evaluation.results import Evaluation
     from shoal.loadtest.load.runs import Run
     from shoal.loadtest.tuning.results import Tuning
 
@@ -75,6 +76,19 @@ def describe_tuning(tuning: "Tuning") -> str:
         printable(_serve_command(tuning)) if tuning.best.goodput else "",
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def describe_evaluation(evaluation: "Evaluation") -> str:
+    from shoal.loadtest.reports import quality
+
+    parts = [printable(f"{evaluation.model} on {evaluation.where}")]
+    for one in evaluation.summaries:
+        title = printable(f"{one.recipe}, at {quality.length(one.tokens)}")
+        parts.append(f"{title}\n{table(**vars(quality.by_task(one)))}")
+    if evaluation.attribution:
+        parts.append(table(**vars(quality.attribution(evaluation))))
+    parts += [table(**vars(quality.overview(evaluation))), _paragraphs(quality.remarks(evaluation))]
+    return "\n\n".join(parts)
 
 
 def _serve_command(tuning: "Tuning") -> str:

@@ -68,8 +68,9 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
     recipes = [f"{r} (default)" if r == state["default_recipe"] else r for r in state["recipes"]]
     scheduler, scaling = state["scheduler"], state["scaling"]
     problem = scheduler["index_problem"] and f" ({scheduler['index_problem']})"
+    covered = f", calibrated to {state['covered_tokens']}" if state["covered_tokens"] else ""
     head = [
-        f"{state['model']}, context {state['context']}; recipes: {', '.join(recipes)}",
+        f"{state['model']}, context {state['context']}{covered}; recipes: {', '.join(recipes)}",
         f"{scheduler['waiting_requests']} queued; index {scheduler['index']}{problem}",
     ]
     if scaling["reason"] or scaling["autoscale"]:

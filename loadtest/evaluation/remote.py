@@ -1,0 +1,87 @@
+"""Puts a document's questions to each recipe of a running service.
+
+A service cannot be led through given text, and shows only its likeliest tokens. So two answers
+are compared up to the first token at which they differ, and the KL is a lower bound.
+"""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from shoal.client import Client, GenerateReply
+from shoal.proto.inference_pb2 import TokenLogprobs
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.errors import ShoalError
+from shoal.services.quality.lab import shared_length
+from shoal.services.quality.questions import Document, Mark, Question, Sitting
+from shoal.services.recipes.recipe import FIRST_ROWS
+
+_TOP = 20
+_TINY = 1e-7  # below which what is left of a probability is rounding
+_SAMPLE = "Is this the same tokenizer? 1234567, naïve, 你好."
+
+
+class RemoteExaminer:
+    def __init__(self, client: Client, tokenizer: Tokenizer) -> None:
+        if client.tokenize(_SAMPLE) != tokenizer.encode(_SAMPLE):
+            raise ShoalError("model: the service has another model's tokenizer")
+        self._client = client
+        self._tokenizer = tokenizer
+        self.replaced: Counter[str] = Counter()  # by recipe, the answers that another one gave
+
+    def examine(
+        self, document: Document, recipes: Iterable[str], advance: Callable[[int], None]
+    ) -> dict[str, Sitting]:
+        """By recipe, `exact` included. `advance` is told of each answer."""
+        replies: dict[str, list[GenerateReply]] = {}
+        for name in ("exact", *recipes):
+            salt, replies[name] = (
+                secrets.token_hex(16),
+                [],
+            )  # so that the first finds nothing cached
+            for question in document.questions:
+                replies[name].append(self._ask(question, name, salt))
+                self.replaced[name] += replies[name][-1].report.recipe != name
+                advance(1)
+        sittings = {}
+        for name, own in replies.items():
+            first = own[0].report
+            took_s = first.prefill_s + first.handoff_s + first.first_token_s
+            marks = list(map(_mark, document.questions, replies["exact"], own))
+            sittings[name] = Sitting(marks, took_s)
+        return sittings
+
+    def _ask(self, question: Question, recipe: str, salt: str) -> GenerateReply:
+        kept = (question.prompt[span.start : span.stop] for span in question.keep)
+        texts = (self._tokenizer.decode(tokens, special=True).strip("\ufffd") for tokens in kept)
+        return self._client.generate(
+            question.prompt,
+            recipe=recipe,
+            max_tokens=question.answer_tokens,
+            ignore_eos=bool(question.continuation),
+            temperature=0,
+            repetition_penalty=1,
+            logprobs=_TOP,
+            cache_salt=salt,
+            deterministic=True,  # or later questions would find the document deepened
+            keep=[text for text in texts if text.strip()],
+        )
+
+
+def _mark(question: Question, exact: GenerateReply, reply: GenerateReply) -> Mark:
+    agreed = shared_length([exact.token_ids, reply.token_ids])
+    kls = list(map(least_kl, exact.logprobs[: agreed + 1], reply.logprobs))
+    report = reply.report
+    shallow = report.filled_tokens + report.dropped_tokens + report.repaired_tokens
+    shallow += FIRST_ROWS if shallow and not report.repaired_tokens else 0
+    places = max(len(kls), 1)
+    return Mark(question.score(reply.text), sum(kls) / places, min(agreed / places, 1), shallow)
+
+
+def least_kl(exact: TokenLogprobs, other: TokenLogprobs) -> float:
+    """Over the tokens that both show, with all the rest as one. Merging can only lower a KL."""
+    true, own = ({c.token_id: math.exp(c.logprob) for c in one.top} for one in (exact, other))
+    pairs = [(true[token], own[token]) for token in true if token in own]
+    pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
+    return max(sum(p * math.log(p / max(q, _TINY)) for p, q in pairs if p > _TINY), 0)

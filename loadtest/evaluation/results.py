@@ -1,0 +1,90 @@
+"""What `shoal eval` found. docs/evaluation.md describes the JSON."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shoal.loadtest.records import FORMAT_VERSION
+from shoal.services.quality.attribution import Attribution
+from shoal.services.quality.questions import Mark
+from shoal.services.recipes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Answer:
+    task: str
+    prompt_tokens: int
+    place: int | None  # of the needle, in the prompt
+    marks: dict[str, Mark]  # by recipe, `exact` included
+
+
+@dataclass(frozen=True)
+class Paper:
+    """One document's answers."""
+
+    tokens: int  # the length that was asked for, or 0 for the user's own prompt
+    first_token_s: dict[str, float]
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """With its 95% interval, where there are enough documents to give one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """In points out of 100."""
+
+    questions: int
+    exact: float
+    score: float
+    change: Estimate
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    questions: int
+    scores: Scores | None
+    kl: Estimate
+    agreement: Estimate
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One recipe, at one length."""
+
+    recipe: str
+    tokens: int
+    speed_up: Estimate
+    tasks: dict[str, TaskResult]
+    averaged: list[str]  # the RULER-style tasks that `exact` can do
+    average: Scores | None
+    needles: dict[str, Scores]  # by where they lay: "filled" or "tail"
+
+    @property
+    def main_kl(self) -> Estimate | None:
+        """On prose, or on the user's own prompts."""
+        return next((self.tasks[task].kl for task in ("own", "prose") if task in self.tasks), None)
+
+    @property
+    def main_scores(self) -> Scores | None:
+        return self.tasks["own"].scores if "own" in self.tasks else self.average
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    where: str  # the hardware, or the service
+    date: str
+    seed: int
+    recipes: dict[str, Recipe]  # empty for a service, which does not tell
+    summaries: list[Summary]
+    papers: list[Paper]
+    attribution: dict[str, Attribution] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    kind: Literal["eval"] = "eval"
+    format_version: int = FORMAT_VERSION

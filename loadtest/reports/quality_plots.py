@@ -1,0 +1,61 @@
+"""Plots of an evaluation: the frontier of speed and quality, and the loss by layer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+
+from matplotlib.ticker import PercentFormatter
+
+from shoal.loadtest.evaluation.results import Estimate, Evaluation, Summary
+from shoal.loadtest.reports.plots import COLOURS, blank, data_url
+from shoal.loadtest.reports.quality import length
+from shoal.services.quality.attribution import Attribution
+
+
+def quality_plots(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+    """Each one's title and data URL."""
+    measures: dict[str, Callable[[Summary], Estimate | None]] = {
+        "KL": lambda summary: summary.main_kl,
+        "points lost": _points_lost,
+    }
+    for tokens, group in groupby(evaluation.summaries, lambda summary: summary.tokens):
+        summaries = list(group)
+        for name, measure in measures.items():
+            if points := [(one, loss) for one in summaries if (loss := measure(one))]:
+                yield f"Speed against {name}, at {length(tokens)}", _frontier(points, name)
+    for name, attribution in evaluation.attribution.items():
+        yield f"{name}: the KL that goes when one layer is true", _by_layer(attribution)
+
+
+def _points_lost(summary: Summary) -> Estimate | None:
+    if summary.main_scores is None:
+        return None
+    change = summary.main_scores.change
+    if change.low is None or change.high is None:
+        return Estimate(-change.value)
+    return Estimate(-change.value, -change.high, -change.low)
+
+
+def _frontier(measured: Sequence[tuple[Summary, Estimate]], loss_name: str) -> str:
+    """The line is the least loss at which each speed can be had."""
+    figure, axes = blank("speed-up of the first token", loss_name)
+    points = [(one.speed_up.value, one.recipe, loss) for one, loss in measured]
+    points = sorted([(1.0, "exact", Estimate(0)), *points], key=lambda point: -point[0])
+    least = list(accumulate((loss.value for _, _, loss in points), min))
+    axes.step([speed for speed, _, _ in points], least, where="post", color="#999999")
+    for speed, name, loss in points:
+        axes.plot([speed, speed], [loss.low, loss.high], color=COLOURS[0], alpha=0.4)
+        axes.plot(speed, loss.value, "o", color=COLOURS[0])
+        place = {"xytext": (4, 4), "textcoords": "offset points"}
+        axes.annotate(name, (speed, loss.value), fontsize=8, parse_math=False, **place)
+    axes.margins(x=0.15, y=0.1)
+    return data_url(figure)
+
+
+def _by_layer(attribution: Attribution) -> str:
+    figure, axes = blank("layer", "of the recipe's KL")
+    halves = ("keys", attribution.keys_by_layer, -0.2), ("values", attribution.values_by_layer, 0.2)
+    for (name, shares, shift), colour in zip(halves, COLOURS, strict=False):
+        axes.bar([at + shift for at in range(len(shares))], shares, 0.4, color=colour, label=name)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return data_url(figure)

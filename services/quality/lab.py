@@ -1,0 +1,152 @@
+"""Prefill and decode in one process, as the two workers would do them."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from shoal.services.engine.bands import Band
+from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.checkpoint import Checkpoint
+from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.device import Device
+from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.model import Model
+from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights import Weights
+from shoal.services.recipes.mending import Mender
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Outcome, Prompt
+from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
+from shoal.services.scheduler.blocks import blocks_for
+from shoal.services.scheduler.chunking import CHUNK_TOKENS
+
+_BLOCK_SIZE = 16
+
+
+def shared_length(sequences: Sequence[Sequence[int]]) -> int:
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda column: len({*column}) == 1, columns))
+
+
+class Sequel:
+    """What follows a prompt that has been prefilled. Valid until the cache is used for another."""
+
+    def __init__(self, decoder: Decoder, prompt: Prompt, outcome: Outcome) -> None:
+        """Takes the decode worker's first step."""
+        recipe, tokens, model = prompt.recipe, prompt.tokens, decoder.model
+        self.outcome = outcome
+        self._decoder = decoder
+        self._prompt = prompt
+        self._bands: list[Band] = []
+        self._mender = None
+        first, start = recipe.opening_rows(len(tokens)), recipe.decode_start(len(tokens))
+        if recipe.drops and recipe.split is not None:
+            upper = range(recipe.split, model.spec.layers)
+            self._bands = [Band(upper, prompt.blocks, outcome.shallow, first)]
+        if recipe.decode_repair and outcome.left:
+            self._mender = Mender(model, recipe, prompt.blocks, outcome.left, self._seams)
+        opening = [self._feed(tokens[:first], 0)] if first else []
+        decoder.step([*opening, replace(self._feed(tokens[start:], start), sampling=Sampling())])
+
+    @torch.inference_mode()
+    def logits(self, answer: Sequence[int], known: int = 0) -> Tensor:
+        """For each place from `known` to the one after the answer, the logits that predict it.
+
+        Earlier places must have been asked for, with the same tokens before them.
+        """
+        tokens = [self._prompt.tokens[-1], *answer][known:]
+        start = len(self._prompt.tokens) - 1 + known
+        if self._mender is None:
+            return self._decoder.logits(self._feed(tokens, start))
+        rows = []
+        for position, token in enumerate(tokens, start):
+            watch = partial(self._mender.watch, row=0, position=position)
+            rows.append(self._decoder.logits(self._feed([token], position), watch))
+            self._mender.mend()
+        return torch.cat(rows)
+
+    def _feed(self, tokens: Sequence[int], start: int) -> Feed:
+        return Feed(tokens, start, self._prompt.blocks, bands=self._bands)
+
+    def _seams(self, rows: Sequence[int]) -> Tensor:
+        assert self._prompt.seams is not None
+        return self._prompt.seams[list(rows)]
+
+
+class Reading:
+    """Prompts that open alike, under one recipe. What they share is prefilled only once."""
+
+    @torch.inference_mode()
+    def __init__(self, lab: "Lab", prompts: Sequence[Sequence[int]], recipe: Recipe) -> None:
+        self._lab = lab
+        blocks = range(lab.decoder.model.cache.blocks)
+        each = [Prompt(tokens, blocks, recipe) for tokens in prompts]
+        most = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in each]
+        shared = min(shared_length(prompts), *most) // SPARSE_GRID * SPARSE_GRID
+        started_s = time.perf_counter()
+        self._opening = opening = each[0]
+        while opening.done < shared:
+            lab.prefiller.advance({opening: min(lab.chunk_tokens, shared - opening.done)})
+        self._shared_s = time.perf_counter() - started_s
+        self.first_token_s = 0.0  # of the latest prompt, had it come alone
+        self._pages = lab.pages(shared)
+        self._saved = None if recipe.split is None else self._pages.clone()
+
+    @torch.inference_mode()
+    def sequel(self, tokens: Sequence[int], keep: Sequence[range] = ()) -> Sequel:
+        """Of one of the prompts."""
+        lab, opening = self._lab, self._opening
+        means = dict(opening.key_means)
+        prompt = replace(opening, tokens=tokens, keep=keep, seams=None, key_means=means)
+        if self._saved is not None and opening.seams is not None:
+            self._pages.copy_(self._saved)
+            lab.prefiller.seams_of(prompt)[: prompt.done] = opening.seams[: prompt.done]
+        lab.decoder.model.device.synchronize()
+        started_s = time.perf_counter()
+        sequel = Sequel(lab.decoder, prompt, lab.prefiller.run(prompt, lab.chunk_tokens))
+        self.first_token_s = self._shared_s + time.perf_counter() - started_s
+        return sequel
+
+
+class Lab:
+    def __init__(self, prefiller: Prefiller, decoder: Decoder) -> None:
+        """They share a cache."""
+        self.prefiller = prefiller
+        self.decoder = decoder
+        self.chunk_tokens = CHUNK_TOKENS[decoder.model.device.place.type]
+
+    def read(self, prompts: Sequence[Sequence[int]], recipe: Recipe) -> Reading:
+        return Reading(self, prompts, recipe)
+
+    def pages(self, tokens: int) -> Tensor:
+        """A view of the blocks of a prompt's first tokens, in every layer."""
+        cache = self.decoder.model.cache
+        return cache.layers[:, : blocks_for(tokens, cache.block_size)]
+
+
+def load_decoder(
+    checkpoint: Checkpoint, device: Device, tokens: int
+) -> tuple[LlamaLoader, Decoder]:
+    """With a cache of so many tokens."""
+    loader = LlamaLoader(Weights(checkpoint.folder), checkpoint.spec, device)
+    cache = PagedCache(checkpoint.spec, blocks_for(tokens, _BLOCK_SIZE), _BLOCK_SIZE, device)
+    return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
+
+
+def bytes_needed(
+    spec: ModelSpec, device: Device, recipes: Iterable[Recipe], cache_tokens: int, longest: int
+) -> int:
+    """For a lab of these recipes. A reading keeps a copy of its opening's cache."""
+    size = device.dtype.itemsize
+    precisions = {"full", *(recipe.precision for recipe in recipes)}
+    layers = sum(1 if precision == "int8" else size for precision in precisions)
+    rest = (
+        2 * spec.vocabulary * spec.hidden + (cache_tokens + longest) * spec.layers * spec.kv_width
+    )
+    return layers * spec.layer_parameters + size * rest

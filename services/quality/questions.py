@@ -1,0 +1,59 @@
+"""What is asked in an evaluation, and what is noted of each answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+NEEDLE_TASKS = ("single", "multi-key", "multi-value", "multi-query")
+RULER_TASKS = (*NEEDLE_TASKS, "variables", "frequency", "qa")
+TASKS = (*RULER_TASKS, "chat", "prose", "code", "own")
+ANSWER_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Question:
+    task: str
+    prompt: Sequence[int]
+    references: Sequence[str] = ()  # that the answer should hold; with none, it is not scored
+    is_one_enough: bool = False
+    answer_tokens: int = ANSWER_TOKENS
+    likely: Sequence[int] = ()  # a guess at the answer, which can only save time
+    continuation: Sequence[int] = ()  # to be followed, in place of an answer
+    place: int | None = None  # in the prompt, of the first needle that is asked for
+    keep: Sequence[range] = ()  # the system prompt and the question
+
+    def score(self, answer: str) -> float | None:
+        """The share of the references that the answer holds, whatever their case."""
+        if not self.references:
+            return None
+        found = [reference.casefold() in answer.casefold() for reference in self.references]
+        return float(any(found)) if self.is_one_enough else sum(found) / len(found)
+
+
+@dataclass(frozen=True)
+class Document:
+    """Questions whose prompts open alike."""
+
+    tokens: int  # that each prompt has, roughly; 0 for the user's own
+    questions: Sequence[Question]
+
+    @property
+    def prompts(self) -> list[Sequence[int]]:
+        return [question.prompt for question in self.questions]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One recipe's answer to one question, beside `exact`'s."""
+
+    score: float | None
+    kl: float = 0.0  # in nats for each token
+    agreement: float = 1.0  # the share of places at which the likeliest token was the same
+    shallow_tokens: int = 0  # before the tail
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """One recipe's answers to one document."""
+
+    marks: Sequence[Mark]
+    first_token_s: float  # of the first question, with nothing cached

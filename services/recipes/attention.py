@@ -1,0 +1,62 @@
+"""Attention as a recipe wants it: sparse, or writing an 8-bit cache."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.interface import STRETCH, Rows, slots_of
+from shoal.kernels.upload import upload
+from shoal.services.engine.model import Model
+from shoal.services.recipes.narrow import round_slots
+from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.recipe import Recipe
+from shoal.services.recipes.sparsity import Stretches, kept_stretches
+
+
+class Dense:
+    def __init__(self, model: Model, recipe: Recipe, rows: Sequence[Rows]) -> None:
+        self.batch = model.plan(rows)
+        self._narrow_slots = None
+        if recipe.cache == "int8":
+            self._narrow_slots = upload(slots_of(rows, model.cache.block_size), model.device.place)
+
+    def write(self, kv: Tensor, pages: Tensor) -> None:
+        self.batch.write(kv, pages)
+        if self._narrow_slots is not None:
+            round_slots(pages, self._narrow_slots)
+
+    def fill(self, kv: Tensor, layers: Tensor) -> None:
+        self.batch.fill(kv, layers)
+        if self._narrow_slots is not None:
+            round_slots(layers, self._narrow_slots)
+
+    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
+        return self.batch.attend(queries, pages)
+
+
+class Sparse(Dense):
+    """For one pass over a chunk of several prompts, from the first layer up."""
+
+    def __init__(self, model: Model, recipe: Recipe, spans: Mapping[Prompt, range]) -> None:
+        super().__init__(model, recipe, [Rows(span, p.blocks) for p, span in spans.items()])
+        self._recipe = recipe
+        self._layer = 0
+        self._parts = []  # each with its first row and its first stretch in the batch
+        row = stretch = 0
+        for prompt, span in spans.items():
+            if sparse := range(span.start, min(span.stop, prompt.sparse_tokens)):
+                part = Stretches(model, sparse, prompt.blocks, prompt.key_means)
+                self._parts.append((part, row, stretch))
+            row += len(span)
+            stretch += span[-1] // STRETCH - span.start // STRETCH + 1
+        self._mask_shape = stretch, max(span[-1] for span in spans.values()) // STRETCH + 1
+
+    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
+        kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
+        for part, row, stretch in self._parts:
+            sight = part.sight(self._layer, queries[row : row + len(part.span)], pages)
+            own = kept_stretches(self._recipe, self._layer, sight)
+            kept[:, stretch : stretch + own.shape[1], : own.shape[2]] = own
+        self._layer += 1
+        return self.batch.attend(queries, pages, None, kept if self._parts else None)

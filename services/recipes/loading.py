@@ -1,0 +1,66 @@
+"""Loads only the layers, precisions and maps that a set of recipes use."""
+
+import logging
+from collections.abc import Collection, Mapping
+
+from shoal.kernels.interface import Kernels, MakeLinear
+from shoal.kernels.reference.fp4 import simulated_fp4_linear
+from shoal.kernels.reference.fp8 import simulated_fp8_linear
+from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.model import Model
+from shoal.services.recipes.fill import (
+    Fill,
+    FillMap,
+    FusedFill,
+    LayerwiseFill,
+    MapKey,
+    identity_map,
+)
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.recipe import Precision, Recipe, depths
+
+logger = logging.getLogger(__name__)
+
+
+def load_prefiller(
+    loader: LlamaLoader,
+    cache: PagedCache,
+    recipes: Collection[Recipe],
+    maps: Mapping[MapKey, FillMap],
+    loaded: Mapping[Precision, Model] | None = None,
+) -> Prefiller:
+    """`loaded` are whole models on the same cache, to be used and not loaded again."""
+    models, kernels = dict(loaded or {}), loader.device.kernels
+    for precision, depth in depths(recipes, loader.spec.layers).items():
+        if precision not in models:
+            models[precision] = Model(loader, _linear_for(precision, kernels), cache, depth)
+
+    def fill(model: Model, kind: str, layer: int) -> Fill:
+        if kind == "layerwise":
+            return LayerwiseFill(maps[kind, layer], model, loader, layer)
+        own = identity_map(loader, layer) if kind == "identity" else maps[kind, layer]
+        return FusedFill(own, model)
+
+    keys = {
+        (recipe.precision, recipe.fill, layer)
+        for recipe in recipes
+        if recipe.split is not None and not recipe.drops
+        for layer in (recipe.split, *recipe.exits)
+    }
+    return Prefiller(models, {key: fill(models[key[0]], *key[1:]) for key in keys})
+
+
+def is_simulated(precision: Precision, kernels: Kernels) -> bool:
+    return precision == "fp4" or (precision == "fp8" and kernels.fp8_linear is None)
+
+
+def _linear_for(precision: Precision, kernels: Kernels) -> MakeLinear:
+    if is_simulated(precision, kernels):
+        logger.warning("%s is simulated on this device: as lossy, and slower than full", precision)
+    return {
+        "full": kernels.linear,
+        "int8": kernels.int8_linear,
+        "fp8": kernels.fp8_linear or simulated_fp8_linear,
+        "fp4": simulated_fp4_linear,
+    }[precision]

@@ -1,0 +1,42 @@
+"""The published methods, as recipes. docs/recipes.md says how each differs from its paper."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from shoal.services.recipes.recipe import Recipe
+
+_POP_SPARED = 0.05  # the share of all layers' importance that those above the split may hold
+
+
+def preset(
+    name: str, layers: int, importance: Sequence[float] = (), patterns: Sequence[str] = ()
+) -> Recipe:
+    """`pop` needs the importance, and `minference` the patterns."""
+
+    def at(depth: float) -> int:
+        return min(max(round(depth * layers), 1), layers - 1)
+
+    if name == "pop":
+        return Recipe(_unimportant_from(importance), tail=1, fill="identity")
+    if name == "minference":
+        return Recipe(sparsity="minference", patterns=tuple(patterns))
+    exits = tuple(sorted({at(3 / 5), at(4 / 5)} - {at(1 / 3)}))
+    return {
+        "ridgefill": Recipe(at(2 / 5), tail=64, repair_share=0.15),
+        "ridgefill-published": Recipe(
+            at(2 / 5), tail=64, repair_share=0.15, fill="layerwise", choose="lower"
+        ),
+        "speed": Recipe(at(3 / 4), fill="none"),
+        "adept": Recipe(at(1 / 3), tail=64, repair_share=0.24, exits=exits, decode_repair=4),
+        "mixquant": Recipe(precision="fp4"),
+        "mixquant-fp8": Recipe(precision="fp8"),
+        "mixquant-int8": Recipe(precision="int8"),
+        "flashprefill": Recipe(sparsity="flashprefill"),
+        "prune": Recipe(at(1 / 3), tail=64, repair_share=0.2, fill="none", choose="debiased"),
+    }[name]
+
+
+def _unimportant_from(importance: Sequence[float]) -> int:
+    from_the_top = accumulate(reversed(importance))
+    spared = sum(total <= _POP_SPARED * sum(importance) for total in from_the_top)
+    return min(max(len(importance) - spared, 1), len(importance) - 1)

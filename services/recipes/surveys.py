@@ -1,0 +1,109 @@
+"""What two presets measure of a model: the layers that prefill needs, and each head's pattern."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+
+from shoal.kernels.interface import STRETCH, Rows
+from shoal.kernels.reference.products import Stepwise, TorchLinear
+from shoal.kernels.upload import upload
+from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.model import LayerView
+from shoal.services.engine.rope import Rotation
+from shoal.services.engine.sampling import Sampling
+from shoal.services.recipes.recipe import BLOCKS, FIRST_ROWS, LINES, WINDOW, Recipe
+from shoal.services.recipes.sparsity import Stretches, patterned
+
+_ANSWER_TOKENS = 32
+_CHUNK_TOKENS = 4096
+_JUDGED_TOKENS = 4 * STRETCH
+_PATTERNS = WINDOW + BLOCKS + LINES  # the cheapest first, to win a tie
+
+
+def layer_importance(
+    loader: LlamaLoader,
+    decoder: Decoder,
+    prompts: Iterable[Sequence[int]],
+    advance: Callable[[int], None],
+) -> tuple[float, ...]:
+    """As POP has it, in shares that sum to 1.
+
+    A gate scales what each layer adds to the prompt's rows. A layer's importance is the squared
+    gradient at its gate of the loss on an answer that the model sampled.
+    """
+    spec, model = loader.spec, decoder.model
+    plain = partial(Stepwise, product=TorchLinear)
+    layers, head = [loader.layer(i, plain) for i in range(spec.layers)], loader.head(plain)
+    total = torch.zeros(spec.layers)
+    for seed, prompt in enumerate(prompts):
+        tokens = _with_an_answer(decoder, prompt, seed)
+        gates = torch.zeros(spec.layers, device=model.device.place, requires_grad=True)
+        hidden, rotation = model.embed(tokens), Rotation(range(len(tokens)), model.frequencies)
+        is_gated = hidden.new_zeros(len(tokens), 1)
+        is_gated[FIRST_ROWS : len(prompt) - 1] = 1
+        for layer, gate in zip(layers, gates, strict=True):
+            output = layer.mix(hidden, _attend(*layer.project(hidden), rotation))
+            hidden = output + gate * is_gated * (output - hidden)
+        logits = head(hidden[len(prompt) - 1 : -1]).float()
+        loss = cross_entropy(logits, upload(tokens[len(prompt) :], logits.device))
+        total += torch.autograd.grad(loss, gates)[0].square().cpu()
+        advance(1)
+    return tuple(round(share, 5) for share in (total / total.sum()).tolist())
+
+
+def _with_an_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[int]:
+    tokens, start = list(prompt), 0
+    blocks, sampling = range(decoder.model.cache.blocks), Sampling(temperature=1, seed=seed)
+    for _ in range(_ANSWER_TOKENS):
+        feed = Feed(tokens[start:], start, blocks, sampling)
+        tokens, start = tokens + decoder.step([feed]), feed.end
+    return tokens
+
+
+def _attend(queries: Tensor, kv: Tensor, rotation: Rotation) -> Tensor:
+    """With no cache, so that gradients pass."""
+    parts = rotation(queries), rotation(kv[:, 0]), kv[:, 1].float()
+    q, k, v = (part.transpose(0, 1)[None] for part in parts)
+    attended = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return attended[0].transpose(0, 1).to(queries.dtype)
+
+
+@torch.inference_mode()
+def head_patterns(
+    decoder: Decoder, prompts: Iterable[Sequence[int]], advance: Callable[[int], None]
+) -> tuple[str, ...]:
+    """MInference's search: for each head, the pattern whose output is nearest to the dense one."""
+    errors = []
+    for prompt in prompts:
+        errors.append(_pattern_errors(decoder, prompt))
+        advance(1)
+    bests = torch.stack(errors).sum(0).argmin(1).tolist()
+    return tuple("".join(_PATTERNS[best] for best in heads) for heads in bests)
+
+
+def _pattern_errors(decoder: Decoder, prompt: Sequence[int]) -> Tensor:
+    """At the prompt's end: [layers, patterns, heads]."""
+    model, blocks = decoder.model, range(decoder.model.cache.blocks)
+    end = len(prompt) // STRETCH * STRETCH
+    span = range(end - _JUDGED_TOKENS, end)
+    stretches, batch = Stretches(model, span, blocks, {}), model.plan([Rows(span, blocks)])
+    errors = []
+
+    def watch(view: LayerView) -> None:
+        pages = model.cache.layers[view.index]
+        sight = stretches.sight(view.index, view.queries, pages)
+        dense = batch.attend(view.queries, pages).float()
+        for pattern in _PATTERNS:
+            sparse = batch.attend(
+                view.queries, pages, None, patterned(pattern, sight, Recipe.density)
+            )
+            errors.append((sparse - dense).square().sum((0, 2)))
+
+    for start in range(0, span.start, _CHUNK_TOKENS):
+        decoder.step([Feed(prompt[start : min(start + _CHUNK_TOKENS, span.start)], start, blocks)])
+    decoder.step([Feed(prompt[span.start : end], span.start, blocks)], watch)
+    return torch.stack(errors).view(model.spec.layers, len(_PATTERNS), -1)

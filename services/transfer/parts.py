@@ -1,0 +1,50 @@
+"""What a handoff moves of each block under a recipe, and where that lies on the two workers.
+
+A cache has a page for each layer of a block, and after those it may have spare ones. Seams travel
+in them, and a prefill worker packs an 8-bit cache into them.
+"""
+
+from dataclasses import dataclass
+
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.recipes.narrow import packed_pages
+from shoal.services.recipes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Part:
+    pages: range  # as attention and repair read them, on either worker
+    sent: range  # on the prefill worker; other than `pages` where they are packed
+
+    @property
+    def is_packed(self) -> bool:
+        return self.sent != self.pages
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The upper layers are apart, since repair changes them while the lower ones are being read."""
+
+    lower: Part
+    upper: Part
+    seams: Part
+
+    @classmethod
+    def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int) -> "Parts":
+        split, top = recipe.split or spec.layers, spec.layers
+        seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
+        parts, free = [], seams.stop
+        for layers in (range(split), range(split, top)):
+            packed = range(free, free + packed_pages(len(layers), spec.head_dim, number_bytes))
+            parts.append(Part(layers, packed if recipe.cache == "int8" else layers))
+            free = packed.stop
+        return cls(parts[0], parts[1], Part(seams, seams))
+
+    def between(self, first_layer: int, has_upper: bool) -> list[Part]:
+        """Those of an extent."""
+        lower = [] if first_layer else [self.lower, self.seams]
+        return [part for part in (*lower, *[self.upper] * has_upper) if part.pages]
+
+
+def seam_pages(spec: ModelSpec) -> int:
+    return -(-spec.hidden // spec.kv_width)

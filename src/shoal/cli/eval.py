@@ -1,0 +1,216 @@
+"""Measure what recipes cost in quality, against `exact` on the same prompts."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.cli import flags, results
+from shoal.cli.progress import stage
+from shoal.services.config.loading import listed
+from shoal.services.errors import ShoalError
+from shoal.services.files import read_text, write_atomically
+from shoal.services.logs import tell
+from shoal.services.quality.questions import ANSWER_TOKENS, RULER_TASKS, TASKS
+from shoal.services.recipes.recipe import PRESET_NAMES
+
+if TYPE_CHECKING:
+    from shoal.loadtest.evaluation.results import Evaluation
+    from shoal.services.engine.tokenizer import Tokenizer
+    from shoal.services.quality.suite import Suite
+
+_GATE_FAILED = 3  # the exit status
+_USUAL_TOKENS, _FEWEST_TOKENS = 2048, 512
+_MOST_QUESTIONS = 10_000
+_LONGEST_ANSWER_TOKENS = 160
+_FOR_THIS_PROCESS = ("profile", "device", "dtype", "cache_dtype")
+
+Limit = tuple[str, float]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument(
+        "--recipes", dest="compared", type=listed, metavar="NAME,NAME",
+        help="to compare with exact; `presets` stands for them all (default: those it would serve)",
+    )  # fmt: skip
+    asked = parser.add_argument_group("what is asked")
+    asked.add_argument(
+        "--tasks", type=_tasks, metavar="NAME,NAME",
+        help=f"of {', '.join(TASKS)} (default: all, or with --prompts just own)",
+    )  # fmt: skip
+    asked.add_argument(
+        "--tokens",
+        type=_lengths,
+        metavar="N,N",
+        help=f"prompts' lengths (default: {_USUAL_TOKENS})",
+    )
+    asked.add_argument(
+        "--questions", type=flags.positive, default=50, metavar="N",
+        help="on needles, at each length; other tasks keep in proportion (default: 50)",
+    )  # fmt: skip
+    asked.add_argument("--seed", type=int, default=0, metavar="N")
+    flags.add_files(asked, "--prompts", "your own: JSONL, a JSON array, or one to a text file")
+    flags.add_files(asked, "--text", "prose to continue and to bury needles in")
+    flags.add_files(asked, "--code", "code to continue")
+    asked.add_argument("--squad", type=Path, metavar="FILE", help="questions, for the task qa")
+    parser.add_argument(
+        "--attribute", action="store_true", help="also find the layers' keys and values at fault"
+    )
+    parser.add_argument(
+        "--fail-above", type=_limits, action="extend", default=[], metavar="kl=X,loss=POINTS",
+        help=f"exit with {_GATE_FAILED} if any recipe is over; a bare number is a KL",
+    )  # fmt: skip
+    results.add_outputs(parser)
+    flags.add_settings(parser.add_argument_group("in this process"), _FOR_THIS_PROCESS)
+    remote = parser.add_argument_group("against a running service")
+    remote.add_argument(
+        "--service", action="store_true", help="ask it; --host and --grpc-port imply this"
+    )
+    flags.add_service(remote, ["grpc_port"])
+
+
+def run(arguments: Namespace) -> None:
+    settings, tasks = flags.settings_from(arguments, http_port=0), _chosen_tasks(arguments)
+    is_remote = arguments.service or arguments.host or arguments.grpc_port
+    for name in (*_FOR_THIS_PROCESS, "attribute") if is_remote else ():
+        if getattr(arguments, name):
+            raise ShoalError(f"--{name.replace('_', '-')} cannot be used against a service")
+    inputs = [*(arguments.prompts or ()), *(arguments.text or ()), *(arguments.code or ())]
+    results.check_outputs(arguments, ["json", "html"], [*inputs, arguments.squad, arguments.config])
+    compared = _compared(arguments.compared or settings.recipes)
+
+    from shoal.cli.profiles import profile_for
+    from shoal.client import Client
+    from shoal.loadtest.evaluation.runs import Sittings
+    from shoal.services.engine.checkpoint import open_checkpoint
+    from shoal.services.engine.device import open_device
+    from shoal.services.engine.tokenizer import Tokenizer
+
+    checkpoint = open_checkpoint(settings.model)
+    tokenizer = Tokenizer(checkpoint.folder)
+    documents = _suite(arguments, tasks, tokenizer, checkpoint.spec.context).documents(tokenizer)
+    sittings = Sittings(checkpoint, tokenizer, documents, arguments.seed, stage)
+    if is_remote:
+        address = flags.address(arguments)
+        with Client(address, tls=flags.tls_from(arguments)) as client:
+            evaluation = sittings.at_service(client, address, compared or ["balanced", "fast"])
+    else:
+        served = {"prefill": 1, "recipes": compared} | ({"recipe": compared[0]} if compared else {})
+        profile = profile_for(settings.model_copy(update=served), checkpoint)
+        if profile.recipes.keys() <= {"exact"}:
+            raise ShoalError("the profile has no recipe to compare with exact")
+        device = open_device(settings.device, settings.dtype)
+        evaluation = sittings.here(profile, device, arguments.attribute)
+
+    _deliver(evaluation, arguments)
+    if sittings.was_interrupted:
+        raise KeyboardInterrupt
+    if breaches := list(_breaches(evaluation, arguments.fail_above)):
+        tell("\n".join(f"shoal: {breach}" for breach in breaches))
+        raise SystemExit(_GATE_FAILED)
+
+
+def _compared(names: Sequence[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    each = (one for name in names for one in (PRESET_NAMES if name == "presets" else [name]))
+    if not (others := [name for name in dict.fromkeys(each) if name != "exact"]):
+        raise ShoalError("--recipes: name one to compare with exact")
+    return others
+
+
+def _chosen_tasks(arguments: Namespace) -> list[str]:
+    sources = {"qa": "squad", "own": "prompts"}
+    possible = [task for task in TASKS if task not in sources or getattr(arguments, sources[task])]
+    only_own = arguments.prompts and not (arguments.squad or arguments.tokens)
+    tasks: list[str] = arguments.tasks or (["own"] if only_own else possible)
+    for task in set(tasks) - set(possible):
+        raise ShoalError(f"the task {task} needs --{sources[task]}")
+    needs = {"kl": ("prose", "own"), "loss": (*RULER_TASKS, "own")}
+    for measure, _ in arguments.fail_above:
+        if not set(needs[measure]).intersection(tasks):
+            raise ShoalError(f"--fail-above {measure} needs one of {', '.join(needs[measure])}")
+    if arguments.questions > _MOST_QUESTIONS:
+        raise ShoalError(f"--questions: at most {_MOST_QUESTIONS:,} can be asked")
+    return tasks
+
+
+def _suite(arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", context: int) -> "Suite":
+    from shoal.services.quality.files import read_prompts, read_squad
+    from shoal.services.quality.sources import library_code, library_prose
+    from shoal.services.quality.suite import Suite
+
+    def joined(paths: Sequence[Path]) -> str:
+        return "\n\n".join(read_text(path).strip() for path in paths)
+
+    room = context - _LONGEST_ANSWER_TOKENS
+    lengths = arguments.tokens or [min(_USUAL_TOKENS, room)]
+    if max(lengths) > room:
+        raise ShoalError(f"--tokens: at most {room} leave room to answer in this model's context")
+    prose = joined(arguments.text) if arguments.text else library_prose()
+    size = len(tokenizer.encode(prose)) if "prose" in tasks and not arguments.text else context
+    if max(lengths) + ANSWER_TOKENS > size:
+        raise ShoalError(f"the built-in prose has only {size} tokens; give more with --text")
+    return Suite(
+        tasks,
+        lengths,
+        arguments.questions,
+        arguments.seed,
+        prose,
+        joined(arguments.code) if arguments.code else library_code(),
+        read_squad(arguments.squad) if arguments.squad else (),
+        [prompt.question(tokenizer, context) for prompt in read_prompts(arguments.prompts or ())],
+    )
+
+
+def _deliver(evaluation: "Evaluation", arguments: Namespace) -> None:
+    from shoal.loadtest.records import write_record
+    from shoal.loadtest.reports.pages import evaluation_page
+
+    try:
+        if arguments.json is not None:
+            write_record(arguments.json, evaluation)
+        if arguments.html is not None:
+            write_atomically(arguments.html, evaluation_page(evaluation))
+    finally:
+        print(results.describe_evaluation(evaluation))
+
+
+def _breaches(evaluation: "Evaluation", limits: Sequence[Limit]) -> Iterator[str]:
+    """A limit on something that could not be measured is not met."""
+    from shoal.loadtest.reports.quality import length
+
+    for measure, limit in limits:
+        found = {}
+        for one in evaluation.summaries:
+            where = f"{one.recipe} at {length(one.tokens)}"
+            if measure == "kl" and one.main_kl is not None:
+                found[where] = one.main_kl.value
+            if measure == "loss" and one.main_scores is not None:
+                found[where] = -one.main_scores.change.value
+        if not found:
+            yield "loss was not measured: no task had answers that exact could give"
+        for where, value in found.items():
+            if not value <= limit + 1e-9:
+                yield f"{where} has a {measure} of {value:.4g}, which is above {limit:g}"
+
+
+def _tasks(text: str) -> list[str]:
+    for name in set(listed(text)) - set(TASKS):
+        raise ArgumentTypeError(f"no task is named {name!r}; choose from {', '.join(TASKS)}")
+    return listed(text)
+
+
+def _lengths(text: str) -> list[int]:
+    lengths = sorted({flags.positive(item) for item in listed(text)})
+    if lengths[0] < _FEWEST_TOKENS:
+        raise ArgumentTypeError(f"{lengths[0]} is less than {_FEWEST_TOKENS}")
+    return lengths
+
+
+def _limits(text: str) -> list[Limit]:
+    pairs = [item.rpartition("=")[::2] for item in listed(text)]
+    if any(measure not in ("", "kl", "loss") for measure, _ in pairs):
+        raise ArgumentTypeError(f"{text!r} is not like kl=0.03 or loss=1")
+    return [(measure or "kl", flags.not_negative(limit)) for measure, limit in pairs]
