@@ -17,7 +17,7 @@ from shoal.loadtest.gpu.measuring import Result, Sizes, timed_kernel
 from shoal.loadtest.gpu.models import BLOCK_SIZE
 from shoal.services.engine.device import Device
 from shoal.services.engine.rope import frequencies
-from shoal.services.recipes.repair import PROBE_ROWS
+from shoal.services.recipes.prompt import PROBE_ROWS
 
 Case = tuple[str, Callable[[], object], float, str]
 """A name, the launch, its operations or bytes, and the peak that limits it."""
@@ -63,7 +63,7 @@ def _attention(device: Device, sizes: Sizes) -> Iterator[Case]:
     chosen = [at for at in range(length) if at // 8 % 10 == 0]
     scattered, few = plan([Rows(chosen, blocks)])
     yield "  10% of the rows", partial(scattered.attend, few, pages), pair * sum(chosen), "full"
-    probe, few = plan([Rows(range(length - PROBE_ROWS, length), blocks)])
+    probe, few = plan([Rows(range(length - PROBE_ROWS["probe"], length), blocks)])
     yield "peaks", partial(probe.peaks, few, pages), length * pages[0, 0].nbytes, "memory"
 
     kv = randn(len(chunk), 2, spec.kv_heads, spec.head_dim)

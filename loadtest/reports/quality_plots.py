@@ -43,10 +43,12 @@ def _frontier(measured: Sequence[tuple[Summary, Estimate]], loss_name: str) -> s
     least = list(accumulate((loss.value for _, _, loss in points), min))
     axes.step([speed for speed, _, _ in points], least, where="post", color="#999999")
     for speed, name, loss in points:
-        axes.plot([speed, speed], [loss.low, loss.high], color=COLOURS[0], alpha=0.4)
+        if loss.low is not None and loss.high is not None:
+            axes.vlines(speed, loss.low, loss.high, color=COLOURS[0], alpha=0.4)
         axes.plot(speed, loss.value, "o", color=COLOURS[0])
-        place = {"xytext": (4, 4), "textcoords": "offset points"}
-        axes.annotate(name, (speed, loss.value), fontsize=8, parse_math=False, **place)
+        axes.annotate(
+            name, (speed, loss.value), (4, 4), textcoords="offset points", size=8, parse_math=False
+        )
     axes.margins(x=0.15, y=0.1)
     return data_url(figure)
 

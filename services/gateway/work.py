@@ -88,8 +88,9 @@ class Planner:
             if not text.strip() or not any(spelling.holds(text) for spelling in spellings):
                 raise InvalidRequestError(f"keep.{index}: {quoted(text)} is not in the prompt")
         found = []
-        for spelling, asked in zip(spellings, [*request.batch] or [request], strict=True):
-            turns = [(message.role, message.content) for message in asked.messages]
+        chats = [prompt.messages for prompt in request.batch] or [request.messages]
+        for spelling, messages in zip(spellings, chats, strict=True):
+            turns = [(message.role, message.content) for message in messages]
             spans = spelling.protected(turns, request.keep)
             found.append([TokenSpan(start=span.start, end=span.stop) for span in spans])
         return found

@@ -49,7 +49,7 @@ class OwnPrompt:
 
 def read_prompts(paths: Sequence[Path]) -> list[OwnPrompt]:
     """A file of JSON has one in each record. Any other file is one, to be continued."""
-    prompts = []
+    prompts: list[OwnPrompt] = []
     for path in paths:
         text = read_text(path)
         own: Iterator[OwnPrompt] = iter(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
 
-_PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1}
+PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1}
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Prompt:
         recipe, length = self.recipe, len(self.tokens)
         if recipe.is_thin:
             return self.computed_at_end - self.done
-        held_back = 0 if recipe.split is None else min(_PROBE_ROWS[recipe.choose], recipe.tail)
+        held_back = 0 if recipe.split is None else min(PROBE_ROWS[recipe.choose], recipe.tail)
         return max(length - held_back, 0) - self.done
 
     @property

@@ -54,7 +54,7 @@ class Recipe:
         for name in changes:
             if name not in known:
                 raise ValueError(f"a recipe has no field {name!r}{nearest(str(name), known)}")
-        own = {name: tuple(v) if isinstance(v, list) else v for name, v in changes.items()}
+        own: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in changes.items()}
         return replace(self, **own)
 
     def check_fit(self, layers: int, heads: int) -> None:
