@@ -9,6 +9,7 @@ import yaml
 from shoal import __version__
 from shoal.services.config.loading import load_settings
 from shoal.services.config.settings import SET_BY_THE_CHART, Settings
+from shoal.services.recipes.recipe import PRESET_NAMES
 from support.charts import CHART, EXAMPLES, IMAGE, render, run, template
 
 MODEL = "--set=model=some/model"
@@ -180,3 +181,22 @@ def test_the_network_policies_let_in_only_those_who_must_call():
     assert callers("head", 8001) == {*inside, "calibration"}
     assert callers("redis", 6380) == {"head"}
     assert callers("gateway", 50051) == callers("gateway", 8000) == set(labels)
+
+
+def test_calibration_covers_the_served_context_and_what_the_settings_name(tmp_path):
+    def flags(**values):
+        manifests = render(MODEL, values=values)
+        settings_of(manifests, tmp_path)
+        [job] = manifests.pods()["calibration"]["spec"]["containers"]
+        ours = "--max-context", "--add", "--split", "--thorough"
+        return [flag for flag in job["command"] if flag.startswith(ours)]
+
+    assert flags() == ["--max-context=model"]
+    assert flags(settings={"max_context": 4096}) == ["--max-context=4096"]
+    calibration = {"maxContext": 1024, "thorough": True}
+    custom = {"custom_recipes": {"mine": {"base": "prune", "split": 7}}, "recipe": "mine"}
+    assert flags(settings=custom, calibration=calibration) == [
+        "--max-context=1024", "--add=prune", "--split=7", "--thorough",
+    ]  # fmt: skip
+    every = flags(settings={"recipes": ["balanced", *PRESET_NAMES]})
+    assert every[1:] == [f"--add={name}" for name in PRESET_NAMES]

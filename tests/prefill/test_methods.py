@@ -71,7 +71,7 @@ def test_an_answer_outgrows_the_blocks_of_a_prompt_with_dropped_tokens(service, 
     assert list(reply.token_ids)[:300] == alone(name, FIRST, 300)
 
 
-def test_dropping_and_eight_bits_move_and_hold_less(service):
+def test_dropping_and_eight_bits_move_less(service):
     def cost(name):
         service.wait_for_rest()
         options = {"recipe": name, "cache_salt": "costs", "ignore_eos": True}
@@ -93,7 +93,11 @@ def test_decode_repairs_within_its_budget_unless_told_to_be_deterministic(servic
 
 
 def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service, tokenizer):
-    system, marked, question = "Answer in French. " * 9, "The key is 4417.", "What is the key? " * 20
+    system, marked, question = (
+        "Answer in French. " * 9,
+        "The key is 4417.",
+        "What is the key? " * 20,
+    )
     filler = tokenizer.decode(TOKENS[:250])
     messages = [
         {"role": "system", "content": system},

@@ -1,0 +1,71 @@
+"""`shoal calibrate` and `shoal eval`, on the tiny model."""
+
+import json
+
+import pytest
+
+from shoal.services.quality.sources import library_prose
+from shoal.services.recipes.profile import load_profile, save_profile
+from shoal.services.recipes.recipe import PRESET_NAMES
+from support.models import SHALLOW
+from support.processes import shoal
+from support.services import LocalService
+
+FEW = "--tokens=512", "--questions=10"
+
+
+def test_presets_are_added_to_a_profile_and_each_is_measured(tiny, tmp_path):
+    folder, text, out, page = (tmp_path / name for name in ("p", "t.txt", "e.json", "e.html"))
+    save_profile(SHALLOW, folder, tiny)
+    text.write_text(library_prose())
+    more = "--add=all", "--max-context=512", "--text", text, "--out", folder
+    done = shoal("calibrate", tiny.name, *more)
+    assert done.returncode == 0, done.stderr
+    profile = load_profile(folder, tiny)
+    assert profile.recipes["fast"] == SHALLOW.recipes["fast"]
+    assert set(profile.quality) >= set(PRESET_NAMES)
+    assert (profile.covered_tokens, sum(profile.importance)) == (512, pytest.approx(1, abs=1e-3))
+
+    asked = "--recipes=presets", "--tasks=prose,single", *FEW, "--attribute"
+    outputs = "--json", out, "--html", page, "--fail-above=kl=0.0001"
+    done = shoal("eval", tiny.name, "--profile", folder, *asked, *outputs)
+    assert done.returncode == 3, done.stderr
+    assert "shoal: pop at 512 tokens has a kl of" in done.stderr
+    assert "mixquant: fp4 is simulated" in done.stdout
+    found = json.loads(out.read_text())
+    assert (found["format_version"], found["kind"]) == (1, "eval")
+    assert [summary["recipe"] for summary in found["summaries"]] == list(PRESET_NAMES)
+    assert "pop" in found["attribution"]
+    assert page.read_text().count("<svg") >= 2
+    assert shoal("report", out).stdout == done.stdout
+
+
+def test_the_users_prompts_against_a_service(tiny, tmp_path):
+    prompts, out = tmp_path / "prompts.jsonl", tmp_path / "e.json"
+    starts = range(0, 6000, 2000)
+    records = ({"prompt": library_prose()[at : at + 2000]} for at in starts)
+    prompts.write_text("\r\n".join(map(json.dumps, records)), "utf-16")
+    with LocalService(tiny, SHALLOW) as service:
+        asked = "--grpc-port", service.grpc_port, "--prompts", prompts, "--recipes=fast"
+        done = shoal("eval", tiny.name, *asked, "--json", out, "--fail-above=1000")
+    assert done.returncode == 0, done.stderr
+    [summary] = json.loads(out.read_text())["summaries"]
+    own = summary["tasks"]["own"]
+    assert (own["questions"], own["scores"]) == (3, None)
+    assert 0 < own["kl"]["low"] <= own["kl"]["value"] <= own["kl"]["high"]
+    assert "KL is a lower bound" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--tasks=qa"], "the task qa needs --squad"),
+        (["--tasks=single", "--fail-above=kl=1"], "--fail-above kl needs one of prose, own"),
+        (["--recipes=exact"], "name one to compare with exact"),
+        (["--service", "--attribute"], "--attribute cannot be used against a service"),
+    ],
+)
+def test_what_cannot_be_evaluated(flags, cause):
+    done = shoal("eval", "some/model", *flags)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert cause in done.stderr

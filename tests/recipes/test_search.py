@@ -1,0 +1,83 @@
+from dataclasses import replace
+
+import pytest
+
+from shoal.services.engine.device import open_device
+from shoal.services.quality.questions import Question
+from shoal.services.quality.sources import library_prose
+from shoal.services.recipes import notebook
+from shoal.services.recipes.calibration import Effort, Order, calibrate
+from shoal.services.recipes.judging import Budget
+from shoal.services.recipes.profile import Profile
+from shoal.services.recipes.recipe import EXACT
+from shoal.services.recipes.search import Search, arithmetic
+from support.models import TOKENS
+
+
+def cheapest(spec, passes, tries=100, reach=2):
+    tried = []
+    found = Search(spec, 8192, lambda recipe: tried.append(recipe) or passes(recipe))
+    return found.cheapest(tries, reach), tried
+
+
+def test_where_nothing_meets_the_budget_the_recipe_is_exact(checkpoint):
+    assert cheapest(checkpoint.spec, lambda recipe: recipe == EXACT)[0] == EXACT
+
+
+def test_the_search_stops_at_each_limit_and_tries_nothing_twice(checkpoint):
+    def passes(recipe):
+        is_gentle = recipe.sparsity == "none" or recipe.threshold <= 0.1
+        return (recipe.split or 30) >= 18 and recipe.tail >= 128 and is_gentle
+
+    found, tried = cheapest(checkpoint.spec, passes)
+    assert (found.split, found.tail, found.precision) == (18, 128, "int8")
+    assert (found.sparsity, found.threshold) == ("flashprefill", 0.1)
+    assert len(set(tried)) == len(tried) < 40
+
+
+def test_a_model_that_8_bits_would_harm_is_still_split(checkpoint):
+    found, _ = cheapest(checkpoint.spec, lambda r: r.precision == "full" and (r.split or 30) >= 20)
+    assert (found.split, found.precision) == (20, "full")
+    assert arithmetic(found, checkpoint.spec, 8192) < arithmetic(EXACT, checkpoint.spec, 8192)
+
+
+def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
+    own = [Question("own", TOKENS[at : at + 300], answer_tokens=8) for at in (0, 300)]
+    effort = Effort(2048, 512, texts=1, tries=2)
+    order = Order(effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": own})
+    device = open_device(dtype="float32")
+
+    def run(folder, order=order, most=None):
+        steps = []
+
+        class Stage:
+            def __init__(self, title, total):
+                self.title = title
+
+            def __enter__(self):
+                return self.advance
+
+            def __exit__(self, *failure):
+                pass
+
+            def advance(self, amount):
+                steps.append(self.title)
+                if steps.count("Trying recipes on your prompts") == most:
+                    raise KeyboardInterrupt
+
+        return calibrate(tiny, device, order, Profile({}), folder, Stage), steps
+
+    whole, all_steps = run(tmp_path / "a")
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "b", most=7)
+    resumed, steps = run(tmp_path / "b")
+    assert (resumed.recipes, resumed.quality) == (whole.recipes, whole.quality)
+    assert whole.quality["mine"].kl <= 0.5
+    assert set(steps) == {"Trying recipes on your prompts"}
+    assert len(steps) <= all_steps.count(steps[0]) - 4
+
+    for path in (tmp_path / "b" / notebook.FOLDER).rglob("*.json"):
+        path.write_text("{")
+    assert run(tmp_path / "b")[1] == all_steps
+    other = replace(order, effort=replace(effort, tokens=3072))
+    assert "Fitting fill maps" in run(tmp_path / "b", other)[1]
