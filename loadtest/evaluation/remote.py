@@ -7,7 +7,7 @@ are compared up to the first token at which they differ, and the KL is a lower b
 import math
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from shoal.client import Client, GenerateReply
 from shoal.proto.inference_pb2 import TokenLogprobs
@@ -36,10 +36,8 @@ class RemoteExaminer:
         """By recipe, `exact` included. `advance` is told of each answer."""
         replies: dict[str, list[GenerateReply]] = {}
         for name in ("exact", *recipes):
-            salt, replies[name] = (
-                secrets.token_hex(16),
-                [],
-            )  # so that the first finds nothing cached
+            salt = secrets.token_hex(16)  # so that the first question finds nothing cached
+            replies[name] = []
             for question in document.questions:
                 replies[name].append(self._ask(question, name, salt))
                 self.replaced[name] += replies[name][-1].report.recipe != name
@@ -80,8 +78,26 @@ def _mark(question: Question, exact: GenerateReply, reply: GenerateReply) -> Mar
 
 
 def least_kl(exact: TokenLogprobs, other: TokenLogprobs) -> float:
-    """Over the tokens that both show, with all the rest as one. Merging can only lower a KL."""
+    """Merging tokens can only lower a KL, and none is likelier than the last one shown.
+
+    The tokens that only one side shows are merged, and the other side gives them as fair a share
+    of what it has left as it can.
+    """
     true, own = ({c.token_id: math.exp(c.logprob) for c in one.top} for one in (exact, other))
-    pairs = [(true[token], own[token]) for token in true if token in own]
-    pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
+    shared = [(true[token], own[token]) for token in true if token in own]
+    p_left, q_left = 1 - sum(p for p, _ in shared), 1 - sum(q for _, q in shared)
+    lost = _unshown(true, own, q_left / max(p_left, _TINY))
+    gained = _unshown(own, true, p_left / max(q_left, _TINY))[::-1]
+    return max(_kl([*shared, (p, q), (p_left - p, q_left - q)]) for p, q in (lost, gained))
+
+
+def _unshown(
+    shown: Mapping[int, float], other: Mapping[int, float], fair: float
+) -> tuple[float, float]:
+    """What each side gives to the tokens that only the first shows."""
+    alone = [share for token, share in shown.items() if token not in other]
+    return sum(alone), min(fair * sum(alone), len(alone) * min(other.values()))
+
+
+def _kl(pairs: Iterable[tuple[float, float]]) -> float:
     return max(sum(p * math.log(p / max(q, _TINY)) for p, q in pairs if p > _TINY), 0)

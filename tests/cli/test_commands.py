@@ -40,7 +40,7 @@ def test_calibrating_on_the_users_text_and_benchmarking_the_result(tiny, tmp_pat
     done = shoal("calibrate", tiny.name, "--text", *texts, "--out", folder, "--dtype=bfloat16")
     assert done.returncode == 0, done.stderr
     # Random weights recall nothing, so nothing shows that any layer could be skipped.
-    assert "No split was shown to keep the facts for fast" in done.stdout
+    assert "No split was shown to meet the budget of fast" in done.stdout
     assert load_profile(folder, tiny).recipes["fast"].split is None
 
     sizes = "--tokens=1500", "--rounds=2", "--questions=4", "--question-tokens=400"

@@ -30,12 +30,12 @@ def test_presets_are_added_to_a_profile_and_each_is_measured(tiny, tmp_path):
     outputs = "--json", out, "--html", page, "--fail-above=kl=0.0001"
     done = shoal("eval", tiny.name, "--profile", folder, *asked, *outputs)
     assert done.returncode == 3, done.stderr
-    assert "shoal: pop at 512 tokens has a kl of" in done.stderr
+    assert "shoal: prune at 512 tokens has a kl of" in done.stderr
     assert "mixquant: fp4 is simulated" in done.stdout
     found = json.loads(out.read_text())
     assert (found["format_version"], found["kind"]) == (1, "eval")
     assert [summary["recipe"] for summary in found["summaries"]] == list(PRESET_NAMES)
-    assert "pop" in found["attribution"]
+    assert "ridgefill" in found["attribution"]
     assert page.read_text().count("<svg") >= 2
     assert shoal("report", out).stdout == done.stdout
 

@@ -158,12 +158,12 @@ def test_a_restarted_scheduler_learns_its_state_while_streams_go_on(tiny, expect
 def test_a_request_that_breaks_every_step_fails_alone(tiny, expected, monkeypatch):
     real, poison, tries = Decoder.next_logits, 12345, []
 
-    def poisoned(decoder, feeds):
+    def poisoned(decoder, feeds, watch):
         if any(poison in feed.tokens for feed in feeds):
             tries.append(len(feeds))
             raise RuntimeError("bad input")
         time.sleep(0.005)
-        return real(decoder, feeds)
+        return real(decoder, feeds, watch)
 
     with LocalService(tiny, prefill=0) as service:
         monkeypatch.setattr(Decoder, "next_logits", poisoned)

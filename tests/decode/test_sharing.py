@@ -17,9 +17,9 @@ def fed(monkeypatch):
     """For each step, the tokens that each request ran."""
     steps, real = [], Decoder.next_logits
 
-    def counted(decoder, feeds, watch=None):
+    def counted(decoder, feeds, watch):
         steps.append([len(feed.tokens) for feed in feeds])
-        return real(decoder, feeds)
+        return real(decoder, feeds, watch)
 
     monkeypatch.setattr(Decoder, "next_logits", counted)
     return steps
@@ -67,9 +67,9 @@ def test_a_colocated_worker_also_computes_a_cold_prefix_once(tiny, expected, fed
 def test_a_prompt_is_scored_in_small_chunks_only_beside_a_stream(tiny, monkeypatch):
     chunks, real = [], Decoder.next_logits
 
-    def counted(decoder, feeds):
+    def counted(decoder, feeds, watch):
         chunks.extend(len(feed.tokens) for feed in feeds)
-        return real(decoder, feeds)
+        return real(decoder, feeds, watch)
 
     scored = {"token_ids": TOKENS[:600], "prompt_logprobs": 0, "max_tokens": 1}
     with LocalService(tiny, prefill=0, chunk_tokens=512) as service:

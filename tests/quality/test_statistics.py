@@ -1,6 +1,8 @@
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shoal.loadtest.evaluation.remote import least_kl
 from shoal.loadtest.evaluation.results import Answer, Paper
@@ -48,12 +50,22 @@ def test_needles_in_the_tail_are_counted_apart():
     assert {name: scores.score for name, scores in needles.items()} == {"filled": 0, "tail": 100}
 
 
-def test_the_kl_from_the_likeliest_tokens_is_a_lower_bound():
-    def shown(shares, count):
-        top = [{"token_id": at, "logprob": math.log(p)} for at, p in enumerate(shares[:count])]
-        return TokenLogprobs(top=top)
+def shown(shares, count):
+    ranked = sorted(enumerate(shares), key=lambda pair: -pair[1])[:count]
+    return TokenLogprobs(top=[{"token_id": at, "logprob": math.log(p)} for at, p in ranked])
 
-    true, own = [0.5, 0.3, 0.15, 0.05], [0.4, 0.3, 0.1, 0.2]
+
+WEIGHTS = st.lists(st.floats(0.01, 1), min_size=8, max_size=8)
+
+
+@given(WEIGHTS, WEIGHTS, st.integers(1, 7))
+def test_the_kl_from_the_likeliest_tokens_is_a_lower_bound(first, second, count):
+    true, own = ([weight / sum(one) for weight in one] for one in (first, second))
     kl = sum(p * math.log(p / q) for p, q in zip(true, own, strict=True))
-    assert least_kl(shown(true, 4), shown(own, 4)) == pytest.approx(kl, abs=1e-5)
-    assert 0 < least_kl(shown(true, 2), shown(own, 3)) < kl - 0.01
+    assert least_kl(shown(true, 8), shown(own, 8)) == pytest.approx(kl, abs=1e-5)
+    assert 0 <= least_kl(shown(true, count), shown(own, count)) <= kl + 1e-5
+
+
+def test_answers_with_no_likely_token_in_common_are_far_apart():
+    true = [0.9, 0.05, 0.03, 0.02]
+    assert least_kl(shown(true, 2), shown(true[::-1], 2)) > 1.5
