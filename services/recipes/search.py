@@ -1,6 +1,6 @@
 """Looks for the cheapest recipe within a budget. Where fill stops working differs by model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 from operator import le, sub
 
@@ -13,7 +13,7 @@ _TAILS = (64, 128, 256)
 _REPAIR_SHARES = (0.05, 0.1, 0.2)
 PRECISIONS: tuple[Precision, ...] = ("int8", "full")
 _THRESHOLDS = (0.3, 0.1, 0.03, 0.0)  # the last is dense
-_STARTS = ((1, 1, 0, 3), (2, 2, 1, 3))  # places in those lists
+_STARTS = ((1, 1, 0, 1), (1, 1, 0, 3), (2, 2, 1, 3))  # places in those lists, tried in turn
 
 _KEPT_SHARES = {0.3: 0.1, 0.1: 0.2, 0.03: 0.35}  # of the far keys, with the cost of choosing
 _NEAR_TOKENS = 5 * SPARSE_GRID
@@ -59,9 +59,7 @@ class Search:
 
         Each is within `reach` steps of the best so far. Where nothing passes, gives `exact`.
         """
-        best = self._lowest_split(_STARTS[0])
-        if self._recipe(best) == EXACT:
-            best = self._lowest_split(_STARTS[1])
+        best = self._lowest_split()
         for _ in range(tries):
             near = [point for point in self._costs if _steps(point, best) <= reach]
             cheaper = [p for p in near if self._costs[p] < _WORTH_A_TRY * self._costs[best]]
@@ -71,9 +69,9 @@ class Search:
             best = point if self._holds(point) else best
         return self._recipe(best)
 
-    def _lowest_split(self, others: Sequence[int]) -> Point:
+    def _lowest_split(self) -> Point:
         """From the bottom, since a recipe that fails is quickly done with."""
-        points = ((split, *others) for split in range(len(self._splits)))
+        points = ((split, *others) for others in _STARTS for split in range(len(self._splits)))
         return next(filter(self._holds, points), max(self._costs))
 
     def _holds(self, point: Point) -> bool:

@@ -52,14 +52,14 @@ def test_no_built_in_prose_is_both_calibrated_and_reported_on():
 
 @pytest.mark.parametrize("name", ["published", "adept", "prune", "flashprefill", "thin"])
 def test_a_shared_prefill_answers_each_question_as_if_it_came_alone(lab, tokenizer, name):
-    recipe, prompts = METHODS[name], [TOKENS[:500], TOKENS[:450] + TOKENS[-60:]]
+    recipe, prompts = METHODS[name], [TOKENS[:900], TOKENS[:850] + TOKENS[-60:]]
     wanted = [tokenizer.decode(greedy(lab, recipe, prompt)) for prompt in prompts]
     questions = [
         Question("single", prompt, [text], answer_tokens=8)
         for prompt, text in zip(prompts, wanted, strict=True)
     ]
     examiner = Examiner(lab, tokenizer, ())
-    sittings = examiner.examine(Document(500, questions), {name: recipe, "same": EXACT}, id)
+    sittings = examiner.examine(Document(900, questions), {name: recipe, "same": EXACT}, id)
     assert [mark.score for mark in sittings[name].marks] == [1, 1]
     assert all(mark.kl > 0.01 for mark in sittings[name].marks)
     for mark in sittings["same"].marks:
