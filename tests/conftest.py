@@ -97,7 +97,7 @@ def expected(tiny):
 @pytest.fixture(scope="session")
 def profile(checkpoint, private_cache):
     """A real calibration, on less text than usual. Services that tests start find it cached."""
-    order = Order(Effort(tokens=4096, trial_tokens=1024, texts=3, tries=0), BUDGETS)
+    order = Order(Effort(tokens=4096, trial_tokens=1024, texts=3), BUDGETS)
     device, folder = open_device(dtype="float32"), cached_folder(checkpoint)
     made = calibrate(checkpoint, device, order, Profile({}), folder, silently)
     save_profile(made, folder, checkpoint)

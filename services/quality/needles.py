@@ -2,6 +2,7 @@
 
 import random
 import re
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle
@@ -21,6 +22,7 @@ WORDS = (
     "lavender", "pyramid", "flamingo", "cactus", "dolphin", "nutmeg", "telescope", "kangaroo",
     "sapphire", "avocado", "hedgehog", "origami", "tulip", "zeppelin", "mandolin", "papaya",
 )  # fmt: skip
+KINDS = {"number": "access code", "word": "code word", "uuid": "serial key"}
 _FACTS = 4  # in each text: the one asked for, and others to confuse it with
 _LONGEST_SENTENCE_CHARS = 400
 
@@ -82,11 +84,28 @@ def make_needle(tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[st
             facts.append(Fact(f"code word for the {thing}", words[index].title()))
         else:
             facts.append(Fact(f"access code for the {thing}", str(rng.randrange(10**6, 10**7))))
+    return needle_of(tokenizer, facts, tokens, rng, prose)
+
+
+def needle_of(
+    tokenizer: Tokenizer,
+    facts: Sequence[Fact],
+    tokens: int,
+    rng: random.Random,
+    prose: Sequence[str],
+) -> Needle:
     bare = Needle(" ".join(fact.sentence for fact in facts), facts)
     room = tokens - len(bare.prompt(tokenizer))
     if room < 0:
         raise ShoalError(f"{tokens} tokens are too few for a question on buried facts")
     return Needle(" ".join(bury(tokenizer, [f.sentence for f in facts], room, rng, prose)), facts)
+
+
+def make_value(kind: str, rng: random.Random, words: list[str]) -> str:
+    """A word is taken from `words`."""
+    if kind == "uuid":
+        return str(uuid.UUID(int=rng.getrandbits(128), version=4))
+    return words.pop().title() if kind == "word" else str(rng.randrange(10**6, 10**7))
 
 
 def bury(

@@ -2,17 +2,15 @@
 
 import random
 import string
-import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
 from shoal.services.quality.lab import shared_length
-from shoal.services.quality.needles import THINGS, WORDS, Fact, bury
+from shoal.services.quality.needles import KINDS, THINGS, WORDS, Fact, bury, make_value
 from shoal.services.quality.questions import ANSWER_TOKENS, Document, Question
 
-_KINDS = {"number": "access code", "word": "code word", "uuid": "serial key"}
 _SINGLES = {"number": "lucky number", "word": "secret password", "uuid": "tracking id"}
 _KEYS, _VALUES, _HOPS, _CUTS, _FREQUENT = 4, 3, 4, 4, 3
 _MOST_QUESTIONS = 10
@@ -49,11 +47,13 @@ class Writer:
     def needles(self, tokens: int, rng: random.Random) -> Document:
         """Three single needles, four keys, a key with three values, and a chain of variables."""
         things, words = rng.sample(THINGS, _KEYS + 1), rng.sample(WORDS, len(WORDS))
-        singles = [Fact(name, _value(kind, rng, words)) for kind, name in _SINGLES.items()]
-        kind, other = rng.sample(list(_KINDS), 2)
-        keyed = [Fact(f"{_KINDS[kind]} for the {t}", _value(kind, rng, words)) for t in things[1:]]
-        subject = f"{_KINDS[other]}s for the {things[0]}"
-        values = [_value(other, rng, words) for _ in range(_VALUES)]
+        singles = [Fact(name, make_value(kind, rng, words)) for kind, name in _SINGLES.items()]
+        kind, other = rng.sample(list(KINDS), 2)
+        keyed = [
+            Fact(f"{KINDS[kind]} for the {t}", make_value(kind, rng, words)) for t in things[1:]
+        ]
+        subject = f"{KINDS[other]}s for the {things[0]}"
+        values = [make_value(other, rng, words) for _ in range(_VALUES)]
         several = [f"One of the {subject} is {value}." for value in values]
         chain, chain_ask = _variables(rng)
         first, second = rng.sample(keyed, 2)
@@ -106,7 +106,9 @@ class Writer:
         """The user tells the facts over many turns, and asks in the last."""
         words = rng.sample(WORDS, len(WORDS))
         kinds = zip(rng.sample(THINGS, _KEYS), ["number", "word"] * _KEYS, strict=False)
-        facts = [Fact(f"{_KINDS[kind]} for the {t}", _value(kind, rng, words)) for t, kind in kinds]
+        facts = [
+            Fact(f"{KINDS[kind]} for the {t}", make_value(kind, rng, words)) for t, kind in kinds
+        ]
         sentences = self._buried([fact.sentence for fact in facts], tokens, rng)
         needed = {fact.sentence for fact in facts}
         turns = _turns(sentences)
@@ -155,13 +157,6 @@ class Writer:
             place=min(_places(request, needles), default=None),
             keep=[range(shared_length([encode_request("a"), encode_request("b")]))],
         )
-
-
-def _value(kind: str, rng: random.Random, words: list[str]) -> str:
-    """A word is taken from `words`."""
-    if kind == "uuid":
-        return str(uuid.UUID(int=rng.getrandbits(128), version=4))
-    return words.pop().title() if kind == "word" else str(rng.randrange(10**6, 10**7))
 
 
 def _variables(rng: random.Random) -> tuple[list[str], _Ask]:

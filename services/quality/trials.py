@@ -5,6 +5,7 @@ on to recite the others. Repair can find the first from the question; the others
 the fill is good enough. The rest stop short in the same text, and are led through what follows.
 """
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.quality.needles import Needle, make_needle
+from shoal.services.quality.needles import KINDS, THINGS, WORDS, Fact, Needle, make_value, needle_of
 from shoal.services.quality.questions import ANSWER_TOKENS, Question
 
 _QUESTION_TOKENS = 32  # at most
 _CUTS = 2
+_FACTS = ("number", "word", "uuid", "number")
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,14 @@ class Trial:
 def trials_on_one_text(
     tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[str]
 ) -> list[Trial]:
-    """Both questions ask for a number, which a model has only one way to write."""
-    needle = make_needle(tokenizer, tokens, 2 * seed, prose)
+    """One question asks for a number and one for a UUID: a model has one way to write each."""
+    rng = random.Random(seed)
+    words = rng.sample(WORDS, len(WORDS))
+    facts = [
+        Fact(f"{KINDS[kind]} for the {thing}", make_value(kind, rng, words))
+        for kind, thing in zip(_FACTS, rng.sample(THINGS, len(_FACTS)), strict=True)
+    ]
+    needle = needle_of(tokenizer, facts, tokens, rng, prose)
     other = Needle(needle.text, [*needle.facts[2:], *needle.facts[:2]])
     text = needle.prompt(tokenizer)[:-_QUESTION_TOKENS]
     cuts = range(len(text) - ANSWER_TOKENS, 0, -ANSWER_TOKENS)[:_CUTS]

@@ -11,7 +11,7 @@ from shoal.services.engine.model import Model
 from shoal.services.recipes.narrow import round_slots
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.recipes.sparsity import Stretches, kept_stretches
+from shoal.services.recipes.sparsity import QUERY_STEPS, Stretches, kept_stretches
 
 
 class Dense:
@@ -44,9 +44,10 @@ class Sparse(Dense):
         self._layer = 0
         self._parts = []  # each with its first row and its first stretch in the batch
         row = stretch = 0
+        step = QUERY_STEPS[recipe.sparsity]
         for prompt, span in spans.items():
             if sparse := range(span.start, min(span.stop, prompt.sparse_tokens)):
-                part = Stretches(model, sparse, prompt.blocks, prompt.key_means)
+                part = Stretches(model, sparse, prompt.blocks, prompt.key_means, step)
                 self._parts.append((part, row, stretch))
             row += len(span)
             stretch += span[-1] // STRETCH - span.start // STRETCH + 1

@@ -45,15 +45,15 @@ class Effort:
     tokens: int  # of text, for fitting and holding out
     trial_tokens: int
     texts: int = 4  # each has two questions and two continuations
-    tries: int = 3  # for each budget, after the lowest split is found
-    reach: int = 1
+    # For each budget, after the lowest split is found. Only many texts can tell neighbours apart.
+    tries: int = 0
 
     @classmethod
     def usual(cls, spec: ModelSpec, trial_tokens: int, thorough: bool = False) -> "Effort":
         """A map has `hidden` inputs, so a wider model needs more text."""
         tokens = max(16 * spec.hidden, 2 * corpus.FEWEST_TOKENS)
         if thorough:
-            return cls(3 * tokens, trial_tokens, texts=12, tries=24, reach=2)
+            return cls(3 * tokens, trial_tokens, texts=12, tries=24)
         return cls(tokens, trial_tokens)
 
 
@@ -184,9 +184,9 @@ class _Calibration:
             yield Judge(lab, examiner, texts, notes, advance)
 
     def _search(self, judge: Judge, budget: Budget, tokens: int) -> Recipe:
-        passes, effort = partial(judge.passes, budget=budget), self._order.effort
+        passes = partial(judge.passes, budget=budget)
         search = Search(self._checkpoint.spec, _PRICED_AT * tokens, passes)
-        return search.cheapest(effort.tries, effort.reach)
+        return search.cheapest(self._order.effort.tries)
 
 
 def _digest(task: object) -> str:

@@ -13,8 +13,9 @@ from shoal.services.engine.model import LayerView
 RUN = 8  # rows are chosen in runs, since a row alone would still see only filled neighbours
 
 _FIRST_LAYER = 2  # those below attend by position or by spelling, whatever the question
-# An answer tends to follow the words that the question matches, so scores spread forward.
-_SPREAD_BACK, _SPREAD_FORWARD = 4, 20
+# An answer tends to follow the words that the question matches, so scores spread forward:
+# far enough for a UUID, since a value that is only partly repaired is copied wrongly.
+_SPREAD_BACK, _SPREAD_FORWARD = 4, 44
 _TREND_RUNS = 33
 _ALIKE = 0.9  # the cosine above which a run repeats another
 _RIVALS = 2  # times as many runs as are wanted, to be searched for repeats

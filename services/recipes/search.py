@@ -7,7 +7,7 @@ from operator import le, sub
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.recipe import EXACT, SPARSE_GRID, Precision, Recipe
 
-_DEPTHS = (1 / 3, 2 / 5, 1 / 2, 3 / 5, 2 / 3, 11 / 15, 4 / 5)
+_DEPTHS = (1 / 4, 1 / 3, 2 / 5, 1 / 2, 3 / 5, 2 / 3, 11 / 15, 4 / 5)
 # Each list goes from the lossiest to the safest.
 _TAILS = (64, 128, 256)
 _REPAIR_SHARES = (0.05, 0.1, 0.2)
@@ -18,6 +18,7 @@ _STARTS = ((1, 1, 0, 1), (1, 1, 0, 3), (2, 2, 1, 3))  # places in those lists, t
 _KEPT_SHARES = {0.3: 0.1, 0.1: 0.2, 0.03: 0.35}  # of the far keys, with the cost of choosing
 _NEAR_TOKENS = 5 * SPARSE_GRID
 _PROBE_ROWS = 64
+_REACH = 2  # steps through the lists
 _WORTH_A_TRY = 0.97  # of the cost so far
 
 Point = tuple[int, ...]
@@ -54,14 +55,14 @@ class Search:
         points = product(*(range(len(one)) for one in lists))
         self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}
 
-    def cheapest(self, tries: int, reach: int) -> Recipe:
+    def cheapest(self, tries: int) -> Recipe:
         """Finds the lowest split that passes, and then tries so many cheaper recipes.
 
-        Each is within `reach` steps of the best so far. Where nothing passes, gives `exact`.
+        Each is within a few steps of the best so far. Where nothing passes, gives `exact`.
         """
         best = self._lowest_split()
         for _ in range(tries):
-            near = [point for point in self._costs if _steps(point, best) <= reach]
+            near = [point for point in self._costs if _steps(point, best) <= _REACH]
             cheaper = [p for p in near if self._costs[p] < _WORTH_A_TRY * self._costs[best]]
             if not (untried := [point for point in cheaper if not self._is_hopeless(point)]):
                 break

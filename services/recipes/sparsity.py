@@ -20,13 +20,14 @@ from shoal.services.recipes.recipe import BLOCKS, LINES, WINDOW, Recipe
 
 _FIRST, _NEAREST = 1, 3  # stretches that are always kept, beside the queries' own
 _VOTERS = 8  # of a stretch's queries, the last so many look for lines
+QUERY_STEPS = {"flashprefill": 4, "minference": 1}  # one query in so many has a say
 
 
 @dataclass(frozen=True)
 class Sight:
     """One layer's queries for some whole stretches of a sequence, and the keys up to them."""
 
-    queries: Tensor  # after RoPE and scaling: [stretches, STRETCH, kv_heads, group, head_dim]
+    queries: Tensor  # after RoPE and scaling: [stretches, rows, kv_heads, group, head_dim]
     means: Tensor  # of each stretch's keys: [key stretches, kv_heads, head_dim]
     pages: Tensor
     table: Tensor
@@ -50,12 +51,18 @@ class Stretches:
     """The sparse part of one prompt's chunk."""
 
     def __init__(
-        self, model: Model, span: range, blocks: Sequence[int], means: dict[int, Tensor]
+        self,
+        model: Model,
+        span: range,
+        blocks: Sequence[int],
+        means: dict[int, Tensor],
+        query_step: int = 1,
     ) -> None:
         """`means` belongs to the prompt, and keeps each layer's from chunk to chunk."""
         self.span = span
         self._means = means
-        self._rotation = Rotation(span, model.frequencies)
+        self._step = query_step
+        self._rotation = Rotation(span[::query_step], model.frequencies)
         self._table = upload(blocks[: -(-span.stop // model.cache.block_size)], model.device.place)
 
     def sight(self, layer: int, queries: Tensor, pages: Tensor) -> Sight:
@@ -65,8 +72,9 @@ class Stretches:
         means = torch.unflatten(_keys(pages, self._table, new), 0, (-1, STRETCH)).mean(1)
         self._means[layer] = torch.cat([*known, means])
         kv_heads, head_dim = pages.shape[3:]
-        turned = self._rotation(queries).mul_(head_dim**-0.5)
-        grouped = turned.view(len(self.span) // STRETCH, STRETCH, kv_heads, -1, head_dim)
+        turned = self._rotation(queries[:: self._step]).mul_(head_dim**-0.5)
+        rows = len(self.span) // STRETCH, STRETCH // self._step
+        grouped = turned.view(*rows, kv_heads, -1, head_dim)
         return Sight(grouped, self._means[layer], pages, self._table)
 
 

@@ -14,10 +14,10 @@ from shoal.services.recipes.search import Search, arithmetic
 from support.models import TOKENS
 
 
-def cheapest(spec, passes, tries=100, reach=2):
+def cheapest(spec, passes, tries=100):
     tried = []
     found = Search(spec, 8192, lambda recipe: tried.append(recipe) or passes(recipe))
-    return found.cheapest(tries, reach), tried
+    return found.cheapest(tries), tried
 
 
 def test_where_nothing_meets_the_budget_the_recipe_is_exact(checkpoint):
