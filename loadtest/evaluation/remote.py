@@ -6,13 +6,13 @@ are compared up to the first token at which they differ, and the KL is a lower b
 
 import math
 import secrets
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from shoal.client import Client, GenerateReply
 from shoal.proto.inference_pb2 import TokenLogprobs
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
+from shoal.services.errors import InvalidRequestError, ShoalError
 from shoal.services.quality.lab import shared_length
 from shoal.services.quality.questions import Document, Mark, Question, Sitting
 from shoal.services.recipes.recipe import FIRST_ROWS
@@ -28,7 +28,6 @@ class RemoteExaminer:
             raise ShoalError("model: the service has another model's tokenizer")
         self._client = client
         self._tokenizer = tokenizer
-        self.replaced: Counter[str] = Counter()  # by recipe, the answers that another one gave
 
     def examine(
         self, document: Document, recipes: Iterable[str], advance: Callable[[int], None]
@@ -40,20 +39,20 @@ class RemoteExaminer:
             replies[name] = []
             for question in document.questions:
                 replies[name].append(self._ask(question, name, salt))
-                self.replaced[name] += replies[name][-1].report.recipe != name
                 advance(1)
         sittings = {}
         for name, own in replies.items():
             first = own[0].report
             took_s = first.prefill_s + first.handoff_s + first.first_token_s
-            marks = list(map(_mark, document.questions, replies["exact"], own))
+            marks = list(map(partial(_mark, name), document.questions, replies["exact"], own))
             sittings[name] = Sitting(marks, took_s)
         return sittings
 
     def _ask(self, question: Question, recipe: str, salt: str) -> GenerateReply:
         kept = (question.prompt[span.start : span.stop] for span in question.keep)
         texts = (self._tokenizer.decode(tokens, special=True).strip("\ufffd") for tokens in kept)
-        return self._client.generate(
+        generate = partial(
+            self._client.generate,
             question.prompt,
             recipe=recipe,
             max_tokens=question.answer_tokens,
@@ -63,18 +62,24 @@ class RemoteExaminer:
             logprobs=_TOP,
             cache_salt=salt,
             deterministic=True,  # or later questions would find the document deepened
-            keep=[text for text in texts if text.strip()],
         )
+        try:
+            return generate(keep=[text for text in dict.fromkeys(texts) if text.strip()])
+        except InvalidRequestError as error:
+            if not str(error).startswith("keep: the recipe"):
+                raise
+            return generate()  # this recipe can keep nothing
 
 
-def _mark(question: Question, exact: GenerateReply, reply: GenerateReply) -> Mark:
+def _mark(recipe: str, question: Question, exact: GenerateReply, reply: GenerateReply) -> Mark:
     agreed = shared_length([exact.token_ids, reply.token_ids])
     kls = list(map(least_kl, exact.logprobs[: agreed + 1], reply.logprobs))
     report = reply.report
     shallow = report.filled_tokens + report.dropped_tokens + report.repaired_tokens
     shallow += FIRST_ROWS if shallow and not report.repaired_tokens else 0
     places = max(len(kls), 1)
-    return Mark(question.score(reply.text), sum(kls) / places, min(agreed / places, 1), shallow)
+    kl, agreement = sum(kls) / places, min(agreed / places, 1)
+    return Mark(question.score(reply.text), kl, agreement, shallow, report.recipe != recipe)
 
 
 def least_kl(exact: TokenLogprobs, other: TokenLogprobs) -> float:

@@ -64,6 +64,7 @@ class Summary:
     averaged: list[str]  # the RULER-style tasks that `exact` can do
     average: Scores | None
     needles: dict[str, Scores]  # by where they lay: "filled" or "tail"
+    replaced: int = 0  # answers that a service gave with another recipe
 
     @property
     def main_kl(self) -> Estimate | None:

@@ -10,18 +10,20 @@ from shoal.client import Client
 from shoal.loadtest.evaluation.remote import RemoteExaminer
 from shoal.loadtest.evaluation.results import Answer, Evaluation, Paper
 from shoal.loadtest.evaluation.statistics import summarise
+from shoal.loadtest.reports.quality import length
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.device import Device
 from shoal.services.engine.memory import require_memory
 from shoal.services.engine.processor import processor_name
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.quality.attribution import attribute
+from shoal.services.errors import ShoalError
+from shoal.services.quality.attribution import Attribution, attribute
 from shoal.services.quality.examiner import Examiner
 from shoal.services.quality.lab import Lab, bytes_needed, load_decoder
 from shoal.services.quality.questions import Document, Sitting
 from shoal.services.recipes.loading import is_simulated, load_prefiller
 from shoal.services.recipes.profile import Profile
-from shoal.services.recipes.recipe import EXACT
+from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.stages import Stage
 
 _WARM_UP_TOKENS = 512
@@ -31,7 +33,7 @@ Examine = Callable[[Document, Callable[[int], None]], Mapping[str, Sitting]]
 
 
 class Sittings:
-    """An interrupt ends them early, and what has been answered is kept."""
+    """An interrupt or a failure ends them early, and what has been answered is kept."""
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class Sittings:
         self._documents = documents
         self._seed = seed
         self._stage = stage
-        self.was_interrupted = False
+        self.stopped_by: BaseException | None = None
 
     def here(self, profile: Profile, device: Device, attributes: bool) -> Evaluation:
         """Of the profile's recipes. The kernels take over torch's threads."""
@@ -59,16 +61,16 @@ class Sittings:
             lab.read([opening], recipe).sequel(opening)
         papers, notes = self._sit(len(recipes), lambda one, on: examiner.examine(one, recipes, on))
         attribution = {}
-        if attributes and not self.was_interrupted:
-            firsts = (document.questions[0] for document in self._documents)
-            questions = sorted(firsts, key=lambda q: q.task not in ("own", "prose"))[:_ATTRIBUTED]
-            with self._stage("Attributing the loss", len(questions)) as advance:
-                attribution = attribute(lab, examiner, questions, recipes, advance)
-            notes += [
-                f"{name} has no attribution: it drops tokens, or loses nothing."
-                for name in recipes
-                if name not in attribution
-            ]
+        if attributes and self.stopped_by is None:
+            try:
+                attribution = self._attribute(lab, examiner, recipes)
+                notes += [
+                    f"{name} has no attribution: it drops tokens, or loses nothing."
+                    for name in recipes
+                    if name not in attribution
+                ]
+            except KeyboardInterrupt as interrupt:
+                self.stopped_by = interrupt
         notes += [
             f"{name}: {recipe.precision} is simulated here, so its speed says nothing."
             for name, recipe in recipes.items()
@@ -88,12 +90,22 @@ class Sittings:
             "Against a service, KL is a lower bound, and it and top-1 agreement count only the "
             "tokens up to the first difference."
         )
-        notes += [
-            f"The service gave {count} of the answers of {name} with another recipe."
-            for name, count in examiner.replaced.items()
-            if count
+        evaluation = self._evaluation(f"the service at {address}", papers, notes)
+        replaced = [
+            f"{one.recipe} at {length(one.tokens)}: the service gave {one.replaced} of the "
+            "answers with another recipe."
+            for one in evaluation.summaries
+            if one.replaced
         ]
-        return self._evaluation(f"the service at {address}", papers, notes)
+        return replace(evaluation, notes=notes + replaced)
+
+    def _attribute(
+        self, lab: Lab, examiner: Examiner, recipes: Mapping[str, Recipe]
+    ) -> dict[str, Attribution]:
+        firsts = (document.questions[0] for document in self._documents)
+        questions = sorted(firsts, key=lambda q: q.task not in ("own", "prose"))[:_ATTRIBUTED]
+        with self._stage("Attributing the loss", len(questions)) as advance:
+            return attribute(lab, examiner, questions, recipes, advance)
 
     def _lab(self, profile: Profile, device: Device, threads: int) -> Lab:
         device.kernels.use_threads(threads, 0)
@@ -115,11 +127,11 @@ class Sittings:
             with self._stage("Answering", answers) as advance:
                 for document in self._documents:
                     papers.append(_paper(document, examine(document, advance)))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ShoalError) as stop:
             if not papers:
                 raise
-            self.was_interrupted = True
-            return papers, [f"Interrupted after {len(papers)} of {len(self._documents)} documents."]
+            self.stopped_by = stop
+            return papers, [f"Stopped after {len(papers)} of {len(self._documents)} documents."]
         return papers, []
 
     def _evaluation(self, where: str, papers: list[Paper], notes: list[str]) -> Evaluation:

@@ -69,6 +69,7 @@ class _Sample:
             averaged,
             self._scores(recipe, list(map(_of_task, averaged))),
             {name: scores for name, scores in regions.items() if scores},
+            sum(self._questions(lambda answer: answer.marks[recipe].is_replaced)),
         )
 
     def _task(self, recipe: str, task: str) -> TaskResult:

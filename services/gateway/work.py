@@ -14,12 +14,12 @@ from shoal.services.gateway.grammars import grammar_of
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import Prompts
 from shoal.services.recipes.protection import Spelling
+from shoal.services.recipes.recipe import FAR_BEYOND
 from shoal.services.scheduler import keys
 from shoal.services.scheduler.attempts import Attempts
 from shoal.services.scheduler.messages import Demand
 from shoal.services.scheduler.tenants import AUTO, Tenant
 
-_FAR_BEYOND = 4  # times the length that calibration covered
 _DEFAULT_MAX_TOKENS = 1024
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -70,10 +70,10 @@ class Planner:
 
     def _why_exact(self, recipes: Sequence[str], prompt_tokens: int) -> str:
         covered = self._offer.covered_tokens
-        if covered is None or prompt_tokens <= _FAR_BEYOND * covered or recipes == ("exact",):
+        if covered is None or prompt_tokens <= FAR_BEYOND * covered or recipes == ("exact",):
             return ""
         return (
-            f"the prompt is over {_FAR_BEYOND} times the {covered} tokens that calibration "
+            f"the prompt is over {FAR_BEYOND} times the {covered} tokens that calibration "
             "covered, so it took the recipe exact; see `shoal calibrate --max-context`"
         )
 

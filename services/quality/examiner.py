@@ -44,7 +44,8 @@ class Examiner:
     def reference(self, sequel: Sequel, question: Question) -> Reference:
         if question.continuation:
             return question.continuation, sequel.logits(question.continuation[:-1])
-        return self._greedy(sequel, question, question.likely, sequel.logits(question.likely))
+        guess = question.likely[: question.answer_tokens - 1]
+        return self._greedy(sequel, question, guess, sequel.logits(guess))
 
     def _mark(
         self, reading: Reading, recipe: Recipe, sequel: Sequel, question: Question, exact: Reference

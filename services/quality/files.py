@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import InvalidRequestError, ShoalError, nearest
+from shoal.services.errors import InvalidRequestError, ShoalError, nearest, quoted
 from shoal.services.files import read_text
 from shoal.services.quality.questions import ANSWER_TOKENS, Question
 from shoal.services.quality.tasks import Passage
@@ -16,6 +16,7 @@ from shoal.services.recipes.protection import Spelling
 
 MOST_PROMPTS = 10_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joining files leaves their byte-order marks inside
 
 
@@ -71,6 +72,7 @@ def read_squad(path: Path) -> list[Passage]:
     """Also takes a record for each question, as the Hugging Face hub exports them."""
     found: dict[str, list[tuple[str, Sequence[str]]]] = {}
     for line, record in _records(read_text(path), path):
+        asked = None
         try:
             for context, asked in _squad_questions(record):
                 given = asked["answers"]
@@ -81,6 +83,8 @@ def read_squad(path: Path) -> list[Passage]:
                     found.setdefault(context.strip(), []).append((asked["question"], answers))
         except (KeyError, TypeError) as error:
             cause = f": {error} is missing" if isinstance(error, KeyError) else ""
+            if isinstance(asked, dict) and "id" in asked:  # a whole file may be one line
+                cause += f", at or after the question {quoted(str(asked['id']))}"
             raise ShoalError(f"{path}, line {line}: not in SQuAD's format{cause}") from error
     if not found:
         raise ShoalError(f"{path} has no question with an answer")
@@ -139,15 +143,20 @@ def _own_prompt(record: Any, where: str) -> OwnPrompt:
             raise ShoalError(f"{where}: prompt must be text, and not empty")
         return OwnPrompt(where, fields["prompt"], answers=answers, keep=keep)
     try:
-        turns = [(message["role"], _content(message["content"])) for message in fields["messages"]]
+        turns = [(message["role"], _content(message)) for message in fields["messages"]]
     except (KeyError, TypeError):
         turns = []
     if not turns or not all(_are_texts(list(turn)) for turn in turns):
         raise ShoalError(f"{where}: messages must be a list, each with a role and text as content")
+    for role in {role for role, _ in turns} - _ROLES.keys():
+        raise ShoalError(f"{where}: unknown role {quoted(role)}; choose from {', '.join(_ROLES)}")
+    turns = [(_ROLES[role], content) for role, content in turns]
     return OwnPrompt(where, turns=turns, answers=answers, keep=keep)
 
 
-def _content(content: Any) -> Any:
+def _content(message: Any) -> Any:
+    """A turn that calls tools may have none."""
+    content = message.get("content") or "" if "tool_calls" in message else message["content"]
     return "\n".join(part["text"] for part in content) if isinstance(content, list) else content
 
 

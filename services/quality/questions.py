@@ -6,6 +6,7 @@ from dataclasses import dataclass
 NEEDLE_TASKS = ("single", "multi-key", "multi-value", "multi-query")
 RULER_TASKS = (*NEEDLE_TASKS, "variables", "frequency", "qa")
 TASKS = (*RULER_TASKS, "chat", "prose", "code", "own")
+MEASURED_ON = {"kl": ("prose", "own"), "loss": (*RULER_TASKS, "own")}  # for a gate
 ANSWER_TOKENS = 64
 
 
@@ -49,6 +50,7 @@ class Mark:
     kl: float = 0.0  # in nats for each token
     agreement: float = 1.0  # the share of places at which the likeliest token was the same
     shallow_tokens: int = 0  # before the tail
+    is_replaced: bool = False  # a service gave it with another recipe
 
 
 @dataclass(frozen=True)

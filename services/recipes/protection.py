@@ -1,5 +1,6 @@
 """Finds the tokens that pruning must keep: the system prompt, the question, and marked spans."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -7,6 +8,7 @@ from itertools import accumulate
 from shoal.services.engine.tokenizer import Tokenizer
 
 QUESTION_TOKENS = 512  # a longer message or paragraph is taken to be mostly a document
+_BLANK_LINE = re.compile(rb"\n\s*\n")
 
 
 class Spelling:
@@ -47,7 +49,7 @@ class Spelling:
         """The user's last message if it is short, or else the last paragraph if that is."""
         asked = [_encoded(content) for role, content in turns if role == "user"]
         message = asked[-1] if asked else self._text.strip()
-        for text in (message, message.rpartition(b"\n\n")[2]):
+        for text in (message, _BLANK_LINE.split(message)[-1]):
             at = self._text.rfind(text)
             if at >= 0 and len(span := self._tokens(at, at + len(text))) <= QUESTION_TOKENS:
                 return span

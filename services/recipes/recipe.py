@@ -17,6 +17,7 @@ PRESET_NAMES = (
     "mixquant-int8", "flashprefill", "minference", "prune",
 )  # fmt: skip
 FIRST_ROWS = 4  # always run at full depth: their activations are outliers, which no map predicts
+FAR_BEYOND = 4  # times the length that calibration covered; a longer prompt is prefilled exactly
 SPARSE_GRID = 64  # the kernels' stretch
 WINDOW, LINES, BLOCKS = "w", "l", "b"  # MInference's patterns
 

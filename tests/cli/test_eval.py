@@ -1,12 +1,14 @@
 """`shoal calibrate` and `shoal eval`, on the tiny model."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from shoal.services.quality.sources import library_prose
 from shoal.services.recipes.profile import load_profile, save_profile
 from shoal.services.recipes.recipe import PRESET_NAMES
+from support.methods import METHODS
 from support.models import SHALLOW
 from support.processes import shoal
 from support.services import LocalService
@@ -36,8 +38,16 @@ def test_presets_are_added_to_a_profile_and_each_is_measured(tiny, tmp_path):
     assert (found["format_version"], found["kind"]) == (1, "eval")
     assert [summary["recipe"] for summary in found["summaries"]] == list(PRESET_NAMES)
     assert "ridgefill" in found["attribution"]
-    assert page.read_text().count("<svg") >= 2
+    assert page.read_text().count('src="data:image/') >= 2
     assert shoal("report", out).stdout == done.stdout
+
+
+def test_no_recipe_is_chosen_on_prompts_too_short_to_show_a_loss(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("Hello")
+    own = "--max-kl=0.1", "--prompts", tmp_path / "a.txt"
+    done = shoal("calibrate", tiny.name, *own, "--out", tmp_path / "profile")
+    assert done.returncode == 1
+    assert "one of at least 512 is needed" in done.stderr
 
 
 def test_the_users_prompts_against_a_service(tiny, tmp_path):
@@ -45,11 +55,13 @@ def test_the_users_prompts_against_a_service(tiny, tmp_path):
     starts = range(0, 6000, 2000)
     records = ({"prompt": library_prose()[at : at + 2000]} for at in starts)
     prompts.write_text("\r\n".join(map(json.dumps, records)), "utf-16")
-    with LocalService(tiny, SHALLOW) as service:
-        asked = "--grpc-port", service.grpc_port, "--prompts", prompts, "--recipes=fast"
+    offered = replace(SHALLOW, recipes=SHALLOW.recipes | {"speed": METHODS["speed"]})
+    with LocalService(tiny, offered) as service:
+        asked = "--grpc-port", service.grpc_port, "--prompts", prompts, "--recipes=fast,speed"
         done = shoal("eval", tiny.name, *asked, "--json", out, "--fail-above=1000")
     assert done.returncode == 0, done.stderr
-    [summary] = json.loads(out.read_text())["summaries"]
+    summary, hiding = json.loads(out.read_text())["summaries"]
+    assert (hiding["recipe"], hiding["replaced"]) == ("speed", 0)
     own = summary["tasks"]["own"]
     assert (own["questions"], own["scores"]) == (3, None)
     assert 0 < own["kl"]["low"] <= own["kl"]["value"] <= own["kl"]["high"]
@@ -61,6 +73,7 @@ def test_the_users_prompts_against_a_service(tiny, tmp_path):
     [
         (["--tasks=qa"], "the task qa needs --squad"),
         (["--tasks=single", "--fail-above=kl=1"], "--fail-above kl needs one of prose, own"),
+        (["--prompts=a.jsonl", "--tasks=prose"], "--prompts needs own among the --tasks"),
         (["--recipes=exact"], "name one to compare with exact"),
         (["--service", "--attribute"], "--attribute cannot be used against a service"),
     ],

@@ -46,6 +46,7 @@ def test_a_text_file_is_one_prompt(tmp_path):
         ('{"prompt": 5}', "prompt must be text"),
         ('{"prompt": "\\ud800"}', "prompt must be text"),
         ('{"messages": ["hello"]}', "messages must be a list"),
+        ('{"messages": [{"role": "User", "content": "a"}]}', "unknown role 'User'"),
         ('{"prompt": "a", "answer": {}}', "answer must be text"),
         ("[" * 100_000, "too deep"),
     ],
@@ -98,4 +99,21 @@ def test_squad_as_published_and_as_the_hub_exports_it(tmp_path, record):
 def test_another_format_is_not_taken_for_squad(tmp_path):
     (tmp_path / "a.json").write_text(LINES)
     with pytest.raises(ShoalError, match="line 1: not in SQuAD's format: 'data' is missing"):
+        read_squad(tmp_path / "a.json")
+
+
+def test_a_logged_conversation_is_read_as_the_gateway_reads_it(tmp_path):
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps({"messages": messages, "model": "any"}))
+    [prompt] = read_prompts([tmp_path / "a.json"])
+    assert prompt.turns == [("system", "Be brief."), ("assistant", "")]
+
+
+def test_a_broken_squad_question_is_named(tmp_path):
+    asked = [ASKED, {"id": "q2", "question": None, "answers": []}]
+    (tmp_path / "a.json").write_text(json.dumps({"paragraphs": [{"context": "A", "qas": asked}]}))
+    with pytest.raises(ShoalError, match="the question 'q2'"):
         read_squad(tmp_path / "a.json")

@@ -73,3 +73,10 @@ def test_attribution_blames_the_filled_layers_only(lab, tokenizer):
     for shares in (found.keys_by_layer, found.values_by_layer):
         assert shares[:2] == pytest.approx([0, 0], abs=1e-3)
         assert min(map(abs, shares[2:])) > 1e-3
+
+
+def test_a_guess_longer_than_the_answer_needs_no_room(lab, tokenizer):
+    question = Question("qa", TOKENS[:100], ["none"], answer_tokens=4, likely=TOKENS * 20)
+    sequel = lab.read([question.prompt], EXACT).sequel(question.prompt)
+    answer, _ = Examiner(lab, tokenizer, ()).reference(sequel, question)
+    assert answer == greedy(lab, EXACT, question.prompt, 4)

@@ -2,6 +2,7 @@
 
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,9 @@ from shoal.services.config.custom_recipes import new_name
 from shoal.services.config.loading import listed
 from shoal.services.errors import ShoalError
 from shoal.services.files import read_text, require_writable
-from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES, Recipe
+from shoal.services.logs import tell
+from shoal.services.quality.questions import Question
+from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, FAR_BEYOND, PRESET_NAMES, Recipe
 
 if TYPE_CHECKING:
     from shoal.services.engine.checkpoint import Checkpoint
@@ -131,6 +134,8 @@ def _order(
     spec, name = checkpoint.spec, arguments.name or "custom"
     tokens = arguments.covered or min(base.covered_tokens or usual, spec.context)
     tokens = spec.context if tokens == "model" else tokens
+    if arguments.covered and base.covered_tokens and base.covered_tokens < tokens:
+        tell("The length covered will not rise: that takes a run with nothing to add.")
     if tokens > spec.context:
         raise ShoalError(f"--max-context: {tokens} is more than the model's {spec.context} tokens")
     if (top := max(arguments.split, default=0)) >= spec.layers:
@@ -142,9 +147,25 @@ def _order(
     if arguments.prompts:
         own, tokenizer = read_prompts(arguments.prompts), Tokenizer(checkpoint.folder)
         prompts[name] = [prompt.question(tokenizer, spec.context) for prompt in own]
+        _require_fitting(prompts[name], base.covered_tokens or tokens)
     maps = [(kind, layer) for layer in arguments.split for kind in ("fused", "layerwise")]
     effort = Effort.usual(spec, max(tokens, _FEWEST_TOKENS), arguments.thorough)
     return Order(effort, budgets, arguments.add, maps, text, prompts)
+
+
+def _require_fitting(questions: Sequence[Question], covered: int) -> None:
+    """A recipe must be measured on prompts that it shortens, and then be used for them."""
+    longest = max(len(question.prompt) for question in questions)
+    if longest < _FEWEST_TOKENS:
+        raise ShoalError(
+            f"--prompts: the longest has {longest} tokens, and one of at least {_FEWEST_TOKENS} "
+            "is needed to show what a recipe loses"
+        )
+    if longest > FAR_BEYOND * covered:
+        tell(
+            f"Prompts of over {FAR_BEYOND * covered} tokens will be served by exact, and one "
+            f"here has {longest}. Calibrate with a higher --max-context to cover them."
+        )
 
 
 def _described(profile: "Profile", layers: int) -> str:

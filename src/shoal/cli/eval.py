@@ -1,7 +1,7 @@
 """Measure what recipes cost in quality, against `exact` on the same prompts."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from shoal.services.config.loading import listed
 from shoal.services.errors import ShoalError
 from shoal.services.files import read_text, write_atomically
 from shoal.services.logs import tell
-from shoal.services.quality.questions import ANSWER_TOKENS, RULER_TASKS, TASKS
+from shoal.services.quality.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
 from shoal.services.recipes.recipe import PRESET_NAMES
 
 if TYPE_CHECKING:
@@ -25,14 +25,13 @@ _MOST_QUESTIONS = 10_000
 _LONGEST_ANSWER_TOKENS = 160
 _FOR_THIS_PROCESS = ("profile", "device", "dtype", "cache_dtype")
 
-Limit = tuple[str, float]
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument(
         "--recipes", dest="compared", type=listed, metavar="NAME,NAME",
-        help="to compare with exact; `presets` stands for them all (default: those it would serve)",
+        help="to compare with exact; `presets` stands for them all (default: those that `serve` "
+        "would offer, or against a service balanced,fast)",
     )  # fmt: skip
     asked = parser.add_argument_group("what is asked")
     asked.add_argument(
@@ -82,6 +81,7 @@ def run(arguments: Namespace) -> None:
 
     from shoal.cli.profiles import profile_for
     from shoal.client import Client
+    from shoal.loadtest.evaluation.gate import breaches
     from shoal.loadtest.evaluation.runs import Sittings
     from shoal.services.engine.checkpoint import open_checkpoint
     from shoal.services.engine.device import open_device
@@ -104,10 +104,10 @@ def run(arguments: Namespace) -> None:
         evaluation = sittings.here(profile, device, arguments.attribute)
 
     _deliver(evaluation, arguments)
-    if sittings.was_interrupted:
-        raise KeyboardInterrupt
-    if breaches := list(_breaches(evaluation, arguments.fail_above)):
-        tell("\n".join(f"shoal: {breach}" for breach in breaches))
+    if sittings.stopped_by is not None:
+        raise sittings.stopped_by
+    if found := list(breaches(evaluation.summaries, arguments.fail_above)):
+        tell("\n".join(f"shoal: {breach}" for breach in found))
         raise SystemExit(_GATE_FAILED)
 
 
@@ -127,10 +127,12 @@ def _chosen_tasks(arguments: Namespace) -> list[str]:
     tasks: list[str] = arguments.tasks or (["own"] if only_own else possible)
     for task in set(tasks) - set(possible):
         raise ShoalError(f"the task {task} needs --{sources[task]}")
-    needs = {"kl": ("prose", "own"), "loss": (*RULER_TASKS, "own")}
+    for task, flag in sources.items():
+        if getattr(arguments, flag) and task not in tasks:
+            raise ShoalError(f"--{flag} needs {task} among the --tasks")
     for measure, _ in arguments.fail_above:
-        if not set(needs[measure]).intersection(tasks):
-            raise ShoalError(f"--fail-above {measure} needs one of {', '.join(needs[measure])}")
+        if not set(needed := MEASURED_ON[measure]).intersection(tasks):
+            raise ShoalError(f"--fail-above {measure} needs one of {', '.join(needed)}")
     if arguments.questions > _MOST_QUESTIONS:
         raise ShoalError(f"--questions: at most {_MOST_QUESTIONS:,} can be asked")
     return tasks
@@ -144,6 +146,10 @@ def _suite(arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", conte
     def joined(paths: Sequence[Path]) -> str:
         return "\n\n".join(read_text(path).strip() for path in paths)
 
+    if not tokenizer.has_chat_template:
+        if "chat" in (arguments.tasks or ()):
+            raise ShoalError("--tasks: chat needs a chat template, and this model has none")
+        tasks = [task for task in tasks if task != "chat"]
     room = context - _LONGEST_ANSWER_TOKENS
     lengths = arguments.tokens or [min(_USUAL_TOKENS, room)]
     if max(lengths) > room:
@@ -177,25 +183,6 @@ def _deliver(evaluation: "Evaluation", arguments: Namespace) -> None:
         print(results.describe_evaluation(evaluation))
 
 
-def _breaches(evaluation: "Evaluation", limits: Sequence[Limit]) -> Iterator[str]:
-    """A limit on something that could not be measured is not met."""
-    from shoal.loadtest.reports.quality import length
-
-    for measure, limit in limits:
-        found = {}
-        for one in evaluation.summaries:
-            where = f"{one.recipe} at {length(one.tokens)}"
-            if measure == "kl" and one.main_kl is not None:
-                found[where] = one.main_kl.value
-            if measure == "loss" and one.main_scores is not None:
-                found[where] = -one.main_scores.change.value
-        if not found:
-            yield "loss was not measured: no task had answers that exact could give"
-        for where, value in found.items():
-            if not value <= limit + 1e-9:
-                yield f"{where} has a {measure} of {value:.4g}, which is above {limit:g}"
-
-
 def _tasks(text: str) -> list[str]:
     for name in set(listed(text)) - set(TASKS):
         raise ArgumentTypeError(f"no task is named {name!r}; choose from {', '.join(TASKS)}")
@@ -209,7 +196,7 @@ def _lengths(text: str) -> list[int]:
     return lengths
 
 
-def _limits(text: str) -> list[Limit]:
+def _limits(text: str) -> list[tuple[str, float]]:
     pairs = [item.rpartition("=")[::2] for item in listed(text)]
     if any(measure not in ("", "kl", "loss") for measure, _ in pairs):
         raise ArgumentTypeError(f"{text!r} is not like kl=0.03 or loss=1")

@@ -73,13 +73,16 @@ def _custom_recipes(
 ) -> dict[str, Recipe]:
     made = {}
     for name, fields in settings.custom_recipes.items():
+        base = profile.recipes[base_of(fields)]
         try:
             if name in profile.recipes:
                 raise ValueError("the profile already has a recipe of this name")
-            made[name] = built_on(profile.recipes[base_of(fields)], fields)
+            made[name] = built_on(base, fields)
             made[name].check_fit(checkpoint.spec.layers, checkpoint.spec.heads)
         except ValueError as error:
-            raise ShoalError(f"custom_recipes.{name}: {error}") from error
+            is_unsplit = base.split is None and "needs a split" in str(error)
+            why = f", and {base_of(fields)} has none for this model" if is_unsplit else ""
+            raise ShoalError(f"custom_recipes.{name}: {error}{why}") from error
     return made
 
 

@@ -1,0 +1,34 @@
+"""Holds an evaluation against `--fail-above`. A limit on what was not measured is not met."""
+
+from collections.abc import Iterator, Sequence
+
+from shoal.loadtest.evaluation.results import Summary
+from shoal.loadtest.reports.quality import length
+from shoal.services.quality.questions import MEASURED_ON
+
+
+def breaches(summaries: Sequence[Summary], limits: Sequence[tuple[str, float]]) -> Iterator[str]:
+    for measure, limit in limits:
+        judged = [one for one in summaries if _was_asked(one, measure)]
+        if not judged:
+            yield f"{measure} was not measured: no question with an answer was asked"
+        for one in judged:
+            where, value = f"{one.recipe} at {length(one.tokens)}", _value(one, measure)
+            if one.replaced == sum(result.questions for result in one.tasks.values()):
+                yield f"{where} was not measured: the service always used another recipe"
+            elif value is None:
+                yield f"{where} has no measured {measure}: exact could not give the answers"
+            elif not value <= limit + 1e-9:
+                yield f"{where} has a {measure} of {value:.4g}, which is above {limit:g}"
+
+
+def _was_asked(summary: Summary, measure: str) -> bool:
+    results = (result for task, result in summary.tasks.items() if task in MEASURED_ON[measure])
+    return any(measure == "kl" or result.scores for result in results)
+
+
+def _value(summary: Summary, measure: str) -> float | None:
+    if measure == "kl":
+        return summary.main_kl.value if summary.main_kl else None
+    scores = summary.main_scores
+    return -scores.change.value if scores and scores.exact else None
