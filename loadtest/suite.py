@@ -115,7 +115,7 @@ def _run_against_peers(rig: Rig, work: Workload, results: Results, save: Save) -
             "peers": [peer.name for peer in work.peers]
         }
         parts = {
-            "lengths": partial(lengths.first_token, rig, entrants, work.sizes.lengths),
+            "lengths": partial(lengths.first_token, rig, entrants, work.sizes),
             "decode": partial(decoding.decode_rate, rig, entrants, work.sizes.batches),
             "goodput": partial(goodput.goodput, rig, entrants, work.sizes.traffic),
         }

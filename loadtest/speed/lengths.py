@@ -5,19 +5,19 @@ from statistics import median
 
 from shoal.loadtest.benchmarks import Spread
 from shoal.loadtest.figures import Figures, Rig
-from shoal.loadtest.speed.contenders import Entrants, rotated
+from shoal.loadtest.speed.contenders import Contender, Entrants, rotated
+from shoal.loadtest.speed.sizes import Sizes
 from shoal.loadtest.speed.timing import against_best, new_prompt, prefill_s
 
 _WARM_UP_TOKENS = 2048  # enough for a whole step of any contender
 
 
-def first_token(rig: Rig, entrants: Entrants, lengths: Sequence[int]) -> Figures:
-    peers, rows = entrants.peers_in("lengths"), {}
+def first_token(rig: Rig, entrants: Entrants, sizes: Sizes) -> Figures:
+    peers, lengths, rows = entrants.peers_in("lengths"), sizes.lengths, {}
     contenders = [*entrants.recipes.values(), *peers]
+    _warm_up(rig, contenders, [entrants.recipes["exact"], *peers], sizes)
     work = len(contenders) * rig.rounds * sum(lengths)
     with rig.stage("Time to first token, by length", work) as advance:
-        for contender in contenders:
-            prefill_s(rig, contender, new_prompt(rig, min(*lengths, _WARM_UP_TOKENS)))
         for length in lengths:
             rates: dict[str, list[float]] = {contender.name: [] for contender in contenders}
             for round_ in range(rig.rounds):
@@ -33,3 +33,15 @@ def first_token(rig: Rig, entrants: Entrants, lengths: Sequence[int]) -> Figures
                     "against the fastest peer": against_best(rates, name, peers),
                 }
     return Figures(f"Time to first token, by prompt length: median (range) of {rig.rounds}", rows)
+
+
+def _warm_up(
+    rig: Rig, contenders: Sequence[Contender], servers: Sequence[Contender], sizes: Sizes
+) -> None:
+    """Each contender gets one prompt, and then each server the rest of its tokens."""
+    tokens = min(*sizes.lengths, _WARM_UP_TOKENS)
+    turns = [*contenders, *list(servers) * ((sizes.warm_up_tokens - 1) // tokens)]
+    with rig.stage("Warming up", len(turns)) as advance:
+        for contender in turns:
+            prefill_s(rig, contender, new_prompt(rig, tokens))
+            advance(1)

@@ -26,6 +26,7 @@ class Sizes:
     lengths: Sequence[int]
     batches: Sequence[Batch]
     traffic: Traffic
+    warm_up_tokens: int  # for each server, before the lengths
 
 
 CONTESTS = ("lengths", "decode", "goodput")  # the parts that peers take turns in

@@ -22,11 +22,7 @@ class PagedCache:
         self.block_size = block_size
         self._kernels = device.kernels
         shape = (spec.layers + spare_pages, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
-        # Left unwritten, so that host memory is committed only as blocks come into use.
-        if device.place.type == "cpu":
-            self._planes = huge_empty(shape, device.dtype)
-        else:
-            self._planes = torch.empty(shape, dtype=device.dtype, device=device.place)
+        self._planes = empty_pool(shape, device.dtype, device.place)
         self.layers = self._planes[: spec.layers]
 
     @property
@@ -69,3 +65,10 @@ class PagedCache:
 def page_ids(blocks: Sequence[int], layers: range, pool_blocks: int) -> list[int]:
     """Rows of `as_bytes` that hold these blocks, layer by layer, in a pool of the given size."""
     return [layer * pool_blocks + block for layer in layers for block in blocks]
+
+
+def empty_pool(shape: Sequence[int], dtype: torch.dtype, place: torch.device) -> Tensor:
+    """Left unwritten, so that host memory is committed only as it comes into use."""
+    if place.type == "cpu":
+        return huge_empty(shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=place)

@@ -48,7 +48,7 @@ class Endpoint(stubs.TransferServicer):
                 f"its pages have {remote.page_bytes} bytes and ours {self._pool.shape[1]}"
             )
         if transport == "grpc":
-            return GrpcReader(self._pool, channel, remote.pages, self._stream)
+            return GrpcReader(self._pool, channel, self._stream)
         if self._nixl is None or not remote.HasField("nixl"):
             raise UnavailableError("one of the two workers has no NIXL")
         return await self._nixl.connect(remote)

@@ -11,7 +11,6 @@ class Reader(Protocol):
     """Reads one remote pool into the local one."""
 
     name: str
-    remote_pages: int
 
     async def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
         """Copy each remote page onto the local page at the same index.

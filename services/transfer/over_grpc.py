@@ -42,10 +42,7 @@ async def send_pages(
 class GrpcReader:
     name = "grpc"
 
-    def __init__(
-        self, pool: Tensor, channel: Channel, remote_pages: int, stream: CopyStream
-    ) -> None:
-        self.remote_pages = remote_pages
+    def __init__(self, pool: Tensor, channel: Channel, stream: CopyStream) -> None:
         self._pool = pool
         self._stream = stream
         self._stub = stubs.TransferStub(channel)

@@ -75,7 +75,7 @@ class NixlAgent:
     async def connect(self, remote: pb.PoolDescription) -> "NixlReader":
         name = await self._call(self._agent.add_remote_agent, remote.nixl.agent)
         source = await self._call(self._prepare, name, remote.nixl, remote.pages)
-        return NixlReader(self, name, source, remote.pages)
+        return NixlReader(self, name, source)
 
     async def disconnect(self, name: str, source: Any) -> None:
         with suppress(UnavailableError):
@@ -129,8 +129,7 @@ class NixlAgent:
 class NixlReader:
     name = "nixl"
 
-    def __init__(self, agent: NixlAgent, peer: str, source: Any, remote_pages: int) -> None:
-        self.remote_pages = remote_pages
+    def __init__(self, agent: NixlAgent, peer: str, source: Any) -> None:
         self._agent = agent
         self._peer = peer
         self._source = source

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.upload import sent, upload
+from shoal.services.engine.cache import empty_pool
 from shoal.services.scheduler.keys import Key
 from shoal.services.scheduler.shelf import Entry, Owner, Shelf
 from shoal.services.worker.catalog import Catalog
@@ -41,7 +42,7 @@ class Store:
         self._page_bytes = page_bytes
         self._shelf = Shelf(size_bytes // page_bytes, page_bytes, catalog.notice)
         shape = self._shelf.total, page_bytes // torch.int64.itemsize
-        self._pages = torch.empty(shape, dtype=torch.int64, device=place)
+        self._pages = empty_pool(shape, torch.int64, place)
 
     @property
     def used_bytes(self) -> int:

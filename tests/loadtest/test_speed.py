@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import subprocess
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from shoal.loadtest.benchmarks import Spread
 from shoal.loadtest.load.callers import Manner
 from shoal.loadtest.load.outcomes import Outcome
 from shoal.loadtest.service import Service
-from shoal.loadtest.speed import contenders, growth, overhead
+from shoal.loadtest.speed import contenders, growth, lengths, overhead
 from shoal.loadtest.speed.contenders import Contender, paused
 from shoal.loadtest.speed.decoding import rate_while_all_run
 from shoal.loadtest.speed.goodput import Search, poisson_gaps
@@ -82,9 +83,9 @@ def test_every_recipe_takes_turns_with_a_peer_and_the_results_can_be_drawn(bench
         status, measured = bench(*parts, *sizes, *search, *flags, *second)
         wait_until(lambda: are_stopped(process) == {False})
     assert status == 0
-    lengths = measured["lengths"]["rows"]
-    assert list(lengths) == [f"{n} at {t}" for t in (300, 400) for n in ("exact", "fast", "other")]
-    ours, theirs = (lengths[f"{name} at 400"] for name in ("fast", "other"))
+    rows = measured["lengths"]["rows"]
+    assert list(rows) == [f"{n} at {t}" for t in (300, 400) for n in ("exact", "fast", "other")]
+    ours, theirs = (rows[f"{name} at 400"] for name in ("fast", "other"))
     assert ours["against the fastest peer"]["median"] == pytest.approx(
         theirs["seconds"]["median"] / ours["seconds"]["median"]
     )
@@ -94,6 +95,19 @@ def test_every_recipe_takes_turns_with_a_peer_and_the_results_can_be_drawn(bench
     script = runpy.run_path(str(SCRIPTS / "plot_bench.py"))
     script["plot"]([json.loads((tmp_path / "out.json").read_text())], tmp_path / "plot.svg")
     assert "Shoal fast" in (tmp_path / "plot.svg").read_text()
+
+
+def test_each_server_is_warmed_up_alike_and_untimed(bench, peer, monkeypatch):
+    sent, real = Counter(), lengths.prefill_s
+
+    def counted(rig, contender, prompt):
+        sent[contender.name] += len(prompt)
+        return real(rig, contender, prompt)
+
+    monkeypatch.setattr(lengths, "prefill_s", counted)
+    status, _ = bench("--only=lengths", "--lengths=300", "--warm-up=601", f"--against=other={peer}")
+    assert status == 0
+    assert sent == {"exact": 900 + 300, "other": 900 + 300, "fast": 300 + 300}
 
 
 def test_a_cache_hit_fails_its_part_and_the_other_parts_are_kept(bench, peer, capsys):

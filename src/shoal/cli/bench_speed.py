@@ -36,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         group.add_argument(flag, type=_named, action="append", metavar=metavar, help=described)
     for flag, kind, default, metavar, meaning in (
         ("--lengths", _lengths, "2048,4096,7680", "N,N", "of prompts; growth takes the longest"),
+        ("--warm-up", flags.positive, "1", "N", "untimed prompt tokens for each server, at least"),
         ("--batches", _batches, "1x128,1x2048,16x1024", "NxN,NxN", "streams x context, for decode"),
         ("--goodput-in", flags.positive, "3000", "N", "prompt tokens, for goodput"),
         ("--goodput-out", flags.positive, "100", "N", "answer tokens, for goodput"),
@@ -53,7 +54,7 @@ def sizes_from(arguments: Namespace) -> Sizes:
         arguments.goodput_requests,
         arguments.goodput_steps,
     )
-    return Sizes(arguments.lengths, arguments.batches, traffic)
+    return Sizes(arguments.lengths, arguments.batches, traffic, arguments.warm_up)
 
 
 def peers_from(arguments: Namespace, parts: Collection[str]) -> "list[Contender]":
