@@ -44,6 +44,9 @@ class Linear(Protocol):
 MakeLinear = Callable[[Projection], Linear]
 """Prepares a projection for repeated use."""
 
+GroupedLinear = Callable[[Tensor, Tensor], Tensor]
+"""Rows that are sorted by group, and the groups' edges [groups + 1] -> each row's projection."""
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -71,12 +74,13 @@ class PagedAttention(Protocol):
     ) -> Tensor:
         """Let queries [rows, heads, head_dim] see the positions up to their own.
 
-        With `window` they see only so many, their own included. With `kept`, of booleans
+        With `window` they see only so many, their own included, and no stretch is read that
+        lies wholly before a sequence's first window. With `kept`, of booleans
         [heads, stretches, stretches of keys], they see their own stretch and those marked.
         `stretches_of` gives each row's place on the middle axis.
         """
 
-    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         """The most that any row of a batch of one sequence attends to each key: [heads, keys]."""
 
 
@@ -92,7 +96,7 @@ class PlainAttention(Protocol):
 
     def write(self, kv: Tensor, pages: Tensor) -> None: ...
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor: ...
+    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor: ...
 
 
 PlanSingles = Callable[[Paging, int, Tensor], PlainAttention]
@@ -116,6 +120,8 @@ class Kernels:
     gather_pages: Callable[[Tensor, Tensor], Tensor] = plain.gather_pages
     scatter_pages: Callable[[Tensor, Tensor, Tensor], None] = plain.scatter_pages
     fp8_linear: MakeLinear | None = None  # without it, fp8 is simulated
+    # Without it, each group has a Linear of its own, and the host reads the edges.
+    grouped_linear: Callable[[Sequence[Projection]], GroupedLinear] | None = None
     plan_singles: PlanSingles | None = None  # with it, decode steps are recorded and run ahead
     exponential_noise: Noise | None = None  # with it, a batch is sampled at once
 

@@ -1,5 +1,6 @@
 import os
 import shlex
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from shoal.services.recipes.profile import Profile, cached_folder, save_profile
 from shoal.services.recipes.prompt import Prompt
 from support.models import (
     BLOCKS,
+    FAMILIES,
     MODEL,
     SHALLOW,
     Oracle,
@@ -72,6 +74,18 @@ def oracle(checkpoint):
 def tiny(tmp_path_factory, checkpoint):
     """A small model of random weights, for tests to which the words do not matter."""
     return open_checkpoint(str(save_tiny_model(tmp_path_factory.mktemp("tiny"), checkpoint)))
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory, checkpoint):
+    """Likewise for each of the other families, by name."""
+
+    @cache
+    def made(name):
+        folder = save_tiny_model(tmp_path_factory.mktemp(name), checkpoint, **FAMILIES[name])
+        return open_checkpoint(str(folder))
+
+    return made
 
 
 @pytest.fixture(scope="session")

@@ -92,11 +92,12 @@ class NativeAttention:
         self._calls.attend(*arguments, heads, pages.shape[3], window, *sparsity, self._at(out))
         return out
 
-    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         (rows,), heads = self._batch, queries.shape[1]
         out = self._new(heads, rows.positions[-1] + 1, dtype=torch.float32)
         arguments = self._arguments(queries, pages, heads)
-        self._calls.peaks(*arguments, heads, pages.shape[3], out.data_ptr())
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        self._calls.peaks(*arguments, heads, pages.shape[3], window, out.data_ptr())
         return out
 
     @cached_property

@@ -8,10 +8,11 @@ from torch import Tensor
 from shoal.kernels.interface import STRETCH, Rows, slots_of, stretches_of
 
 
-def gather(pages: Tensor, blocks: Sequence[int], length: int) -> Tensor:
-    """A sequence's first `length` keys and values: [length, 2, kv_heads, head_dim]."""
-    used = list(blocks[: -(-length // pages.shape[1])])
-    return pages.index_select(0, torch.tensor(used, device=pages.device)).flatten(0, 1)[:length]
+def gather(pages: Tensor, blocks: Sequence[int], end: int, start: int = 0) -> Tensor:
+    """Some of a sequence's keys and values: [end - start, 2, kv_heads, head_dim]."""
+    size = pages.shape[1]
+    used = torch.tensor(list(blocks[start // size : -(-end // size)]), device=pages.device)
+    return pages.index_select(0, used).flatten(0, 1)[start % size :][: end - start]
 
 
 class ReferenceAttention:
@@ -43,26 +44,32 @@ class ReferenceAttention:
         rotated = self.rotate(queries)
         for rows in self._batch:
             own = slice(first, first := first + len(rows.positions))
-            keys, values = gather(pages, rows.blocks, rows.positions[-1] + 1).unbind(1)
+            start = max(rows.positions[0] - window + 1, 0) if window else 0
+            keys, values = gather(pages, rows.blocks, rows.positions[-1] + 1, start).unbind(1)
             own_kept = None if kept is None else kept[:, stretches_of(self._batch)[own]]
-            weights = _weights(rotated[own], keys, self._positions[own], window, own_kept)
+            weights = _weights(rotated[own], keys, self._positions[own], start, window, own_kept)
             grouped = weights.unflatten(0, (keys.shape[1], -1))
             outputs.append(torch.einsum("hgrk,khd->rhgd", grouped, values.float()).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)
 
-    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         (rows,) = self._batch
         keys = gather(pages, rows.blocks, rows.positions[-1] + 1)[:, 0]
-        return _weights(self.rotate(queries), keys, self._positions, None, None).amax(1)
+        return _weights(self.rotate(queries), keys, self._positions, 0, window, None).amax(1)
 
 
 def _weights(
-    queries: Tensor, keys: Tensor, positions: Tensor, window: int | None, kept: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+    first_key: int,
+    window: int | None,
+    kept: Tensor | None,
 ) -> Tensor:
     """Softmax weights in float32: [heads, rows, keys]. Here `kept` has an entry for each row."""
     grouped = queries.float().unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
     scores = torch.einsum("rhgd,khd->hgrk", grouped, keys.float()).flatten(0, 1)
-    at, own = torch.arange(len(keys), device=keys.device), positions[:, None]
+    at, own = first_key + torch.arange(len(keys), device=keys.device), positions[:, None]
     seen = at <= own
     if window is not None:
         seen &= at > own - window

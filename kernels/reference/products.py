@@ -1,12 +1,12 @@
 """Matrix products through torch's own operators, on any device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.interface import Projection
+from shoal.kernels.interface import Linear, Projection
 
 MakeProduct = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
 """Prepares a weight [out, in] and its bias. The result takes [rows, in] to a new [rows, out]."""
@@ -30,6 +30,17 @@ class Stepwise:
             gate, up = out.chunk(2, dim=1)
             out = functional.silu(gate).mul_(up)
         return out if residual is None else out.add_(residual)
+
+
+class EachGroup:
+    """A grouped product as one product for each group that has rows."""
+
+    def __init__(self, linears: Sequence[Linear]) -> None:
+        self._linears = linears
+
+    def __call__(self, x: Tensor, edges: Tensor) -> Tensor:
+        groups = zip(self._linears, x.split(edges.diff().tolist()), strict=True)
+        return torch.cat([linear(rows) for linear, rows in groups if len(rows)])
 
 
 class TorchLinear:

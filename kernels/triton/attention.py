@@ -128,10 +128,10 @@ class TritonAttention(SingleRows):
             self._attend_singles(queries, pages, window, out)
         return out
 
-    def peaks(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         rows, heads, _ = queries.shape
         lengths, _, table = self._paging
-        given = self.rotate(queries), pages, lengths, table, rows, self._longest
+        given = self.rotate(queries), pages, lengths, table, rows, self._longest, window
         tile = self._tiling(queries).peaks
         shape = {"HEADS": heads, "TILE_ROWS": tile.rows, "TILE_KEYS": tile.columns}
         shape |= self._shape(pages) | tile.launch

@@ -6,7 +6,7 @@ import triton.language as tl
 from shoal.kernels.triton.flash import NO_PEAK, load_heads
 
 
-@triton.jit(do_not_specialize=["row_count", "key_count"])
+@triton.jit(do_not_specialize=["row_count", "key_count", "window"])
 def score_keys(
     queries,  # [rows, HEADS, HEAD_DIM], contiguous, after RoPE
     pages,  # [blocks, BLOCK_SIZE, 2, KV_HEADS, HEAD_DIM], contiguous
@@ -14,6 +14,7 @@ def score_keys(
     table,
     row_count,
     key_count,
+    window,  # or None
     lse,  # None in the first pass; in the second [HEADS, rows], each softmax's log-sum-exp
     out,  # in the first pass [HEADS, key tiles, rows], each tile's own; then [HEADS, keys]
     HEADS: tl.constexpr,
@@ -37,7 +38,11 @@ def score_keys(
         rows = tl.minimum(first + tl.arange(0, TILE_ROWS), row_count - 1)
         own = load_heads(queries + (rows[:, None] * HEADS + head) * HEAD_DIM + dims, HEAD_DIM)
         scores = tl.dot(own, tl.trans(keys), input_precision="ieee") * HEAD_DIM**-0.5
-        scores = tl.where(at[None, :] < tl.load(lengths + rows)[:, None], scores, NO_PEAK)
+        ends = tl.load(lengths + rows)[:, None]
+        seen = at[None, :] < ends
+        if window is not None:
+            seen = seen & (at[None, :] >= ends - window)
+        scores = tl.where(seen, scores, NO_PEAK)
         if lse is None:
             peak = tl.max(scores, 1)
             total = tl.sum(tl.exp(scores - peak[:, None]), 1)

@@ -10,7 +10,7 @@ from shoal.loadtest.gpu.models import BLOCK_SIZE, random_engine, random_fill
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.device import Device
 from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.loading import load_prefiller
@@ -28,7 +28,7 @@ def time_engine(device: Device, sizes: Sizes) -> Iterator[Result]:
     yield from _decode(decoder, sizes)
 
 
-def _prefill(loader: LlamaLoader, decoder: Decoder, sizes: Sizes) -> Iterator[Result]:
+def _prefill(loader: Loader, decoder: Decoder, sizes: Sizes) -> Iterator[Result]:
     """As the two workers would do it, without the handoff between them."""
     length, cache, device = sizes.prompt_tokens, decoder.model.cache, loader.device
     tokens = random.Random(0).choices(range(sizes.spec.vocabulary), k=length)

@@ -8,7 +8,7 @@ from torch import Tensor
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.device import Device
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import Llama3Scaling, ModelSpec
 from shoal.services.engine.weights import Weights
@@ -55,6 +55,9 @@ class RandomWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name.endswith(".weight")
 
+    def require_all_read(self, prefix: str) -> None:
+        pass
+
     def read(self, name: str, *shape: int) -> Tensor:
         weight = torch.ones(shape, dtype=self._dtype, device=self._place)
         if len(shape) == 1:
@@ -63,13 +66,13 @@ class RandomWeights(Weights):
         return weight.normal_(std=1 if "embed" in name else shape[1] ** -0.5, generator=generator)
 
 
-def random_engine(spec: ModelSpec, blocks: int, device: Device) -> tuple[LlamaLoader, Decoder]:
-    loader = LlamaLoader(RandomWeights(device.place, device.dtype), spec, device)
+def random_engine(spec: ModelSpec, blocks: int, device: Device) -> tuple[Loader, Decoder]:
+    loader = Loader(RandomWeights(device.place, device.dtype), spec, device)
     cache = PagedCache(spec, blocks, BLOCK_SIZE, device)
     return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
 
 
-def random_fill(loader: LlamaLoader, split: int) -> FillMap:
+def random_fill(loader: Loader, split: int) -> FillMap:
     outputs = (loader.spec.layers - split) * loader.spec.kv_width
     weight = loader.weights.read("fill.weight", outputs, loader.spec.hidden)
     return FillMap(weight, torch.zeros(outputs))

@@ -114,12 +114,13 @@ def _steps(spec: ModelSpec, recipes: Mapping[str, Recipe], sheet: Sheet) -> dict
     weight_s["fp8"], sizes["fp8"] = weight_s[like_fp8], sizes[like_fp8]
     weight_s["fp4"], sizes["fp4"] = weight_s["full"], sizes["full"]  # simulated
     weights, head = spec.layer_parameters / spec.layers, spec.vocabulary * spec.hidden
+    active = spec.active_parameters / spec.layers
     pair_s = 4 * spec.heads * spec.head_dim / (_ATTENTION * sheet.bf16_tflops * 1e12)
     token_s = spec.layers * spec.kv_width * _NUMBER_BYTES * byte_s
 
     def through(layers: int, precision: str, fill_s: float = 0) -> StepCost:
         read_s = weights * sizes[precision] * byte_s
-        row_s = layers * weights * weight_s[precision] + fill_s
+        row_s = layers * active * weight_s[precision] + fill_s
         return StepCost(layers * (read_s + _LAYER_S), row_s, layers * pair_s)
 
     whole = through(spec.layers, "full")

@@ -161,6 +161,7 @@ def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> Policy:
         has_prefill_pool=settings.prefill > 0,
         heartbeat_timeout_s=settings.heartbeat_timeout_s,
         recovery_s=settings.recovery_s,
+        window=worker.spec.window,
     )
 
 

@@ -19,6 +19,7 @@ from shoal.services.engine.sampling import Sampling
 from shoal.services.errors import DeadlineError, PreemptedError, ShoalError
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
+from shoal.services.scheduler.blocks import out_of_sight
 from shoal.services.scheduler.holds import Hold
 from shoal.services.scheduler.intake import Intake, need_for
 from shoal.services.scheduler.keys import chain, reusable_blocks, reusable_chain, under
@@ -71,7 +72,8 @@ class Attempt:
         if request.HasField("prompt_logprobs") or not self._recipe.is_shared_in_decode:
             digests = []
         blocks = self._landing.blocks(len(request.tokens) + request.answer_tokens)
-        need = need_for(blocks, self._recipe, digests)
+        start = self._recipe.decode_start(len(request.tokens)) if self._hands_off else 0
+        need = need_for(blocks, self._recipe, digests, self._out_of_sight(start))
         async with self._worker.cached.hold(need, self._owner) as hold:
             computed, prompt_end = hold.hits * size, len(request.tokens) - 1
             report = Report(
@@ -125,7 +127,7 @@ class Attempt:
             raise HandoffError(str(error)) from error
         self._worker.cached.confirm(intake, self._owner)
         job.computed = self._recipe.decode_start(len(request.tokens))
-        job.opening = self._recipe.opening_rows(len(request.tokens))
+        job.opening = 0 if intake.hold.skipped else self._recipe.opening_rows(len(request.tokens))
         self._dropped = last.summary.dropped_tokens
         if not request.deterministic:
             filled = [range(span.start, span.end) for span in last.filled]
@@ -161,6 +163,7 @@ class Attempt:
                 raise PreemptedError
             return steps.end(victim, PreemptedError())
 
+        position = len(job.tokens)  # of the next token; the job itself may be steps ahead of us
         while True:
             job.bands = self._landing.bands(hold.blocks, self._dropped)
             async with aclosing(steps.submit(job, hold)) as updates:
@@ -168,6 +171,10 @@ class Attempt:
                     if token is None:
                         self._publish(job, hold)
                         continue
+                    if (passed := self._out_of_sight(position)) > hold.skipped:
+                        self._publish(job, hold)
+                        hold.skip(passed)
+                    position += 1
                     yield token
                     if token.finish_reason:
                         return
@@ -177,6 +184,10 @@ class Attempt:
                 length = min(len(job.tokens) + GROWTH_TOKENS, job.max_length)
                 more = self._landing.blocks(length) - len(hold.blocks)
                 await self._worker.cached.grow(hold, more, preempt)
+
+    def _out_of_sight(self, position: int) -> int:
+        """In blocks."""
+        return out_of_sight(position, self._worker.setup.spec.window) // self._block_size
 
     def _publish(self, job: DecodeJob, hold: Hold) -> None:
         """The blocks below `computed` are never written again, even by a step still running."""

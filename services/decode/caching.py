@@ -78,7 +78,8 @@ class DecodeCache:
         self._published.clear()
 
     def _is_coming(self, need: Need) -> bool:
-        lacking = need.prefix[len(need.hits(self._pool.shelf)) :][:_WORTH_WAITING_BLOCKS]
+        found = need.skipped + len(need.hits(self._pool.shelf))
+        lacking = need.prefix[found:][:_WORTH_WAITING_BLOCKS]
         return len(lacking) == _WORTH_WAITING_BLOCKS and all(k in self._computing for k in lacking)
 
     async def _swap(self, hold: Hold, wanted: Sequence[Key]) -> int:

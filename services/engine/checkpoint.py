@@ -5,11 +5,12 @@ import json
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal.services.engine.spec import Llama3Scaling, ModelSpec
+from shoal.services.engine.families.reading import spec_of
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError, UnknownModelError, first_line
 from shoal.services.files import read_text
 
@@ -79,6 +80,10 @@ def fingerprint(folder: Path, spec: ModelSpec) -> str:
     # Profiles store this value. Hashing anything else here would orphan them.
     scaling = spec.rope_scaling and [float(value) for value in astuple(spec.rope_scaling)]
     meaning = [spec.layers, spec.heads, spec.kv_heads, spec.norm_eps, spec.rope_theta, scaling]
+    if spec.window:
+        meaning.append(spec.window)
+    if spec.experts:
+        meaning.append([spec.experts.chosen, spec.experts.normalised])
     return hashlib.sha256(json.dumps([digests, meaning]).encode()).hexdigest()
 
 
@@ -132,46 +137,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _read_spec(name: str, folder: Path) -> ModelSpec:
     if not (folder / "config.json").exists():
         raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
-    raw = _read_json(folder / "config.json")
-    named = raw.get("architectures") or raw.get("model_type")
-    architecture = named[0] if isinstance(named, list) else named
-    if architecture not in ("LlamaForCausalLM", "llama"):
-        raise ShoalError(
-            f"{name} has the unsupported architecture {architecture}; Shoal runs LlamaForCausalLM"
-        )
-    if raw.get("quantization_config"):
-        raise ShoalError(f"{name} has quantised weights, which are unsupported; use the originals")
-    from transformers import LlamaConfig
-
-    try:
-        config: Any = LlamaConfig.from_dict(raw)
-    except Exception as error:  # its validators raise several unrelated types
-        raise ShoalError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from error
-    if config.hidden_act != "silu":
-        raise ShoalError(f"{name} has the unsupported activation {config.hidden_act!r}")
-    return ModelSpec(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        vocabulary=config.vocab_size,
-        context=config.max_position_embeddings,
-        norm_eps=float(config.rms_norm_eps),
-        rope_theta=float(config.rope_parameters["rope_theta"]),
-        rope_scaling=_rope_scaling(name, config.rope_parameters),
-        tied_embeddings=config.tie_word_embeddings,
-    )
-
-
-def _rope_scaling(name: str, rope: dict[str, Any]) -> Llama3Scaling | None:
-    kind = rope.get("rope_type", "default")
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        raise ShoalError(f"{name} has the unsupported RoPE scaling {kind!r}; Shoal runs 'llama3'")
-    return Llama3Scaling(*(rope[field.name] for field in fields(Llama3Scaling)))
+    return spec_of(name, folder / "config.json", _read_json(folder / "config.json"))
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:

@@ -9,7 +9,7 @@ from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, 
 from shoal.kernels.paging import Paging
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.rope import frequencies
 
 
@@ -30,7 +30,7 @@ class Model:
     """The layers in one precision. Models of different precisions may share a cache."""
 
     def __init__(
-        self, loader: LlamaLoader, linear: MakeLinear, cache: PagedCache, depth: int | None = None
+        self, loader: Loader, linear: MakeLinear, cache: PagedCache, depth: int | None = None
     ) -> None:
         """With `depth`, only so many of the lowest layers are loaded."""
         self.spec = loader.spec
@@ -80,5 +80,5 @@ class Model:
                 watch(LayerView(index, hidden, queries, kv))
             if cache_only and index == layers[-1]:
                 break
-            hidden = layer.mix(hidden, batch.attend(queries, pages))
+            hidden = layer.mix(hidden, batch.attend(queries, pages, self.spec.window))
         return hidden

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.kernels.interface import PlainAttention
 from shoal.kernels.upload import upload
-from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.spec import ModelSpec, YarnScaling
 
 
 def frequencies(spec: ModelSpec) -> Tensor:
@@ -17,6 +17,10 @@ def frequencies(spec: ModelSpec) -> Tensor:
     scaling = spec.rope_scaling
     if scaling is None:
         return plain
+    if isinstance(scaling, YarnScaling):
+        pairs = torch.arange(len(plain)) - scaling.last_kept_pair
+        blended = (scaling.first_slowed_pair - scaling.last_kept_pair) or 1e-3
+        return torch.lerp(plain, plain / scaling.factor, (pairs / blended).clamp(0, 1))
     turns = scaling.original_max_position_embeddings * plain / (2 * math.pi)
     band = scaling.high_freq_factor - scaling.low_freq_factor
     kept = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
@@ -47,5 +51,5 @@ class Turned:
         keys = self._rotation(kv[:, 0]).to(kv.dtype)
         self._batch.write(torch.stack([keys, kv[:, 1]], dim=1), pages)
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
-        return self._batch.attend(self._rotation(queries).to(queries.dtype), pages)
+    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+        return self._batch.attend(self._rotation(queries).to(queries.dtype), pages, window)

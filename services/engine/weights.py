@@ -7,6 +7,8 @@ from torch import Tensor
 from shoal.services.engine.checkpoint import weight_files
 from shoal.services.errors import ShoalError
 
+_DERIVED = "rotary_emb.inv_freq"  # which older checkpoints store
+
 
 class Weights:
     def __init__(self, folder: Path) -> None:
@@ -14,6 +16,7 @@ class Weights:
 
         self._folder = folder
         self._files: dict[str, Path] = {}
+        self._used: set[str] = set()
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
@@ -40,4 +43,14 @@ class Weights:
                 f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
+        self._used.add(name)
         return tensor
+
+    def require_all_read(self, prefix: str) -> None:
+        """A tensor that the engine has no use for belongs to a feature that it would leave out."""
+        for name in self._files:
+            if name.startswith(prefix) and name not in self._used and not name.endswith(_DERIVED):
+                raise ShoalError(
+                    f"the weights in {self._folder} hold {name}, which is no part of the "
+                    "architecture that config.json names"
+                )

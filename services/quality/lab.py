@@ -14,15 +14,16 @@ from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.device import Device
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights import Weights
+from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.mending import Mender
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Outcome, Prompt
-from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
+from shoal.services.recipes.recipe import EXACT, SPARSE_GRID, Recipe
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 
@@ -130,11 +131,9 @@ class Lab:
         return cache.layers[:, : blocks_for(tokens, cache.block_size)]
 
 
-def load_decoder(
-    checkpoint: Checkpoint, device: Device, tokens: int
-) -> tuple[LlamaLoader, Decoder]:
+def load_decoder(checkpoint: Checkpoint, device: Device, tokens: int) -> tuple[Loader, Decoder]:
     """With a cache of so many tokens."""
-    loader = LlamaLoader(Weights(checkpoint.folder), checkpoint.spec, device)
+    loader = Loader(Weights(checkpoint.folder), checkpoint.spec, device)
     cache = PagedCache(checkpoint.spec, blocks_for(tokens, _BLOCK_SIZE), _BLOCK_SIZE, device)
     return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
 
@@ -144,9 +143,8 @@ def bytes_needed(
 ) -> int:
     """For a lab of these recipes. A reading keeps a copy of its opening's cache."""
     size = device.dtype.itemsize
-    precisions = {"full", *(recipe.precision for recipe in recipes)}
-    layers = sum(1 if precision == "int8" else size for precision in precisions)
+    loaded = dict.fromkeys((recipe.precision for recipe in (EXACT, *recipes)), spec.layers)
     rest = (
         2 * spec.vocabulary * spec.hidden + (cache_tokens + longest) * spec.layers * spec.kv_width
     )
-    return layers * spec.layer_parameters + size * rest
+    return layer_bytes(spec, loaded, size, device.place.type) + size * rest

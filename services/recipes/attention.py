@@ -31,8 +31,8 @@ class Dense:
         if self._narrow_slots is not None:
             round_slots(layers, self._narrow_slots)
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
-        return self.batch.attend(queries, pages)
+    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+        return self.batch.attend(queries, pages, window)
 
 
 class Sparse(Dense):
@@ -53,11 +53,11 @@ class Sparse(Dense):
             stretch += span[-1] // STRETCH - span.start // STRETCH + 1
         self._mask_shape = stretch, max(span[-1] for span in spans.values()) // STRETCH + 1
 
-    def attend(self, queries: Tensor, pages: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
         kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
         for part, row, stretch in self._parts:
             sight = part.sight(self._layer, queries[row : row + len(part.span)], pages)
             own = kept_stretches(self._recipe, self._layer, sight)
             kept[:, stretch : stretch + own.shape[1], : own.shape[2]] = own
         self._layer += 1
-        return self.batch.attend(queries, pages, None, kept if self._parts else None)
+        return self.batch.attend(queries, pages, window, kept if self._parts else None)

@@ -26,7 +26,7 @@ from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_neede
 from shoal.services.recipes.fitting import fit_maps
 from shoal.services.recipes.judging import Budget, Judge
 from shoal.services.recipes.loading import load_prefiller
-from shoal.services.recipes.presets import preset
+from shoal.services.recipes.presets import preset, require_fitting
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.recipes.search import PRECISIONS, Search, candidate_splits
@@ -77,6 +77,8 @@ def calibrate(
     Unfinished work is kept within `folder`, and taken up again. The kernels take over torch's
     threads.
     """
+    for name in order.presets:
+        require_fitting(name, checkpoint.spec)
     return _Calibration(checkpoint, device, order, base, folder, stage).run()
 
 

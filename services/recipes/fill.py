@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear, Norm, Projection
-from shoal.kernels.reference.products import Stepwise, TorchLinear
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.layer import norm_heads
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.recipe import Recipe
@@ -46,21 +46,18 @@ def normalise(seams: Tensor, eps: float) -> Tensor:
     return rms_norm(seams, (seams.shape[1],), None, eps)
 
 
-def own_map(loader: LlamaLoader, index: int) -> FillMap:
-    """A layer's own keys and values, as a map of its normalised input.
-
-    They are read off by projecting unit vectors and a zero vector, so that this holds for any
-    family whose keys and values are affine in the normalised input.
-    """
-    spec, device = loader.spec, loader.device
-    layer = loader.layer(index, lambda projection: Stepwise(projection, TorchLinear))
-    basis = torch.eye(spec.hidden + 1, spec.hidden, device=device.place, dtype=device.dtype)
-    projected = layer.project(basis)[1].flatten(1).float()
-    length = normalise(basis[:1].float(), spec.norm_eps)[0, 0]
-    return FillMap(((projected[:-1] - projected[-1]) / length).T.contiguous(), projected[-1])
+def own_map(loader: Loader, index: int) -> FillMap:
+    """A layer's own keys and values, before any head norm, as a map of its normalised input."""
+    qkv, width = loader.qkv(index), loader.spec.kv_width
+    assert qkv.norm is not None
+    assert qkv.norm.weight is not None
+    weight = qkv.weight[-width:].float() * qkv.norm.weight
+    return FillMap(
+        weight, weight.new_zeros(width) if qkv.bias is None else qkv.bias[-width:].float()
+    )
 
 
-def identity_map(loader: LlamaLoader, split: int) -> FillMap:
+def identity_map(loader: Loader, split: int) -> FillMap:
     """Each upper layer takes the seam for its input."""
     maps = [own_map(loader, index) for index in range(split, loader.spec.layers)]
     return FillMap(torch.cat([one.weight for one in maps]), torch.cat([one.bias for one in maps]))
@@ -69,23 +66,35 @@ def identity_map(loader: LlamaLoader, split: int) -> FillMap:
 class FusedFill:
     """One product, straight to keys and values."""
 
-    def __init__(self, fill_map: FillMap, model: Model) -> None:
-        self._spec = model.spec
+    def __init__(self, fill_map: FillMap, model: Model, loader: Loader, own_layers: range) -> None:
+        """The map starts with these layers' own weights, whose keys may have a norm still to come.
+
+        For any further layer it was fitted to the finished keys.
+        """
+        self._spec = spec = model.spec
         self._product = _product(fill_map, model)
+        norms = [own[spec.heads :] for own in map(loader.head_norms, own_layers) if own is not None]
+        self._key_norms = torch.stack(norms) if norms else None
 
     def __call__(self, seams: Tensor) -> Tensor:
         spec = self._spec
-        return torch.unflatten(self._product(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))
+        kv = torch.unflatten(self._product(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))
+        if self._key_norms is not None:
+            keys = kv[:, : len(self._key_norms), 0]
+            keys.copy_(norm_heads(keys, self._key_norms, spec.norm_eps))
+        return kv
 
 
 class LayerwiseFill:
     """As published: predicts each layer's input, which takes that layer's norm and projections."""
 
-    def __init__(self, inputs_map: FillMap, model: Model, loader: LlamaLoader, split: int) -> None:
+    def __init__(self, inputs_map: FillMap, model: Model, loader: Loader, split: int) -> None:
         """`inputs_map` gives the inputs of the layers above the split's, end to end."""
         self._inputs = _product(inputs_map, model)
         upper = range(split, model.spec.layers)
-        self._layers = [FusedFill(own_map(loader, index), model) for index in upper]
+        self._layers = [
+            FusedFill(own_map(loader, i), model, loader, range(i, i + 1)) for i in upper
+        ]
 
     def __call__(self, seams: Tensor) -> Tensor:
         inputs = [seams, *self._inputs(seams).split(seams.shape[1], dim=1)]

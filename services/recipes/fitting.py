@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from shoal.services.engine.decoder import Decoder
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.recipes import ridge
 from shoal.services.recipes.fill import FillMap, MapKey
@@ -15,7 +15,7 @@ _HOLD_OUT_EVERY = 8
 
 
 def fit_maps(
-    loader: LlamaLoader,
+    loader: Loader,
     decoder: Decoder,
     tokenizer: Tokenizer,
     documents: Sequence[str],

@@ -7,8 +7,9 @@ from shoal.kernels.interface import Kernels, MakeLinear
 from shoal.kernels.reference.fp4 import simulated_fp4_linear
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.fill import (
     Fill,
     FillMap,
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_prefiller(
-    loader: LlamaLoader,
+    loader: Loader,
     cache: PagedCache,
     recipes: Collection[Recipe],
     maps: Mapping[MapKey, FillMap],
@@ -39,8 +40,10 @@ def load_prefiller(
     def fill(model: Model, kind: str, layer: int) -> Fill:
         if kind == "layerwise":
             return LayerwiseFill(maps[kind, layer], model, loader, layer)
-        own = identity_map(loader, layer) if kind == "identity" else maps[kind, layer]
-        return FusedFill(own, model)
+        if kind == "identity":
+            upper = range(layer, model.spec.layers)
+            return FusedFill(identity_map(loader, layer), model, loader, upper)
+        return FusedFill(maps[kind, layer], model, loader, range(layer, layer + 1))
 
     keys = {
         (recipe.precision, recipe.fill, layer)
@@ -49,6 +52,16 @@ def load_prefiller(
         for layer in (recipe.split, *recipe.exits)
     }
     return Prefiller(models, {key: fill(models[key[0]], *key[1:]) for key in keys})
+
+
+def layer_bytes(
+    spec: ModelSpec, loaded: Mapping[Precision, int], number_bytes: int, device: str
+) -> int:
+    """Of so many layers in each precision. A GPU holds experts only once, and unquantised."""
+    once = spec.expert_parameters if device == "cuda" else 0
+    copies = sum(n * (1 if name == "int8" else number_bytes) for name, n in loaded.items())
+    shared = once * max(loaded.values()) * number_bytes
+    return ((spec.layer_parameters - once) * copies + shared) // spec.layers
 
 
 def is_simulated(precision: Precision, kernels: Kernels) -> bool:

@@ -110,9 +110,12 @@ class Prefiller:
         """Runs the last rows through the lower layers. Returns the runs to repair, best first."""
         recipe, model = prompt.recipe, self._model(prompt)
         last = range(prompt.done, len(prompt.tokens))
-        count = recipe.repair_rows(len(prompt.tokens) - prompt.deep) if among else 0
+        # Decode sees no row that the window has passed, so repairing one would gain little.
+        in_sight = min(len(prompt.tokens) - prompt.deep, model.spec.window or len(prompt.tokens))
+        among = range(max(among.start, len(prompt.tokens) - in_sight), among.stop)
+        count = recipe.repair_rows(in_sight) if among else 0
         batch = self._plan(prompt, last)
-        probe = repair.Probe(model.cache, batch.batch, last)
+        probe = repair.Probe(model, batch.batch, last)
         watch = probe.watch if count and recipe.choose != "random" else None
         hidden = model.embed(prompt.tokens[last.start :])
         seams = self.seams_of(prompt)

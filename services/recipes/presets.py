@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from shoal.services.recipes.recipe import Recipe
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.errors import ShoalError
+from shoal.services.recipes.recipe import WINDOW, Recipe
 
 _POP_SPARED = 0.05  # the share of all layers' importance that those above the split may hold
 
@@ -34,6 +36,15 @@ def preset(
         "flashprefill": Recipe(sparsity="flashprefill"),
         "prune": Recipe(at(1 / 3), tail=64, repair_share=0.2, fill="none", choose="debiased"),
     }[name]
+
+
+def require_fitting(name: str, spec: ModelSpec) -> None:
+    """Before anything is measured for it."""
+    patterns = [WINDOW * spec.heads] * spec.layers
+    try:
+        preset(name, spec.layers, [1] * spec.layers, patterns).check_fit(spec)
+    except ValueError as error:
+        raise ShoalError(f"preset {name}: {error}") from error
 
 
 def _unimportant_from(importance: Sequence[float]) -> int:

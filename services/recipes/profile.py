@@ -144,7 +144,7 @@ def _parse(index: dict[str, Any], folder: Path, spec: ModelSpec) -> Profile:
         tuple(map(float, index.get("layer_importance", ()))),
     )
     for name, recipe in recipes.items():
-        recipe.check_fit(spec.layers, spec.heads)
+        recipe.check_fit(spec)
         for kind, layer in sorted(maps_needed([recipe]) - profile.maps.keys()):
             raise ValueError(f"{name} needs a {kind} map for layer {layer}, which is missing")
     return profile

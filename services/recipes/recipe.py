@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import nearest
 
 Precision = Literal["full", "int8", "fp8", "fp4"]
@@ -58,8 +59,17 @@ class Recipe:
         own: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in changes.items()}
         return replace(self, **own)
 
-    def check_fit(self, layers: int, heads: int) -> None:
+    def check_fit(self, spec: ModelSpec) -> None:
         """Raises ValueError unless it can run on a model of this shape."""
+        layers, heads = spec.layers, spec.heads
+        unbounded = {
+            "fill none": self.drops,
+            "decode_repair": self.decode_repair,
+            "sparsity minference": self.sparsity == "minference",
+        }
+        for name, is_used in unbounded.items():
+            if is_used and spec.window:
+                raise ValueError(f"{name} cannot be used on a model with a sliding window")
         if (top := max(self.split or 0, 0, *self.exits)) >= layers:
             raise ValueError(f"there is no layer {top}; the model's last is {layers - 1}")
         if self.patterns and [*map(len, self.patterns)] != [heads] * layers:

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d, max_pool1d, normalize, pad
 
 from shoal.kernels.interface import PagedAttention
-from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.model import LayerView
+from shoal.services.engine.model import LayerView, Model
 
 RUN = 8  # rows are chosen in runs, since a row alone would still see only filled neighbours
 
@@ -29,18 +28,19 @@ class Probe:
     that attend a little to everything.
     """
 
-    def __init__(self, cache: PagedCache, batch: PagedAttention, positions: range) -> None:
+    def __init__(self, model: Model, batch: PagedAttention, positions: range) -> None:
         """`batch` is of just these positions."""
-        self._cache = cache
+        self._cache = model.cache
+        self._window = model.spec.window
         self._batch = batch
         self._positions = positions
-        self._scores = torch.zeros(positions.start, device=cache.layers.device)
+        self._scores = torch.zeros(positions.start, device=model.device.place)
 
     def watch(self, view: LayerView) -> None:
         if view.index < min(_FIRST_LAYER, len(self._cache.layers) - 1):
             return
         queries = view.queries[-len(self._positions) :]
-        peaks = self._batch.peaks(queries, self._cache.layers[view.index])
+        peaks = self._batch.peaks(queries, self._cache.layers[view.index], self._window)
         self._scores += peaks.square_().sum(0)[: len(self._scores)]
 
     def run_scores(self, among: range) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal.services.engine.decoder import Decoder, Feed
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerView
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, normalise, own_map
 from shoal.services.recipes.recipe import FIRST_ROWS
@@ -60,7 +60,7 @@ def collect(
     return moments
 
 
-def fit(loader: LlamaLoader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
+def fit(loader: Loader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
     best = min(map(training.solve, _PENALTIES), key=held_out.error).float()
     if key[0] == "fused":  # the split's own coefficients are known, since its input is the seam
         own = own_map(loader, key[1])

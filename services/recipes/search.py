@@ -32,13 +32,14 @@ def candidate_splits(layers: int) -> list[int]:
 def arithmetic(recipe: Recipe, spec: ModelSpec, tokens: int) -> float:
     """A prefill's multiplications, with one in 8 bits as half. No device's speed comes into it."""
     weight = 1 if recipe.precision == "full" else 0.5
-    row, pair = weight * spec.layer_parameters / spec.layers, 2 * spec.heads * spec.head_dim
-    keys = tokens / 2
+    row, pair = weight * spec.active_parameters / spec.layers, 2 * spec.heads * spec.head_dim
+    seen = min(tokens, spec.window or tokens)  # by the last token
+    keys = mean_seen = seen - seen**2 / (2 * tokens)
     if recipe.sparsity != "none":
         keys -= (1 - _KEPT_SHARES[recipe.threshold]) * max(keys - _NEAR_TOKENS, 0)
     lower = recipe.split or spec.layers
     ends = recipe.tail + _PROBE_ROWS
-    upper = ends * (row + pair * tokens) + recipe.repair_rows(tokens) * (row + pair * tokens / 2)
+    upper = ends * (row + pair * seen) + recipe.repair_rows(seen) * (row + pair * mean_seen)
     fill = tokens * weight * spec.hidden * spec.kv_width
     return lower * tokens * (row + pair * keys) + (spec.layers - lower) * (upper + fill)
 

@@ -31,12 +31,20 @@ class Sight:
     means: Tensor  # of each stretch's keys: [key stretches, kv_heads, head_dim]
     pages: Tensor
     table: Tensor
+    window: int | None = None
 
     @cached_property
     def behind(self) -> Tensor:
         """How far each stretch of keys is behind each of queries."""
         stretches = torch.arange(len(self.means), device=self.means.device)
         return stretches[-len(self.queries) :, None] - stretches
+
+    @cached_property
+    def unseen(self) -> Tensor:
+        """Stretches of keys that lie ahead, or that the window has passed."""
+        if self.window is None:
+            return self.behind < 0
+        return (self.behind < 0) | ((self.behind - 1) * STRETCH + 1 >= self.window)
 
     @cached_property
     def always(self) -> Tensor:
@@ -62,6 +70,7 @@ class Stretches:
         self.span = span
         self._means = means
         self._step = query_step
+        self._window = model.spec.window
         self._rotation = Rotation(span[::query_step], model.frequencies)
         self._table = upload(blocks[: -(-span.stop // model.cache.block_size)], model.device.place)
 
@@ -75,7 +84,7 @@ class Stretches:
         turned = self._rotation(queries[:: self._step]).mul_(head_dim**-0.5)
         rows = len(self.span) // STRETCH, STRETCH // self._step
         grouped = turned.view(*rows, kv_heads, -1, head_dim)
-        return Sight(grouped, self._means[layer], pages, self._table)
+        return Sight(grouped, self._means[layer], pages, self._table, self._window)
 
 
 def kept_stretches(recipe: Recipe, layer: int, sight: Sight) -> Tensor:
@@ -100,7 +109,7 @@ def patterned(pattern: str, sight: Sight, density: float) -> Tensor:
 
 def _flashprefill(sight: Sight, threshold: float) -> Tensor:
     scores = torch.einsum("srhgd,khd->hgsrk", sight.queries, sight.means).flatten(0, 1)
-    scores = scores.masked_fill_(sight.behind[:, None] < 0, -torch.inf).softmax(-1).sum(2)
+    scores = scores.masked_fill_(sight.unseen[:, None], -torch.inf).softmax(-1).sum(2)
     return (scores >= threshold * scores.amax(-1, keepdim=True)) | sight.always
 
 

@@ -1,6 +1,7 @@
 """What two presets measure of a model: the layers that prefill needs, and each head's pattern."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from shoal.kernels.interface import STRETCH, Rows
 from shoal.kernels.reference.products import Stepwise, TorchLinear
 from shoal.kernels.upload import upload
 from shoal.services.engine.decoder import Decoder, Feed
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerView
 from shoal.services.engine.rope import Rotation
 from shoal.services.engine.sampling import Sampling
@@ -25,7 +26,7 @@ _PATTERNS = WINDOW + BLOCKS + LINES  # the cheapest first, to win a tie
 
 
 def layer_importance(
-    loader: LlamaLoader,
+    loader: Loader,
     decoder: Decoder,
     prompts: Iterable[Sequence[int]],
     advance: Callable[[int], None],
@@ -36,7 +37,9 @@ def layer_importance(
     gradient at its gate of the loss on an answer that the model sampled.
     """
     spec, model = loader.spec, decoder.model
-    plain = partial(Stepwise, product=TorchLinear)
+    plain = partial(Stepwise, product=TorchLinear)  # gradients pass only through torch's products
+    kernels = replace(loader.device.kernels, grouped_linear=None)
+    loader = replace(loader, device=replace(loader.device, kernels=kernels))
     layers, head = [loader.layer(i, plain) for i in range(spec.layers)], loader.head(plain)
     total = torch.zeros(spec.layers)
     for seed, prompt in enumerate(prompts):
@@ -46,7 +49,7 @@ def layer_importance(
         is_gated = hidden.new_zeros(len(tokens), 1)
         is_gated[FIRST_ROWS : len(prompt) - 1] = 1
         for layer, gate in zip(layers, gates, strict=True):
-            output = layer.mix(hidden, _attend(*layer.project(hidden), rotation))
+            output = layer.mix(hidden, _attend(*layer.project(hidden), rotation, spec.window))
             hidden = output + gate * is_gated * (output - hidden)
         logits = head(hidden[len(prompt) - 1 : -1]).float()
         loss = cross_entropy(logits, upload(tokens[len(prompt) :], logits.device))
@@ -64,11 +67,12 @@ def _with_an_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[
     return tokens
 
 
-def _attend(queries: Tensor, kv: Tensor, rotation: Rotation) -> Tensor:
+def _attend(queries: Tensor, kv: Tensor, rotation: Rotation, window: int | None) -> Tensor:
     """With no cache, so that gradients pass."""
     parts = rotation(queries), rotation(kv[:, 0]), kv[:, 1].float()
     q, k, v = (part.transpose(0, 1)[None] for part in parts)
-    attended = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    seen = q.new_ones(len(kv), len(kv), dtype=torch.bool).tril_().triu_(1 - (window or len(kv)))
+    attended = scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
     return attended[0].transpose(0, 1).to(queries.dtype)
 
 

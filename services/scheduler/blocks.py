@@ -3,9 +3,19 @@
 from bisect import bisect
 from collections.abc import Sequence
 
+from shoal.services.recipes.recipe import SPARSE_GRID
+
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
+
+
+def out_of_sight(position: int, window: int | None) -> int:
+    """The leading tokens that attention reads for no position from this one on.
+
+    Kernels read whole stretches, so the one that the window has half passed still counts.
+    """
+    return max(position - window + 1, 0) // SPARSE_GRID * SPARSE_GRID if window else 0
 
 
 class FreeBlocks:

@@ -15,9 +15,10 @@ class Need:
     # Cached blocks that a handoff may prove usable, by their place in the table. Until then
     # each needs a block of the request's own as well.
     hopes: Mapping[Key, int] = field(default_factory=dict)
+    skipped: int = 0  # places that come before `blocks` in the table, and are out of sight
 
     def hits(self, shelf: Shelf) -> list[Key]:
-        return list(takewhile(shelf.entries.__contains__, self.prefix))
+        return list(takewhile(shelf.entries.__contains__, self.prefix[self.skipped :]))
 
     def cost(self, shelf: Shelf) -> int:
         """Of the available blocks. A hit that others have pinned costs nothing."""
@@ -36,10 +37,12 @@ class Hold:
         self._shelf = shelf
         self._released = released
         self.users = 1
-        self._borrowed = {key: index for index, key in enumerate(need.hits(shelf))}
-        self.blocks = [shelf.pin(key).slots[0] for key in self._borrowed]  # the table
-        self.hits = len(self.blocks)
-        wanted = need.blocks - self.hits
+        hits = need.hits(shelf)
+        self.skipped = need.skipped  # leading places, whose entries in the table mean nothing
+        self._borrowed = {key: index for index, key in enumerate(hits, need.skipped)}
+        self.blocks = [0] * need.skipped + [shelf.pin(key).slots[0] for key in hits]  # the table
+        self.hits = len(self.blocks)  # the leading places that need no computing
+        wanted = need.blocks - len(hits)
         for key, index in need.hopes.items():
             entry = shelf.entries.get(key)
             if entry is not None and (entry.pins or shelf.available > wanted):
@@ -88,6 +91,17 @@ class Hold:
         if index in self._own and key not in shelf.entries and shelf.make_allowance(owner, 1):
             shelf.put(key, [self._own.pop(index)], owner)
             self._borrowed[key] = index
+
+    def skip(self, places: int) -> None:
+        """Returns the blocks of the table's first places, which no step may read any more."""
+        if places <= self.skipped:
+            return
+        passed = range(self.skipped, places)
+        self._shelf.give_back([self._own.pop(index) for index in passed if index in self._own])
+        keys = [key for key, index in self._borrowed.items() if index < places]
+        self._shelf.unpin(sorted(keys, key=self._borrowed.pop))
+        self.skipped = places
+        self._released()
 
     def pin(self) -> None:
         self.users += 1

@@ -11,13 +11,13 @@ PRIVATE = ""
 """The form of a block that depends on what follows it."""
 
 
-def need_for(blocks: int, recipe: Recipe, digests: Sequence[bytes]) -> Need:
-    """`digests` are those of the blocks that may be reused."""
+def need_for(blocks: int, recipe: Recipe, digests: Sequence[bytes], skipped: int = 0) -> Need:
+    """For a table of so many blocks. `digests` are of those that may be reused."""
     if recipe.split is None:
-        return Need(blocks, prefix=[(recipe.form, digest) for digest in digests])
-    forms = recipe.deep_form, recipe.form
-    hopes = {(form, digest): index for form in forms for index, digest in enumerate(digests)}
-    return Need(blocks, hopes=hopes)
+        return Need(blocks - skipped, [(recipe.form, digest) for digest in digests], {}, skipped)
+    forms, places = (recipe.deep_form, recipe.form), range(skipped, len(digests))
+    hopes = {(form, digests[index]): index for form in forms for index in places}
+    return Need(blocks - skipped, (), hopes, skipped)
 
 
 class Intake:
@@ -27,7 +27,9 @@ class Intake:
         self._unmodified: dict[int, Key] = {}
 
     def announced(self, index: int, form: str, first_layer: int) -> int | None:
-        """The layer from which to read the block, or None if we have it already."""
+        """The layer from which to read the block, or None if we have it or can do without."""
+        if index < self.hold.skipped:
+            return None
         self._unmodified.pop(index, None)
         if form != PRIVATE and index < len(self._digests):
             key = form, self._digests[index]

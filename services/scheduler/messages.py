@@ -29,6 +29,7 @@ class Policy:
     heartbeat_timeout_s: float
     recovery_s: float
     tiers: Mapping[str, Tier] = field(default_factory=dict)  # by name, for tenants that come later
+    window: int | None = None  # the model's
 
 
 @dataclass(frozen=True)

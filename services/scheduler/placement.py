@@ -7,6 +7,7 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.scheduler.blocks import out_of_sight
 from shoal.services.scheduler.costs import held_tokens, prefill_s
 from shoal.services.scheduler.fleet import SIZES, Fleet, Worker
 from shoal.services.scheduler.keys import Key, Overlap
@@ -100,13 +101,14 @@ class Placer:
 
     def _hand_off(self, ticket: Ticket, plan: Estimate, prefills: list[Worker]) -> Placement | Wait:
         recipe, worth = self._policy.recipes[plan.recipe], _link_worth(ticket.demand)
-        decodes = self._with_room(ticket, recipe)
+        skipped = self._skipped(ticket, recipe)
+        decodes = self._with_room(ticket, recipe, skipped)
         while prefills and decodes:
             prefill, share = self._best_prefill(ticket, plan.recipe, prefills)
             name = prefill.name
             if linked := [d for d in decodes if (d.links.get(name) or worth + 1) <= worth]:
                 decode = self._best_decode(ticket, linked, recipe.form, recipe.deep_form)
-                held = Share(ticket.name, self._held_tokens(ticket, decode, recipe))
+                held = Share(ticket.name, self._held_tokens(ticket, decode, recipe, skipped))
                 work = Share(ticket.name, share.tokens, share.work_s, plan.size)
                 indexed = ticket.cached(prefill, recipe.form)
                 return Placement(plan.recipe, decode.name, held, name, work, indexed)
@@ -121,11 +123,14 @@ class Placer:
     def _nearly_done(self, ticket: Ticket, recipe: str) -> list[Worker]:
         """Decode workers for which the prompt is short, given what they have cached.
 
-        That holds only for an exact prompt, since a hit must not change the answer.
+        That holds only for an exact prompt, since a hit must not change the answer. Nor does it
+        hold past a sliding window, where a worker that has a prompt's end lacks its start.
         """
         needed = ticket.demand.prompt_tokens - self._policy.short_prompt_tokens
         held = ticket.overlap.get(EXACT.form, {})
         if self._policy.recipes[recipe].form != EXACT.form or not held or needed <= 0:
+            return []
+        if self._skipped(ticket, EXACT):
             return []
         return [d for d in self._with_room(ticket, EXACT) if held.get(d.name, 0) >= needed]
 
@@ -158,17 +163,21 @@ class Placer:
         waits = fleet.expects if ticket.demand.insist else fleet.settling
         return waits("prefill", now_s)
 
-    def _with_room(self, ticket: Ticket, recipe: Recipe) -> list[Worker]:
+    def _skipped(self, ticket: Ticket, recipe: Recipe) -> int:
+        """The tokens that a handoff leaves out."""
+        return out_of_sight(recipe.decode_start(ticket.demand.prompt_tokens), self._policy.window)
+
+    def _with_room(self, ticket: Ticket, recipe: Recipe, skipped: int = 0) -> list[Worker]:
         demand, most, form = ticket.demand, self._policy.max_batch, recipe.form
         prompt = held_tokens(recipe, self._policy.layers, demand.prompt_tokens)
-        tokens = prompt + demand.answer_tokens
+        tokens = prompt - skipped + demand.answer_tokens
         return [
             worker
             for worker in self._fleet.ready("decode")
             if len(worker.shares) < most
             and (
                 (lacking := worker.tokens + tokens - worker.member.capacity_tokens) <= 0
-                or lacking <= ticket.cached(worker, form)
+                or lacking <= ticket.cached(worker, form) - skipped
                 or not worker.shares
             )
         ]
@@ -224,10 +233,10 @@ class Placer:
                 return {**indexed, **{name: max(indexed.get(name, 0), tokens) for name in names}}
         return indexed
 
-    def _held_tokens(self, ticket: Ticket, decode: Worker, recipe: Recipe) -> int:
+    def _held_tokens(self, ticket: Ticket, decode: Worker, recipe: Recipe, skipped: int = 0) -> int:
         prompt = held_tokens(recipe, self._policy.layers, ticket.demand.prompt_tokens)
         shared = ticket.cached(decode, recipe.form) if recipe.is_shared_in_decode else 0
-        return prompt - shared + ticket.demand.answer_tokens
+        return prompt - max(shared, skipped) + ticket.demand.answer_tokens
 
     def _local_share(self, ticket: Ticket, decode: Worker) -> Share:
         tokens = ticket.demand.prompt_tokens

@@ -12,12 +12,13 @@ from shoal.services.capacity.steps import StepCost
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import find_weights, fingerprint
 from shoal.services.engine.device import open_device
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.memory import GIB, gpu_memory_available, require_memory
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights import Weights
 from shoal.services.errors import ShoalError
 from shoal.services.network import Network
+from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import depths
 from shoal.services.scheduler.blocks import blocks_for
@@ -115,9 +116,8 @@ class WorkerSetup:
         embedding = spec.vocabulary * spec.hidden * self._number_bytes
         if role == "decode":
             return spec.layer_parameters * self._number_bytes + 2 * embedding
-        loaded = depths(self.profile.recipes.values(), spec.layers).items()
-        copies = sum(n * (1 if name == "int8" else self._number_bytes) for name, n in loaded)
-        return spec.layer_parameters // spec.layers * copies + embedding
+        loaded = depths(self.profile.recipes.values(), spec.layers)
+        return layer_bytes(spec, loaded, self._number_bytes, self.device) + embedding
 
     def cache_blocks(self, role: Role) -> int:
         """Never fewer than one full context needs, so any admitted request can be served."""
@@ -152,9 +152,7 @@ class WorkerSetup:
         return self.weight_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
 
 
-def open_engine(
-    setup: WorkerSetup, role: Role, spare_blocks: int = 0
-) -> tuple[LlamaLoader, PagedCache]:
+def open_engine(setup: WorkerSetup, role: Role, spare_blocks: int = 0) -> tuple[Loader, PagedCache]:
     device = open_device(setup.device, setup.dtype)
     device.kernels.use_threads(setup.threads, setup.borrowed_threads)
     needed = setup.memory_bytes(role)
@@ -164,7 +162,7 @@ def open_engine(
         raise ShoalError(f"a {role} worker found other weights in {folder} than the gateway did")
     blocks = setup.working_blocks(role) + spare_blocks
     cache = PagedCache(setup.spec, blocks, setup.block_size, device, setup.spare_pages(role))
-    return LlamaLoader(Weights(folder), setup.spec, device), cache
+    return Loader(Weights(folder), setup.spec, device), cache
 
 
 def open_host_tier(setup: WorkerSetup, cache: PagedCache, catalog: Catalog) -> Store | None:

@@ -39,7 +39,9 @@ def plan_singles(paging, block_size, frequencies):
     live, twin = len(batch), ReferenceAttention(batch, block_size, frequencies)
     return SimpleNamespace(
         write=lambda kv, pages: twin.write(kv[:live], pages),
-        attend=lambda q, pages: torch.cat([twin.attend(q[:live], pages), torch.nan * q[live:]]),
+        attend=lambda q, pages, window: torch.cat(
+            [twin.attend(q[:live], pages, window), torch.nan * q[live:]]
+        ),
     )
 
 

@@ -2,12 +2,19 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import Feed
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
-from support.models import BLOCKS, load_engine, save_tiny_model
+from support.models import BLOCKS, FAMILIES, YARN, load_engine, save_tiny_model
+
+QWEN2_WINDOW = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "use_sliding_window": True,
+    "sliding_window": 64,
+}
 
 
 @pytest.fixture
@@ -29,6 +36,16 @@ def edit(path, **changes):
             {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
             "unsupported RoPE scaling 'linear'",
         ),
+        ({"rope_parameters": YARN | {"mscale": 1.0}}, "unsupported mscale in RoPE scaling 'yarn'"),
+        ({"rope_parameters": YARN | {"factor": 0}}, "unsupported RoPE factor of 0"),
+        ({"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"final_logit_softcapping": 30.0}, "unsupported setting final_logit_softcapping"),
+        ({"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
+        ({"sliding_window": 64}, "unsupported sliding_window"),
+        (QWEN2_WINDOW | {"max_window_layers": 2}, "unsupported layer_types"),
+        ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ({"architectures": ["Qwen3ForCausalLM"]}, "lack model.layers.0.self_attn.q_norm.weight"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 128}, r"gate_proj.* \[96, 64\], but config.json implies"),
         ({"tie_word_embeddings": False}, "lack lm_head.weight"),
@@ -39,6 +56,49 @@ def test_a_model_that_cannot_be_run_is_refused_with_the_cause(copy, changes, cau
     with pytest.raises(ShoalError, match=cause) as caught:
         load_engine(open_checkpoint(str(copy)))
     assert "\n" not in str(caught.value)
+
+
+def test_weights_that_would_go_unused_are_refused(tiny_of, tmp_path):
+    folder = shutil.copytree(tiny_of("qwen3").folder, tmp_path / "model")
+    edit(folder / "config.json", architectures=["LlamaForCausalLM"])
+    with pytest.raises(ShoalError, match=r"hold model\.layers\.0\.self_attn\.._norm\.weight"):
+        load_engine(open_checkpoint(str(folder)))
+
+
+def test_yarn_as_qwen_tells_users_to_add_it_lengthens_the_context(tiny_of, tmp_path):
+    model = tiny_of("qwen2")
+    path = shutil.copytree(model.folder, tmp_path / "model") / "config.json"
+    config = json.loads(path.read_text())
+    del config["rope_parameters"]
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    older = {"rope_theta": 10000.0, "rope_scaling": scaling, "max_position_embeddings": 512}
+    path.write_text(json.dumps(config | older))
+    assert open_checkpoint(str(path.parent)).spec == model.spec
+    assert model.spec.context == 2048
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"sliding_window": 99}),
+        ("qwen3_moe", {"num_experts_per_tok": 3}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.0}}),
+    ],
+)
+def test_the_fingerprint_follows_each_setting_that_changes_answers(
+    tiny_of, tmp_path, name, changes
+):
+    folder = shutil.copytree(tiny_of(name).folder, tmp_path / "model")
+    edit(folder / "config.json", **changes)
+    assert open_checkpoint(str(folder)).fingerprint != tiny_of(name).fingerprint
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_parameters_that_are_counted_are_those_stored(tiny_of, name):
+    stored = load_file(tiny_of(name).folder / "model.safetensors").items()
+    matrices = [one.numel() for key, one in stored if ".layers." in key and one.dim() > 1]
+    assert tiny_of(name).spec.layer_parameters == sum(matrices)
 
 
 def test_missing_and_cut_off_weights_are_named(copy):

@@ -18,6 +18,7 @@ from shoal.services.engine.decoder import Feed
 from shoal.services.engine.device import Device
 from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
 from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.spec import ExpertSpec
 from shoal.services.engine.streams import CopyStream
 from shoal.services.prefill.caching import PrefillJob, PromptCache
 from shoal.services.recipes.loading import load_prefiller
@@ -30,6 +31,8 @@ from shoal.services.worker.store import Store
 
 META = torch.device("meta")
 DRAW = Sampling(0.7, 0.9, seed=1)
+EXPERTS = ExpertSpec(frozenset({0, 3}), count=4, chosen=2, intermediate=32, normalised=True)
+EVERY_FEATURE = {"head_norms": True, "window": 150, "experts": EXPERTS}
 
 
 class Waits(TorchFunctionMode):
@@ -60,8 +63,8 @@ class Waits(TorchFunctionMode):
         return result
 
 
-@pytest.fixture
-def engine(monkeypatch):
+@pytest.fixture(params=[{}, EVERY_FEATURE], ids=["llama", "every feature"])
+def engine(monkeypatch, request):
     def launch(kernel, *arguments, grid, warmup, **named):
         assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor)), kernel
 
@@ -70,7 +73,7 @@ def engine(monkeypatch):
         torch, "Generator", lambda place: SimpleNamespace(manual_seed=lambda _: None)
     )
     device = Device(META, torch.bfloat16, cuda_kernels(90))
-    return random_engine(replace(TINY, layers=4), 40, device)
+    return random_engine(replace(TINY, layers=4, **request.param), 40, device)
 
 
 def test_each_way_of_waiting_is_noticed():

@@ -9,7 +9,15 @@ from shoal.services.engine.device import open_device
 from shoal.services.engine.sampling import Sampling
 from shoal.services.quality.needles import make_needle
 from shoal.services.quality.trials import mean_kl
-from support.models import BLOCKS, Oracle, continue_greedily, load_engine, save_tiny_model
+from support.models import (
+    BLOCKS,
+    FAMILIES,
+    YARN,
+    Oracle,
+    continue_greedily,
+    load_engine,
+    save_tiny_model,
+)
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -28,6 +36,19 @@ VARIANTS = {
     "llama 3 rope": {"rope_parameters": LLAMA3_ROPE},
     "biases and wide heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
     "sharded": {"shard_size": "60KB"},
+    **FAMILIES,
+    "yarn with every setting": {
+        "rope_parameters": YARN
+        | {"attention_factor": 1.3, "beta_fast": 8, "beta_slow": 2, "truncate": False}
+    },
+    "stacked experts in every other layer, with plain shares": FAMILIES["qwen3_moe"]
+    | {"stacked": True, "decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
+    "a qwen with a window in every layer": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 0,
+    },
 }
 TOKENS = torch.randint(3, 40000, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -42,7 +63,7 @@ def assert_logits_match(checkpoint, tokens, device=None):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_logits_match_on_each_kind_of_llama(name, checkpoint, tmp_path):
+def test_logits_match_on_each_kind_of_model(name, checkpoint, tmp_path):
     folder = save_tiny_model(tmp_path, checkpoint, **VARIANTS[name])
     assert (folder / "model.safetensors.index.json").exists() == (name == "sharded")
     assert_logits_match(open_checkpoint(str(folder)), TOKENS)
@@ -57,6 +78,15 @@ def test_logits_match_on_the_cuda_kernels(tiny):
     from support.gpu import triton_device
 
     assert_logits_match(tiny, TOKENS[:44], triton_device())
+
+
+def test_experts_and_a_window_match_on_the_cuda_kernels(checkpoint, tmp_path):
+    pytest.importorskip("triton")
+    from support.gpu import triton_device
+
+    window = {"use_sliding_window": True, "sliding_window": 20, "num_hidden_layers": 2}
+    folder = save_tiny_model(tmp_path, checkpoint, **FAMILIES["qwen3_moe"] | window)
+    assert_logits_match(open_checkpoint(str(folder)), TOKENS[:40], triton_device())
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

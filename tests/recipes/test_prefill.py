@@ -93,7 +93,7 @@ def test_a_repair_of_every_row_reproduces_exact(prefiller, profile, logits_after
 def test_the_splits_own_layer_is_filled_exactly(engine, tokenizer, logits_after, exact):
     (loader, decoder), key = engine, ("fused", 29)
     moments = ridge.collect(decoder, [tokenizer.encode(FOLLOWING)], [key])[key]
-    fill = FusedFill(ridge.fit(loader, key, moments, moments), decoder.model)
+    fill = FusedFill(ridge.fit(loader, key, moments, moments), decoder.model, loader, range(0))
     prefiller = Prefiller({"full": decoder.model}, {("full", "fused", 29): fill})
     assert_same(logits_after(prefiller, Recipe(29, tail=1)), exact)
 

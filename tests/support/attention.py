@@ -81,6 +81,9 @@ def check(backend, positions, *, window=None, density=None, **shape):
         key_stretches = max(own[-1] for own in positions) // STRETCH + 1
         size = scene.queries.shape[1], stretches_of(scene.batch)[-1] + 1, key_stretches
         kept = torch.rand(size, device=pages.device) < density
+    for rows in scene.batch if window else ():
+        passed = max(rows.positions[0] - window + 1, 0) // STRETCH * STRETCH // pages.shape[1]
+        pages[rows.blocks[:passed]] = torch.nan
     queries = scene.queries.clone()
     attended = scene.kernel.attend(scene.queries, pages, window, kept)
     assert torch.equal(scene.queries, queries)
@@ -97,10 +100,11 @@ def check_fill(backend, positions, **shape):
     assert_same_pages(layers, twin_layers)
 
 
-def check_peaks(backend, positions, **shape):
+def check_peaks(backend, positions, window=None, **shape):
     scene = Scene(backend, [positions], **shape)
-    peaks = scene.kernel.peaks(scene.queries, scene.pages)
-    scene.assert_close(peaks, scene.twin.peaks(scene.queries, scene.pages))
+    peaks = scene.kernel.peaks(scene.queries, scene.pages, window)
+    scene.assert_close(peaks, scene.twin.peaks(scene.queries, scene.pages, window))
+    assert window is None or peaks[:, : positions[0] - window + 1].max() < 1e-20
 
 
 _MIXED = BATCHES["a mixed batch"]
@@ -123,6 +127,7 @@ CASES = {
     "fill": partial(check_fill, positions=[range(5, 40), [70]]),
     "fill, at an odd width": partial(check_fill, positions=[[3, 17]], dim=24, heads=(3, 3)),
     "peaks": partial(check_peaks, positions=range(300, 332)),
+    "peaks within a window": partial(check_peaks, positions=range(300, 332), window=70),
     "peaks of one row": partial(check_peaks, positions=[70], dim=24),
     "peaks of many rows": partial(check_peaks, positions=range(3, 300, 2), heads=(2, 1)),
 }

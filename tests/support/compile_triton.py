@@ -57,6 +57,7 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
     batch.attend(queries, pages)
     yield "dense"
     batch.attend(queries, pages, window=100)
+    batch.peaks(queries, pages, window=100)
     yield "window"
     batch.attend(queries, pages, kept=empty(heads, 2, 1, dtype=torch.bool))
     yield "sparse"
@@ -73,6 +74,10 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
 
     up = Projection(empty(2 * intermediate, hidden), norm=Norm(empty(hidden), 1e-5), gated=True)
     down, x = Projection(empty(hidden, intermediate)), empty(21, hidden)
+    for rows in (21, 4096):  # 128 experts of Qwen3-30B-A3B's shape
+        experts = kernels.grouped_linear([Projection(empty(1536, 2048))] * 128)
+        experts(empty(rows, 2048), empty(129, dtype=torch.int64))
+    yield "experts"
     linears = {"full": kernels.linear, "int8": kernels.int8_linear}
     if kernels.fp8_linear:
         tile = tiling_for(capability).product

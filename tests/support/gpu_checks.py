@@ -14,7 +14,7 @@ from shoal.kernels.interface import Norm, Projection, Rows
 from shoal.kernels.reference import noise
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
 from shoal.kernels.reference.pages import Int8Pages
-from shoal.kernels.reference.products import Stepwise, TorchInt8Product, TorchLinear
+from shoal.kernels.reference.products import EachGroup, Stepwise, TorchInt8Product, TorchLinear
 from shoal.loadtest.gpu.models import TINY, random_engine
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import Feed
@@ -83,6 +83,17 @@ def check_projection(device, kind, rows, inputs, outputs, *, norm, bias, gated, 
     if kind == "linear" and device.dtype == torch.float32:
         most = 1e-5
     assert (error := (actual - expected).norm() / expected.norm()) < most, error
+
+
+def check_grouped(device, counts, gated):
+    torch.manual_seed(0)
+    randn = partial(torch.randn, dtype=device.dtype, device=device.place)
+    projections = [Projection(randn(72, 88) / 9, gated=gated) for _ in counts]
+    x, edges = randn(sum(counts), 88), torch.tensor([0, *counts], device=device.place).cumsum(0)
+    expected = EachGroup([*map(TWINS["linear"], projections)])(x, edges)
+    tolerance = attention.TOLERANCES[device.dtype]
+    actual = device.kernels.grouped_linear(projections)(x, edges)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def check_pages(device):
@@ -185,6 +196,8 @@ OTHERS = {
         for name, check in _PROJECTIONS.items()
         for kind in TWINS
     },
+    "groups of few rows": partial(check_grouped, counts=[0, 17, 1, 0, 16, 0], gated=True),
+    "groups of many rows": partial(check_grouped, counts=[65, 0, 64, 1], gated=False),
     "gather and scatter": check_pages,
     "sampling noise": check_noise,
     "graphs": lambda device: check_graphs(replace(device, dtype=torch.float32)),

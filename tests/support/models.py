@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.device import open_device
-from shoal.services.engine.llama import LlamaLoader
+from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.weights import Weights
@@ -28,6 +28,26 @@ SHALLOW = Profile(
     {"exact": EXACT, "fast": Recipe(1, tail=64, repair_share=0.1)},
     {("fused", 1): FillMap(torch.randn(192, 64, generator=_RANDOM), torch.zeros(192))},
 )
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+WINDOW = 100
+FAMILIES = {
+    "qwen2": {"family": "qwen2", "rope_parameters": YARN},
+    "qwen3": {"family": "qwen3", "head_dim": 32, "rope_parameters": YARN},
+    "qwen3_moe": {
+        "family": "qwen3_moe",
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "mistral": {"family": "mistral", "sliding_window": WINDOW},
+}
 
 
 @contextmanager
@@ -36,7 +56,9 @@ def silently(title, total):
     yield lambda amount: None
 
 
-def save_tiny_model(folder, tokenizer_from, *, seed=0, shard_size="1GB", **changes):
+def save_tiny_model(
+    folder, tokenizer_from, *, family="llama", seed=0, shard_size="1GB", stacked=False, **changes
+):
     shape = {
         "vocab_size": tokenizer_from.spec.vocabulary,
         "hidden_size": 64,
@@ -49,11 +71,11 @@ def save_tiny_model(folder, tokenizer_from, *, seed=0, shard_size="1GB", **chang
         "initializer_range": 0.2,
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**shape | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name:  # or a test could not tell if they were used
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer_from.folder / name, folder)
     return folder
@@ -82,7 +104,7 @@ class Oracle:
 def load_engine(checkpoint, device=None):
     """A loader and a decoder whose cache starts full of NaN."""
     device = device or open_device(dtype="float32")
-    loader = LlamaLoader(Weights(checkpoint.folder), checkpoint.spec, device)
+    loader = Loader(Weights(checkpoint.folder), checkpoint.spec, device)
     paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device)
     paged.layers.fill_(torch.nan)
     return loader, Decoder(Model(loader, device.kernels.linear, paged), loader.head())

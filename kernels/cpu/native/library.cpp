@@ -97,14 +97,15 @@ EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t r
 
 // Never recorded.
 EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t row_step,
-                  const void* pages, int heads, int kv_heads, float* out) {
+                  const void* pages, int heads, int kv_heads, int window, float* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
     Attention<T> a{*batch,
                    {static_cast<const T*>(queries), row_step},
                    static_cast<const T*>(pages),
                    heads,
-                   kv_heads};
+                   kv_heads,
+                   window};
     ptrdiff_t keys = batch->positions[batch->row_starts[1] - 1] + 1;
     team.run(heads, [&](int head) { Flash<T>::peaks(a, head, out + head * keys); });
   });

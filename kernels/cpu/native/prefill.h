@@ -203,7 +203,7 @@ template <class T> struct Flash {
         pages.slots(first, count, slots);
         stretch.read_keys(slots, count, head / (a.heads / a.kv_heads) * dim, dim);
         score(stretch, count, panel, dim, scores + 2 * first);
-        if (first + count > panel.earliest + 1)
+        if (first + count > panel.earliest + 1 || first <= panel.latest - a.window)
           hide(scores + 2 * first, first, count, panel.position, a.window);
       }
       Floats* shift = panel.peak;  // in the end, the logarithm of each lane's total

@@ -78,7 +78,7 @@ def _custom_recipes(
             if name in profile.recipes:
                 raise ValueError("the profile already has a recipe of this name")
             made[name] = built_on(base, fields)
-            made[name].check_fit(checkpoint.spec.layers, checkpoint.spec.heads)
+            made[name].check_fit(checkpoint.spec)
         except ValueError as error:
             is_unsplit = base.split is None and "needs a split" in str(error)
             why = f", and {base_of(fields)} has none for this model" if is_unsplit else ""

@@ -1,0 +1,49 @@
+"""A layer's arithmetic, before attention and after it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from shoal.kernels.interface import Linear
+from shoal.services.engine.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Layer:
+    spec: ModelSpec
+    qkv: Linear  # of the normalised input
+    head_norms: (
+        Tensor | None
+    )  # weights for the queries, then the keys: [heads + kv_heads, head_dim]
+    output: Linear
+    mlp: Callable[[Tensor], Tensor]  # adds to its input
+
+    def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim], before RoPE."""
+        spec = self.spec
+        heads = self.qkv(hidden).unflatten(1, (-1, spec.head_dim))
+        if self.head_norms is not None:
+            normed = norm_heads(heads[:, : -spec.kv_heads], self.head_norms, spec.norm_eps)
+            heads = torch.cat([normed, heads[:, -spec.kv_heads :]], dim=1)
+        return heads[:, : spec.heads], heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
+
+    def mix(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        """The next layer's input."""
+        return self.mlp(self.output(attended.flatten(1), residual=hidden))
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    gated_up: Linear  # of the normalised input
+    down: Linear
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.down(self.gated_up(hidden), residual=hidden)
+
+
+def norm_heads(heads: Tensor, weights: Tensor, eps: float) -> Tensor:
+    """Normalises along the last axis. The weights are float32."""
+    return (rms_norm(heads.float(), heads.shape[-1:], None, eps) * weights).to(heads.dtype)

@@ -1,0 +1,69 @@
+"""Each family, from a checkpoint on disk, through calibration, recipes, caches and the handoff."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shoal.services.engine.device import open_device
+from shoal.services.errors import ShoalError
+from shoal.services.recipes.calibration import Effort, Order, calibrate
+from shoal.services.recipes.judging import BUDGETS
+from shoal.services.recipes.profile import Profile
+from shoal.services.recipes.protection import Spelling
+from shoal.services.recipes.recipe import EXACT, Recipe
+from support.methods import METHODS, greedy, lab_of, profile_of
+from support.models import ANSWER, FAMILIES, TOKENS, Oracle, silently
+from support.services import LocalService
+
+FIRST, SECOND = TOKENS[:401], TOKENS[:340] + TOKENS[-70:]
+EVERYWHERE = ("published", "pop", "combined", "flashprefill")
+WITHOUT_A_WINDOW = ("adept", "prune", "speed", "minference")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, tokenizer, name):
+    model = tiny_of(name)
+    methods = EVERYWHERE + (() if model.spec.window else WITHOUT_A_WINDOW)
+    offered = profile_of(model.spec, {method: METHODS[method] for method in methods})
+    lab, oracle = lab_of(model, offered), Oracle(model.folder)
+    with LocalService(model, offered, chunk_tokens=128, deepen_after_hits=0) as service:
+        for method, recipe in offered.recipes.items():
+            options = {"recipe": method, "cache_salt": method, "deterministic": True}
+            for prompt, least_cached in ((FIRST, 0), (SECOND, 256)):
+                reply = service.generate(token_ids=prompt, **options, **ANSWER)
+                expected = oracle.greedy(prompt, 8)
+                if method != "exact":
+                    keep = Spelling(tokenizer, prompt).protected([], [])
+                    expected = greedy(lab, replace(recipe, decode_repair=0), prompt, keep=keep)
+                assert (reply.report.recipe, list(reply.token_ids)) == (method, expected)
+                assert reply.report.transport == "nixl"
+                assert reply.report.cached_tokens >= least_cached
+        service.wait_for_rest()
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mistral"])
+def test_calibration_fits_maps_that_are_exact_in_the_splits_own_layer(tiny_of, name, tmp_path):
+    model, text = tiny_of(name), " ".join(f"Item {token} is in stock." for token in TOKENS[:300])
+    effort, maps = Effort(tokens=2048, trial_tokens=512, texts=1), [("fused", 2), ("layerwise", 2)]
+    order = Order(effort, {"fast": BUDGETS["fast"]}, ["pop", "mixquant-int8"], maps, text)
+    made = calibrate(model, open_device(dtype="float32"), order, Profile({}), tmp_path, silently)
+    assert made.quality.keys() == {"fast", "pop", "mixquant-int8"}
+    assert min(made.importance[:-1]) > 0
+
+    fills = {fill: Recipe(2, tail=1, fill=fill) for fill in ("fused", "layerwise", "identity")}
+    lab = lab_of(model, replace(made, recipes={"exact": EXACT, **fills}))
+    lab.read([FIRST], EXACT).sequel(FIRST)
+    true = lab.pages(400).clone()
+    for recipe in fills.values():
+        lab.pages(400).fill_(torch.nan)
+        lab.read([FIRST], recipe).sequel(FIRST)
+        torch.testing.assert_close(lab.pages(400)[2], true[2], atol=1e-3, rtol=1e-4)
+        assert 0.01 < (lab.pages(400)[3] - true[3]).norm() / true[3].norm() < 1.5
+
+
+@pytest.mark.parametrize("preset", WITHOUT_A_WINDOW)
+def test_a_preset_that_reads_past_a_window_is_refused(tiny_of, preset, tmp_path):
+    order = Order(Effort(2048, 512), presets=[preset])
+    with pytest.raises(ShoalError, match=f"preset {preset}: .* a model with a sliding window"):
+        calibrate(tiny_of("mistral"), open_device(), order, Profile({}), tmp_path, silently)
