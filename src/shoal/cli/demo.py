@@ -1,5 +1,6 @@
 """Start a small service, and ask it for a buried fact under each recipe."""
 
+import random
 import sys
 from argparse import ArgumentParser, Namespace
 
@@ -8,7 +9,8 @@ from shoal.cli.table import table
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 3000
-_SEED = 1000  # a question that the small model itself gets right
+# Alone in its text: among facts that look alike, so small a model often takes the wrong one.
+_FACT = "access code for the iron safe", "8339622"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,11 +28,12 @@ def run(arguments: Namespace) -> None:
     with running_service(settings) as service:
         from shoal.services.engine.checkpoint import find_weights
         from shoal.services.engine.tokenizer import Tokenizer
-        from shoal.services.quality.needles import make_needle
+        from shoal.services.quality.needles import Fact, needle_of
 
         state = admin.status(service.http)
         tokenizer = Tokenizer(find_weights(settings.model))
-        needle = make_needle(tokenizer, min(_TOKENS, state["context"] - 64), _SEED)
+        tokens = min(_TOKENS, state["context"] - 64)
+        needle = needle_of(tokenizer, [Fact(*_FACT)], tokens, random.Random(0), ())
         fact = needle.facts[0].sentence
         depth = needle.text.index(fact) / len(needle.text)
         request = GenerateRequest(max_tokens=32, temperature=0)
