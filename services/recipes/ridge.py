@@ -29,16 +29,26 @@ class Moments:
 
     def solve(self, penalty: float) -> Tensor:
         """Coefficients [inputs + 1, targets]. The last row is the bias, which is not penalised."""
+        return self._inverse(penalty) @ self.xy
+
+    def best_penalty(self, held_out: "Moments") -> float:
+        """That of least squared error there. No product as wide as the targets is repeated."""
+        own, crossed = self.xy @ self.xy.T, held_out.xy @ self.xy.T
+
+        def error(penalty: float) -> float:
+            """Less a term that no penalty changes."""
+            inverse = self._inverse(penalty)
+            return float((inverse * (held_out.xx @ inverse @ own - 2 * crossed)).sum())
+
+        return min(_PENALTIES, key=error)
+
+    def _inverse(self, penalty: float) -> Tensor:
         count, sums = self.xx[-1, -1], self.xx[-1, :-1]
         spread = (self.xx.diagonal()[:-1] - sums**2 / count).mean()
         penalised = self.xx.clone()
         penalised.diagonal()[:-1] += penalty * spread
-        solution: Tensor = torch.linalg.solve(penalised, self.xy)
-        return solution
-
-    def error(self, coefficients: Tensor) -> float:
-        """The squared error on these rows, less a term that no coefficient changes."""
-        return float((coefficients * (self.xx @ coefficients - 2 * self.xy)).sum())
+        inverse: Tensor = torch.linalg.inv(penalised)
+        return inverse
 
 
 def collect(
@@ -61,7 +71,7 @@ def collect(
 
 
 def fit(loader: Loader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
-    best = min(map(training.solve, _PENALTIES), key=held_out.error).float()
+    best = training.solve(training.best_penalty(held_out)).float()
     if key[0] == "fused":  # the split's own coefficients are known, since its input is the seam
         own = own_map(loader, key[1])
         best[:, : len(own.bias)] = torch.cat([own.weight.T, own.bias[None]])

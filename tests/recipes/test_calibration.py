@@ -3,7 +3,7 @@ import torch
 
 from shoal.services.errors import ShoalError
 from shoal.services.recipes import corpus
-from shoal.services.recipes.ridge import Moments
+from shoal.services.recipes.ridge import _PENALTIES, Moments
 
 
 def test_calibration_puts_balanced_above_the_cliff_and_fast_below_it(profile):
@@ -23,7 +23,22 @@ def test_ridge_recovers_an_affine_map_and_leaves_its_bias_unpenalised():
     light, heavy = moments.solve(1e-6), moments.solve(1e6)
     torch.testing.assert_close(light.float(), torch.cat([weight, bias[None]]), atol=1e-2, rtol=0)
     torch.testing.assert_close(heavy[-1].float(), (x @ weight + bias).mean(0), atol=1e-2, rtol=0)
-    assert moments.error(light) < moments.error(moments.solve(0.1)) < moments.error(heavy)
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(0.0, 0.003), (1.3, 0.03), (9.0, 0.3)])
+def test_the_penalty_chosen_is_the_best_on_held_out_rows(noise, expected):
+    torch.manual_seed(0)
+    x, weight = torch.randn(460, 30), torch.randn(30, 50)
+    y = x @ weight + 2 + noise * 30**0.5 / 5 * torch.randn(460, 50)
+    training, held_out = (Moments(30, 50, x.device) for _ in range(2))
+    training.add(x[:60], y[:60])
+    held_out.add(x[60:], y[60:])
+
+    def error(penalty):
+        found = training.solve(penalty).float()
+        return float((x[60:] @ found[:-1] + found[-1] - y[60:]).square().sum())
+
+    assert training.best_penalty(held_out) == min(_PENALTIES, key=error) == expected
 
 
 @pytest.mark.parametrize("repeats", [3000, 60000])
