@@ -96,3 +96,15 @@ def test_a_handoff_must_cost_well_under_prefilling(bytes_per_s, shortest):
     """At a megabyte a second a token moves in 1 ms. In a prompt of 4,000, it computes in 2."""
     rule = HandoffRule(1000, layers=1, short_prompt_tokens=256, context=8192)
     assert rule.shortest(Link(bytes_per_s, latency_s=1e-4), Speed(1e-3, 5e-7)) == shortest
+
+
+def test_past_a_window_a_handoff_books_only_what_is_in_sight():
+    cluster = Cluster(capacity=4500, window=1000)
+    placed = [cluster.place(4000) for _ in range(2)]
+    assert [one.decode_share.tokens for one in placed] == [4000 - 2944 + 10] * 2
+
+
+def test_past_a_window_a_decode_workers_hit_does_not_make_a_prompt_short():
+    overlap = {("d1", EXACT.form): 3984}
+    assert Cluster(window=4000).place(4000, overlap=overlap).prefill is None
+    assert Cluster(window=1000).place(4000, overlap=overlap).prefill == "p1"
