@@ -219,7 +219,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "dropped", "note", "handoff_kib", "retries", "request_id")
+    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "dropped", "note", "handoff_kib", "retries", "request_id", "decode_model")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     QUEUE_S_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +238,7 @@ class Report(_message.Message):
     HANDOFF_KIB_FIELD_NUMBER: _ClassVar[int]
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    DECODE_MODEL_FIELD_NUMBER: _ClassVar[int]
     recipe: str
     transport: str
     queue_s: float
@@ -256,7 +257,8 @@ class Report(_message.Message):
     handoff_kib: int
     retries: int
     request_id: str
-    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    decode_model: str
+    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ..., decode_model: _Optional[str] = ...) -> None: ...
 
 class TokenSpan(_message.Message):
     __slots__ = ("start", "end")

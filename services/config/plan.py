@@ -8,6 +8,7 @@ from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access, plan_tiers
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.memory import GIB
+from shoal.services.engine.overfill import open_decode_model
 from shoal.services.engine.processor import cpu_tuning
 from shoal.services.errors import ShoalError
 from shoal.services.gateway.access import Access
@@ -88,7 +89,7 @@ def plan_service(
     if dtype == "auto":
         dtype = "bfloat16" if device == "cuda" else cpu_tuning().fastest_dtype()
     context = context_of(settings, checkpoint)
-    host_cache_gib = settings.host_cache_gib
+    host_cache_gib, narrow = settings.host_cache_gib, settings.decode_model
     worker = WorkerSetup(
         model=checkpoint.source,
         spec=checkpoint.spec,
@@ -119,6 +120,7 @@ def plan_service(
         step_timeout_s=settings.step_timeout_s,
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
+        decode_model=open_decode_model(narrow, checkpoint.spec) if narrow else None,
     )
     offer, access = _offer(settings, checkpoint, worker), plan_access(settings, profile)
     reserved_cores = min(threads, int(cores)) or _round_down(cores)

@@ -35,6 +35,9 @@ class Settings(Section):
         None, min_length=1, description="offer only these recipes"
     )
     profile: Path | None = Field(None, description="a folder written by `shoal calibrate --out`")
+    decode_model: str | None = Field(
+        None, min_length=1, description="a narrow copy from `shoal slim`, to write every answer"
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="auto: a GPU if there is one"
     )

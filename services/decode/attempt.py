@@ -52,8 +52,10 @@ class Attempt:
         self._hands_off = request.placement.HasField("prefill")
         recipes = worker.setup.profile.recipes
         self._recipe = recipes[request.placement.recipe] if self._hands_off else EXACT
-        # An exact request's answer is as good as its prompt, so both are shared.
+        # An exact request's answer is as good as its prompt, so both are shared, unless a narrow
+        # model writes it.
         self._is_exact = self._recipe.form == EXACT.form
+        self._narrow = worker.setup.decode_model
         protected = sum(span.end - span.start for span in request.keep)
         self._landing = Landing(worker.model, self._recipe, len(request.tokens), protected)
         self._dropped = 0  # tokens
@@ -65,7 +67,7 @@ class Attempt:
         request, size = self._request, self._block_size
         known = [*request.tokens, *request.answer]
         chooser = await self._chooser()
-        reusable = known if self._is_exact else request.tokens
+        reusable = known if self._is_exact and not self._narrow else request.tokens
         digests = reusable_chain(request.scope.root, reusable, size)
         digests = under(self._recipe, digests, len(request.tokens), size)
         # A cached block holds no log-probabilities.
@@ -91,6 +93,7 @@ class Attempt:
                     async with aclosing(self._decode(job, hold)) as tokens:
                         first = await anext(tokens)
                         first.report.CopyFrom(_timed(report, job))
+                        first.report.decode_model = self._narrow.name if self._narrow else ""
                         self._publish(job, hold)
                         yield first
                         async for token in tokens:
@@ -150,6 +153,7 @@ class Attempt:
             tbt_target_s=request.tbt_target_s or None,
             expendability=None if request.preempted else (-request.priority, time.monotonic()),
             chooser=chooser,
+            narrow_from=len(request.tokens) - 1 if self._narrow else 0,
         )
 
     async def _decode(self, job: DecodeJob, hold: Hold) -> AsyncGenerator[pb.Token]:
@@ -191,7 +195,8 @@ class Attempt:
 
     def _publish(self, job: DecodeJob, hold: Hold) -> None:
         """The blocks below `computed` are never written again, even by a step still running."""
-        start, end = self._published, job.computed // self._block_size
+        shared = min(job.computed, job.narrow_from) if self._narrow else job.computed
+        start, end = self._published, shared // self._block_size
         if self._is_exact and end > start:
             tokens = job.tokens[start * self._block_size : end * self._block_size]
             digests = chain(self._last_digest, tokens, self._block_size)

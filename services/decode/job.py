@@ -32,6 +32,7 @@ class DecodeJob:
     bands: Sequence[Band] = ()
     mender: Mender | None = None
     mended: int = 0  # rows, since the last token
+    narrow_from: int = 0  # under OverFill, the tokens before this are the full model's
 
     @property
     def is_plain(self) -> bool:
@@ -43,6 +44,8 @@ class DecodeJob:
         return len(self.tokens) - self.computed
 
     def feed(self, count: int) -> Feed:
+        if self.computed < self.narrow_from:
+            count = min(count, self.narrow_from - self.computed)
         tokens = self.tokens[self.computed : self.computed + count]
         sampling = self.sampling if count == self.remaining else None
         show = self.chooser.score_prompt if self.chooser and self.chooser.scores_prompt else None

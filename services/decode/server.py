@@ -18,6 +18,7 @@ from shoal.services.engine.checkpoint import find_weights
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.model import Model
+from shoal.services.engine.overfill import load_narrow
 from shoal.services.engine.sampling import Sampling
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.blocks import blocks_for
@@ -28,7 +29,7 @@ from shoal.services.transfer.endpoint import Endpoint
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.membership import Presence, Worker, WorkerServicer, health_of
 from shoal.services.worker.pool import BlockPool
-from shoal.services.worker.setup import WorkerSetup, open_engine, open_host_tier
+from shoal.services.worker.setup import WorkerSetup, checked_weights, open_engine, open_host_tier
 from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.timer import StepTimer
@@ -41,14 +42,17 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
     """Loads the model and listens."""
     spare = blocks_for(_TRIAL_TOKENS[setup.device], setup.block_size)
     loader, cache = open_engine(setup, "decode", spare)
-    decoder = Decoder(Model(loader, loader.device.kernels.linear, cache), loader.head())
+    decoder = full = Decoder(Model(loader, loader.device.kernels.linear, cache), loader.head())
+    if narrow := setup.decode_model:
+        weights = checked_weights(narrow.source, narrow.spec, narrow.fingerprint, "decode")
+        decoder = load_narrow(weights, narrow.spec, full.model)
     decoder.step([Feed([0], 0, [0], Sampling(1.0, 0.5))])  # compiles the kernels for single rows
     graphs = None
     if loader.device.kernels.plan_singles is not None:
         graphs = DecodeGraphs(decoder, setup.max_batch, setup.context)
-    meter = Speedometer(decoder.model, setup.chunk_tokens, setup.context)
+    meter = Speedometer(full.model, setup.chunk_tokens, setup.context)
     timer = StepTimer(setup.stand_in)
-    step = DecodeStep(decoder, meter, timer, setup.chunk_tokens, setup.max_batch, graphs)
+    step = DecodeStep(decoder, meter, timer, setup.chunk_tokens, setup.max_batch, graphs, full)
     steps = StepLoop(step, loader.device.synchronize, timer, step.running)
     catalog = Catalog()
     presence = Presence(catalog, {EXACT.pace: meter}, timer)
@@ -57,12 +61,12 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
     handoffs = Handoffs(cache, setup.network.heartbeat_timeout_s, setup.max_link_bytes_per_s)
     endpoint = Endpoint(cache.as_bytes(), host, setup.transport)
     scratch = _last_blocks(cache, spare)
-    links = Links(setup, presence, endpoint, handoffs, scratch, decoder.model, meter)
+    links = Links(setup, presence, endpoint, handoffs, scratch, full.model, meter)
 
     server, address = setup.network.listen(host, port)
     folder, vocabulary = find_weights(setup.model), setup.spec.vocabulary
     grammars = Grammars(folder, vocabulary, setup.end_tokens, setup.max_batch)
-    machinery = Machinery(setup, decoder.model, cached, steps, links, handoffs, grammars)
+    machinery = Machinery(setup, full.model, cached, steps, links, handoffs, grammars)
 
     def answering(request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
         return Attempt(machinery, request, timeout_s).tokens()

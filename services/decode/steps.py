@@ -1,7 +1,7 @@
 """One step of a decode worker: a token for every running request, and a chunk of prompts."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from shoal.services.capacity.steps import DECODE, MIXED, size_of
 from shoal.services.decode.job import DecodeJob, Update
 from shoal.services.decode.mending import Mending, watch_of
-from shoal.services.engine.decoder import Decoder
+from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.sampling import sample_batch
 from shoal.services.engine.streams import Download
@@ -50,8 +50,11 @@ class DecodeStep:
         chunk_tokens: int,
         max_batch: int,
         graphs: DecodeGraphs | None = None,
+        full: Decoder | None = None,
     ) -> None:
+        """Under OverFill `decoder` is the narrow model, and `full` runs the prompts."""
         self._decoder = decoder
+        self._full = full or decoder
         self._meter = meter
         self._timer = timer
         self._chunk_tokens = chunk_tokens
@@ -117,8 +120,7 @@ class DecodeStep:
         contexts = [len(job.tokens) for job in jobs if job.remaining == 1]
         with self._meter.timing(spans, model.spec.layers, self._plain_step_s if contexts else 0):
             if self._graphs is None or prompts or not all(job.is_plain for job in feeds):
-                openings = [job.opening_feed() for job in feeds if job.opening]
-                logits = self._decoder.next_logits([*feeds.values(), *openings], watch_of(feeds))
+                logits = self._run(feeds)
             else:
                 logits = self._graphs.next_logits([job.single(None) for job in feeds])
             for job, feed in feeds.items():
@@ -131,6 +133,15 @@ class DecodeStep:
         if not prompts:
             self._plain_step_s = time.monotonic() - started_s
         return progress
+
+    def _run(self, feeds: Mapping[DecodeJob, Feed]) -> Tensor | None:
+        openings = [job.opening_feed() for job in feeds if job.opening]
+        if self._full is self._decoder:
+            return self._decoder.next_logits([*feeds.values(), *openings], watch_of(feeds))
+        narrow = {job: feed for job, feed in feeds.items() if feed.start >= job.narrow_from}
+        if of_prompts := [feed for job, feed in feeds.items() if job not in narrow] + openings:
+            self._full.next_logits(of_prompts)
+        return self._decoder.next_logits([*narrow.values()], watch_of(narrow)) if narrow else None
 
     @torch.inference_mode()
     def _draw(self, jobs: Sequence[DecodeJob], logits: Tensor) -> Outcomes:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,7 @@ from shoal.services.engine.checkpoint import find_weights, fingerprint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.memory import GIB, gpu_memory_available, require_memory
+from shoal.services.engine.overfill import DecodeModel
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights import Weights
 from shoal.services.errors import ShoalError
@@ -66,6 +68,7 @@ class WorkerSetup:
     end_tokens: frozenset[int]
     borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
     stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
+    decode_model: DecodeModel | None = None
 
     @property
     def traits(self) -> dict[str, str]:
@@ -76,6 +79,7 @@ class WorkerSetup:
             "profile": self.profile_digest[:16],
             "dtype": self.dtype,
             "block_size": str(self.block_size),
+            "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
         }
 
     @property
@@ -113,9 +117,11 @@ class WorkerSetup:
 
     def weight_bytes(self, role: Role) -> int:
         spec = self.spec
-        embedding = spec.vocabulary * spec.hidden * self._number_bytes
         if role == "decode":
-            return spec.layer_parameters * self._number_bytes + 2 * embedding
+            specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
+            numbers = sum(one.layer_parameters + 2 * one.vocabulary * one.hidden for one in specs)
+            return numbers * self._number_bytes
+        embedding = spec.vocabulary * spec.hidden * self._number_bytes
         loaded = depths(self.profile.recipes.values(), spec.layers)
         return layer_bytes(spec, loaded, self._number_bytes, self.device) + embedding
 
@@ -157,12 +163,17 @@ def open_engine(setup: WorkerSetup, role: Role, spare_blocks: int = 0) -> tuple[
     device.kernels.use_threads(setup.threads, setup.borrowed_threads)
     needed = setup.memory_bytes(role)
     require_memory(f"a {role} worker", needed, setup.device, LESS_MEMORY, setup.gpu_share)
-    folder = find_weights(setup.model)
-    if fingerprint(folder, setup.spec) != setup.fingerprint:
-        raise ShoalError(f"a {role} worker found other weights in {folder} than the gateway did")
+    folder = checked_weights(setup.model, setup.spec, setup.fingerprint, role)
     blocks = setup.working_blocks(role) + spare_blocks
     cache = PagedCache(setup.spec, blocks, setup.block_size, device, setup.spare_pages(role))
     return Loader(Weights(folder), setup.spec, device), cache
+
+
+def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> Path:
+    folder = find_weights(source)
+    if fingerprint(folder, spec) != expected:
+        raise ShoalError(f"a {role} worker found other weights in {folder} than the gateway did")
+    return folder
 
 
 def open_host_tier(setup: WorkerSetup, cache: PagedCache, catalog: Catalog) -> Store | None:

@@ -75,6 +75,8 @@ def run(arguments: Namespace) -> None:
     for name in (*_FOR_THIS_PROCESS, "attribute") if is_remote else ():
         if getattr(arguments, name):
             raise ShoalError(f"--{name.replace('_', '-')} cannot be used against a service")
+    if settings.decode_model and not is_remote:
+        raise ShoalError("decode_model: eval measures only recipes; `shoal slim` measures that")
     inputs = [*(arguments.prompts or ()), *(arguments.text or ()), *(arguments.code or ())]
     results.check_outputs(arguments, ["json", "html"], [*inputs, arguments.squad, arguments.config])
     compared = _compared(arguments.compared or settings.recipes)

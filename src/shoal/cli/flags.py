@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shoal.services.tls import Tls
 
 _METAVARS = {
+    "decode_model": "MODEL",
     "redis": "URL",
     "otlp_endpoint": "URL",
     "recipes": "NAME,NAME",

@@ -23,6 +23,7 @@ from shoal.cli import (
     report,
     scale,
     serve,
+    slim,
     status,
     tune,
 )
@@ -31,7 +32,7 @@ from shoal.services.errors import ShoalError, nearest
 from shoal.services.logs import tell
 
 _COMMANDS = (
-    serve, generate, status, scale, calibrate, eval, loadtest, tune, report, bench, demo,
+    serve, generate, status, scale, calibrate, eval, slim, loadtest, tune, report, bench, demo,
     controller, gateway,
 )  # fmt: skip
 _VLLM_FLAGS = {

@@ -1,0 +1,45 @@
+"""OverFill: a narrower model decodes from the cache that the full one has made of the prompt."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.engine.decoder import Decoder
+from shoal.services.engine.loader import Loader
+from shoal.services.engine.model import Model
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights import Weights
+from shoal.services.errors import ShoalError
+
+_IN_COMMON = (
+    "layers", "heads", "kv_heads", "head_dim", "vocabulary", "context", "rope_theta",
+    "rope_scaling", "window",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class DecodeModel:
+    name: str  # as the user gave it, and as reports have it
+    source: str
+    spec: ModelSpec
+    fingerprint: str
+
+
+def open_decode_model(name: str, full: ModelSpec) -> DecodeModel:
+    try:
+        own = open_checkpoint(name)
+    except ShoalError as error:
+        raise ShoalError(f"decode_model: {error}") from error
+    for trait in _IN_COMMON:
+        if (theirs := getattr(own.spec, trait)) != (ours := getattr(full, trait)):
+            raise ShoalError(
+                f"decode_model: {name} has {trait} {theirs}, and the model has {ours}; "
+                "`shoal slim` makes one that fits"
+            )
+    return DecodeModel(name, own.source, own.spec, own.fingerprint)
+
+
+def load_narrow(folder: Path, spec: ModelSpec, full: Model) -> Decoder:
+    """On the full model's cache."""
+    loader = Loader(Weights(folder), spec, full.device)
+    return Decoder(Model(loader, full.device.kernels.linear, full.cache), loader.head())
