@@ -9,13 +9,15 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
+from shoal.services.engine import hub
 from shoal.services.engine.families.reading import spec_of
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.tokenizer import TOKENIZER_FILES
 from shoal.services.errors import ShoalError, UnknownModelError, first_line
 from shoal.services.files import read_text
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # Of generation_config.json, with the least and the most that each may be.
 _GENERATION = {
     "temperature": (0, math.inf),
@@ -98,18 +100,13 @@ def _find(name: str, patterns: list[str]) -> Path:
         return path.absolute()
     if path.exists() or name.startswith(("/", ".", "~")):
         raise UnknownModelError(f"unknown model {name!r}: that is not a folder")
-    from huggingface_hub import snapshot_download
-
     # Any failure of the hub's client, from a malformed name to a refused connection, means
     # the same to us. The cache is tried first so that a warm start needs no network.
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        if _is_complete(folder, with_weights=_WEIGHT_FILES[0] in patterns):
+        folder = hub.cached(name)
+        if folder is not None and _is_complete(folder, with_weights=_WEIGHT_FILES[0] in patterns):
             return folder
-    except Exception:
-        pass
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return hub.fetch(name, patterns)
     except Exception as error:
         raise UnknownModelError(
             f"unknown model {name!r}: it is not a folder, and the Hugging Face hub did not "
@@ -118,10 +115,10 @@ def _find(name: str, patterns: list[str]) -> Path:
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:
-    needed = ["config.json", "tokenizer_config.json", "tokenizer.json"]
-    return all((folder / name).exists() for name in needed) and (
-        not with_weights or bool(weight_files(folder))
-    )
+    try:
+        return (folder / hub.LAST).exists() and (not with_weights or bool(weight_files(folder)))
+    except ShoalError:
+        return False
 
 
 def _read_json(path: Path) -> dict[str, Any]:

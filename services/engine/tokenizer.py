@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.services.errors import InvalidRequestError, ShoalError, first_line, shortened
 
-_FILES = (
+TOKENIZER_FILES = (
     "config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt", "chat_template.*",
 )  # fmt: skip
@@ -17,7 +17,9 @@ _FILES = (
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     """All that a Tokenizer reads of a model's folder, by name."""
-    paths = sorted(path for pattern in _FILES for path in folder.glob(pattern) if path.is_file())
+    paths = sorted(
+        path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()
+    )
     return {path.name: path.read_bytes() for path in paths}
 
 
