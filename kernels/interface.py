@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.paging import Paging
+from shoal.kernels.reference import delta
 from shoal.kernels.reference import pages as plain
 
 STRETCH = 64  # sparse attention keeps or skips so many keys for so many queries
@@ -105,6 +106,14 @@ PlanSingles = Callable[[Paging, int, Tensor], PlainAttention]
 Noise = Callable[[Tensor, int], Tensor]
 """Keys [rows] and a width -> exponentially distributed numbers [rows, width]."""
 
+DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""The gated delta rule, as `reference/delta.py` gives it. It returns outputs and new matrices.
+
+It takes queries and keys [sequences, rows, key heads, key_dim], which it scales to length 1;
+values [sequences, rows, heads, value_dim]; the logarithms of the decays, and the strengths,
+[sequences, rows, heads]; and float32 matrices [sequences, heads, key_dim, value_dim].
+"""
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -119,6 +128,7 @@ class Kernels:
     use_threads: Callable[[int, int], None] = lambda own, borrowed: torch.set_num_threads(own)
     gather_pages: Callable[[Tensor, Tensor], Tensor] = plain.gather_pages
     scatter_pages: Callable[[Tensor, Tensor, Tensor], None] = plain.scatter_pages
+    delta_rule: DeltaRule = delta.delta_rule
     fp8_linear: MakeLinear | None = None  # without it, fp8 is simulated
     # Without it, each group has a Linear of its own, and the host reads the edges.
     grouped_linear: Callable[[Sequence[Projection]], GroupedLinear] | None = None

@@ -45,4 +45,4 @@ class Rig:
     def cache_gib(self, tokens: int, dtype: str) -> float:
         """That so many tokens take at full depth."""
         spec = self.checkpoint.spec
-        return tokens * spec.layers * spec.kv_width * (4 if dtype == "float32" else 2) / 2**30
+        return tokens * spec.token_width * (4 if dtype == "float32" else 2) / 2**30

@@ -405,16 +405,18 @@ class Extent(_message.Message):
     def __init__(self, indexes: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., first_layer: _Optional[int] = ..., form: _Optional[str] = ..., lacks_upper: bool = ...) -> None: ...
 
 class Announcement(_message.Message):
-    __slots__ = ("extents", "summary", "pool_blocks", "filled")
+    __slots__ = ("extents", "summary", "pool_blocks", "filled", "state_blocks")
     EXTENTS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FILLED_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     extents: _containers.RepeatedCompositeFieldContainer[Extent]
     summary: _inference_pb2.Report
     pool_blocks: int
     filled: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
-    def __init__(self, extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., summary: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., pool_blocks: _Optional[int] = ..., filled: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ...) -> None: ...
+    state_blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., summary: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., pool_blocks: _Optional[int] = ..., filled: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., state_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PoolDescription(_message.Message):
     __slots__ = ("pages", "page_bytes", "nixl")

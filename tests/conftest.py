@@ -21,6 +21,7 @@ from shoal.services.recipes.prompt import Prompt
 from support.models import (
     BLOCKS,
     FAMILIES,
+    HYBRIDS,
     MODEL,
     SHALLOW,
     Oracle,
@@ -82,7 +83,8 @@ def tiny_of(tmp_path_factory, checkpoint):
 
     @cache
     def made(name):
-        folder = save_tiny_model(tmp_path_factory.mktemp(name), checkpoint, **FAMILIES[name])
+        shape = (FAMILIES | HYBRIDS)[name]
+        folder = save_tiny_model(tmp_path_factory.mktemp(name), checkpoint, **shape)
         return open_checkpoint(str(folder))
 
     return made

@@ -6,6 +6,7 @@ import torch
 
 from shoal.kernels.interface import Kernels
 from shoal.kernels.triton.attention import SingleRows
+from shoal.kernels.triton.delta import delta_rule
 from shoal.kernels.triton.flash_attention import plan_attention
 from shoal.kernels.triton.grouped import TritonGrouped
 from shoal.kernels.triton.noise import exponential_noise
@@ -30,6 +31,7 @@ def cuda_kernels(capability: int) -> Kernels:
         FullLinear,
         partial(EightBitLinear, dtype=torch.int8, tile=tile),
         fp8_linear=partial(fp8_linear, capability=capability, tile=tile) if has_fp8 else None,
+        delta_rule=delta_rule,
         grouped_linear=TritonGrouped,
         plan_singles=partial(SingleRows, capability=capability),
         exponential_noise=exponential_noise,

@@ -47,16 +47,15 @@ def attribution(evaluation: Evaluation) -> Table:
         layers = sorted(range(len(shares)), key=shares.__getitem__, reverse=True)
         return ", ".join(f"{layer} ({shares[layer]:.0%})" for layer in layers[:_WORST_LAYERS])
 
-    rows = [
-        [
-            name,
-            f"{own.kl:.3f}",
-            *(f"{own.keys:.0%}", worst(own.keys_by_layer)),
-            *(f"{own.values:.0%}", worst(own.values_by_layer)),
-        ]
-        for name, own in evaluation.attribution.items()
-    ]
+    rows = []
     header = ["recipe", "KL", "true keys return", "most in layers", "true values", "most in layers"]
+    for name, own in evaluation.attribution.items():
+        rows.append([name, f"{own.kl:.3f}", f"{own.keys:.0%}", worst(own.keys_by_layer)])
+        rows[-1] += [f"{own.values:.0%}", worst(own.values_by_layer)]
+        if own.state_by_layer is not None:
+            rows[-1] += [f"{own.state:.0%}", worst(own.state_by_layer)]
+    if any(own.state_by_layer for own in evaluation.attribution.values()):
+        header += ["true recurrent state", "most in layers"]
     return Table(header, rows)
 
 

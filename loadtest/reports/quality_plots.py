@@ -55,8 +55,13 @@ def _frontier(measured: Sequence[tuple[Summary, Estimate]], loss_name: str) -> s
 
 def _by_layer(attribution: Attribution) -> str:
     figure, axes = blank("layer", "of the recipe's KL")
-    halves = ("keys", attribution.keys_by_layer, -0.2), ("values", attribution.values_by_layer, 0.2)
-    for (name, shares, shift), colour in zip(halves, COLOURS, strict=False):
+    parts = [
+        ("keys", attribution.keys_by_layer, -0.2),
+        ("values", attribution.values_by_layer, 0.2),
+    ]
+    if attribution.state_by_layer:
+        parts.append(("recurrent state", attribution.state_by_layer, 0))
+    for (name, shares, shift), colour in zip(parts, COLOURS, strict=False):
         axes.bar([at + shift for at in range(len(shares))], shares, 0.4, color=colour, label=name)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False)

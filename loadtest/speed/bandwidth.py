@@ -33,10 +33,10 @@ def bandwidth(rig: Rig) -> Figures:
     settings, spec = rig.settings, rig.checkpoint.spec
     blocks = blocks_for(rig.tokens, settings.block_size)
     page_bytes = settings.block_size * spec.kv_width * (4 if settings.dtype == "float32" else 2)
-    pool = torch.zeros(spec.layers * blocks, page_bytes, dtype=torch.uint8)
+    pool = torch.zeros(spec.planes * blocks, page_bytes, dtype=torch.uint8)
     # Scattered on both sides, as in pools that have been in use.
     remote, local = (
-        page_ids(Random(seed).sample(range(blocks), blocks), range(spec.layers), blocks)
+        page_ids(Random(seed).sample(range(blocks), blocks), range(spec.planes), blocks)
         for seed in (0, 1)
     )
     reads, rows = _READS_EACH_ROUND * rig.rounds, {}

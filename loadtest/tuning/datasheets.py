@@ -67,7 +67,9 @@ def estimate_costs(
     sheet, context = SHEETS[gpu], settings.max_context or spec.context
     if context > spec.context:
         raise ShoalError(f"max_context: {context} is more than the model's {spec.context} tokens")
-    token_bytes = spec.layers * spec.kv_width * _NUMBER_BYTES
+    if spec.recurrence:
+        raise ShoalError("there is no estimate for recurrent layers; measure a running service")
+    token_bytes = spec.token_width * _NUMBER_BYTES
     weight_bytes = (spec.layer_parameters + 2 * spec.vocabulary * spec.hidden) * _NUMBER_BYTES
     cache_bytes = _MEMORY * sheet.memory_gb * 2**30 - weight_bytes
     if cache_bytes < context * token_bytes:
@@ -116,7 +118,7 @@ def _steps(spec: ModelSpec, recipes: Mapping[str, Recipe], sheet: Sheet) -> dict
     weights, head = spec.layer_parameters / spec.layers, spec.vocabulary * spec.hidden
     active = spec.active_parameters / spec.layers
     pair_s = 4 * spec.heads * spec.head_dim / (_ATTENTION * sheet.bf16_tflops * 1e12)
-    token_s = spec.layers * spec.kv_width * _NUMBER_BYTES * byte_s
+    token_s = spec.token_width * _NUMBER_BYTES * byte_s
 
     def through(layers: int, precision: str, fill_s: float = 0) -> StepCost:
         read_s = weights * sizes[precision] * byte_s

@@ -92,7 +92,7 @@ def measure_costs(
         time.sleep(settings.heartbeat_timeout_s / 5)
         steps = admin.status(service.http)["step_costs"]
     number_bytes, size = 4 if decode["dtype"] == "float32" else 2, settings.block_size
-    token_bytes, device = spec.layers * spec.kv_width * number_bytes, decode["device"]
+    token_bytes, device = spec.token_width * number_bytes, decode["device"]
     host_gib = (
         HOST_CACHE_GIB[device] if settings.host_cache_gib is None else settings.host_cache_gib
     )

@@ -164,6 +164,7 @@ def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> Policy:
         heartbeat_timeout_s=settings.heartbeat_timeout_s,
         recovery_s=settings.recovery_s,
         window=worker.spec.window,
+        is_recurrent=worker.spec.recurrence is not None,
     )
 
 

@@ -20,8 +20,8 @@ from shoal.services.errors import DeadlineError, PreemptedError, ShoalError
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
 from shoal.services.scheduler.blocks import out_of_sight
-from shoal.services.scheduler.holds import Hold
-from shoal.services.scheduler.intake import Intake, need_for
+from shoal.services.scheduler.holds import Hold, Need
+from shoal.services.scheduler.intake import Intake, hopes_for, need_for
 from shoal.services.scheduler.keys import chain, reusable_blocks, reusable_chain, under
 from shoal.services.worker.setup import WorkerSetup, owner_of
 from shoal.services.worker.steps import StepLoop
@@ -76,6 +76,11 @@ class Attempt:
         blocks = self._landing.blocks(len(request.tokens) + request.answer_tokens)
         start = self._recipe.decode_start(len(request.tokens)) if self._hands_off else 0
         need = need_for(blocks, self._recipe, digests, self._out_of_sight(start))
+        if state_blocks := self._worker.setup.state_blocks:
+            # With no state to go on from, a cached block can only spare us reading it.
+            arriving = self._landing.blocks(len(request.tokens)) + state_blocks
+            hopes = hopes_for(self._recipe, digests[: reusable_blocks(len(request.tokens), size)])
+            need = Need(max(blocks, arriving), (), hopes) if self._hands_off else Need(blocks)
         async with self._worker.cached.hold(need, self._owner) as hold:
             computed, prompt_end = hold.hits * size, len(request.tokens) - 1
             report = Report(
@@ -94,6 +99,8 @@ class Attempt:
                         first = await anext(tokens)
                         first.report.CopyFrom(_timed(report, job))
                         first.report.decode_model = self._narrow.name if self._narrow else ""
+                        if state_blocks:
+                            hold.shrink(blocks)
                         self._publish(job, hold)
                         yield first
                         async for token in tokens:
@@ -131,6 +138,7 @@ class Attempt:
         self._worker.cached.confirm(intake, self._owner)
         job.computed = self._recipe.decode_start(len(request.tokens))
         job.opening = 0 if intake.hold.skipped else self._recipe.opening_rows(len(request.tokens))
+        job.state_blocks = landing.state_blocks(intake.hold.blocks, len(last.state_blocks))
         self._dropped = last.summary.dropped_tokens
         if not request.deterministic:
             filled = [range(span.start, span.end) for span in last.filled]

@@ -91,6 +91,11 @@ class Handoffs:
         for part, blocks in wanted.items():
             remote += page_ids(list(blocks.values()), part.sent, news.pool_blocks)
             local += landing.page_ids(hold.blocks, list(blocks), part.pages[: len(part.sent)])
+        if news.state_blocks:
+            planes = range(len(self._cache.layers))
+            remote += page_ids(news.state_blocks, planes, news.pool_blocks)
+            own = landing.state_blocks(hold.blocks, len(news.state_blocks))
+            local += page_ids(own, planes, self._cache.blocks)
         if not remote:
             return 0
         if self._max_bytes_per_s is not None:

@@ -1,7 +1,7 @@
 """A request as a decode worker's steps see it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.decode.choosing import Chooser
@@ -9,6 +9,7 @@ from shoal.services.engine.bands import Band
 from shoal.services.engine.decoder import Feed
 from shoal.services.engine.graphs import Sampled, Single
 from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.state import State
 from shoal.services.recipes.mending import Mender
 from shoal.services.worker.steps import Progress
 
@@ -33,6 +34,8 @@ class DecodeJob:
     mender: Mender | None = None
     mended: int = 0  # rows, since the last token
     narrow_from: int = 0  # under OverFill, the tokens before this are the full model's
+    state: State = field(default_factory=State)  # as of `computed`
+    state_blocks: Sequence[int] = ()  # that it has arrived in, until the first step
 
     @property
     def is_plain(self) -> bool:
@@ -49,7 +52,14 @@ class DecodeJob:
         tokens = self.tokens[self.computed : self.computed + count]
         sampling = self.sampling if count == self.remaining else None
         show = self.chooser.score_prompt if self.chooser and self.chooser.scores_prompt else None
-        return Feed(tokens, self.computed, self.blocks, sampling, show, self.bands)
+        may_go_back = sampling and self.chooser and self.chooser.guide
+        self.state.marks = {len(self.tokens) - 1: {}} if may_go_back else {}
+        return Feed(tokens, self.computed, self.blocks, sampling, show, self.bands, self.state)
+
+    def go_back(self) -> None:
+        """So that the last token is run again. Only a job with a grammar can."""
+        self.computed -= 1
+        self.state.memories = self.state.marks[self.computed]
 
     def opening_feed(self) -> Feed:
         return Feed(self.tokens[: self.opening], 0, self.blocks, bands=self.bands)

@@ -45,6 +45,10 @@ class Landing:
         pool = self.model.cache.blocks
         return [page * pool + tables.get(page, held)[index] for page in pages for index in indexes]
 
+    def state_blocks(self, held: Sequence[int], count: int) -> Sequence[int]:
+        """Where the recurrent state arrives. The answer may use them afterwards."""
+        return held[blocks_for(self.prompt_tokens, self.model.cache.block_size) :][:count]
+
     def mender(self, held: Sequence[int], filled: Sequence[range]) -> Mender | None:
         if not self.recipe.decode_repair or not filled:
             return None

@@ -48,7 +48,7 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
         decoder = load_narrow(weights, narrow.spec, full.model)
     decoder.step([Feed([0], 0, [0], Sampling(1.0, 0.5))])  # compiles the kernels for single rows
     graphs = None
-    if loader.device.kernels.plan_singles is not None:
+    if loader.device.kernels.plan_singles is not None and not setup.spec.recurrence:
         graphs = DecodeGraphs(decoder, setup.max_batch, setup.context)
     meter = Speedometer(full.model, setup.chunk_tokens, setup.context)
     timer = StepTimer(setup.stand_in)
@@ -57,7 +57,8 @@ async def serve_decode(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIte
     catalog = Catalog()
     presence = Presence(catalog, {EXACT.pace: meter}, timer)
     pool = BlockPool(Shelf(cache.blocks - spare, cache.block_bytes, catalog.notice))
-    cached = DecodeCache(cache, pool, open_host_tier(setup, cache, catalog))
+    host_tier = None if setup.spec.recurrence else open_host_tier(setup, cache, catalog)
+    cached = DecodeCache(cache, pool, host_tier)
     handoffs = Handoffs(cache, setup.network.heartbeat_timeout_s, setup.max_link_bytes_per_s)
     endpoint = Endpoint(cache.as_bytes(), host, setup.transport)
     scratch = _last_blocks(cache, spare)

@@ -13,6 +13,7 @@ from shoal.services.decode.mending import Mending, watch_of
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.sampling import sample_batch
+from shoal.services.engine.state import unpacked_state
 from shoal.services.engine.streams import Download
 from shoal.services.scheduler.chunking import paced_budget, plan_chunks
 from shoal.services.worker.speed import Speedometer
@@ -108,6 +109,7 @@ class DecodeStep:
         return progress
 
     def _step(self, jobs: Sequence[DecodeJob], prompts: Sequence[DecodeJob]) -> Outcomes:
+        self._take_states(jobs)
         self._mending.before_step(jobs, self._plain_step_s)
         chunks = plan_chunks([job.remaining for job in prompts], self._budget(jobs, prompts))
         counts = dict.fromkeys(jobs, 1) | dict(zip(prompts, chunks, strict=True))
@@ -134,6 +136,14 @@ class DecodeStep:
             self._plain_step_s = time.monotonic() - started_s
         return progress
 
+    def _take_states(self, jobs: Sequence[DecodeJob]) -> None:
+        spec, cache = self._full.model.spec, self._full.model.cache
+        for job in jobs:
+            if job.state_blocks:
+                pages = cache.read(job.state_blocks, range(spec.planes))
+                job.state.memories = unpacked_state(spec, range(spec.layers), pages)
+                job.state_blocks = ()
+
     def _run(self, feeds: Mapping[DecodeJob, Feed]) -> Tensor | None:
         openings = [job.opening_feed() for job in feeds if job.opening]
         if self._full is self._decoder:
@@ -154,7 +164,7 @@ class DecodeStep:
             if job.chooser is None:
                 continue
             if (own := job.chooser.steer(logits[row], job.tokens)) is None:
-                job.computed -= 1
+                job.go_back()
                 progress[job] = Progress(None, last=True)
             else:
                 steered[row] = own

@@ -12,7 +12,10 @@ from shoal.services.engine.spec import ModelSpec
 
 
 class PagedCache:
-    """A page is one layer's keys and values for one block. It is contiguous in memory."""
+    """A page is one layer's keys and values for one block. It is contiguous in memory.
+
+    Recurrent layers have none, and here layers are numbered without them.
+    """
 
     def __init__(
         self, spec: ModelSpec, blocks: int, block_size: int, device: Device, spare_pages: int = 0
@@ -21,9 +24,9 @@ class PagedCache:
         self.blocks = blocks
         self.block_size = block_size
         self._kernels = device.kernels
-        shape = (spec.layers + spare_pages, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
+        shape = (spec.planes + spare_pages, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
         self._planes = empty_pool(shape, device.dtype, device.place)
-        self.layers = self._planes[: spec.layers]
+        self.layers = self._planes[: spec.planes]
 
     @property
     def block_bytes(self) -> int:

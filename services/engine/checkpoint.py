@@ -81,11 +81,14 @@ def fingerprint(folder: Path, spec: ModelSpec) -> str:
         digests = list(pool.map(_file_digest, weight_files(folder)))
     # Profiles store this value. Hashing anything else here would orphan them.
     scaling = spec.rope_scaling and [float(value) for value in astuple(spec.rope_scaling)]
-    meaning = [spec.layers, spec.heads, spec.kv_heads, spec.norm_eps, spec.rope_theta, scaling]
+    meaning: list[object] = [spec.layers, spec.heads, spec.kv_heads, spec.norm_eps]
+    meaning += [spec.rope_theta, scaling]
     if spec.window:
         meaning.append(spec.window)
     if spec.experts:
         meaning.append([spec.experts.chosen, spec.experts.normalised])
+    if spec.unturned:
+        meaning.append({"unturned": spec.unturned})
     return hashlib.sha256(json.dumps([digests, meaning]).encode()).hexdigest()
 
 
@@ -139,8 +142,8 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
 
 def _end_tokens(folder: Path) -> frozenset[int]:
     for name in ("generation_config.json", "config.json"):
-        found = _read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
-        if found is not None:
+        given = _read_json(folder / name) if (folder / name).exists() else {}
+        if (found := ((given.get("text_config") or {}) | given).get("eos_token_id")) is not None:
             return frozenset(found if isinstance(found, list) else [found])
     return frozenset()
 

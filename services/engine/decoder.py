@@ -1,7 +1,7 @@
 """Full-depth steps over a batch of sequences: exact prefill, decode, or both at once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise, starmap
 
 import torch
@@ -13,6 +13,7 @@ from shoal.services.engine.bands import Band
 from shoal.services.engine.model import Model, Watch
 from shoal.services.engine.rope import Rotation, Turned
 from shoal.services.engine.sampling import Sampling, sample_batch
+from shoal.services.engine.state import Carried, State
 
 _SHOWN_ROWS = 128  # at once, since a row of logits is as long as the vocabulary
 
@@ -28,6 +29,7 @@ class Feed:
     # Where the feed has a token that is not the last known, this is shown the logits after each.
     show: Callable[[int, Tensor], None] | None = None  # given the first row's position
     bands: Sequence[Band] = ()  # in place of `blocks`, where the layers' tables differ
+    state: State = field(default_factory=State)  # as of `start`; running the feed moves it on
 
     @property
     def end(self) -> int:
@@ -60,7 +62,8 @@ class Decoder:
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
         device = self.model.device
-        if len(rows) == ends[-1] and watch is None and not any(feed.bands for feed in feeds):
+        is_plain = not (watch or self.model.spec.recurrence or any(feed.bands for feed in feeds))
+        if is_plain and len(rows) == ends[-1]:
             return self._every_logit(self._embed(feeds), self._plan(feeds))
         cache_only = not rows and not any(feed.show for feed in feeds)
         hidden = self._run(feeds, watch, cache_only)
@@ -81,10 +84,11 @@ class Decoder:
     def _run(self, feeds: Sequence[Feed], watch: Watch | None, cache_only: bool) -> Tensor:
         hidden, top = self._embed(feeds), self._layers.stop
         edges = sorted({0, top} | {band.layers.start for feed in feeds for band in feed.bands})
+        scan = Carried([(feed.state, range(feed.start, feed.end)) for feed in feeds])
         for layers in starmap(range, pairwise(edges)):
             batch = self._plan(feeds) if len(edges) == 2 else self._plan_bands(feeds, layers)
             last = cache_only and layers.stop == top
-            hidden = self.model.run(hidden, batch, layers, watch=watch, cache_only=last)
+            hidden = self.model.run(hidden, batch, layers, scan=scan, watch=watch, cache_only=last)
         return hidden
 
     def _embed(self, feeds: Sequence[Feed]) -> Tensor:

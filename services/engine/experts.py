@@ -6,8 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
-from shoal.kernels.interface import GroupedLinear, Norm
+from shoal.kernels.interface import GroupedLinear, Linear, Norm
 from shoal.services.engine.spec import ExpertSpec
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    share: Tensor  # [1, hidden]
+    gated_up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.gated_up(x)) * linear(x, self.share).sigmoid()
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,7 @@ class Mixture:
     router: Tensor  # [experts, hidden]; never quantised, since its errors would change the experts
     gated_up: GroupedLinear
     down: GroupedLinear
+    shared: SharedExpert | None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Reads nothing on the host, so a step can be recorded if the products can."""
@@ -30,4 +41,6 @@ class Mixture:
         grouped = self.down(self.gated_up(x.index_select(0, order // spec.chosen), edges), edges)
         outputs = torch.empty_like(grouped).index_copy_(0, order, grouped)
         outputs = outputs.view(len(x), spec.chosen, x.shape[1])
+        if self.shared is not None:
+            hidden = hidden + self.shared(x)
         return torch.baddbmm(hidden[:, None], shares[:, None].to(x.dtype), outputs)[:, 0]

@@ -15,9 +15,8 @@ from shoal.services.engine.spec import ModelSpec
 class Layer:
     spec: ModelSpec
     qkv: Linear  # of the normalised input
-    head_norms: (
-        Tensor | None
-    )  # weights for the queries, then the keys: [heads + kv_heads, head_dim]
+    head_norms: Tensor | None  # of the queries, then the keys: [heads + kv_heads, head_dim]
+    gate: Linear | None  # on attention's output, from the normalised input
     output: Linear
     mlp: Callable[[Tensor], Tensor]  # adds to its input
 
@@ -32,7 +31,10 @@ class Layer:
 
     def mix(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """The next layer's input."""
-        return self.mlp(self.output(attended.flatten(1), residual=hidden))
+        attended = attended.flatten(1)
+        if self.gate is not None:
+            attended = attended * self.gate(hidden).sigmoid()
+        return self.mlp(self.output(attended, residual=hidden))
 
 
 @dataclass(frozen=True)

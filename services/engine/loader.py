@@ -1,17 +1,20 @@
 """Builds a model's parts from its weights, which every family names alike."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import GroupedLinear, Linear, MakeLinear, Norm, Projection
-from shoal.kernels.reference.products import EachGroup
+from shoal.kernels.interface import Linear, MakeLinear, Projection
 from shoal.services.engine.device import Device
-from shoal.services.engine.experts import Mixture
-from shoal.services.engine.layer import DenseMlp, Layer
-from shoal.services.engine.spec import ExpertSpec, ModelSpec, YarnScaling
+from shoal.services.engine.layer import Layer
+from shoal.services.engine.mlp_loader import MlpLoader
+from shoal.services.engine.projections import Projections, some_outputs
+from shoal.services.engine.recurrent import RecurrentLayer
+from shoal.services.engine.recurrent_loader import load_recurrent
+from shoal.services.engine.rope import channel_order, query_scales
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights import Weights
 
 
@@ -20,8 +23,6 @@ class Loader:
     weights: Weights
     spec: ModelSpec
     device: Device
-    # By layer. A device's own grouped products are unquantised, so every precision shares them.
-    _mixtures: dict[str, Mixture] = field(default_factory=dict, init=False)
 
     @cached_property
     def embedding(self) -> Tensor:
@@ -34,100 +35,62 @@ class Loader:
         """Turns the last layer's output into logits."""
         spec = self.spec
         name = "model.embed_tokens" if spec.tied_embeddings else "lm_head"
-        projection = self._projection(spec.hidden, {name: spec.vocabulary}, "model.norm")
+        projection = self._source.joined(spec.hidden, {name: spec.vocabulary}, "model.norm")
         return (make or self.device.kernels.linear)(projection)
 
-    def layer(self, index: int, make: MakeLinear) -> Layer:
+    def layer(self, index: int, make: MakeLinear) -> Layer | RecurrentLayer:
+        if not self.spec.is_recurrent(index):
+            return self.attention_layer(index, make)
+        name = f"model.layers.{index}"
+        layer = load_recurrent(self._source, name, make, self._mlps.mlp(index, make))
+        self.weights.require_all_read(f"{name}.")
+        return layer
+
+    def attention_layer(self, index: int, make: MakeLinear) -> Layer:
         spec, name = self.spec, f"model.layers.{index}"
+        qkv, gate = self.qkv(index)
         output = {f"{name}.self_attn.o_proj": spec.hidden}
-        experts = spec.experts if spec.experts and index in spec.experts.layers else None
         layer = Layer(
             spec,
-            qkv=make(self.qkv(index)),
+            qkv=make(qkv),
             head_norms=self.head_norms(index),
-            output=make(self._projection(spec.heads * spec.head_dim, output)),
-            mlp=self._mixture(name, experts, make) if experts else self._dense(name, make),
+            gate=make(gate) if spec.gated_attention else None,
+            output=make(self._source.joined(spec.heads * spec.head_dim, output)),
+            mlp=self._mlps.mlp(index, make),
         )
         self.weights.require_all_read(f"{name}.")
         return layer
 
-    def qkv(self, index: int) -> Projection:
+    def qkv(self, index: int) -> tuple[Projection, Projection]:
+        """And the gates on attention's output, if any. Each head's are stored after its query."""
         spec, name = self.spec, f"model.layers.{index}"
         q_width, k_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = {"q": q_width, "k": k_width, "v": k_width}
+        widths = {"q": q_width * (1 + spec.gated_attention), "k": k_width, "v": k_width}
         outputs = {f"{name}.self_attn.{part}_proj": width for part, width in widths.items()}
-        projection = self._projection(spec.hidden, outputs, f"{name}.input_layernorm")
+        stored = self._source.joined(spec.hidden, outputs, f"{name}.input_layernorm")
+        q, k, v = torch.arange(len(stored.weight)).split(list(widths.values()))
+        q, k, order = q.view(spec.heads, -1), k.view(spec.kv_heads, -1), channel_order(spec)
+        qkv = some_outputs(stored, torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
         if not spec.head_norms:
-            projection.weight[:q_width] *= self._score_scale
-            if projection.bias is not None:
-                projection.bias[:q_width] *= self._score_scale
-        return projection
+            scales = query_scales(spec).repeat(spec.heads).to(self.device.place)
+            qkv.weight[:q_width] *= scales[:, None]
+            if qkv.bias is not None:
+                qkv.bias[:q_width] *= scales
+        return qkv, some_outputs(stored, q[:, spec.head_dim :].flatten())
 
     def head_norms(self, index: int) -> Tensor | None:
         """As `Layer` has them."""
-        spec, name = self.spec, f"model.layers.{index}.self_attn"
+        spec, name, place = self.spec, f"model.layers.{index}.self_attn", self.device.place
         if not spec.head_norms:
             return None
-        q, k = (self._read(f"{name}.{part}_norm.weight", spec.head_dim).float() for part in "qk")
-        return torch.stack([q * self._score_scale] * spec.heads + [k] * spec.kv_heads)
+        order = channel_order(spec).to(place)
+        q, k = (self._source.norm_weight(f"{name}.{x}_norm", spec.head_dim)[order] for x in "qk")
+        return torch.stack([q * query_scales(spec).to(place)] * spec.heads + [k] * spec.kv_heads)
 
-    @property
-    def _score_scale(self) -> float:
-        """It goes into the last weights that the queries meet, so no kernel has to know of it."""
-        scaling = self.spec.rope_scaling
-        return scaling.score_scale if isinstance(scaling, YarnScaling) else 1
+    @cached_property
+    def _source(self) -> Projections:
+        return Projections(self.weights, self.spec, self.device)
 
-    def _dense(self, layer: str, make: MakeLinear) -> DenseMlp:
-        up, down = self._mlp(f"{layer}.mlp", self.spec.intermediate)
-        norm = self._norm(f"{layer}.post_attention_layernorm")
-        return DenseMlp(make(replace(up, norm=norm)), make(down))
-
-    def _mixture(self, layer: str, experts: ExpertSpec, make: MakeLinear) -> Mixture:
-        if layer in self._mixtures:
-            return self._mixtures[layer]
-        own = self.device.kernels.grouped_linear
-        each = [self._expert(f"{layer}.mlp.experts", experts, at) for at in range(experts.count)]
-        products: list[GroupedLinear] = [
-            own(projections) if own else EachGroup([*map(make, projections)])
-            for projections in zip(*each, strict=True)
-        ]
-        router = self._read(f"{layer}.mlp.gate.weight", experts.count, self.spec.hidden)
-        mixture = Mixture(
-            experts, self._norm(f"{layer}.post_attention_layernorm"), router, *products
-        )
-        if own:
-            self._mixtures[layer] = mixture
-        return mixture
-
-    def _expert(self, name: str, experts: ExpertSpec, index: int) -> tuple[Projection, Projection]:
-        """The hub has tensors for each expert. `transformers` can also save them stacked."""
-        if f"{name}.down_proj" not in self.weights:
-            return self._mlp(f"{name}.{index}", experts.intermediate)
-        count, inner, hidden = experts.count, experts.intermediate, self.spec.hidden
-        up = self.weights.read(f"{name}.gate_up_proj", count, 2 * inner, hidden)[index]
-        down = self.weights.read(f"{name}.down_proj", count, hidden, inner)[index]
-        return Projection(self._kept(up), gated=True), Projection(self._kept(down))
-
-    def _mlp(self, name: str, inner: int) -> tuple[Projection, Projection]:
-        hidden = self.spec.hidden
-        up = self._projection(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner})
-        return replace(up, gated=True), self._projection(inner, {f"{name}.down_proj": hidden})
-
-    def _projection(
-        self, inputs: int, outputs: dict[str, int], norm_name: str | None = None
-    ) -> Projection:
-        """One product for all the named outputs, which share an input."""
-        weight = torch.cat([self._read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
-        bias = None
-        if f"{next(iter(outputs))}.bias" in self.weights:
-            bias = torch.cat([self._read(f"{name}.bias", n) for name, n in outputs.items()])
-        return Projection(weight, bias, self._norm(norm_name) if norm_name else None)
-
-    def _norm(self, name: str) -> Norm:
-        return Norm(self._read(f"{name}.weight", self.spec.hidden), self.spec.norm_eps)
-
-    def _read(self, name: str, *shape: int) -> Tensor:
-        return self._kept(self.weights.read(name, *shape))
-
-    def _kept(self, stored: Tensor) -> Tensor:
-        return stored.to(self.device.place, self.device.dtype, copy=True)
+    @cached_property
+    def _mlps(self) -> MlpLoader:
+        return MlpLoader(self._source)

@@ -10,7 +10,9 @@ from shoal.kernels.paging import Paging
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.loader import Loader
+from shoal.services.engine.recurrent import RecurrentLayer
 from shoal.services.engine.rope import frequencies
+from shoal.services.engine.state import Scan
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,8 @@ class LayerView:
 
     index: int
     hidden: Tensor  # the layer's input
-    queries: Tensor  # before RoPE
-    kv: Tensor  # before RoPE
+    queries: Tensor  # before RoPE; empty in a recurrent layer
+    kv: Tensor  # likewise
 
 
 Watch = Callable[[LayerView], None]
@@ -41,7 +43,8 @@ class Model:
         self.frequencies = frequencies(self.spec).to(self.device.place)
         # Each layer's pages, followed by those of the layers above, which a Band's table may use.
         pages = cache.layers.flatten(0, 1)
-        self._pages = [pages[index * cache.blocks :] for index in range(self.spec.layers)]
+        planes = map(self.spec.planes_below, range(self.spec.layers))
+        self._pages = [pages[plane * cache.blocks :] for plane in planes]
         self._embedding = loader.embedding
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
@@ -65,15 +68,23 @@ class Model:
         batch: PlainAttention,
         layers: range,
         *,
+        scan: Scan | None = None,
         watch: Watch | None = None,
         cache_only: bool = False,
     ) -> Tensor:
         """Cache the rows in these layers, and return the last one's output.
 
         With `cache_only` the last layer stops once it has cached, and its input is returned.
+        Recurrent layers need `scan`. The model's last layer is never one.
         """
         for index in layers:
             layer, pages = self.layers[index], self._pages[index]
+            if isinstance(layer, RecurrentLayer):
+                assert scan is not None
+                if watch is not None:
+                    watch(LayerView(index, hidden, hidden[:, :0], hidden[:, :0]))
+                hidden = layer.mix(hidden, scan(index, layer, hidden))
+                continue
             queries, kv = layer.project(hidden)
             batch.write(kv, pages)
             if watch is not None:

@@ -13,7 +13,7 @@ from shoal.services.errors import ShoalError
 
 _IN_COMMON = (
     "layers", "heads", "kv_heads", "head_dim", "vocabulary", "context", "rope_theta",
-    "rope_scaling", "window",
+    "rope_scaling", "window", "recurrence", "unturned",
 )  # fmt: skip
 
 
@@ -26,6 +26,8 @@ class DecodeModel:
 
 
 def open_decode_model(name: str, full: ModelSpec) -> DecodeModel:
+    if full.recurrence:
+        raise ShoalError("decode_model: it cannot take over from a model with recurrent layers")
     try:
         own = open_checkpoint(name)
     except ShoalError as error:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shoal.kernels.interface import PlainAttention
 from shoal.kernels.upload import upload
@@ -12,9 +13,26 @@ from shoal.services.engine.spec import ModelSpec, YarnScaling
 
 
 def frequencies(spec: ModelSpec) -> Tensor:
-    """Radians per position, for each pair of channels."""
-    plain = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
+    """Radians per position, for each pair of channels. A pair lies half a head apart."""
+    return pad(_turning(spec), (0, spec.unturned // 2))
+
+
+def channel_order(spec: ModelSpec) -> Tensor:
+    """Where RoPE turns only a head's first channels, this order puts each pair as we need it."""
+    turned, others = torch.arange(spec.head_dim).tensor_split([spec.head_dim - spec.unturned])
+    return torch.cat([turned.view(2, -1), others.view(2, spec.unturned // 2)], dim=1).flatten()
+
+
+def query_scales(spec: ModelSpec) -> Tensor:
+    """By channel. They go into the last weights that queries meet, so no kernel has to know."""
     scaling = spec.rope_scaling
+    scale = scaling.score_scale if isinstance(scaling, YarnScaling) else 1.0
+    return torch.where(channel_order(spec) < spec.head_dim - spec.unturned, scale, 1.0)
+
+
+def _turning(spec: ModelSpec) -> Tensor:
+    turned, scaling = spec.head_dim - spec.unturned, spec.rope_scaling
+    plain = 1.0 / spec.rope_theta ** (torch.arange(0, turned, 2).float() / turned)
     if scaling is None:
         return plain
     if isinstance(scaling, YarnScaling):

@@ -30,6 +30,35 @@ class ExpertSpec:
     chosen: int  # by each token
     intermediate: int
     normalised: bool  # whether the chosen ones' shares sum to 1
+    shared_intermediate: int = 0  # of an expert that every token goes through
+
+
+@dataclass(frozen=True)
+class RecurrenceSpec:
+    layers: frozenset[int]  # which have a gated delta net in place of attention
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of one sequence in one layer."""
+        return 4 * ((self.taps - 1) * self.channels + self.key_dim * self.value_width)
 
 
 @dataclass(frozen=True)
@@ -49,6 +78,29 @@ class ModelSpec:
     head_norms: bool = False  # on queries and keys, before RoPE
     window: int | None = None  # the most positions that a token sees, its own included
     experts: ExpertSpec | None = None
+    recurrence: RecurrenceSpec | None = None
+    unturned: int = 0  # channels of a head that RoPE leaves alone
+    gated_attention: bool = False
+    norms_less_one: bool = False  # as their weights are stored
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrence is not None and layer in self.recurrence.layers
+
+    def attending(self, layers: range) -> list[int]:
+        return [layer for layer in layers if not self.is_recurrent(layer)]
+
+    def planes_below(self, layer: int) -> int:
+        """The cache has a plane of pages for each layer that attends."""
+        return len(self.attending(range(layer))) if self.recurrence else layer
+
+    @property
+    def planes(self) -> int:
+        return self.planes_below(self.layers)
+
+    def state_bytes(self, below: int) -> int:
+        """One sequence's, in the recurrent layers below this one."""
+        each = self.recurrence.memory_bytes if self.recurrence else 0
+        return each * (below - self.planes_below(below))
 
     @property
     def kv_width(self) -> int:
@@ -56,13 +108,21 @@ class ModelSpec:
         return 2 * self.kv_heads * self.head_dim
 
     @property
+    def token_width(self) -> int:
+        """Likewise in all the layers."""
+        return self.planes * self.kv_width
+
+    @property
     def layer_parameters(self) -> int:
         """Weights in all the layers' matrix products."""
-        attention = self.layers * (2 * self.heads * self.head_dim + self.kv_width)
-        mixed = len(self.experts.layers) if self.experts else 0
-        routers = mixed * self.experts.count if self.experts else 0
-        dense = (self.layers - mixed) * 3 * self.intermediate
-        return self.hidden * (attention + routers + dense) + self.expert_parameters
+        by_head = (2 + self.gated_attention) * self.heads * self.head_dim
+        outputs = self.planes * by_head + self.token_width + self.layers * 3 * self.intermediate
+        if net := self.recurrence:
+            outputs += len(net.layers) * (net.channels + 2 * net.value_width + 2 * net.value_heads)
+        if own := self.experts:
+            shared = own.shared_intermediate and 3 * own.shared_intermediate + 1
+            outputs += len(own.layers) * (own.count + shared - 3 * self.intermediate)
+        return self.hidden * outputs + self.expert_parameters
 
     @property
     def expert_parameters(self) -> int:
@@ -79,4 +139,4 @@ class ModelSpec:
     @property
     def attention_parity_tokens(self) -> float:
         """The prompt length at which attention takes as much arithmetic as the products."""
-        return self.active_parameters / (self.layers * self.heads * self.head_dim)
+        return self.active_parameters / (self.planes * self.heads * self.head_dim)

@@ -1,5 +1,6 @@
 """Tensors by name, from one safetensors file or several."""
 
+import re
 from pathlib import Path
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from shoal.services.engine.checkpoint import weight_files
 from shoal.services.errors import ShoalError
 
 _DERIVED = "rotary_emb.inv_freq"  # which older checkpoints store
+_TEXT_MODEL = re.compile(r"^model\.(language|text)_model\.")  # of one that also has an encoder
 
 
 class Weights:
@@ -15,14 +17,15 @@ class Weights:
         from safetensors import SafetensorError, safe_open  # the engine itself needs only torch
 
         self._folder = folder
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}  # with the name in that file
         self._used: set[str] = set()
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    self._files.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
             except SafetensorError as error:
                 raise ShoalError(f"{path} is damaged: {error}") from error
+            self._files |= {_TEXT_MODEL.sub("model.", name): (path, name) for name in names}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -36,8 +39,9 @@ class Weights:
 
         if name not in self._files:
             raise ShoalError(f"the weights in {self._folder} lack {name}")
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        path, stored_as = self._files[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_as)
         if tensor.shape != shape:
             raise ShoalError(
                 f"{name} in {self._folder} has the shape {list(tensor.shape)}, "

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report, TokenSpan
-from shoal.services.prefill.caching import PrefillJob, PromptCache
+from shoal.services.engine.state import packed_state
+from shoal.services.prefill.caching import PromptCache
+from shoal.services.prefill.job import PrefillJob
 from shoal.services.recipes.prompt import Outcome, Prompt
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.intake import PRIVATE
@@ -48,6 +50,8 @@ class Announcer:
             self._extent(prompt, again, PRIVATE, recipe.split or 0),
         ]
         announcement = self._announcement(prompt, extents)
+        if prompt.final_memories:
+            announcement.state_blocks.extend(self._state_blocks(prompt))
         left = [TokenSpan(start=span.start, end=span.stop) for span in outcome.left]
         summary = Report(deepened_tokens=prompt.deep, repaired_tokens=outcome.repaired)
         if recipe.drops:
@@ -57,6 +61,16 @@ class Announcer:
             announcement.filled.extend(left if recipe.decode_repair else ())
         announcement.summary.CopyFrom(summary)
         return announcement
+
+    def _state_blocks(self, prompt: Prompt) -> Sequence[int]:
+        """Those beyond the prompt's, into which this puts its recurrent state."""
+        cache = self.cached.cache
+        blocks = prompt.blocks[blocks_for(len(prompt.tokens), cache.block_size) :]
+        planes = range(len(cache.layers))
+        pages = packed_state(prompt.final_memories, len(blocks) * len(planes), cache.page_bytes)
+        cache.write(blocks, planes, pages.view(len(blocks), len(planes), -1))
+        self.cached.prefiller.models[prompt.recipe.precision].device.synchronize()
+        return blocks
 
     def _announcement(self, prompt: Prompt, extents: Sequence[pb.Extent]) -> pb.Announcement:
         cached, model = self.cached, self.cached.prefiller.models[prompt.recipe.precision]

@@ -19,37 +19,14 @@ from torch.nn.functional import pad
 
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
+from shoal.services.prefill.job import PrefillJob
+from shoal.services.prefill.snapshots import Snapshots
 from shoal.services.recipes.narrow import Packing
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.scheduler.keys import Key, reusable_blocks, stretch_blocks
-from shoal.services.scheduler.shelf import Owner
 from shoal.services.transfer.parts import seam_pages
 from shoal.services.worker.store import Store
-
-
-@dataclass(eq=False)
-class PrefillJob:
-    prompt: Prompt
-    digests: Sequence[bytes]
-    owner: Owner
-    # Exactly so many rows are to be deep. None takes as many as the store has.
-    deep_tokens: int | None
-    arrived_s: float = 0.0
-    only_deepens: bool = False
-    started_s: float | None = None
-    announced: int = 0  # blocks
-    cached_tokens: int = 0
-    hot_tokens: int = 0  # set at the end: a prefix that is worth deepening
-
-    @property
-    def owed_deep(self) -> int:
-        """Rows that could be deepened now, and have to be."""
-        return min(self.deep_tokens or 0, self.prompt.done) - self.prompt.deep
-
-    def keys(self, start: int, end: int, deep: bool = False) -> list[Key]:
-        form = self.prompt.recipe.deep_form if deep else self.prompt.recipe.form
-        return [(form, digest) for digest in self.digests[start:end]]
 
 
 @dataclass(frozen=True)
@@ -59,6 +36,7 @@ class PromptCache:
     prefiller: Prefiller
     cache: PagedCache
     store: Store
+    snapshots: Snapshots | None = None  # on a model with recurrent layers
 
     def wanted(self, job: PrefillJob, most_blocks: int) -> list[Key]:
         """The keys of the next blocks that a hit could supply."""
@@ -71,12 +49,7 @@ class PromptCache:
     def restore(self, job: PrefillJob, most_blocks: int) -> bool:
         """Advances the prompt over its next blocks, if the store has them."""
         prompt, size = job.prompt, self.cache.block_size
-        if not self.store.leading(self.wanted(job, 1)):
-            return False
-        group = stretch_blocks(prompt.recipe, size)
-        keys = self.wanted(job, max(most_blocks, group))
-        keys = keys[: self.store.leading(keys) // group * group]
-        if not keys:
+        if not (keys := self._hits(job, most_blocks)):
             return False
         start = prompt.done // size
         end = start + len(keys)
@@ -113,6 +86,9 @@ class PromptCache:
             pages = self.packed(prompt, indexes, lower)
             return torch.cat([pages, self.seam_pages(prompt, indexes)], 1) if has_seams else pages
 
+        if self.snapshots is not None:
+            with self.store.using(job.keys(0, len(job.digests))):
+                self.snapshots.keep(job)
         # Upper layers must not push out the lower ones that they need. They are marked as used
         # first, so that they are also evicted first.
         with self.store.using(job.keys(0, len(job.digests))):
@@ -148,6 +124,18 @@ class PromptCache:
         keys = job.keys(0, job.prompt.deep // self.cache.block_size, deep=True)
         return self.store.leading(keys) == len(keys)
 
+    def _hits(self, job: PrefillJob, most_blocks: int) -> list[Key]:
+        """With recurrent layers they end at a snapshot, which the prompt is given here."""
+        if not self.store.leading(self.wanted(job, 1)):
+            return []
+        group = stretch_blocks(job.prompt.recipe, self.cache.block_size)
+        keys = self.wanted(job, len(job.digests) if self.snapshots else max(most_blocks, group))
+        keys = keys[: self.store.leading(keys) // group * group]
+        if self.snapshots is None:
+            return keys
+        start = job.prompt.done // self.cache.block_size
+        return keys[: self.snapshots.restore(job, start, len(keys), most_blocks)]
+
     def _restore_upper(self, job: PrefillJob, start: int, end: int) -> None:
         prompt, size = job.prompt, self.cache.block_size
         if prompt.deep == start * size:  # deep rows must have no filled ones before them
@@ -165,7 +153,8 @@ class PromptCache:
         return seam_pages(self.prefiller.models[prompt.recipe.precision].spec)
 
     def _lower(self, prompt: Prompt) -> range:
-        return range(prompt.recipe.split or len(self.cache.layers))
+        spec = self.prefiller.models[prompt.recipe.precision].spec
+        return range(spec.planes_below(prompt.recipe.split or spec.layers))
 
     def _upper(self, prompt: Prompt) -> range:
         return range(len(self._lower(prompt)), len(self.cache.layers))

@@ -6,7 +6,7 @@ from contextlib import aclosing, contextmanager, suppress
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.errors import ShoalError
-from shoal.services.prefill.caching import PrefillJob
+from shoal.services.prefill.job import PrefillJob
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.scheduler.holds import Need
 from shoal.services.scheduler.keys import Key

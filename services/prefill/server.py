@@ -12,10 +12,13 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.proto.inference_pb2 import Report
 from shoal.services import rpc
+from shoal.services.engine.state import State
 from shoal.services.errors import UnavailableError
 from shoal.services.prefill.announcing import Announcer
-from shoal.services.prefill.caching import PrefillJob, PromptCache
+from shoal.services.prefill.caching import PromptCache
 from shoal.services.prefill.deepening import Deepener
+from shoal.services.prefill.job import PrefillJob
+from shoal.services.prefill.snapshots import Snapshots, snapshot_positions
 from shoal.services.prefill.steps import PrefillStep
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prefill import Prefiller
@@ -103,7 +106,8 @@ class PrefillServicer(stubs.PrefillServicer):
             self._deepener.giving_way(),
         ):
             span.note(recipe=order.recipe, prompt_tokens=len(tokens))
-            async with self._pool.hold(Need(blocks_for(len(tokens), size))) as hold:
+            blocks = blocks_for(len(tokens), size) + self._setup.state_blocks
+            async with self._pool.hold(Need(blocks)) as hold:
                 job = self._job(order, hold.blocks, arrived_s)
                 async with aclosing(self._steps.submit(job, hold)) as updates:
                     async for announcement in updates:
@@ -115,11 +119,14 @@ class PrefillServicer(stubs.PrefillServicer):
         size, tokens = self._setup.block_size, list(order.tokens)
         recipe = self._setup.profile.recipes[order.recipe]
         deep_tokens = order.deep_tokens if order.HasField("deep_tokens") else None
+        has_state = self._setup.spec.recurrence is not None
+        state = State(marks={at: {} for at in snapshot_positions(len(tokens), size) if has_state})
+        keep = [range(span.start, span.end) for span in order.keep]
         return PrefillJob(
-            Prompt(tokens, blocks, recipe, [range(span.start, span.end) for span in order.keep]),
+            Prompt(tokens, blocks, recipe, keep, state=state),
             under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),
             owner_of(order.scope),
-            deep_tokens if recipe.deepens else 0,
+            deep_tokens if recipe.deepens and not has_state else 0,
             arrived_s,
         )
 
@@ -147,7 +154,8 @@ async def serve_prefill(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIt
     store_bytes = (setup.cache_blocks("prefill") - cache.blocks) * cache.block_bytes
     host_tier = open_host_tier(setup, cache, catalog)
     store = Store(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
-    cached = PromptCache(prefiller, cache, store)
+    snapshots = Snapshots(setup.spec, cache, store) if setup.spec.recurrence else None
+    cached = PromptCache(prefiller, cache, store, snapshots)
     timer = StepTimer(setup.stand_in)
     step = PrefillStep(
         prefiller,

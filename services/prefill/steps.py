@@ -10,7 +10,8 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report
 from shoal.services.capacity.steps import StepSize, finish_size, kind_of, size_of
 from shoal.services.prefill.announcing import Announcer
-from shoal.services.prefill.caching import PrefillJob, PromptCache
+from shoal.services.prefill.caching import PromptCache
+from shoal.services.prefill.job import PrefillJob
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.chunking import plan_chunks
@@ -85,7 +86,7 @@ class PrefillStep:
         self.timer.did(kind_of("deepen", prompt.recipe), size_of([rows]))
 
     def _depth(self, recipe: Recipe) -> int:
-        return recipe.split or len(self.cached.cache.layers)
+        return recipe.split or self.prefiller.models[recipe.precision].spec.layers
 
     def _ready(self, jobs: Sequence[PrefillJob], started_s: float) -> Outcomes:
         outcomes = {}

@@ -1,4 +1,4 @@
-"""Finds where a recipe's loss comes from, by putting true keys or values back in its cache."""
+"""Finds where a recipe's loss comes from, by putting back true keys, values or recurrent state."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from shoal.services.quality.questions import Question
 from shoal.services.quality.trials import mean_kl
 from shoal.services.recipes.recipe import EXACT, Recipe
 
-_KEYS, _VALUES = 0, 1
+_KEYS, _VALUES, _STATE = range(3)
 _NOISE = 1e-5  # a KL that is not worth explaining
 
 
@@ -28,6 +28,8 @@ class Attribution:
     values: float
     keys_by_layer: list[float]
     values_by_layer: list[float]
+    state: float | None = None  # on a model with recurrent layers
+    state_by_layer: list[float] | None = None
 
 
 @torch.inference_mode()
@@ -39,29 +41,39 @@ def attribute(
     advance: Callable[[int], None],
 ) -> dict[str, Attribution]:
     """For the recipes that lose something, and have a slot for each token in each layer."""
-    layers = lab.decoder.model.spec.layers
-    bands = [slice(None), *(slice(layer, layer + 1) for layer in range(layers))]
-    sums = {name: torch.zeros(len(bands) + 1, 2) for name, r in recipes.items() if not r.drops}
+    spec = lab.decoder.model.spec
+    bands = [range(spec.layers), *(range(layer, layer + 1) for layer in range(spec.layers))]
+    sums = {name: torch.zeros(len(bands) + 1, 3) for name, r in recipes.items() if not r.drops}
     for question in questions:
         prompt = question.prompt
-        answer, exact = examiner.reference(lab.read([prompt], EXACT).sequel(prompt), question)
+        truth = lab.read([prompt], EXACT).sequel(prompt)
+        answer, exact = examiner.reference(truth, question)
         pages = lab.pages(len(prompt))
         true = pages.clone()
         for name, total in sums.items():
             sequel = lab.read([prompt], replace(recipes[name], decode_repair=0)).sequel(prompt)
-            total[0] += mean_kl(exact, sequel.logits(answer[:-1]))
+            kls = torch.full_like(total, mean_kl(exact, sequel.logits(answer[:-1])))
             for row, band in enumerate(bands, 1):
-                for half in (_KEYS, _VALUES):
-                    part = pages[band, :, :, half]
+                planes = slice(spec.planes_below(band.start), spec.planes_below(band.stop))
+                for half in (_KEYS, _VALUES) if spec.attending(band) else ():
+                    part = pages[planes, :, :, half]
                     own = part.clone()
-                    part.copy_(true[band, :, :, half])
-                    total[row, half] += mean_kl(exact, sequel.logits(answer[:-1]))
+                    part.copy_(true[planes, :, :, half])
+                    kls[row, half] = mean_kl(exact, sequel.logits(answer[:-1]))
                     part.copy_(own)
+                if memories := {at: truth.memories[at] for at in band if spec.is_recurrent(at)}:
+                    filled = sequel.memories
+                    sequel.memories = filled | memories
+                    kls[row, _STATE] = mean_kl(exact, sequel.logits(answer[:-1]))
+                    sequel.memories = filled
+            total += kls
         advance(1)
     means = {name: total / len(questions) for name, total in sums.items()}
-    return {name: _shares(kls) for name, kls in means.items() if kls[0, 0] > _NOISE}
+    has_state = spec.recurrence is not None
+    return {name: _shares(kls, has_state) for name, kls in means.items() if kls[0, 0] > _NOISE}
 
 
-def _shares(kls: Tensor) -> Attribution:
-    keys, values = (1 - kls[1:] / kls[0]).T.tolist()
-    return Attribution(float(kls[0, 0]), keys[0], values[0], keys[1:], values[1:])
+def _shares(kls: Tensor, has_state: bool) -> Attribution:
+    keys, values, state = (1 - kls[1:] / kls[0]).T.tolist()
+    found = Attribution(float(kls[0, 0]), keys[0], values[0], keys[1:], values[1:])
+    return replace(found, state=state[0], state_by_layer=state[1:]) if has_state else found

@@ -18,6 +18,7 @@ from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.state import State
 from shoal.services.engine.weights import Weights
 from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.mending import Mender
@@ -46,6 +47,8 @@ class Sequel:
         self._prompt = prompt
         self._bands: list[Band] = []
         self._mender = None
+        self.memories = prompt.final_memories  # from which each answer starts
+        self._state, self._state_at = State(dict(self.memories)), -1
         first, start = recipe.opening_rows(len(tokens)), recipe.decode_start(len(tokens))
         if recipe.drops and recipe.split is not None:
             upper = range(recipe.split, model.spec.layers)
@@ -61,8 +64,12 @@ class Sequel:
 
         Earlier places must have been asked for, with the same tokens before them.
         """
-        tokens = [self._prompt.tokens[-1], *answer][known:]
-        start = len(self._prompt.tokens) - 1 + known
+        tokens, last = [self._prompt.tokens[-1], *answer], len(self._prompt.tokens) - 1
+        if self.memories and known != self._state_at:  # recurrent layers cannot go back
+            self._state = State(dict(self.memories))
+            if known:
+                self._decoder.step([self._feed(tokens[:known], last)])
+        tokens, start, self._state_at = tokens[known:], last + known, len(tokens)
         if self._mender is None:
             return self._decoder.logits(self._feed(tokens, start))
         rows = []
@@ -73,7 +80,7 @@ class Sequel:
         return torch.cat(rows)
 
     def _feed(self, tokens: Sequence[int], start: int) -> Feed:
-        return Feed(tokens, start, self._prompt.blocks, bands=self._bands)
+        return Feed(tokens, start, self._prompt.blocks, bands=self._bands, state=self._state)
 
     def _seams(self, rows: Sequence[int]) -> Tensor:
         assert self._prompt.seams is not None
@@ -89,7 +96,8 @@ class Reading:
         blocks = range(lab.decoder.model.cache.blocks)
         each = [Prompt(tokens, blocks, recipe) for tokens in prompts]
         most = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in each]
-        shared = min(shared_length(prompts), *most) // SPARSE_GRID * SPARSE_GRID
+        shared = min(shared_length([one[:-1] for one in prompts]), *most)
+        shared -= shared % SPARSE_GRID
         started_s = time.perf_counter()
         self._opening = opening = each[0]
         while opening.done < shared:
@@ -103,8 +111,10 @@ class Reading:
     def sequel(self, tokens: Sequence[int], keep: Sequence[range] = ()) -> Sequel:
         """Of one of the prompts."""
         lab, opening = self._lab, self._opening
-        means = dict(opening.key_means)
-        prompt = replace(opening, tokens=tokens, keep=keep, seams=None, key_means=means)
+        means, state = dict(opening.key_means), State(dict(opening.state.memories))
+        prompt = replace(
+            opening, tokens=tokens, keep=keep, seams=None, key_means=means, state=state
+        )
         if self._saved is not None and opening.seams is not None:
             self._pages.copy_(self._saved)
             lab.prefiller.seams_of(prompt)[: prompt.done] = opening.seams[: prompt.done]
@@ -144,7 +154,5 @@ def bytes_needed(
     """For a lab of these recipes. A reading keeps a copy of its opening's cache."""
     size = device.dtype.itemsize
     loaded = dict.fromkeys((recipe.precision for recipe in (EXACT, *recipes)), spec.layers)
-    rest = (
-        2 * spec.vocabulary * spec.hidden + (cache_tokens + longest) * spec.layers * spec.kv_width
-    )
+    rest = 2 * spec.vocabulary * spec.hidden + (cache_tokens + longest) * spec.token_width
     return layer_bytes(spec, loaded, size, device.place.type) + size * rest

@@ -100,7 +100,7 @@ class _Calibration:
         if order.text is not None:
             self._documents = corpus.documents(self._tokenizer, order.text, order.effort.tokens)
         spec = checkpoint.spec
-        splits = [*candidate_splits(spec.layers), None] if order.budgets else []
+        splits = [*candidate_splits(spec), None] if order.budgets else []
         self._candidates = [
             Recipe(split, precision) for split in splits for precision in PRECISIONS
         ]
@@ -205,10 +205,11 @@ def _require_room(
         )
     own = (len(question.prompt) for questions in order.prompts.values() for question in questions)
     longest = max(order.effort.trial_tokens, 0, *own) + 2 * ANSWER_TOKENS
-    token_bytes = spec.layers * spec.kv_width * device.dtype.itemsize
+    token_bytes = spec.token_width * device.dtype.itemsize
     cache_tokens = max(corpus.cache_tokens(_CACHE_BYTES // token_bytes), longest)
     sums = sum(2 * 8 * spec.hidden * map_outputs(key, spec) for key in maps)
     needed = bytes_needed(spec, device, recipes, cache_tokens, longest) + sums
+    needed += corpus.WRITERS * spec.state_bytes(spec.layers)
     remedy = "use a 16-bit --dtype or a lower --max-context"
     require_memory("calibration", needed, device.place.type, remedy)
     return cache_tokens

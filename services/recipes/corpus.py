@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.sampling import Sampling
@@ -30,13 +31,13 @@ DOCUMENT_TOKENS = 1024
 FEWEST_TOKENS = 2 * DOCUMENT_TOKENS
 _PASSAGE_TOKENS = 144
 _WRITER_TOKENS = 224  # of cache for each passage: its request, then itself
-_WRITERS = 64  # passages written at once, at most
+WRITERS = 64  # passages written at once, at most
 _CHARS_PER_TOKEN = 12  # generous, so that a stretch of text surely fills a document
 
 
 def cache_tokens(affordable: int) -> int:
     """As many as writing can use, and never too few for a document."""
-    return max(min(affordable, _WRITERS * _WRITER_TOKENS), 2 * DOCUMENT_TOKENS)
+    return max(min(affordable, WRITERS * _WRITER_TOKENS), 2 * DOCUMENT_TOKENS)
 
 
 def write_text(
@@ -74,7 +75,7 @@ def _write(
         for passage, token in zip(written, decoder.step(feeds), strict=True):
             passage.append(token)
         feeds = [
-            Feed(passage[-1:], feed.end, feed.blocks, feed.sampling)
+            replace(feed, tokens=passage[-1:], start=feed.end)
             for feed, passage in zip(feeds, written, strict=True)
         ]
         advance(len(feeds))

@@ -1,7 +1,8 @@
-"""Predicts every upper layer's keys and values from the seam."""
+"""Predicts every upper layer's keys and values from the seam, or a recurrent one's input."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -14,9 +15,6 @@ from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.recipe import Recipe
 
-Fill = Callable[[Tensor], Tensor]
-"""Seams [rows, hidden] -> [rows, upper layers, 2, kv_heads, head_dim], keys before RoPE."""
-
 MapKey = tuple[str, int]
 """A kind of fill that is fitted, and the layer whose input it reads."""
 
@@ -25,6 +23,9 @@ MapKey = tuple[str, int]
 class FillMap:
     weight: Tensor  # [outputs, hidden]
     bias: Tensor
+
+    def part(self, start: int, stop: int) -> "FillMap":
+        return FillMap(self.weight[start:stop], self.bias[start:stop])
 
 
 def maps_needed(recipes: Iterable[Recipe]) -> set[MapKey]:
@@ -36,9 +37,15 @@ def maps_needed(recipes: Iterable[Recipe]) -> set[MapKey]:
     }
 
 
+def predicted_inputs(key: MapKey, spec: ModelSpec) -> list[int]:
+    """The layers whose inputs end the map's outputs. Any keys and values come before them."""
+    above = range(key[1] + 1, spec.layers)
+    return [layer for layer in above if key[0] == "layerwise" or spec.is_recurrent(layer)]
+
+
 def map_outputs(key: MapKey, spec: ModelSpec) -> int:
-    kind, upper = key[0], spec.layers - key[1]
-    return upper * spec.kv_width if kind == "fused" else (upper - 1) * spec.hidden
+    planes = spec.planes - spec.planes_below(key[1]) if key[0] == "fused" else 0
+    return planes * spec.kv_width + len(predicted_inputs(key, spec)) * spec.hidden
 
 
 def normalise(seams: Tensor, eps: float) -> Tensor:
@@ -48,7 +55,7 @@ def normalise(seams: Tensor, eps: float) -> Tensor:
 
 def own_map(loader: Loader, index: int) -> FillMap:
     """A layer's own keys and values, before any head norm, as a map of its normalised input."""
-    qkv, width = loader.qkv(index), loader.spec.kv_width
+    qkv, width = loader.qkv(index)[0], loader.spec.kv_width
     assert qkv.norm is not None
     assert qkv.norm.weight is not None
     weight = qkv.weight[-width:].float() * qkv.norm.weight
@@ -57,16 +64,18 @@ def own_map(loader: Loader, index: int) -> FillMap:
     )
 
 
-def identity_map(loader: Loader, split: int) -> FillMap:
-    """Each upper layer takes the seam for its input."""
-    maps = [own_map(loader, index) for index in range(split, loader.spec.layers)]
+def identity_map(loader: Loader, layers: Sequence[int]) -> FillMap:
+    """Each of these layers takes the seam for its input."""
+    maps = [own_map(loader, index) for index in layers]
     return FillMap(torch.cat([one.weight for one in maps]), torch.cat([one.bias for one in maps]))
 
 
 class FusedFill:
     """One product, straight to keys and values."""
 
-    def __init__(self, fill_map: FillMap, model: Model, loader: Loader, own_layers: range) -> None:
+    def __init__(
+        self, fill_map: FillMap, model: Model, loader: Loader, own_layers: Sequence[int]
+    ) -> None:
         """The map starts with these layers' own weights, whose keys may have a norm still to come.
 
         For any further layer it was fitted to the finished keys.
@@ -85,20 +94,36 @@ class FusedFill:
         return kv
 
 
-class LayerwiseFill:
-    """As published: predicts each layer's input, which takes that layer's norm and projections."""
+class Fill:
+    """A layerwise one is as published: each layer's input takes that layer's own projections."""
 
-    def __init__(self, inputs_map: FillMap, model: Model, loader: Loader, split: int) -> None:
-        """`inputs_map` gives the inputs of the layers above the split's, end to end."""
-        self._inputs = _product(inputs_map, model)
-        upper = range(split, model.spec.layers)
-        self._layers = [
-            FusedFill(own_map(loader, i), model, loader, range(i, i + 1)) for i in upper
-        ]
+    def __init__(self, key: MapKey, fill_map: FillMap | None, model: Model, loader: Loader) -> None:
+        """Identity fill has no map."""
+        spec, (kind, split) = model.spec, key
+        attending = spec.attending(range(split, spec.layers))
+        self._inputs: dict[int, Linear] = {}
+        if fill_map is None:
+            self._parts = {
+                split: FusedFill(identity_map(loader, attending), model, loader, attending)
+            }
+            return
+        predicted = predicted_inputs(key, spec)
+        start = len(fill_map.bias) - len(predicted) * spec.hidden
+        for layer, at in zip(predicted, count(start, spec.hidden), strict=False):
+            self._inputs[layer] = _product(fill_map.part(at, at + spec.hidden), model)
+        if kind == "fused":
+            own = spec.attending(range(split, split + 1))
+            self._parts = {split: FusedFill(fill_map.part(0, start), model, loader, own)}
+        else:
+            self._parts = {i: FusedFill(own_map(loader, i), model, loader, [i]) for i in attending}
 
     def __call__(self, seams: Tensor) -> Tensor:
-        inputs = [seams, *self._inputs(seams).split(seams.shape[1], dim=1)]
-        return torch.cat([own(x) for own, x in zip(self._layers, inputs, strict=True)], dim=1)
+        """[rows, upper layers that attend, 2, kv_heads, head_dim], with keys before RoPE."""
+        parts = [part(self.input_of(layer, seams)) for layer, part in self._parts.items()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def input_of(self, layer: int, seams: Tensor) -> Tensor:
+        return self._inputs[layer](seams) if layer in self._inputs else seams
 
 
 def _product(fill_map: FillMap, model: Model) -> Linear:

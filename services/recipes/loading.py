@@ -10,14 +10,7 @@ from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.recipes.fill import (
-    Fill,
-    FillMap,
-    FusedFill,
-    LayerwiseFill,
-    MapKey,
-    identity_map,
-)
+from shoal.services.recipes.fill import Fill, FillMap, MapKey
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.recipe import Precision, Recipe, depths
 
@@ -38,12 +31,7 @@ def load_prefiller(
             models[precision] = Model(loader, _linear_for(precision, kernels), cache, depth)
 
     def fill(model: Model, kind: str, layer: int) -> Fill:
-        if kind == "layerwise":
-            return LayerwiseFill(maps[kind, layer], model, loader, layer)
-        if kind == "identity":
-            upper = range(layer, model.spec.layers)
-            return FusedFill(identity_map(loader, layer), model, loader, upper)
-        return FusedFill(maps[kind, layer], model, loader, range(layer, layer + 1))
+        return Fill((kind, layer), None if kind == "identity" else maps[kind, layer], model, loader)
 
     keys = {
         (recipe.precision, recipe.fill, layer)

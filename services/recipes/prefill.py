@@ -16,14 +16,18 @@ from shoal.kernels.interface import Rows
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model, Watch
 from shoal.services.engine.rope import Rotation, Turned
+from shoal.services.engine.state import Carried, State
 from shoal.services.recipes import repair
 from shoal.services.recipes.attention import Dense, Sparse
 from shoal.services.recipes.fill import Fill
+from shoal.services.recipes.merging import Merged
 from shoal.services.recipes.prompt import Outcome, Prompt, gaps
 from shoal.services.recipes.recipe import FIRST_ROWS, Precision, Recipe
 
 FillKey = tuple[Precision, str, int]
 """A precision, a kind of fill, and the first layer that it fills."""
+
+_PROBE_MEMORY_ROWS = 256  # before the probe's own, that upper recurrent layers scan for it
 
 
 class Prefiller:
@@ -95,10 +99,11 @@ class Prefiller:
         else:
             batch = Sparse(model, recipe, spans)
         hidden = model.embed([prompt.tokens[at] for prompt, span in spans.items() for at in span])
+        scan = Carried([(prompt.state, span) for prompt, span in spans.items()])
         if recipe.split is None:
-            model.run(hidden, batch, range(model.spec.layers), cache_only=True)
+            model.run(hidden, batch, range(model.spec.layers), scan=scan, cache_only=True)
         else:
-            seams = model.run(hidden, batch, range(recipe.split))
+            seams = model.run(hidden, batch, range(recipe.split), scan=scan)
             self._fill(recipe, recipe.split, seams, batch)
             for prompt, own in zip(counts, seams.split(list(counts.values())), strict=True):
                 self.seams_of(prompt)[prompt.done : prompt.done + len(own)] = own
@@ -119,11 +124,12 @@ class Prefiller:
         watch = probe.watch if count and recipe.choose != "random" else None
         hidden = model.embed(prompt.tokens[last.start :])
         seams = self.seams_of(prompt)
-        seams[last.start :] = model.run(hidden, batch, range(recipe.split or 0), watch=watch)
+        lower, scan = range(recipe.split or 0), Carried([(prompt.state, last)])
+        seams[last.start :] = model.run(hidden, batch, lower, scan=scan, watch=watch)
         if not count:
             return []
         if recipe.choose == "probe":
-            self._run_upper(prompt, [*first, *last], probe.watch)
+            self._run_probe(prompt, first, last, probe.watch)
         scores = repair.at_random(among) if recipe.choose == "random" else probe.run_scores(among)
         if recipe.choose == "debiased":
             own = seams[among.start : among.stop]
@@ -145,7 +151,9 @@ class Prefiller:
             rows, layer = _rows([*runs, *others]), exit_layer
             hidden = _pick(hidden, [places[row] for row in rows])
         upper = range(layer, model.spec.layers)
-        model.run(hidden, self._plan(prompt, rows), upper, cache_only=True)
+        state = State(marks={len(prompt.tokens) - 1: prompt.final_memories})
+        scan = self._merged(prompt, self.seams_of(prompt), rows, state)
+        model.run(hidden, self._plan(prompt, rows), upper, scan=scan, cache_only=True)
 
     def _run_survivors(self, prompt: Prompt, rows: Sequence[int]) -> Sequence[int]:
         """Returns their slots, which `engine/bands.py` explains."""
@@ -157,16 +165,41 @@ class Prefiller:
         model.run(_pick(self.seams_of(prompt), rows), batch, upper, cache_only=True)
         return slots
 
-    def _run_upper(self, prompt: Prompt, rows: Sequence[int], watch: Watch | None = None) -> None:
+    def _run_probe(self, prompt: Prompt, first: range, last: range, watch: Watch) -> None:
+        between = range(max(last.start - _PROBE_MEMORY_ROWS, first.stop), last.start)
+        seams = _pick(self.seams_of(prompt), [*first, *between, *last])
+        places = [*range(len(first)), *range(len(seams) - len(last), len(seams))]
+        scan = self._merged(prompt, seams, places, State())
+        self._run_upper(prompt, [*first, *last], scan, watch)
+
+    def _merged(
+        self, prompt: Prompt, seams: Tensor, places: Sequence[int], state: State
+    ) -> Merged | None:
+        if self._model(prompt).spec.recurrence is None:
+            return None
+        fill = self._fill_of(prompt.recipe, prompt.recipe.split or 0)
+        return Merged(fill.input_of, seams, places, state)
+
+    def _run_upper(
+        self,
+        prompt: Prompt,
+        rows: Sequence[int],
+        scan: Merged | None = None,
+        watch: Watch | None = None,
+    ) -> None:
         model = self._model(prompt)
         upper = range(prompt.recipe.split or 0, model.spec.layers)
         seams = _pick(self.seams_of(prompt), rows)
-        model.run(seams, self._plan(prompt, rows), upper, watch=watch, cache_only=True)
+        model.run(seams, self._plan(prompt, rows), upper, scan=scan, watch=watch, cache_only=True)
 
     def _fill(self, recipe: Recipe, layer: int, hidden: Tensor, batch: Dense) -> None:
         if not recipe.drops:
-            predicted = self._fills[recipe.precision, recipe.fill, layer](hidden)
-            batch.fill(predicted, self.models[recipe.precision].cache.layers[layer:])
+            model = self.models[recipe.precision]
+            upper = model.cache.layers[model.spec.planes_below(layer) :]
+            batch.fill(self._fill_of(recipe, layer)(hidden), upper)
+
+    def _fill_of(self, recipe: Recipe, layer: int) -> Fill:
+        return self._fills[recipe.precision, recipe.fill, layer]
 
     def _plan(self, prompt: Prompt, rows: Sequence[int]) -> Dense:
         return Dense(self._model(prompt), prompt.recipe, [Rows(rows, prompt.blocks)])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from shoal.services.engine.state import Memories, State
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
 
 PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1}
@@ -20,6 +21,15 @@ class Prompt:
     deep: int = 0  # of those, the leading ones whose upper layers were computed
     seams: Tensor | None = None  # [tokens, hidden], as far as `done`
     key_means: dict[int, Tensor] = field(default_factory=dict)  # by layer, for sparse attention
+    state: State = field(default_factory=State)  # of the layers below the split, as of `done`
+
+    def __post_init__(self) -> None:
+        self.state.marks[len(self.tokens) - 1] = {}
+
+    @property
+    def final_memories(self) -> Memories:
+        """Once it is finished, every recurrent layer's from before the last token."""
+        return self.state.marks[len(self.tokens) - 1]
 
     @property
     def remaining(self) -> int:

@@ -62,14 +62,21 @@ class Recipe:
     def check_fit(self, spec: ModelSpec) -> None:
         """Raises ValueError unless it can run on a model of this shape."""
         layers, heads = spec.layers, spec.heads
-        unbounded = {
+        windowless = {
             "fill none": self.drops,
             "decode_repair": self.decode_repair,
             "sparsity minference": self.sparsity == "minference",
         }
-        for name, is_used in unbounded.items():
-            if is_used and spec.window:
-                raise ValueError(f"{name} cannot be used on a model with a sliding window")
+        stateless = windowless | {"exits": self.exits, "a split with no repair": self.is_thin}
+        limits = (
+            (spec.window, "a sliding window", windowless),
+            (spec.recurrence, "recurrent layers", stateless),
+        )
+        for applies, trait, settings in limits:
+            if applies and (used := [name for name, is_used in settings.items() if is_used]):
+                raise ValueError(f"{used[0]} cannot be used on a model with {trait}")
+        if self.split and not spec.planes_below(min(self.split, layers)):
+            raise ValueError(f"split {self.split} has no layer with attention below it")
         if (top := max(self.split or 0, 0, *self.exits)) >= layers:
             raise ValueError(f"there is no layer {top}; the model's last is {layers - 1}")
         if self.patterns and [*map(len, self.patterns)] != [heads] * layers:
@@ -93,6 +100,11 @@ class Recipe:
     def deep_form(self) -> str:
         """Of blocks whose upper layers were computed, not filled."""
         return f"{self.form}/deep"
+
+    @property
+    def state_form(self) -> str:
+        """Of the recurrent state that is saved beside the blocks."""
+        return f"{self.form}/state"
 
     @property
     def pace(self) -> str:

@@ -31,16 +31,18 @@ class Probe:
     def __init__(self, model: Model, batch: PagedAttention, positions: range) -> None:
         """`batch` is of just these positions."""
         self._cache = model.cache
-        self._window = model.spec.window
+        self._spec = model.spec
         self._batch = batch
         self._positions = positions
         self._scores = torch.zeros(positions.start, device=model.device.place)
 
     def watch(self, view: LayerView) -> None:
-        if view.index < min(_FIRST_LAYER, len(self._cache.layers) - 1):
+        spec = self._spec
+        if view.index < min(_FIRST_LAYER, spec.layers - 1) or spec.is_recurrent(view.index):
             return
         queries = view.queries[-len(self._positions) :]
-        peaks = self._batch.peaks(queries, self._cache.layers[view.index], self._window)
+        pages = self._cache.layers[spec.planes_below(view.index)]
+        peaks = self._batch.peaks(queries, pages, spec.window)
         self._scores += peaks.square_().sum(0)[: len(self._scores)]
 
     def run_scores(self, among: range) -> Tensor:

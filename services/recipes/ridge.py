@@ -8,7 +8,14 @@ from torch import Tensor
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerView
-from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, normalise, own_map
+from shoal.services.recipes.fill import (
+    FillMap,
+    MapKey,
+    map_outputs,
+    normalise,
+    own_map,
+    predicted_inputs,
+)
 from shoal.services.recipes.recipe import FIRST_ROWS
 
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3)  # relative to the inputs' mean variance
@@ -62,17 +69,16 @@ def collect(
         decoder.step([Feed(tokens, 0, range(decoder.model.cache.blocks))], views.append)
         for (kind, split), own in moments.items():
             seams = normalise(views[split].hidden, spec.norm_eps)
-            if kind == "fused":
-                targets = [view.kv.flatten(1) for view in views[split:]]
-            else:
-                targets = [view.hidden for view in views[split + 1 :]]
+            targets = [view.kv.flatten(1) for view in views[split:] if kind == "fused"]
+            targets += [views[layer].hidden for layer in predicted_inputs((kind, split), spec)]
             own.add(seams[FIRST_ROWS:], torch.cat(targets, dim=1)[FIRST_ROWS:])
     return moments
 
 
 def fit(loader: Loader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
     best = training.solve(training.best_penalty(held_out)).float()
-    if key[0] == "fused":  # the split's own coefficients are known, since its input is the seam
+    # The split's own coefficients are known, since its input is the seam.
+    if key[0] == "fused" and not loader.spec.is_recurrent(key[1]):
         own = own_map(loader, key[1])
         best[:, : len(own.bias)] = torch.cat([own.weight.T, own.bias[None]])
     return FillMap(best[:-1].T.contiguous().cpu(), best[-1].clone().cpu())

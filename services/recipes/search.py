@@ -25,14 +25,16 @@ Point = tuple[int, ...]
 """A place in the list of splits, and in each of the other lists."""
 
 
-def candidate_splits(layers: int) -> list[int]:
-    return sorted({round(depth * layers) for depth in _DEPTHS} & set(range(1, layers)))
+def candidate_splits(spec: ModelSpec) -> list[int]:
+    splits = sorted({round(depth * spec.layers) for depth in _DEPTHS})
+    return [split for split in splits if split < spec.layers and spec.planes_below(split)]
 
 
 def arithmetic(recipe: Recipe, spec: ModelSpec, tokens: int) -> float:
     """A prefill's multiplications, with one in 8 bits as half. No device's speed comes into it."""
     weight = 1 if recipe.precision == "full" else 0.5
-    row, pair = weight * spec.active_parameters / spec.layers, 2 * spec.heads * spec.head_dim
+    row, attending = weight * spec.active_parameters / spec.layers, spec.planes / spec.layers
+    pair = 2 * spec.heads * spec.head_dim * attending
     seen = min(tokens, spec.window or tokens)  # by the last token
     keys = mean_seen = seen - seen**2 / (2 * tokens)
     if recipe.sparsity != "none":
@@ -40,7 +42,8 @@ def arithmetic(recipe: Recipe, spec: ModelSpec, tokens: int) -> float:
     lower = recipe.split or spec.layers
     ends = recipe.tail + _PROBE_ROWS
     upper = ends * (row + pair * seen) + recipe.repair_rows(seen) * (row + pair * mean_seen)
-    fill = tokens * weight * spec.hidden * spec.kv_width
+    scanned = spec.hidden + spec.recurrence.channels if spec.recurrence else 0
+    fill = tokens * weight * spec.hidden * (attending * spec.kv_width + (1 - attending) * scanned)
     return lower * tokens * (row + pair * keys) + (spec.layers - lower) * (upper + fill)
 
 
@@ -51,7 +54,7 @@ class Search:
         """Recipes are priced for prompts of `tokens`."""
         self._passes = passes
         self._failed: list[Point] = []
-        self._splits = [*candidate_splits(spec.layers), None]
+        self._splits = [*candidate_splits(spec), None]
         lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _THRESHOLDS
         points = product(*(range(len(one)) for one in lists))
         self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}

@@ -40,7 +40,8 @@ def layer_importance(
     plain = partial(Stepwise, product=TorchLinear)  # gradients pass only through torch's products
     kernels = replace(loader.device.kernels, grouped_linear=None)
     loader = replace(loader, device=replace(loader.device, kernels=kernels))
-    layers, head = [loader.layer(i, plain) for i in range(spec.layers)], loader.head(plain)
+    layers = [loader.attention_layer(index, plain) for index in range(spec.layers)]
+    head = loader.head(plain)
     total = torch.zeros(spec.layers)
     for seed, prompt in enumerate(prompts):
         tokens = _with_an_answer(decoder, prompt, seed)

@@ -58,6 +58,12 @@ class Hold:
         self.blocks += taken
         self.evicted += evicted
 
+    def shrink(self, places: int) -> None:
+        """Returns the blocks after the table's first places, which nothing may use any more."""
+        self._shelf.give_back([self._own.pop(index) for index in range(places, len(self.blocks))])
+        del self.blocks[places:]
+        self._released()
+
     def borrow(self, index: int, key: Key) -> bool:
         """Puts the cached block in the table, if we have it pinned."""
         if key in self._borrowed:

@@ -15,9 +15,12 @@ def need_for(blocks: int, recipe: Recipe, digests: Sequence[bytes], skipped: int
     """For a table of so many blocks. `digests` are of those that may be reused."""
     if recipe.split is None:
         return Need(blocks - skipped, [(recipe.form, digest) for digest in digests], {}, skipped)
+    return Need(blocks - skipped, (), hopes_for(recipe, digests, skipped), skipped)
+
+
+def hopes_for(recipe: Recipe, digests: Sequence[bytes], skipped: int = 0) -> dict[Key, int]:
     forms, places = (recipe.deep_form, recipe.form), range(skipped, len(digests))
-    hopes = {(form, digests[index]): index for form in forms for index in places}
-    return Need(blocks - skipped, (), hopes, skipped)
+    return {(form, digests[index]): index for form in forms for index in places}
 
 
 class Intake:

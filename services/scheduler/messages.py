@@ -30,6 +30,7 @@ class Policy:
     recovery_s: float
     tiers: Mapping[str, Tier] = field(default_factory=dict)  # by name, for tenants that come later
     window: int | None = None  # the model's
+    is_recurrent: bool = False  # whether it has such layers
 
 
 @dataclass(frozen=True)

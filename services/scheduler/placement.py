@@ -88,7 +88,7 @@ class Placer:
         if not decodes:
             return self._lack_of_room()
         decode = self._best_decode(ticket, decodes, EXACT.form)
-        share, indexed = self._local_share(ticket, decode), ticket.cached(decode, EXACT.form)
+        share, indexed = self._local_share(ticket, decode), self._local_hit(ticket, decode)
         return Placement("exact", decode.name, share, indexed_tokens=indexed)
 
     def remember(self, ticket: Ticket, placement: Placement) -> None:
@@ -124,13 +124,14 @@ class Placer:
         """Decode workers for which the prompt is short, given what they have cached.
 
         That holds only for an exact prompt, since a hit must not change the answer. Nor does it
-        hold past a sliding window, where a worker that has a prompt's end lacks its start.
+        hold past a sliding window, where a worker that has a prompt's end lacks its start, or with
+        recurrent layers, whose state a decode worker does not keep.
         """
         needed = ticket.demand.prompt_tokens - self._policy.short_prompt_tokens
         held = ticket.overlap.get(EXACT.form, {})
         if self._policy.recipes[recipe].form != EXACT.form or not held or needed <= 0:
             return []
-        if self._skipped(ticket, EXACT):
+        if self._skipped(ticket, EXACT) or self._policy.is_recurrent:
             return []
         return [d for d in self._with_room(ticket, EXACT) if held.get(d.name, 0) >= needed]
 
@@ -238,9 +239,12 @@ class Placer:
         shared = ticket.cached(decode, recipe.form) if recipe.is_shared_in_decode else 0
         return prompt - max(shared, skipped) + ticket.demand.answer_tokens
 
+    def _local_hit(self, ticket: Ticket, decode: Worker) -> int:
+        return 0 if self._policy.is_recurrent else ticket.cached(decode, EXACT.form)
+
     def _local_share(self, ticket: Ticket, decode: Worker) -> Share:
         tokens = ticket.demand.prompt_tokens
-        cached = ticket.cached(decode, EXACT.form)
+        cached = self._local_hit(ticket, decode)
         speed = self._fleet.speeds["decode", EXACT.pace]
         work_s = prefill_s(speed, EXACT, self._policy.layers, tokens, cached)
         held = self._held_tokens(ticket, decode, EXACT)

@@ -62,6 +62,8 @@ def _require_possible(model: Checkpoint, device: Device, order: Order, folder: P
     spec = model.spec
     if spec.experts:
         raise ShoalError(f"{model.name} is a mixture of experts, which cannot be made narrower")
+    if spec.gated_attention:
+        raise ShoalError(f"{model.name} is a hybrid, which cannot be made narrower")
     if spec.context < SEQUENCE_TOKENS:
         raise ShoalError(f"a context of {spec.context} tokens is too short to train in")
     if device.dtype == torch.float16:

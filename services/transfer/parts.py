@@ -1,7 +1,8 @@
 """What a handoff moves of each block under a recipe, and where that lies on the two workers.
 
 A cache has a page for each layer of a block, and after those it may have spare ones. Seams travel
-in them, and a prefill worker packs an 8-bit cache into them.
+in them, and a prefill worker packs an 8-bit cache into them. Recurrent state travels in further
+blocks, after the prompt's.
 """
 
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Parts:
 
     @classmethod
     def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int) -> "Parts":
-        split, top = recipe.split or spec.layers, spec.layers
+        split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
         seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
         parts, free = [], seams.stop
         for layers in (range(split), range(split, top)):

@@ -99,6 +99,7 @@ class WorkerServicer(stubs.WorkerServicer):
         shallow = {recipe.form for recipe in recipes if recipe.split is not None}
         cached_bytes, host_cached_bytes = self._cached_bytes()
         shallow_blocks = sum(map(catalog.count, shallow))
+        states = sum(map(catalog.count, {recipe.state_form for recipe in recipes}))
         return pb.WorkerStatus(
             pid=os.getpid(),
             device=self._setup.device,
@@ -111,7 +112,7 @@ class WorkerServicer(stubs.WorkerServicer):
             waiting_requests=self._pool.waiting,
             draining=self._presence.draining,
             shallow_blocks=shallow_blocks,
-            deep_blocks=max(len(catalog) - shallow_blocks, 0),
+            deep_blocks=max(len(catalog) - shallow_blocks - states, 0),
             cached_bytes=cached_bytes,
             host_cached_bytes=host_cached_bytes,
             cache_bytes=self._cache_bytes,

@@ -38,6 +38,7 @@ _GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and
 # A prefill worker computes in part of its cache, measured in contexts, and stores in the rest.
 _LEAST_WORKING, _MOST_WORKING = 1.25, 2
 _CPU_CONTEXTS = {"prefill": _LEAST_WORKING + 1, "decode": 1}
+_PREFILL_STATES = 16  # recurrent ones: a few for each of the few prompts that it has at once
 
 
 @dataclass(frozen=True)
@@ -94,21 +95,30 @@ class WorkerSetup:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.spec.layers * self.spec.kv_width * self._number_bytes
+        return self.spec.token_width * self._number_bytes
 
     @property
     def block_bytes(self) -> int:
         return self.block_size * self.cache_bytes_per_token
+
+    @property
+    def state_blocks(self) -> int:
+        """That a request's recurrent state is handed off in."""
+        return -(-self.spec.state_bytes(self.spec.layers) // self.block_bytes)
+
+    @property
+    def _context_blocks(self) -> int:
+        return blocks_for(self.context, self.block_size) + self.state_blocks
 
     def spare_pages(self, role: Role) -> int:
         """For each block, beyond its layers'."""
         each = (Parts.of(r, self.spec, self._number_bytes) for r in self.profile.recipes.values())
         parts = [part for own in each for part in (own.lower, own.upper, own.seams)]
         top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
-        return top - self.spec.layers
+        return top - self.spec.planes
 
     def _held_block_bytes(self, role: Role) -> int:
-        return self.block_bytes + self.spare_pages(role) * self.block_bytes // self.spec.layers
+        return self.block_bytes + self.spare_pages(role) * self.block_bytes // self.spec.planes
 
     @property
     def _number_bytes(self) -> int:
@@ -125,20 +135,25 @@ class WorkerSetup:
         loaded = depths(self.profile.recipes.values(), spec.layers)
         return layer_bytes(spec, loaded, self._number_bytes, self.device) + embedding
 
+    def _fixed_bytes(self, role: Role) -> int:
+        states = self.max_batch + 1 if role == "decode" else _PREFILL_STATES
+        return self.weight_bytes(role) + states * self.spec.state_bytes(self.spec.layers)
+
     def cache_blocks(self, role: Role) -> int:
         """Never fewer than one full context needs, so any admitted request can be served."""
-        fewest, each = blocks_for(self.context, self.block_size), self._held_block_bytes(role)
+        fewest, each = self._context_blocks, self._held_block_bytes(role)
         if self.cache_gib is not None:
             blocks = int(self.cache_gib * GIB) // each
             if blocks < fewest:
+                tokens = max(blocks - self.state_blocks, 0) * self.block_size
                 raise ShoalError(
-                    f"cache_gib: {self.cache_gib:g} holds {blocks * self.block_size} tokens, "
+                    f"cache_gib: {self.cache_gib:g} holds {tokens} tokens, "
                     f"less than the context of {self.context}; raise it or lower --max-context"
                 )
             return blocks
         if self.device == "cpu":
             return max(_CPU_CACHE_BYTES // each, int(_CPU_CONTEXTS[role] * fewest))
-        return max((self._gpu_bytes - self.weight_bytes(role)) // each, fewest)
+        return max((self._gpu_bytes - self._fixed_bytes(role)) // each, fewest)
 
     @cached_property
     def _gpu_bytes(self) -> int:
@@ -147,7 +162,7 @@ class WorkerSetup:
 
     def working_blocks(self, role: Role) -> int:
         """Those that requests hold. A decode worker keeps its cached blocks among them."""
-        blocks, context = self.cache_blocks(role), blocks_for(self.context, self.block_size)
+        blocks, context = self.cache_blocks(role), self._context_blocks
         if role == "decode":
             return blocks
         wanted = min(max(blocks / 2, _LEAST_WORKING * context), _MOST_WORKING * context)
@@ -155,7 +170,7 @@ class WorkerSetup:
 
     def memory_bytes(self, role: Role) -> int:
         """On the worker's device."""
-        return self.weight_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
+        return self._fixed_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
 
 
 def open_engine(setup: WorkerSetup, role: Role, spare_blocks: int = 0) -> tuple[Loader, PagedCache]:

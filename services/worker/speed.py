@@ -8,6 +8,7 @@ import torch
 
 from shoal.kernels.interface import Rows
 from shoal.services.engine.model import Model
+from shoal.services.engine.state import Carried, State
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.costs import Speed
 
@@ -23,14 +24,16 @@ class Speedometer:
         """Overwrites the first blocks of the model's cache."""
         rows = max(min(chunk_tokens, context // 2), 1)
         far = min(3 * max(rows, 512), context - rows)
-        layers = range(min(_TRIAL_LAYERS, len(model.layers)))
+        attending = model.spec.attending(range(len(model.layers)))
+        layers = range(min(max(_TRIAL_LAYERS, attending[0] + 1), len(model.layers)))
         blocks = range(blocks_for(far + rows, model.cache.block_size))
         model.cache.layers[: len(layers), : len(blocks)].zero_()
 
         def layer_s(start: int) -> float:
             batch = model.plan([Rows(range(start, start + rows), blocks)])
             started_s = time.perf_counter()
-            model.run(model.embed([0] * rows), batch, layers)
+            scan = Carried([(State(), range(rows))])
+            model.run(model.embed([0] * rows), batch, layers, scan=scan)
             model.device.synchronize()
             return (time.perf_counter() - started_s) / len(layers)
 

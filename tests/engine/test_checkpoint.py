@@ -8,7 +8,7 @@ from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import Feed
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
-from support.models import BLOCKS, FAMILIES, YARN, load_engine, save_tiny_model
+from support.models import BLOCKS, FAMILIES, HYBRIDS, YARN, load_engine, save_tiny_model
 
 QWEN2_WINDOW = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -39,6 +39,7 @@ def edit(path, **changes):
         ({"rope_parameters": YARN | {"mscale": 1.0}}, "unsupported mscale in RoPE scaling 'yarn'"),
         ({"rope_parameters": YARN | {"factor": 0}}, "unsupported RoPE factor of 0"),
         ({"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"final_logit_softcapping": 30.0}, "unsupported setting final_logit_softcapping"),
         ({"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
         ({"sliding_window": 64}, "unsupported sliding_window"),
@@ -56,6 +57,24 @@ def test_a_model_that_cannot_be_run_is_refused_with_the_cause(copy, changes, cau
     with pytest.raises(ShoalError, match=cause) as caught:
         load_engine(open_checkpoint(str(copy)))
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"layer_types": ["full_attention", "linear_attention"] * 3}, "last layer has no att"),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 3}, "'sliding_attention' in"),
+        ({"linear_num_value_heads": 3}, "no multiple of linear_num_key_heads"),
+        ({"linear_conv_kernel_dim": 0}, "linear_conv_kernel_dim of 0"),
+        ({"attn_output_gate": False}, "unsupported attn_output_gate"),
+        ({"rope_parameters": YARN | {"partial_rotary_factor": 0.1}}, "rotary_factor of 0.1"),
+    ],
+)
+def test_a_hybrid_that_cannot_be_run_is_refused_with_the_cause(tiny_of, tmp_path, changes, cause):
+    folder = shutil.copytree(tiny_of("qwen3_5").folder, tmp_path / "model")
+    edit(folder / "config.json", **changes)
+    with pytest.raises(ShoalError, match=cause):
+        open_checkpoint(str(folder))
 
 
 def test_weights_that_would_go_unused_are_refused(tiny_of, tmp_path):
@@ -94,10 +113,10 @@ def test_the_fingerprint_follows_each_setting_that_changes_answers(
     assert open_checkpoint(str(folder)).fingerprint != tiny_of(name).fingerprint
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES | HYBRIDS)
 def test_the_parameters_that_are_counted_are_those_stored(tiny_of, name):
     stored = load_file(tiny_of(name).folder / "model.safetensors").items()
-    matrices = [one.numel() for key, one in stored if ".layers." in key and one.dim() > 1]
+    matrices = [one.numel() for key, one in stored if ".layers." in key and one.dim() == 2]
     assert tiny_of(name).spec.layer_parameters == sum(matrices)
 
 

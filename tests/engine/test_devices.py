@@ -20,7 +20,8 @@ from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ExpertSpec
 from shoal.services.engine.streams import CopyStream
-from shoal.services.prefill.caching import PrefillJob, PromptCache
+from shoal.services.prefill.caching import PromptCache
+from shoal.services.prefill.job import PrefillJob
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe

@@ -1,5 +1,7 @@
 """The engine against `transformers`."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,11 +9,13 @@ from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import Feed
 from shoal.services.engine.device import open_device
 from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.state import State
 from shoal.services.quality.needles import make_needle
 from shoal.services.quality.trials import mean_kl
 from support.models import (
     BLOCKS,
     FAMILIES,
+    HYBRIDS,
     YARN,
     Oracle,
     continue_greedily,
@@ -37,6 +41,9 @@ VARIANTS = {
     "biases and wide heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
     "sharded": {"shard_size": "60KB"},
     **FAMILIES,
+    **HYBRIDS,
+    "yarn on a part of a wide head": HYBRIDS["qwen3_next"]
+    | {"head_dim": 256, "rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
     "yarn with every setting": {
         "rope_parameters": YARN
         | {"attention_factor": 1.3, "beta_fast": 8, "beta_slow": 2, "truncate": False}
@@ -55,9 +62,10 @@ TOKENS = torch.randint(3, 40000, (150,), generator=torch.Generator().manual_seed
 
 def assert_logits_match(checkpoint, tokens, device=None):
     _, decoder = load_engine(checkpoint, device)
-    decoder.step([Feed(tokens[:37], 0, BLOCKS)])
+    feed = partial(Feed, blocks=BLOCKS, state=State())
+    decoder.step([feed(tokens[:37], 0)])
     spans = [(37, len(tokens) - 1), (len(tokens) - 1, len(tokens))]
-    logits = torch.cat([decoder.logits(Feed(tokens[a:b], a, BLOCKS)) for a, b in spans])
+    logits = torch.cat([decoder.logits(feed(tokens[a:b], a)) for a, b in spans])
     expected = Oracle(checkpoint.folder).logits(tokens)[37:]
     torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=1e-4)
 

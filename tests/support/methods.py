@@ -39,8 +39,8 @@ def profile_of(spec, recipes=METHODS):
     return Profile({"exact": EXACT, **recipes}, maps)
 
 
-def lab_of(checkpoint, profile):
-    loader, decoder = load_engine(checkpoint)
+def lab_of(checkpoint, profile, device=None):
+    loader, decoder = load_engine(checkpoint, device)
     recipes = profile.recipes.values()
     return Lab(load_prefiller(loader, decoder.model.cache, recipes, profile.maps), decoder)
 

@@ -48,6 +48,27 @@ FAMILIES = {
     },
     "mistral": {"family": "mistral", "sliding_window": WINDOW},
 }
+_DELTA_NETS = {
+    "num_hidden_layers": 6,
+    "layer_types": ["linear_attention", "full_attention"] * 3,
+    "head_dim": 32,
+    "eos_token_id": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+HYBRIDS = {
+    "qwen3_next": {"family": "qwen3_next", **_DELTA_NETS, **_SHARED_EXPERT},
+    "qwen3_5": {"family": "qwen3_5_text", **_DELTA_NETS, "max_position_embeddings": 4096},
+    "qwen3_5_moe": {"family": "qwen3_5_moe_text", **_DELTA_NETS, **_SHARED_EXPERT},
+}
 
 
 @contextmanager
@@ -75,6 +96,8 @@ def save_tiny_model(
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name:  # or a test could not tell if they were used
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith("A_log"):  # or its memory would not outlast a few tokens
+            parameter.data -= 6
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer_from.folder / name, folder)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from shoal.services.engine.families.positions import read_positions
+from shoal.services.engine.families.positions import read_positions, turned_channels
 from shoal.services.engine.spec import ModelSpec
 
-ARCHITECTURE, MODEL_TYPE = "LlamaForCausalLM", "llama"
+ARCHITECTURES = {"LlamaForCausalLM": "llama"}
 
 
 def describe(config: Any) -> ModelSpec:
@@ -14,17 +14,18 @@ def describe(config: Any) -> ModelSpec:
     return common_shape(config)
 
 
-def common_shape(config: Any) -> ModelSpec:
+def common_shape(config: Any, may_turn_part: bool = False) -> ModelSpec:
     """Biases are left out: a projection has one wherever the weights hold one."""
     if config.hidden_act != "silu":
         raise ValueError(f"activation {config.hidden_act!r}")
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    context, scaling = read_positions(config, head_dim)
+    turned = turned_channels(config, head_dim, may_turn_part)
+    context, scaling = read_positions(config, turned)
     return ModelSpec(
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
+        intermediate=getattr(config, "intermediate_size", 0),  # some have only experts
         heads=heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
@@ -34,4 +35,5 @@ def common_shape(config: Any) -> ModelSpec:
         rope_theta=float(config.rope_parameters["rope_theta"]),
         rope_scaling=scaling,
         tied_embeddings=config.tie_word_embeddings,
+        unturned=head_dim - turned,
     )

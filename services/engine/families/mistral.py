@@ -6,7 +6,7 @@ from typing import Any
 from shoal.services.engine.families.llama import common_shape
 from shoal.services.engine.spec import ModelSpec
 
-ARCHITECTURE, MODEL_TYPE = "MistralForCausalLM", "mistral"
+ARCHITECTURES = {"MistralForCausalLM": "mistral"}
 
 
 def describe(config: Any) -> ModelSpec:

@@ -5,7 +5,7 @@ from typing import Any
 from shoal.services.engine.families import llama, mistral
 from shoal.services.engine.spec import ModelSpec
 
-ARCHITECTURE, MODEL_TYPE = "Qwen2ForCausalLM", "qwen2"
+ARCHITECTURES = {"Qwen2ForCausalLM": "qwen2"}
 
 
 def describe(config: Any) -> ModelSpec:

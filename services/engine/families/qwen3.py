@@ -6,7 +6,7 @@ from typing import Any
 from shoal.services.engine.families import qwen2
 from shoal.services.engine.spec import ModelSpec
 
-ARCHITECTURE, MODEL_TYPE = "Qwen3ForCausalLM", "qwen3"
+ARCHITECTURES = {"Qwen3ForCausalLM": "qwen3"}
 
 
 def describe(config: Any) -> ModelSpec:

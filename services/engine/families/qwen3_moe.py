@@ -6,18 +6,28 @@ from typing import Any
 from shoal.services.engine.families import mistral
 from shoal.services.engine.spec import ExpertSpec, ModelSpec
 
-ARCHITECTURE, MODEL_TYPE = "Qwen3MoeForCausalLM", "qwen3_moe"
+ARCHITECTURES = {"Qwen3MoeForCausalLM": "qwen3_moe"}
 
 
 def describe(config: Any) -> ModelSpec:
-    spec = replace(mistral.describe(config), head_norms=True)
-    count, chosen, step = config.num_experts, config.num_experts_per_tok, config.decoder_sparse_step
-    if not count:
-        return spec
+    return replace(mistral.describe(config), head_norms=True, experts=read_experts(config))
+
+
+def read_experts(config: Any, shared_intermediate: int = 0) -> ExpertSpec | None:
+    """Later families lack some of the settings, and behave as with these defaults."""
+    if not (count := getattr(config, "num_experts", 0)):
+        return None
+    chosen, step = config.num_experts_per_tok, getattr(config, "decoder_sparse_step", 1)
     if not 1 <= chosen <= count:
         raise ValueError(f"num_experts_per_tok of {chosen}, with {count} experts")
     if step < 1:
         raise ValueError(f"decoder_sparse_step of {step}")
-    layers = frozenset(range(step - 1, spec.layers, step)).difference(config.mlp_only_layers)
-    experts = ExpertSpec(layers, count, chosen, config.moe_intermediate_size, config.norm_topk_prob)
-    return replace(spec, experts=experts)
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step))
+    return ExpertSpec(
+        layers.difference(getattr(config, "mlp_only_layers", ())),
+        count,
+        chosen,
+        config.moe_intermediate_size,
+        getattr(config, "norm_topk_prob", True),
+        shared_intermediate,
+    )

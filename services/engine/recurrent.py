@@ -1,0 +1,68 @@
+"""A gated delta net: a layer that keeps a memory of fixed size in place of keys and values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from shoal.kernels.interface import DeltaRule, Linear
+from shoal.services.engine.layer import norm_heads
+from shoal.services.engine.spec import RecurrenceSpec
+
+
+class Memory(NamedTuple):
+    """One layer's, for some sequences. It is float32, and is replaced but never written to."""
+
+    recent: Tensor  # the convolution's last inputs: [sequences, taps - 1, channels]
+    matrix: Tensor  # [sequences, value heads, key_dim, value_dim]
+
+
+def memory_shapes(spec: RecurrenceSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of one sequence."""
+    return (1, spec.taps - 1, spec.channels), (1, spec.value_heads, spec.key_dim, spec.value_dim)
+
+
+@dataclass(frozen=True)
+class RecurrentLayer:
+    spec: RecurrenceSpec
+    norm_eps: float
+    rule: DeltaRule
+    project: Linear  # of the normalised input: the channels, then strengths and steps by head
+    taps: Tensor  # [taps, channels]; float32, as are the other tensors
+    rates: Tensor  # of decay, by head
+    step_bias: Tensor
+    norm: Tensor  # of each head's output
+    gate: Linear  # of the normalised input
+    output: Linear
+    mlp: Callable[[Tensor], Tensor]  # adds to its input
+
+    def blank(self) -> Memory:
+        return Memory(*map(self.taps.new_zeros, memory_shapes(self.spec)))
+
+    def scan(self, projected: Tensor, before: Memory) -> tuple[Tensor, Memory]:
+        """[sequences, rows, projected] -> [sequences, rows, value heads, value_dim]."""
+        spec, rows = self.spec, projected.shape[1]
+        new, strengths, steps = projected.split([spec.channels, *[spec.value_heads] * 2], dim=2)
+        inputs = torch.cat([before.recent, new], dim=1)
+        mixed = inputs[:, :rows] * self.taps[0]
+        for at in range(1, spec.taps):
+            mixed.addcmul_(inputs[:, at : at + rows], self.taps[at])
+        widths = [spec.key_width, spec.key_width, spec.value_width]
+        queries, keys, values = silu(mixed).to(projected.dtype).split(widths, dim=2)
+        read, matrix = self.rule(
+            queries.unflatten(2, (-1, spec.key_dim)),
+            keys.unflatten(2, (-1, spec.key_dim)),
+            values.unflatten(2, (-1, spec.value_dim)),
+            -self.rates * softplus(steps + self.step_bias),
+            strengths.sigmoid(),
+            before.matrix,
+        )
+        return read, Memory(inputs[:, rows:].clone(), matrix)
+
+    def mix(self, hidden: Tensor, read: Tensor) -> Tensor:
+        """The next layer's input."""
+        gated = norm_heads(read, self.norm, self.norm_eps).flatten(1) * silu(self.gate(hidden))
+        return self.mlp(self.output(gated, residual=hidden))
