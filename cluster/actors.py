@@ -6,7 +6,6 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -15,9 +14,7 @@ from shoal.services.errors import ShoalError, first_line
 from shoal.services.garbage import settle_collector
 from shoal.services.logs import log_in_json
 from shoal.services.rpc import Running
-
-Serve = Callable[[str], AbstractAsyncContextManager[Running]]
-"""Given the host to listen on, yields the server once it is ready."""
+from shoal.services.worker.ranks import Serve
 
 _RETRY_AFTER_S = 3
 logger = logging.getLogger(__name__)
@@ -34,11 +31,11 @@ def store(serve: Serve, json_logs: bool) -> bytes:
     return stored
 
 
-def launch(stored: bytes, **options: Any) -> Any:
+def launch(stored: bytes, max_restarts: int = -1, **options: Any) -> Any:
     """Ray ends the actor once we have gone, and until then restarts it as often as it takes."""
     import ray
 
-    return ray.remote(ServerActor).options(max_restarts=-1, **options).remote(stored)
+    return ray.remote(ServerActor).options(max_restarts=max_restarts, **options).remote(stored)
 
 
 def on_node(node: str) -> Any:

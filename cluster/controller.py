@@ -110,9 +110,10 @@ def _plans(
     settings: Settings, checkpoint: Checkpoint, profile: Profile, cores: Counts
 ) -> dict[Role, Plan]:
     """They differ only in the workers' threads."""
-    gpus, workers = int(settings.device != "cpu"), settings.prefill + settings.decode
+    gpus, ranks = int(settings.device != "cpu"), settings.ranks
+    each = {role: Node(max(cores[role] // ranks[role], 1), gpus) for role in ROLES}  # for a rank
     return {
-        role: plan_service(settings, checkpoint, profile, [Node(cores[role], gpus)] * workers)
+        role: plan_service(settings, checkpoint, profile, [each[role]] * settings.processes)
         for role in ROLES
     }
 

@@ -13,11 +13,12 @@ from functools import partial
 from typing import Any
 
 from shoal.cluster.actors import launch, on_node, store
+from shoal.cluster.ranks import in_bundle, release, reserve
 from shoal.cluster.roles import RESOURCES, serve_worker
 from shoal.cluster.supervision import locate, supervise
 from shoal.services import rpc
 from shoal.services.capacity.bounds import Counts
-from shoal.services.config.plan import Plan
+from shoal.services.config.plan import Plan, round_down
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.recipes.profile import Profile
 from shoal.services.scheduler.messages import ROLES, Role
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 class _Member:
     actor: Any
     node: str | None = None  # the one that it lives and dies with
+    placement: Any = None  # the group that its ranks are in, if it has several
     watch: asyncio.Task[None] | None = None
 
 
@@ -49,9 +51,7 @@ class Pools:
         self._nodes_have_roles = nodes_have_roles
         self._patience_s = plans["decode"].policy.heartbeat_timeout_s
         self._stored = {role: _describe(role, plans[role], scheduler) for role in ROLES}
-        self._members = {
-            role: [_Member(self._launch(role)) for _ in range(counts[role])] for role in ROLES
-        }
+        self._members = {role: [self._launch(role) for _ in range(counts[role])] for role in ROLES}
         self._leaving = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -84,7 +84,7 @@ class Pools:
             for member in [one for one in self._members[role] if one.node not in nodes[role]]:
                 self._dismiss(role, member)
             for node in set(nodes[role]) - {one.node for one in self._members[role]}:
-                self._members[role].append(_Member(self._launch(role, node), node))
+                self._members[role].append(self._launch(role, node))
         counts = {role: len(nodes[role]) for role in ROLES}
         if counts != self.scaling.counts:
             self._announce(counts, f"there are pods for {counts['prefill']}:{counts['decode']}")
@@ -112,7 +112,7 @@ class Pools:
             while len(self._members[role]) < counts[role] and (
                 len(self.actors()) + self._leaving < sum(counts.values())
             ):
-                self._members[role].append(_Member(self._launch(role)))
+                self._members[role].append(self._launch(role))
         self.supervise()
 
     async def _retire(self, member: _Member) -> None:
@@ -126,18 +126,24 @@ class Pools:
             while not await _is_drained(actor, timeout_s, self._patience_s):
                 await asyncio.sleep(0.2)
         await asyncio.to_thread(ray.kill, actor)
+        if member.placement is not None:
+            await asyncio.to_thread(release, member.placement)
         self._leaving -= 1
         self._fill()
 
-    def _launch(self, role: Role, node: str | None = None) -> Any:
-        plan = self._plans[role]
-        return launch(
-            self._stored[role],
-            scheduling_strategy=on_node(node) if node else "SPREAD",
-            num_cpus=0 if self._nodes_have_roles else plan.worker_cores,
-            num_gpus=plan.worker.gpu_share,
-            resources={RESOURCES[role]: 1} if self._nodes_have_roles else {},
+    def _launch(self, role: Role, node: str | None = None) -> _Member:
+        plan, stored = self._plans[role], self._stored[role]
+        ranks, gpus = plan.worker.ranks(role), plan.worker.gpu_share
+        cores = 0 if self._nodes_have_roles else plan.worker_cores
+        own = {RESOURCES[role]: round_down(1 / ranks)} if self._nodes_have_roles else {}
+        if ranks > 1:
+            placement = reserve(ranks, {"CPU": cores, "GPU": gpus, **own}, node)
+            return _Member(launch(stored, **in_bundle(placement, 0)), node, placement)
+        where = on_node(node) if node else "SPREAD"
+        actor = launch(
+            stored, scheduling_strategy=where, num_cpus=cores, num_gpus=gpus, resources=own
         )
+        return _Member(actor, node)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(rpc.logged(work))
@@ -156,5 +162,11 @@ def _describe(role: Role, plan: Plan, scheduler: Any) -> bytes:
     setup = plan.worker
     if role == "decode":
         setup = replace(setup, profile=Profile(setup.profile.recipes))
-    serve = partial(serve_worker, role=role, setup=setup, locate=partial(locate, scheduler))
+    serve = partial(
+        serve_worker,
+        role=role,
+        setup=setup,
+        locate=partial(locate, scheduler),
+        json_logs=plan.json_logs,
+    )
     return store(serve, plan.json_logs)

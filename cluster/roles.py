@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.actors import launch, store
+from shoal.cluster.ranks import launch_follower
 from shoal.services.config.plan import Plan
 from shoal.services.control.server import serve_scheduler
 from shoal.services.decode.server import serve_decode
@@ -36,11 +37,12 @@ def launch_scheduler(plan: Plan, redis: str | None, **options: Any) -> Any:
 
 @asynccontextmanager
 async def serve_worker(
-    host: str, role: Role, setup: WorkerSetup, locate: Locate
+    host: str, role: Role, setup: WorkerSetup, locate: Locate, json_logs: bool
 ) -> AsyncIterator[Running]:
     """Yields once the scheduler has accepted the worker."""
     serve = serve_prefill if role == "prefill" else serve_decode
-    async with serve(setup, host) as worker, joined(worker, setup, locate) as running:
+    launching = partial(launch_follower, json_logs=json_logs)
+    async with serve(setup, host, 0, launching) as worker, joined(worker, setup, locate) as running:
         # A pod is ready while the process named there lives, and is drained by signalling it.
         if path := os.environ.get("SHOAL_WORKER_PID_FILE"):
             write_atomically(Path(path), str(os.getpid()).encode())

@@ -41,7 +41,7 @@ def require_host_memory(plan: Plan, before: Counts, after: Counts) -> None:
     for role in ROLES:
         weights_and_cache = setup.memory_bytes(role) if setup.device == "cpu" else 0
         each = setup.host_cache_bytes + _PROCESS_BYTES + weights_and_cache
-        needed += (after[role] - before[role]) * each
+        needed += (after[role] - before[role]) * setup.ranks(role) * each
     remedy = LESS_MEMORY + (", or a lower --host-cache-gib" if setup.host_cache_bytes else "")
     require_memory("the workers", needed, "cpu", remedy)
 
@@ -57,7 +57,10 @@ def check_change(
     if local is None:
         return
     share = plan.worker.gpu_share
-    if share and sum(after.values()) > (most := int(1 / share) * local.gpus):
+    processes = sum(after[role] * plan.worker.ranks(role) for role in ROLES)
+    if share and processes > (most := int(1 / share) * local.gpus):
+        if processes > sum(after.values()):
+            raise InvalidRequestError(f"{processes} ranks need a GPU each, and there are {most}")
         raise InvalidRequestError(
             f"the GPUs were shared out among {most} workers; start the service with --max-workers"
         )

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shoal.loadtest.tuning.results import VALUES_VERSION
-from shoal.services.config.settings import MOST_WORKERS, SET_BY_THE_CHART, Settings
+from shoal.services.config.settings import MOST_RANKS, MOST_WORKERS, SET_BY_THE_CHART, Settings
 from shoal.services.recipes.recipe import Recipe
 
 Schema = dict[str, Any]
@@ -80,7 +80,7 @@ POD: dict[str, Schema] = {
 def workers(fewest: int) -> Schema:
     return section(
         replicas=whole(fewest, MOST_WORKERS),
-        tensorParallel=whole(1, 1),
+        tensorParallel=whole(1, MOST_RANKS),
         sharedMemory=SIZE,
         env=VARIABLES,
         **POD,

@@ -317,7 +317,7 @@ class LinkStatus(_message.Message):
     def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_per_s: _Optional[float] = ..., handoff_from_tokens: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "device", "dtype", "threads", "total_blocks", "pinned_blocks", "running_requests", "waiting_requests", "responding", "draining", "shallow_blocks", "deep_blocks", "cached_bytes", "host_cached_bytes", "cache_bytes", "borrowed_threads")
+    __slots__ = ("role", "address", "pid", "device", "dtype", "threads", "total_blocks", "pinned_blocks", "running_requests", "waiting_requests", "responding", "draining", "shallow_blocks", "deep_blocks", "cached_bytes", "host_cached_bytes", "cache_bytes", "borrowed_threads", "follower_pids")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +336,7 @@ class WorkerStatus(_message.Message):
     HOST_CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BORROWED_THREADS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWER_PIDS_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -354,7 +355,8 @@ class WorkerStatus(_message.Message):
     host_cached_bytes: float
     cache_bytes: float
     borrowed_threads: int
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ..., borrowed_threads: _Optional[int] = ...) -> None: ...
+    follower_pids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ..., borrowed_threads: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
     __slots__ = ("root", "owner", "cap_bytes")
@@ -419,14 +421,16 @@ class Announcement(_message.Message):
     def __init__(self, extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., summary: _Optional[_Union[_inference_pb2.Report, _Mapping]] = ..., pool_blocks: _Optional[int] = ..., filled: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., state_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PoolDescription(_message.Message):
-    __slots__ = ("pages", "page_bytes", "nixl")
+    __slots__ = ("pages", "page_bytes", "nixl", "followers")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     NIXL_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
     pages: int
     page_bytes: int
     nixl: NixlPool
-    def __init__(self, pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., nixl: _Optional[_Union[NixlPool, _Mapping]] = ...) -> None: ...
+    followers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., nixl: _Optional[_Union[NixlPool, _Mapping]] = ..., followers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class NixlPool(_message.Message):
     __slots__ = ("agent", "base", "memory", "device")
@@ -578,3 +582,106 @@ class Setback(_message.Message):
     failed_worker: str
     reason: str
     def __init__(self, failed_worker: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class TapOrder(_message.Message):
+    __slots__ = ("tap", "address", "transport")
+    TAP_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    tap: str
+    address: str
+    transport: str
+    def __init__(self, tap: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ...) -> None: ...
+
+class Reading(_message.Message):
+    __slots__ = ("tap", "remote", "local", "arrivals")
+    TAP_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    ARRIVALS_FIELD_NUMBER: _ClassVar[int]
+    tap: str
+    remote: _containers.RepeatedScalarFieldContainer[int]
+    local: _containers.RepeatedScalarFieldContainer[int]
+    arrivals: _containers.RepeatedCompositeFieldContainer[Arrival]
+    def __init__(self, tap: _Optional[str] = ..., remote: _Optional[_Iterable[int]] = ..., local: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[_Union[Arrival, _Mapping]]] = ...) -> None: ...
+
+class Arrival(_message.Message):
+    __slots__ = ("pages", "blocks", "sent", "is_narrow")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    IS_NARROW_FIELD_NUMBER: _ClassVar[int]
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    blocks: int
+    sent: int
+    is_narrow: bool
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., sent: _Optional[int] = ..., is_narrow: bool = ...) -> None: ...
+
+class PrefillStep(_message.Message):
+    __slots__ = ("jobs", "new")
+    class NewEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: PrefillJob
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[PrefillJob, _Mapping]] = ...) -> None: ...
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    NEW_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedScalarFieldContainer[int]
+    new: _containers.MessageMap[int, PrefillJob]
+    def __init__(self, jobs: _Optional[_Iterable[int]] = ..., new: _Optional[_Mapping[int, PrefillJob]] = ...) -> None: ...
+
+class PrefillJob(_message.Message):
+    __slots__ = ("tokens", "blocks", "recipe", "keep", "digests", "owner", "deep_tokens", "only_deepens")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    DEEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_DEEPENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    recipe: int
+    keep: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
+    digests: _containers.RepeatedScalarFieldContainer[bytes]
+    owner: Scope
+    deep_tokens: int
+    only_deepens: bool
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ...) -> None: ...
+
+class Feed(_message.Message):
+    __slots__ = ("tokens", "start", "blocks", "bands")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BANDS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    start: int
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    bands: _containers.RepeatedCompositeFieldContainer[Band]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., bands: _Optional[_Iterable[_Union[Band, _Mapping]]] = ...) -> None: ...
+
+class Band(_message.Message):
+    __slots__ = ("start", "stop", "blocks", "dropped", "first")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    dropped: int
+    first: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., dropped: _Optional[int] = ..., first: _Optional[int] = ...) -> None: ...
+
+class DecodeStep(_message.Message):
+    __slots__ = ("feeds", "cache_only")
+    FEEDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    feeds: _containers.RepeatedCompositeFieldContainer[Feed]
+    cache_only: bool
+    def __init__(self, feeds: _Optional[_Iterable[_Union[Feed, _Mapping]]] = ..., cache_only: bool = ...) -> None: ...

@@ -650,3 +650,310 @@ class Decode(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class RankStub(object):
+    """Between the ranks of one worker. The two steps are broadcast through torch.distributed.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Watch = channel.unary_stream(
+                '/shoal.internal.Rank/Watch',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+
+
+class RankServicer(object):
+    """Between the ranks of one worker. The two steps are broadcast through torch.distributed.
+    """
+
+    def Watch(self, request, context):
+        """stays open for as long as the rank follows
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RankServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'shoal.internal.Rank', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('shoal.internal.Rank', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Rank(object):
+    """Between the ranks of one worker. The two steps are broadcast through torch.distributed.
+    """
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/shoal.internal.Rank/Watch',
+            shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class LenderStub(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Lend = channel.unary_stream(
+                '/shoal.internal.Lender/Lend',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+
+
+class LenderServicer(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def Lend(self, request, context):
+        """the rank expects to be read while this is open
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_LenderServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Lend': grpc.unary_stream_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'shoal.internal.Lender', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('shoal.internal.Lender', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Lender(object):
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Lend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/shoal.internal.Lender/Lend',
+            shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class TapsStub(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Open = channel.unary_unary(
+                '/shoal.internal.Taps/Open',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Take = channel.unary_unary(
+                '/shoal.internal.Taps/Take',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.Reading.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Close = channel.unary_unary(
+                '/shoal.internal.Taps/Close',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+
+
+class TapsServicer(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def Open(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Take(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Close(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_TapsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Open': grpc.unary_unary_rpc_method_handler(
+                    servicer.Open,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.TapOrder.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            ),
+            'Take': grpc.unary_unary_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.Reading.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            ),
+            'Close': grpc.unary_unary_rpc_method_handler(
+                    servicer.Close,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.TapOrder.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'shoal.internal.Taps', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('shoal.internal.Taps', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Taps(object):
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Open(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.internal.Taps/Open',
+            shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.internal.Taps/Take',
+            shoal_dot_proto_dot_worker__pb2.Reading.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Close(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.internal.Taps/Close',
+            shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -33,6 +33,17 @@ async def until_one_ends(*works: Awaitable[T]) -> T:
         return next(task for task in tasks if task.done()).result()
     finally:
         await cancel_all(tasks)
+
+
+async def all_to_the_end(works: Iterable[Awaitable[Any]]) -> None:
+    """Raises the first one's error, but only once every one has ended."""
+    first, *others = works
+    if not others:
+        await first
+        return
+    for outcome in await asyncio.gather(first, *others, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
 
 
 async def aside_unless_small(call: Callable[[], T], size: int) -> T:

@@ -20,7 +20,7 @@ runtimeClassName: ""  # for the pods that use GPUs
 # Each pod holds one worker. With no prefill replicas, decode workers prefill for themselves.
 prefill:
   replicas: 1
-  tensorParallel: 1  # GPUs in each pod; Shoal cannot yet split a worker over several
+  tensorParallel: 1  # GPUs in each pod, among which the model is shared out
   resources:
     requests: {cpu: 4, memory: 32Gi}
   sharedMemory: 2Gi

@@ -10,6 +10,7 @@ from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.memory import GIB
 from shoal.services.engine.overfill import open_decode_model
 from shoal.services.engine.processor import cpu_tuning
+from shoal.services.engine.sharding import part_of
 from shoal.services.errors import ShoalError
 from shoal.services.gateway.access import Access
 from shoal.services.gateway.offer import Offer
@@ -18,6 +19,7 @@ from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.messages import Policy
+from shoal.services.transfer.cells import Cells
 from shoal.services.worker.setup import WorkerSetup
 
 HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
@@ -43,7 +45,9 @@ class Brief:
 @dataclass(frozen=True)
 class Plan:
     worker: WorkerSetup
-    worker_cores: float  # to reserve, which is a fraction where workers outnumber the cores
+    worker_cores: (
+        float  # to reserve for each rank, which is a fraction where they outnumber the cores
+    )
     policy: Policy
     offer: Offer
     access: Access  # at the start
@@ -69,22 +73,31 @@ def plan_service(
 ) -> Plan:
     # This machine is shared out for the most workers to come. The user's own Ray may grow.
     local = settings.ray is None
-    workers = (local and settings.max_workers) or settings.prefill + settings.decode
+    most_ranks = max(settings.ranks.values())
+    processes = (
+        most_ranks * settings.max_workers if local and settings.max_workers else settings.processes
+    )
+    _require_shareable(settings, checkpoint, profile)
     gpus = sum(node.gpus for node in nodes)
     device = settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
     usable = [node for node in nodes if node.cores and (node.gpus or device == "cpu")]
     if not usable:
         raise ShoalError(f"device: no {'GPU' if device == 'cuda' else 'CPU'} was found")
     # Workers that each spin threads on the same cores slow to a crawl, so cores are shared out.
-    cores = min(node.cores for node in usable) / math.ceil(workers / len(usable))
+    cores = min(node.cores for node in usable) / math.ceil(processes / len(usable))
     if device == "cuda":
-        sharing = math.ceil(workers / gpus)
+        sharing = math.ceil(processes / gpus) if most_ranks == 1 else 1
+        if local and most_ranks > 1 and settings.processes > gpus:
+            raise ShoalError(
+                f"prefill_tp and decode_tp: each of the {settings.processes} ranks needs a GPU of "
+                f"its own, and there are {gpus}"
+            )
         cores = min(_MOST_THREADS_BESIDE_A_GPU, *(n.cores / n.gpus / sharing for n in usable))
     threads = settings.threads or max(int(cores), 1)
     # A stated count is kept to, and the autoscaler needs a worker's speed to be its own.
     borrows = local and device == "cpu" and not settings.threads and not settings.autoscale
     # Under a quota on processor time, a core that looks idle is not free.
-    borrows = borrows and usable[0].cores == len(os.sched_getaffinity(0))
+    borrows = borrows and most_ranks == 1 and usable[0].cores == len(os.sched_getaffinity(0))
     dtype: str = settings.dtype
     if dtype == "auto":
         dtype = "bfloat16" if device == "cuda" else cpu_tuning().fastest_dtype()
@@ -110,7 +123,7 @@ def plan_service(
         deepen_after_hits=settings.deepen_after_hits,
         threads=threads,
         borrowed_threads=min(threads, usable[0].cores - threads) if borrows else 0,
-        gpu_share=_round_down(1 / sharing) if device == "cuda" else 0,
+        gpu_share=round_down(1 / sharing) if device == "cuda" else 0,
         network=Network(
             cluster_secret(shared=False), settings.heartbeat_timeout_s, settings.otlp_endpoint
         ),
@@ -121,11 +134,25 @@ def plan_service(
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
         decode_model=open_decode_model(narrow, checkpoint.spec) if narrow else None,
+        cells=Cells(settings.prefill_tp, settings.decode_tp),
     )
     offer, access = _offer(settings, checkpoint, worker), plan_access(settings, profile)
-    reserved_cores = min(threads, int(cores)) or _round_down(cores)
+    reserved_cores = min(threads, int(cores)) or round_down(cores)
     policy = _policy(settings, worker, access)
     return Plan(worker, reserved_cores, policy, offer, access, settings.log_format == "json")
+
+
+def _require_shareable(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> None:
+    mending = [name for name, recipe in profile.recipes.items() if recipe.decode_repair]
+    for role, ranks in settings.ranks.items():
+        try:
+            part_of(checkpoint.spec, ranks)
+            if ranks > 1 and mending:
+                raise ValueError(f"the recipe {mending[0]} has decode_repair, which needs one rank")
+            if ranks > 1 and role == "decode" and settings.decode_model:
+                raise ValueError("a decode_model cannot be split")
+        except ValueError as error:
+            raise ShoalError(f"{role}_tp: {error}") from error
 
 
 def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> Offer:
@@ -168,6 +195,6 @@ def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> Policy:
     )
 
 
-def _round_down(share: float) -> float:
+def round_down(share: float) -> float:
     """Ray counts resources in ten-thousandths, and three thirds must fit in one."""
     return math.floor(share * 10_000) / 10_000

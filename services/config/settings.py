@@ -20,16 +20,29 @@ from shoal.services.scheduler.tenants import AUTO
 
 FORMAT_VERSION = 1
 MOST_WORKERS = 1024  # of each role
+MOST_RANKS = 16  # of one worker
 FILE_ONLY = ("custom_recipes", "tiers", "tenants")
 LISTS = ("recipes", "admin_key_sha256")  # with commas, in a flag or a variable
 OF_LISTENERS = ("host", "grpc_port", "http_port", "tls_cert", "tls_key", "tls_client_ca")
-SET_BY_THE_CHART = ("model", "prefill", "decode", "ray", "redis", "allow_no_keys", *OF_LISTENERS)
+SET_BY_THE_CHART = (
+    "model",
+    "prefill",
+    "decode",
+    "prefill_tp",
+    "decode_tp",
+    "ray",
+    "redis",
+    "allow_no_keys",
+    *OF_LISTENERS,
+)
 
 
 class Settings(Section):
     model: str = Field(min_length=1, description="a Hugging Face name or a folder")
     prefill: int = Field(1, ge=0, le=MOST_WORKERS, description="prefill workers")
     decode: int = Field(1, ge=1, le=MOST_WORKERS, description="decode workers")
+    prefill_tp: int = Field(1, ge=1, le=MOST_RANKS, description="GPUs for each prefill worker")
+    decode_tp: int = Field(1, ge=1, le=MOST_RANKS, description="GPUs for each decode worker")
     recipe: str = Field("balanced", description="for requests that name none; may be auto")
     recipes: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(
         None, min_length=1, description="offer only these recipes"
@@ -158,6 +171,15 @@ class Settings(Section):
     @property
     def counts(self) -> Counts:
         return {"prefill": self.prefill, "decode": self.decode}
+
+    @property
+    def ranks(self) -> Counts:
+        return {"prefill": self.prefill_tp, "decode": self.decode_tp}
+
+    @property
+    def processes(self) -> int:
+        """Of the workers at the start."""
+        return self.prefill * self.prefill_tp + self.decode * self.decode_tp
 
     @property
     def bounds(self) -> Bounds:

@@ -48,7 +48,7 @@ class Attempt:
         self._request = request
         self._deadline_s = time.monotonic() + timeout_s
         self._block_size = worker.setup.block_size
-        self._owner = owner_of(request.scope)
+        self._owner = owner_of(request.scope, worker.setup.ranks("decode"))
         self._hands_off = request.placement.HasField("prefill")
         recipes = worker.setup.profile.recipes
         self._recipe = recipes[request.placement.recipe] if self._hands_off else EXACT
@@ -57,7 +57,9 @@ class Attempt:
         self._is_exact = self._recipe.form == EXACT.form
         self._narrow = worker.setup.decode_model
         protected = sum(span.end - span.start for span in request.keep)
-        self._landing = Landing(worker.model, self._recipe, len(request.tokens), protected)
+        self._landing = Landing(
+            worker.model, worker.setup.cells, self._recipe, len(request.tokens), protected
+        )
         self._dropped = 0  # tokens
         self._published = 0  # blocks
         self._last_digest = request.scope.root

@@ -9,8 +9,7 @@ blocks and D uses nothing that it has read.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +17,9 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
 from shoal.services.decode.landing import Landing
+from shoal.services.decode.taps import Tap
 from shoal.services.engine.cache import PagedCache, page_ids
-from shoal.services.engine.streams import CopyStream
-from shoal.services.recipes.narrow import Packing
 from shoal.services.scheduler.intake import Intake
-from shoal.services.transfer.interface import Reader
 from shoal.services.transfer.parts import Part
 from shoal.services.worker.pool import pinned_until_done
 from shoal.services.worker.store import batches
@@ -34,8 +31,9 @@ class Source:
 
     name: str
     stub: stubs.PrefillStub
-    reader: Reader
-    # Handoffs and reads, which must all end before the reader is closed.
+    transport: str
+    tap: Tap
+    # Handoffs and reads, which must all end before the tap is closed.
     in_use: set[asyncio.Future[Any]] = field(default_factory=set)
 
     def used_by(self, work: asyncio.Future[Any]) -> None:
@@ -44,13 +42,14 @@ class Source:
 
 
 class Handoffs:
-    def __init__(self, cache: PagedCache, lease_s: float, max_bytes_per_s: float | None) -> None:
+    def __init__(
+        self, cache: PagedCache, ranks: int, lease_s: float, max_bytes_per_s: float | None
+    ) -> None:
         self._cache = cache
+        self._page_bytes = ranks * cache.page_bytes
         self._lease_s = lease_s
         self._max_bytes_per_s = max_bytes_per_s
         self._link_free_s = 0.0
-        self._unpacker = ThreadPoolExecutor(1, "unpacking")
-        self._stream = CopyStream(cache.layers.device)
 
     async def pull(
         self, source: Source, order: pb.Order, intake: Intake, landing: Landing, timeout_s: float
@@ -76,9 +75,9 @@ class Handoffs:
                     break  # and `following` was the confirmation
                 announcement = following
         report = announcement.summary
-        report.recipe, report.transport = order.recipe, source.reader.name
+        report.recipe, report.transport = order.recipe, source.transport
         report.handoff_s = time.monotonic() - started_s - report.queue_s - report.prefill_s
-        report.handoff_kib = pages * self._cache.page_bytes // 1024
+        report.handoff_kib = pages * self._page_bytes // 1024
         return announcement
 
     async def _read(
@@ -99,30 +98,34 @@ class Handoffs:
         if not remote:
             return 0
         if self._max_bytes_per_s is not None:
-            takes_s = len(remote) * self._cache.page_bytes / self._max_bytes_per_s
+            takes_s = len(remote) * self._page_bytes / self._max_bytes_per_s
             self._link_free_s = max(self._link_free_s, time.monotonic()) + takes_s
             await self._renewing(call, asyncio.sleep(self._link_free_s - time.monotonic()))
         # A read outlives a cancelled request, and may write to the blocks until it ends.
-        read = asyncio.create_task(source.reader.read(remote, local))
+        arrivals = self._arrivals(wanted, landing, hold.blocks)
+        reading = pb.Reading(remote=remote, local=local, arrivals=arrivals)
+        read = asyncio.create_task(source.tap.take(reading))
         source.used_by(read)
         await self._renewing(call, pinned_until_done(hold, read))
-        for part, blocks in wanted.items():
-            if part.is_packed:
-                work = self._unpacker.submit(self._unpack, landing, hold.blocks, [*blocks], part)
-                await self._renewing(call, pinned_until_done(hold, asyncio.wrap_future(work)))
         return len(remote)
 
-    def _unpack(
-        self, landing: Landing, held: Sequence[int], indexes: Sequence[int], part: Part
-    ) -> None:
-        cache, layers = self._cache, len(part.pages)
-        with self._stream.copying():
-            for some in batches(indexes, cache.block_bytes):
-                ids = landing.page_ids(held, some, part.pages)
-                packed = cache.gather(ids[: len(some) * len(part.sent)])
-                packed = packed.view(len(part.sent), len(some), -1).transpose(0, 1).contiguous()
-                pages = Packing(cache, is_narrow=True).unpack(packed, layers)
-                cache.scatter(ids, pages.transpose(0, 1).flatten(0, 1))
+    def _arrivals(
+        self, wanted: Mapping[Part, Collection[int]], landing: Landing, held: Sequence[int]
+    ) -> list[pb.Arrival]:
+        is_narrow = landing.recipe.cache == "int8"
+        if not is_narrow and landing.cells.in_decode_page == 1:
+            return []
+        return [
+            pb.Arrival(
+                pages=landing.page_ids(held, some, part.pages),
+                blocks=len(some),
+                sent=len(part.sent),
+                is_narrow=is_narrow,
+            )
+            for part, blocks in wanted.items()
+            if part != landing.parts.seams
+            for some in batches([*blocks], self._cache.block_bytes)
+        ]
 
     async def _renewing(self, call: Any, work: Awaitable[None]) -> None:
         waiting = asyncio.ensure_future(work)

@@ -13,19 +13,21 @@ from shoal.services.recipes.mending import Mender
 from shoal.services.recipes.recipe import FIRST_ROWS, Recipe
 from shoal.services.recipes.repair import RUN
 from shoal.services.scheduler.blocks import blocks_for
+from shoal.services.transfer.cells import Cells
 from shoal.services.transfer.parts import Parts
 
 
 @dataclass(frozen=True)
 class Landing:
     model: Model
+    cells: Cells
     recipe: Recipe
     prompt_tokens: int
     protected_tokens: int = 0
 
     @property
     def parts(self) -> Parts:
-        return Parts.of(self.recipe, self.model.spec, self.model.device.dtype.itemsize)
+        return Parts.of(self.recipe, self.model.spec, self.model.device.dtype.itemsize, self.cells)
 
     def blocks(self, tokens: int) -> int:
         """To hold, for the prompt and an answer that make so many tokens together."""

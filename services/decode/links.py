@@ -10,6 +10,8 @@ from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
 from shoal.services.decode.handoff import Handoffs, Source
 from shoal.services.decode.landing import Landing
+from shoal.services.decode.ranks import open_taps
+from shoal.services.decode.taps import Taps
 from shoal.services.engine.model import Model
 from shoal.services.errors import ShoalError, UnavailableError
 from shoal.services.network import Channel
@@ -17,9 +19,9 @@ from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.costs import Link
 from shoal.services.scheduler.holds import Hold
 from shoal.services.scheduler.intake import Intake
-from shoal.services.transfer.endpoint import Endpoint
 from shoal.services.waiting import cancel_all
 from shoal.services.worker.membership import Presence
+from shoal.services.worker.ranks import Follower
 from shoal.services.worker.setup import WorkerSetup
 from shoal.services.worker.speed import Speedometer
 
@@ -33,7 +35,8 @@ class Links:
         self,
         setup: WorkerSetup,
         presence: Presence,
-        endpoint: Endpoint,
+        taps: Taps,
+        followers: Sequence[Follower],
         handoffs: Handoffs,
         scratch: Hold,
         model: Model,
@@ -42,10 +45,11 @@ class Links:
         """Links are timed into the `scratch` blocks, so that pairing waits for no request."""
         self._setup = setup
         self._presence = presence
-        self._endpoint = endpoint
+        self._taps = taps
+        self._followers = followers
         self._handoffs = handoffs
         self._scratch = scratch
-        self._landing = Landing(model, EXACT, 0)
+        self._landing = Landing(model, setup.cells, EXACT, 0)
         self._meter = meter
         self._sources: dict[str, Source] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -102,23 +106,23 @@ class Links:
     async def _pair(self, peer: pb.Peer, channel: Channel) -> tuple[Source, Link, str]:
         """By the best transport that works. The note says why any better one did not."""
         failures: list[str] = []
-        for transport in self._endpoint.transports:
+        for transport in self._taps.transports:
             source = None
             try:
-                reader = await self._endpoint.connect(channel, transport)
-                source = Source(peer.name, stubs.PrefillStub(channel), reader)
+                tap = await open_taps(self._taps, self._followers, peer, channel, transport)
+                source = Source(peer.name, stubs.PrefillStub(channel), transport, tap)
                 return source, await self._time(source), "; ".join(failures)
             except ShoalError as error:
                 failures.append(f"over {transport}, {error}")
                 if source is not None and not source.in_use:
-                    await source.reader.close()
+                    await source.tap.close()
         raise UnavailableError("; ".join(failures))
 
     def _describe(self, source: Source, link: Link, note: str) -> pb.LinkStatus:
         rule = self._setup.handoff_rule
         shortest = rule.shortest(link, self._meter.speed)
         return pb.LinkStatus(
-            transport=source.reader.name,
+            transport=source.transport,
             bytes_per_s=link.bytes_per_s,
             handoff_from_tokens=shortest,
             note="; ".join(filter(None, [rule.verdict(shortest), note])),
@@ -154,4 +158,4 @@ async def _retire(source: Source) -> None:
     """A read from a frozen worker stays open until that worker is ended."""
     while source.in_use:
         await asyncio.wait(source.in_use)
-    await source.reader.close()
+    await source.tap.close()

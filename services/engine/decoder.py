@@ -40,11 +40,17 @@ class Feed:
         return next(own, Band(layers, self.blocks))
 
 
+Run = Callable[[Model, Sequence[Feed], Watch | None, bool], Tensor]
+
+
 class Decoder:
-    def __init__(self, model: Model, head: Linear) -> None:
+    def __init__(self, model: Model, head: Linear, run: Run | None = None) -> None:
+        """With `run`, every step goes through that in place of `run_feeds`."""
         self.model = model
         self.head = head
-        self._layers = layers = range(model.spec.layers)
+        self._run = run or run_feeds
+        self._repeats = run is None and model.spec.recurrence is None
+        layers = range(model.spec.layers)
         self._every_logit = model.device.kernels.repeatable(
             lambda hidden, batch: head(model.run(hidden, batch, layers))
         )
@@ -62,11 +68,11 @@ class Decoder:
         ends = list(accumulate(len(feed.tokens) for feed in feeds))
         rows = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.sampling]
         device = self.model.device
-        is_plain = not (watch or self.model.spec.recurrence or any(feed.bands for feed in feeds))
+        is_plain = self._repeats and watch is None and not any(feed.bands for feed in feeds)
         if is_plain and len(rows) == ends[-1]:
-            return self._every_logit(self._embed(feeds), self._plan(feeds))
+            return self._every_logit(_embed(self.model, feeds), _plan(self.model, feeds))
         cache_only = not rows and not any(feed.show for feed in feeds)
-        hidden = self._run(feeds, watch, cache_only)
+        hidden = self._run(self.model, feeds, watch, cache_only)
         for feed, end in zip(feeds, ends, strict=True):
             if feed.show is not None:
                 for at, part in enumerate(hidden[end - len(feed.tokens) : end].split(_SHOWN_ROWS)):
@@ -79,30 +85,35 @@ class Decoder:
     @torch.inference_mode()
     def logits(self, feed: Feed, watch: Watch | None = None) -> Tensor:
         """The logits after each of the feed's tokens."""
-        return self.head(self._run([feed], watch, cache_only=False)).float()
+        return self.head(self._run(self.model, [feed], watch, False)).float()
 
-    def _run(self, feeds: Sequence[Feed], watch: Watch | None, cache_only: bool) -> Tensor:
-        hidden, top = self._embed(feeds), self._layers.stop
-        edges = sorted({0, top} | {band.layers.start for feed in feeds for band in feed.bands})
-        scan = Carried([(feed.state, range(feed.start, feed.end)) for feed in feeds])
-        for layers in starmap(range, pairwise(edges)):
-            batch = self._plan(feeds) if len(edges) == 2 else self._plan_bands(feeds, layers)
-            last = cache_only and layers.stop == top
-            hidden = self.model.run(hidden, batch, layers, scan=scan, watch=watch, cache_only=last)
-        return hidden
 
-    def _embed(self, feeds: Sequence[Feed]) -> Tensor:
-        return self.model.embed([token for feed in feeds for token in feed.tokens])
+def run_feeds(model: Model, feeds: Sequence[Feed], watch: Watch | None, cache_only: bool) -> Tensor:
+    """Through every layer. Returns as `Model.run` does."""
+    hidden, top = _embed(model, feeds), model.spec.layers
+    edges = sorted({0, top} | {band.layers.start for feed in feeds for band in feed.bands})
+    scan = Carried([(feed.state, range(feed.start, feed.end)) for feed in feeds])
+    for layers in starmap(range, pairwise(edges)):
+        batch = _plan(model, feeds) if len(edges) == 2 else _plan_bands(model, feeds, layers)
+        last = cache_only and layers.stop == top
+        hidden = model.run(hidden, batch, layers, scan=scan, watch=watch, cache_only=last)
+    return hidden
 
-    def _plan(self, feeds: Sequence[Feed]) -> PagedAttention:
-        return self.model.plan([Rows(range(feed.start, feed.end), feed.blocks) for feed in feeds])
 
-    def _plan_bands(self, feeds: Sequence[Feed], layers: range) -> PlainAttention:
-        rows, turns = [], []
-        for feed in feeds:
-            band = feed.band_of(layers)
-            slots = band.slots(range(feed.start, feed.end))
-            rows.append(Rows(slots, band.blocks))
-            turns += [feed.start - band.dropped - slots.start] * len(slots)
-        batch = self.model.plan(rows)
-        return Turned(batch, Rotation(turns, self.model.frequencies)) if any(turns) else batch
+def _embed(model: Model, feeds: Sequence[Feed]) -> Tensor:
+    return model.embed([token for feed in feeds for token in feed.tokens])
+
+
+def _plan(model: Model, feeds: Sequence[Feed]) -> PagedAttention:
+    return model.plan([Rows(range(feed.start, feed.end), feed.blocks) for feed in feeds])
+
+
+def _plan_bands(model: Model, feeds: Sequence[Feed], layers: range) -> PlainAttention:
+    rows, turns = [], []
+    for feed in feeds:
+        band = feed.band_of(layers)
+        slots = band.slots(range(feed.start, feed.end))
+        rows.append(Rows(slots, band.blocks))
+        turns += [feed.start - band.dropped - slots.start] * len(slots)
+    batch = model.plan(rows)
+    return Turned(batch, Rotation(turns, model.frequencies)) if any(turns) else batch

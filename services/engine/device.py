@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from shoal.kernels.interface import Kernels
+from shoal.services.engine.group import ALONE, Group
 from shoal.services.engine.processor import cpu_tuning, native_kernels
 from shoal.services.errors import ShoalError
 
@@ -14,6 +15,7 @@ class Device:
     place: torch.device
     dtype: torch.dtype
     kernels: Kernels
+    group: Group = ALONE
 
     @property
     def dtype_name(self) -> str:

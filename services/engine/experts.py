@@ -29,7 +29,7 @@ class Mixture:
     down: GroupedLinear
     shared: SharedExpert | None
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
         """Reads nothing on the host, so a step can be recorded if the products can."""
         spec = self.spec
         x = rms_norm(hidden, hidden.shape[1:], self.norm.weight, self.norm.eps)
@@ -41,6 +41,7 @@ class Mixture:
         grouped = self.down(self.gated_up(x.index_select(0, order // spec.chosen), edges), edges)
         outputs = torch.empty_like(grouped).index_copy_(0, order, grouped)
         outputs = outputs.view(len(x), spec.chosen, x.shape[1])
+        base = torch.zeros_like(hidden) if residual is None else residual
         if self.shared is not None:
-            hidden = hidden + self.shared(x)
-        return torch.baddbmm(hidden[:, None], shares[:, None].to(x.dtype), outputs)[:, 0]
+            base = base + self.shared(x)
+        return torch.baddbmm(base[:, None], shares[:, None].to(x.dtype), outputs)[:, 0]

@@ -8,17 +8,22 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear
+from shoal.services.engine.group import Group
 from shoal.services.engine.spec import ModelSpec
+
+Mlp = Callable[[Tensor, Tensor | None], Tensor]
+"""Takes its input, and a residual to add its output to."""
 
 
 @dataclass(frozen=True)
 class Layer:
     spec: ModelSpec
+    group: Group
     qkv: Linear  # of the normalised input
     head_norms: Tensor | None  # of the queries, then the keys: [heads + kv_heads, head_dim]
     gate: Linear | None  # on attention's output, from the normalised input
     output: Linear
-    mlp: Callable[[Tensor], Tensor]  # adds to its input
+    mlp: Mlp
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim], before RoPE."""
@@ -34,7 +39,9 @@ class Layer:
         attended = attended.flatten(1)
         if self.gate is not None:
             attended = attended * self.gate(hidden).sigmoid()
-        return self.mlp(self.output(attended, residual=hidden))
+        group = self.group
+        hidden = group.sum(self.output(attended, group.once(hidden)))
+        return group.sum(self.mlp(hidden, group.once(hidden)))
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,8 @@ class DenseMlp:
     gated_up: Linear  # of the normalised input
     down: Linear
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.down(self.gated_up(hidden), residual=hidden)
+    def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
+        return self.down(self.gated_up(hidden), residual)
 
 
 def norm_heads(heads: Tensor, weights: Tensor, eps: float) -> Tensor:

@@ -52,6 +52,7 @@ class Loader:
         output = {f"{name}.self_attn.o_proj": spec.hidden}
         layer = Layer(
             spec,
+            self.device.group,
             qkv=make(qkv),
             head_norms=self.head_norms(index),
             gate=make(gate) if spec.gated_attention else None,

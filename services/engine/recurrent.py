@@ -1,6 +1,5 @@
 """A gated delta net: a layer that keeps a memory of fixed size in place of keys and values."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from shoal.kernels.interface import DeltaRule, Linear
-from shoal.services.engine.layer import norm_heads
+from shoal.services.engine.layer import Mlp, norm_heads
 from shoal.services.engine.spec import RecurrenceSpec
 
 
@@ -37,7 +36,7 @@ class RecurrentLayer:
     norm: Tensor  # of each head's output
     gate: Linear  # of the normalised input
     output: Linear
-    mlp: Callable[[Tensor], Tensor]  # adds to its input
+    mlp: Mlp
 
     def blank(self) -> Memory:
         return Memory(*map(self.taps.new_zeros, memory_shapes(self.spec)))
@@ -65,4 +64,5 @@ class RecurrentLayer:
     def mix(self, hidden: Tensor, read: Tensor) -> Tensor:
         """The next layer's input."""
         gated = norm_heads(read, self.norm, self.norm_eps).flatten(1) * silu(self.gate(hidden))
-        return self.mlp(self.output(gated, residual=hidden))
+        hidden = self.output(gated, hidden)
+        return self.mlp(hidden, hidden)

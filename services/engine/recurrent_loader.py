@@ -1,19 +1,15 @@
 """Builds a recurrent layer, from either of the ways in which its projections are stored."""
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor
 
 from shoal.kernels.interface import MakeLinear, Projection
+from shoal.services.engine.layer import Mlp
 from shoal.services.engine.projections import Projections, some_outputs
 from shoal.services.engine.recurrent import RecurrentLayer
 from shoal.services.engine.spec import RecurrenceSpec
 
 
-def load_recurrent(
-    source: Projections, layer: str, make: MakeLinear, mlp: Callable[[Tensor], Tensor]
-) -> RecurrentLayer:
+def load_recurrent(source: Projections, layer: str, make: MakeLinear, mlp: Mlp) -> RecurrentLayer:
     spec, name = source.spec.recurrence, f"{layer}.linear_attn"
     assert spec is not None
     is_interleaved = f"{name}.in_proj_qkvz.weight" in source.weights

@@ -11,6 +11,7 @@ from shoal.services.prefill.job import PrefillJob
 from shoal.services.recipes.prompt import Outcome, Prompt
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.intake import PRIVATE
+from shoal.services.transfer.cells import Cells, Wrapping
 from shoal.services.transfer.parts import Parts
 from shoal.services.worker.store import batches
 
@@ -20,6 +21,7 @@ class Announcer:
     """Used from the step thread only."""
 
     cached: PromptCache
+    cells: Cells
 
     def so_far(self, job: PrefillJob) -> pb.Announcement | None:
         prompt, recipe, size = job.prompt, job.prompt.recipe, self.cached.cache.block_size
@@ -74,17 +76,19 @@ class Announcer:
 
     def _announcement(self, prompt: Prompt, extents: Sequence[pb.Extent]) -> pb.Announcement:
         cached, model = self.cached, self.cached.prefiller.models[prompt.recipe.precision]
-        parts = Parts.of(prompt.recipe, model.spec, model.device.dtype.itemsize)
+        parts = Parts.of(prompt.recipe, model.spec, model.device.dtype.itemsize, self.cells)
+        wrapping = Wrapping(cached.cache, prompt.recipe.cache == "int8", self.cells.in_prefill_page)
         for extent in extents:
             for part in parts.between(extent.first_layer, not extent.lacks_upper):
                 if part is not parts.seams and not part.is_packed:
                     continue
                 for indexes in batches(extent.indexes, cached.cache.block_bytes):
+                    blocks = [prompt.blocks[at] for at in indexes]
                     if part is parts.seams:
                         pages = cached.seam_pages(prompt, indexes)
                     else:
-                        pages = cached.packed(prompt, indexes, part.pages)
-                    cached.cache.write([prompt.blocks[at] for at in indexes], part.sent, pages)
+                        pages = wrapping.wrap(cached.cache.read(blocks, part.pages))
+                    cached.cache.write(blocks, part.sent, pages)
                 model.device.synchronize()
         return pb.Announcement(extents=extents, pool_blocks=cached.cache.blocks)
 

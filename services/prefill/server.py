@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager
 from functools import partial
 
 import grpc
@@ -14,31 +14,26 @@ from shoal.proto.inference_pb2 import Report
 from shoal.services import rpc
 from shoal.services.engine.state import State
 from shoal.services.errors import UnavailableError
-from shoal.services.prefill.announcing import Announcer
-from shoal.services.prefill.caching import PromptCache
+from shoal.services.prefill.assembly import assemble
 from shoal.services.prefill.deepening import Deepener
 from shoal.services.prefill.job import PrefillJob
-from shoal.services.prefill.snapshots import Snapshots, snapshot_positions
-from shoal.services.prefill.steps import PrefillStep
-from shoal.services.recipes.loading import load_prefiller
-from shoal.services.recipes.prefill import Prefiller
+from shoal.services.prefill.ranks import SharedStep, being_read, prepare_follower
+from shoal.services.prefill.snapshots import snapshot_positions
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.holds import Need
 from shoal.services.scheduler.keys import chain, under
 from shoal.services.scheduler.shelf import Shelf
 from shoal.services.tracing import Tracer, open_tracer
+from shoal.services.transfer.cells import as_cells
 from shoal.services.transfer.endpoint import Endpoint
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.membership import Presence, Worker, WorkerServicer, health_of
 from shoal.services.worker.pool import BlockPool
-from shoal.services.worker.setup import WorkerSetup, open_engine, open_host_tier, owner_of
-from shoal.services.worker.speed import Speedometer
+from shoal.services.worker.ranks import Launch, leading
+from shoal.services.worker.setup import WorkerSetup, owner_of
 from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.store import Store
-from shoal.services.worker.timer import StepTimer
-
-_WARM_UP_TOKENS = {"cpu": 96, "cuda": 1024}  # on a GPU, enough to reach the repair's kernels
 
 
 class PrefillServicer(stubs.PrefillServicer):
@@ -49,7 +44,7 @@ class PrefillServicer(stubs.PrefillServicer):
         pool: BlockPool,
         steps: StepLoop[PrefillJob, pb.Announcement],
         deepener: Deepener,
-        endpoint: Endpoint,
+        lending: Callable[[], AbstractContextManager[None]],
         tracer: Tracer,
     ) -> None:
         self._tracer = tracer
@@ -58,7 +53,7 @@ class PrefillServicer(stubs.PrefillServicer):
         self._pool = pool
         self._steps = steps
         self._deepener = deepener
-        self._endpoint = endpoint
+        self._lending = lending
 
     async def Watch(self, request: pb.Peer, context: rpc.Context) -> None:
         async with rpc.reporting_errors(context):
@@ -74,7 +69,7 @@ class PrefillServicer(stubs.PrefillServicer):
         async with rpc.reporting_errors(context), aclosing(work):
             self._require_name(order.worker)
             async for announcement in work:
-                with self._endpoint.being_read():
+                with self._lending():
                     await self._lend(announcement, context)
         await context.write(pb.Announcement())
 
@@ -125,7 +120,7 @@ class PrefillServicer(stubs.PrefillServicer):
         return PrefillJob(
             Prompt(tokens, blocks, recipe, keep, state=state),
             under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),
-            owner_of(order.scope),
+            owner_of(order.scope, self._setup.ranks("prefill")),
             deep_tokens if recipe.deepens and not has_state else 0,
             arrived_s,
         )
@@ -140,48 +135,36 @@ class PrefillServicer(stubs.PrefillServicer):
 
 
 @asynccontextmanager
-async def serve_prefill(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIterator[Worker]:
-    """Loads the model and listens."""
-    loader, cache = open_engine(setup, "prefill")
-    prefiller = load_prefiller(loader, cache, setup.profile.recipes.values(), setup.profile.maps)
-    _warm_up(prefiller, setup)
-    paces = {recipe.pace: recipe.precision for recipe in setup.profile.recipes.values()}
-    meters = {
-        pace: Speedometer(prefiller.models[precision], setup.chunk_tokens, setup.context)
-        for pace, precision in paces.items()
-    }
-    catalog = Catalog()
-    store_bytes = (setup.cache_blocks("prefill") - cache.blocks) * cache.block_bytes
-    host_tier = open_host_tier(setup, cache, catalog)
-    store = Store(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
-    snapshots = Snapshots(setup.spec, cache, store) if setup.spec.recurrence else None
-    cached = PromptCache(prefiller, cache, store, snapshots)
-    timer = StepTimer(setup.stand_in)
-    step = PrefillStep(
-        prefiller,
-        cached,
-        Announcer(cached),
-        meters,
-        timer,
-        setup.block_size,
-        setup.chunk_tokens,
-        setup.deepen_after_hits,
-    )
-    steps = StepLoop(step, loader.device.synchronize, timer)
-    pool = BlockPool(Shelf(cache.blocks, cache.block_bytes, catalog.notice))
-    deepener = Deepener(setup.block_size, pool, steps)
-    presence = Presence(catalog, meters, timer)
-    endpoint = Endpoint(cache.as_bytes(), host, setup.transport)
+async def serve_prefill(
+    setup: WorkerSetup, host: str, port: int = 0, launch: Launch | None = None
+) -> AsyncIterator[Worker]:
+    """Loads the model and listens. A worker of several ranks needs `launch`."""
+    async with (
+        leading(setup, "prefill", prepare_follower, launch) as ranks,
+        open_tracer("prefill", setup.network.otlp_endpoint) as tracer,
+    ):
+        catalog = Catalog()
+        step = assemble(setup, ranks.group, catalog)
+        cache, store = step.cached.cache, step.cached.store
+        endpoint = Endpoint(as_cells(cache, setup.cells.in_prefill_page), host, setup.transport)
+        ranks.meet()
+        endpoint.followers = [follower.address for follower in ranks.followers]
+        shared = SharedStep(step, ranks.group, list(setup.profile.recipes.values()))
+        check = partial(ranks.check, next(iter(step.prefiller.models.values())).device.synchronize)
+        steps = StepLoop(shared.lead if ranks.followers else step.__call__, check, step.timer)
+        pool = BlockPool(Shelf(cache.blocks, cache.block_bytes, catalog.notice))
+        deepener = Deepener(setup.block_size, pool, steps)
+        presence = Presence(catalog, step.meters, step.timer)
 
-    server, address = setup.network.listen(host, port)
-    stubs.add_TransferServicer_to_server(endpoint, server)
-    cache_bytes = store_bytes + cache.blocks * cache.block_bytes
-    status = WorkerServicer(setup, presence, pool, partial(_stored_bytes, store), cache_bytes)
-    stubs.add_WorkerServicer_to_server(status, server)
-    async with open_tracer("prefill", setup.network.otlp_endpoint) as tracer:
-        servicer = PrefillServicer(setup, presence, pool, steps, deepener, endpoint, tracer)
+        server, address = setup.network.listen(host, port)
+        stubs.add_TransferServicer_to_server(endpoint, server)
+        sizes = partial(_stored_bytes, store), store.size_bytes + cache.blocks * cache.block_bytes
+        status = WorkerServicer(setup, presence, pool, *sizes, ranks.pids)
+        stubs.add_WorkerServicer_to_server(status, server)
+        lending = partial(being_read, endpoint, ranks.followers)
+        servicer = PrefillServicer(setup, presence, pool, steps, deepener, lending, tracer)
         stubs.add_PrefillServicer_to_server(servicer, server)
-        loops = steps.run(), deepener.run(), endpoint.answer_reads()
+        loops = steps.run(), deepener.run(), endpoint.answer_reads(), ranks.watch()
         async with rpc.running(server, *loops) as loops_run:
             capacity = cache.blocks * setup.block_size
             yield Worker("prefill", address, capacity, presence, health_of(loops_run, steps, setup))
@@ -189,11 +172,3 @@ async def serve_prefill(setup: WorkerSetup, host: str, port: int = 0) -> AsyncIt
 
 def _stored_bytes(store: Store) -> tuple[int, int]:
     return store.used_bytes, store.below.used_bytes if store.below else 0
-
-
-def _warm_up(prefiller: Prefiller, setup: WorkerSetup) -> None:
-    """Compiles each recipe's kernels now, and shows up a broken one before any request."""
-    tokens = [0] * min(_WARM_UP_TOKENS[setup.device], setup.context)
-    blocks = range(blocks_for(len(tokens), setup.block_size))
-    for recipe in setup.profile.recipes.values():
-        prefiller.run(Prompt(tokens, blocks, recipe), setup.chunk_tokens)

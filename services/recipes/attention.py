@@ -41,6 +41,7 @@ class Sparse(Dense):
     def __init__(self, model: Model, recipe: Recipe, spans: Mapping[Prompt, range]) -> None:
         super().__init__(model, recipe, [Rows(span, p.blocks) for p, span in spans.items()])
         self._recipe = recipe
+        self._rank = model.device.group.rank
         self._layer = 0
         self._parts = []  # each with its first row and its first stretch in the batch
         row = stretch = 0
@@ -57,7 +58,7 @@ class Sparse(Dense):
         kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
         for part, row, stretch in self._parts:
             sight = part.sight(self._layer, queries[row : row + len(part.span)], pages)
-            own = kept_stretches(self._recipe, self._layer, sight)
+            own = kept_stretches(self._recipe, self._layer, sight, self._rank)
             kept[:, stretch : stretch + own.shape[1], : own.shape[2]] = own
         self._layer += 1
         return self.batch.attend(queries, pages, window, kept if self._parts else None)

@@ -1,6 +1,6 @@
 """Predicts every upper layer's keys and values from the seam, or a recurrent one's input."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear, Norm, Projection
+from shoal.services.engine.group import Group
 from shoal.services.engine.layer import norm_heads
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
@@ -46,6 +47,19 @@ def predicted_inputs(key: MapKey, spec: ModelSpec) -> list[int]:
 def map_outputs(key: MapKey, spec: ModelSpec) -> int:
     planes = spec.planes - spec.planes_below(key[1]) if key[0] == "fused" else 0
     return planes * spec.kv_width + len(predicted_inputs(key, spec)) * spec.hidden
+
+
+def maps_of_rank(
+    maps: Mapping[MapKey, FillMap], whole: ModelSpec, group: Group
+) -> Mapping[MapKey, FillMap]:
+    """A rank predicts the keys and values of its own heads."""
+
+    def own(outputs: Tensor) -> Tensor:
+        width = whole.kv_heads * whole.head_dim // group.size
+        return torch.unflatten(outputs, 0, (-1, group.size, width))[:, group.rank].flatten(0, 1)
+
+    fused = [key for key in maps if key[0] == "fused" and group.size > 1]
+    return {**maps, **{key: FillMap(own(maps[key].weight), own(maps[key].bias)) for key in fused}}
 
 
 def normalise(seams: Tensor, eps: float) -> Tensor:

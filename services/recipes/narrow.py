@@ -42,7 +42,6 @@ class Packing:
     def __init__(self, cache: PagedCache, is_narrow: bool) -> None:
         self.is_narrow = is_narrow
         self._dtype, self._head_dim = cache.layers.dtype, cache.layers.shape[-1]
-        self._page_bytes = cache.page_bytes
 
     def pages(self, layers: int) -> int:
         if not self.is_narrow:
@@ -54,13 +53,13 @@ class Packing:
             return pages
         heads = pages.view(self._dtype).view(len(pages), -1, self._head_dim)
         data = torch.cat(_narrowed(heads), dim=2).to(torch.int8).flatten(1)
-        data = pad(data, (0, -data.shape[1] % self._page_bytes))
+        data = pad(data, (0, -data.shape[1] % pages[0, 0].nbytes))
         return data.view(torch.int64).view(len(pages), -1, pages.shape[2])
 
     def unpack(self, packed: Tensor, layers: int) -> Tensor:
         if not self.is_narrow:
             return packed
-        heads = layers * self._page_bytes // (self._head_dim * self._dtype.itemsize)
+        heads = layers * packed[0, 0].nbytes // (self._head_dim * self._dtype.itemsize)
         data = packed.flatten(1).view(torch.int8)[:, : heads * (self._head_dim + 1)]
         data = torch.unflatten(data, 1, (heads, -1))
         numbers = (data[..., :-1] * data[..., -1:].float().exp2_()).to(self._dtype)

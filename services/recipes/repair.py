@@ -32,6 +32,7 @@ class Probe:
         """`batch` is of just these positions."""
         self._cache = model.cache
         self._spec = model.spec
+        self._group = model.device.group
         self._batch = batch
         self._positions = positions
         self._scores = torch.zeros(positions.start, device=model.device.place)
@@ -46,7 +47,8 @@ class Probe:
         self._scores += peaks.square_().sum(0)[: len(self._scores)]
 
     def run_scores(self, among: range) -> Tensor:
-        scores = pad(self._scores[None, among.start : among.stop], (_SPREAD_FORWARD, _SPREAD_BACK))
+        of_all_heads = self._group.sum(self._scores[among.start : among.stop].clone())
+        scores = pad(of_all_heads[None], (_SPREAD_FORWARD, _SPREAD_BACK))
         # One window for each run: the run itself, and the positions that spread into it.
         scores = pad(scores, (0, -len(among) % RUN))
         return max_pool1d(scores, _SPREAD_FORWARD + RUN + _SPREAD_BACK, RUN)[0]

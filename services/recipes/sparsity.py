@@ -87,14 +87,14 @@ class Stretches:
         return Sight(grouped, self._means[layer], pages, self._table, self._window)
 
 
-def kept_stretches(recipe: Recipe, layer: int, sight: Sight) -> Tensor:
-    """Booleans [heads, stretches, key stretches]."""
+def kept_stretches(recipe: Recipe, layer: int, sight: Sight, rank: int = 0) -> Tensor:
+    """Booleans [heads, stretches, key stretches], for this rank's heads."""
     if recipe.sparsity == "flashprefill":
         return _flashprefill(sight, recipe.threshold)
-    masks = {
-        letter: patterned(letter, sight, recipe.density) for letter in {*recipe.patterns[layer]}
-    }
-    return torch.stack([masks[letter][head] for head, letter in enumerate(recipe.patterns[layer])])
+    heads = sight.queries.shape[2] * sight.queries.shape[3]
+    letters = recipe.patterns[layer][rank * heads :][:heads]
+    masks = {letter: patterned(letter, sight, recipe.density) for letter in {*letters}}
+    return torch.stack([masks[letter][head] for head, letter in enumerate(letters)])
 
 
 def patterned(pattern: str, sight: Sight, density: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
@@ -24,8 +24,16 @@ _DESCRIBE_TIMEOUT_S = 10
 logger = logging.getLogger(__name__)
 
 
+async def describe(channel: Channel) -> pb.PoolDescription:
+    with rpc.calling("the prefill worker"):
+        stub = stubs.TransferStub(channel)
+        remote: pb.PoolDescription = await stub.Describe(pb.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
+    return remote
+
+
 class Endpoint(stubs.TransferServicer):
     def __init__(self, pool: Tensor, host: str, transport: Transport) -> None:
+        self.followers: Sequence[str] = ()  # the addresses of the worker's other ranks
         self._pool = pool
         self._stream = CopyStream(pool.device)
         self._nixl = None
@@ -40,9 +48,7 @@ class Endpoint(stubs.TransferServicer):
                 self.transports.remove("nixl")
 
     async def connect(self, channel: Channel, transport: str) -> Reader:
-        with rpc.calling("the prefill worker"):
-            stub = stubs.TransferStub(channel)
-            remote = await stub.Describe(pb.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
+        remote = await describe(channel)
         if remote.page_bytes != self._pool.shape[1]:
             raise ShoalError(
                 f"its pages have {remote.page_bytes} bytes and ours {self._pool.shape[1]}"
@@ -64,7 +70,9 @@ class Endpoint(stubs.TransferServicer):
     async def Describe(self, request: pb.Empty, context: rpc.Context) -> pb.PoolDescription:
         pages, page_bytes = self._pool.shape
         nixl = None if self._nixl is None else self._nixl.description
-        return pb.PoolDescription(pages=pages, page_bytes=page_bytes, nixl=nixl)
+        return pb.PoolDescription(
+            pages=pages, page_bytes=page_bytes, nixl=nixl, followers=self.followers
+        )
 
     async def Read(self, request: pb.PageList, context: rpc.Context) -> AsyncIterator[pb.Frame]:
         async for frame in send_pages(self._pool, request.pages, self._stream):

@@ -1,8 +1,8 @@
 """What a handoff moves of each block under a recipe, and where that lies on the two workers.
 
 A cache has a page for each layer of a block, and after those it may have spare ones. Seams travel
-in them, and a prefill worker packs an 8-bit cache into them. Recurrent state travels in further
-blocks, after the prompt's.
+in them, and a prefill worker packs an 8-bit cache into them, or sorts heads into cells.
+Recurrent state travels in further blocks, after the prompt's.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.narrow import packed_pages
 from shoal.services.recipes.recipe import Recipe
+from shoal.services.transfer.cells import Cells
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,16 @@ class Parts:
     seams: Part
 
     @classmethod
-    def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int) -> "Parts":
+    def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: Cells) -> "Parts":
+        is_narrow = recipe.cache == "int8"
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
         seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
         parts, free = [], seams.stop
         for layers in (range(split), range(split, top)):
-            packed = range(free, free + packed_pages(len(layers), spec.head_dim, number_bytes))
-            parts.append(Part(layers, packed if recipe.cache == "int8" else layers))
-            free = packed.stop
+            count = packed_pages(len(layers), spec.head_dim, number_bytes)
+            spare = range(free, free + (count if is_narrow else len(layers)))
+            parts.append(Part(layers, spare if is_narrow or cells.in_prefill_page > 1 else layers))
+            free = spare.stop
         return cls(parts[0], parts[1], Part(seams, seams))
 
     def between(self, first_layer: int, has_upper: bool) -> list[Part]:

@@ -86,8 +86,10 @@ class WorkerServicer(stubs.WorkerServicer):
         pool: BlockPool,
         cached_bytes: Callable[[], tuple[int, int]],
         cache_bytes: int,
+        follower_pids: Sequence[int],
     ) -> None:
-        """`cached_bytes` gives those on the device, and those in the host tier."""
+        """`cached_bytes` gives those on the device, and those in the host tier, of one rank."""
+        self._follower_pids = follower_pids
         self._setup = setup
         self._presence = presence
         self._pool = pool
@@ -98,6 +100,7 @@ class WorkerServicer(stubs.WorkerServicer):
         recipes, catalog = self._setup.profile.recipes.values(), self._presence.catalog
         shallow = {recipe.form for recipe in recipes if recipe.split is not None}
         cached_bytes, host_cached_bytes = self._cached_bytes()
+        ranks = 1 + len(self._follower_pids)
         shallow_blocks = sum(map(catalog.count, shallow))
         states = sum(map(catalog.count, {recipe.state_form for recipe in recipes}))
         return pb.WorkerStatus(
@@ -113,9 +116,10 @@ class WorkerServicer(stubs.WorkerServicer):
             draining=self._presence.draining,
             shallow_blocks=shallow_blocks,
             deep_blocks=max(len(catalog) - shallow_blocks - states, 0),
-            cached_bytes=cached_bytes,
-            host_cached_bytes=host_cached_bytes,
-            cache_bytes=self._cache_bytes,
+            cached_bytes=ranks * cached_bytes,
+            host_cached_bytes=ranks * host_cached_bytes,
+            cache_bytes=ranks * self._cache_bytes,
+            follower_pids=self._follower_pids,
         )
 
 

@@ -1,7 +1,7 @@
 """What a worker is told at its start, and the engine that it builds from that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,20 +13,22 @@ from shoal.services.capacity.steps import StepCost
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import find_weights, fingerprint
 from shoal.services.engine.device import open_device
+from shoal.services.engine.group import Group
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.memory import GIB, gpu_memory_available, require_memory
 from shoal.services.engine.overfill import DecodeModel
+from shoal.services.engine.sharding import PartWeights, part_of
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.engine.weights import Weights
 from shoal.services.errors import ShoalError
 from shoal.services.network import Network
 from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.profile import Profile
-from shoal.services.recipes.recipe import depths
+from shoal.services.recipes.recipe import EXACT, depths
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.costs import HandoffRule
 from shoal.services.scheduler.messages import Role
 from shoal.services.scheduler.shelf import Owner
+from shoal.services.transfer.cells import Cells
 from shoal.services.transfer.endpoint import Transport
 from shoal.services.transfer.parts import Parts
 from shoal.services.worker.catalog import Catalog
@@ -38,6 +40,7 @@ _GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and
 # A prefill worker computes in part of its cache, measured in contexts, and stores in the rest.
 _LEAST_WORKING, _MOST_WORKING = 1.25, 2
 _CPU_CONTEXTS = {"prefill": _LEAST_WORKING + 1, "decode": 1}
+_TRIAL_TOKENS = {"cpu": 512, "cuda": 4096}
 _PREFILL_STATES = 16  # recurrent ones: a few for each of the few prompts that it has at once
 
 
@@ -70,6 +73,18 @@ class WorkerSetup:
     borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
     stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
     decode_model: DecodeModel | None = None
+    cells: Cells = field(default_factory=Cells)
+    agreed_gpu_bytes: int | None = None
+
+    def ranks(self, role: Role) -> int:
+        """Every size below is of one of them, unless it says otherwise."""
+        return self.cells.prefill_ranks if role == "prefill" else self.cells.decode_ranks
+
+    def agreed_by(self, group: Group) -> "WorkerSetup":
+        """The ranks' caches must have the same number of blocks."""
+        if self.device == "cpu":
+            return self
+        return replace(self, agreed_gpu_bytes=group.least(self._gpu_bytes))
 
     @property
     def traits(self) -> dict[str, str]:
@@ -79,6 +94,7 @@ class WorkerSetup:
             "weights": self.fingerprint[:16],
             "profile": self.profile_digest[:16],
             "dtype": self.dtype,
+            "ranks": f"{self.cells.prefill_ranks}:{self.cells.decode_ranks}",
             "block_size": str(self.block_size),
             "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
         }
@@ -99,7 +115,13 @@ class WorkerSetup:
 
     @property
     def block_bytes(self) -> int:
+        """Over all ranks, as is a token's above."""
         return self.block_size * self.cache_bytes_per_token
+
+    @property
+    def trial_blocks(self) -> int:
+        """That a decode worker has beyond its pool, for timing links."""
+        return blocks_for(_TRIAL_TOKENS[self.device], self.block_size)
 
     @property
     def state_blocks(self) -> int:
@@ -112,13 +134,15 @@ class WorkerSetup:
 
     def spare_pages(self, role: Role) -> int:
         """For each block, beyond its layers'."""
-        each = (Parts.of(r, self.spec, self._number_bytes) for r in self.profile.recipes.values())
+        recipes = [EXACT, *self.profile.recipes.values()]
+        each = (Parts.of(recipe, self.spec, self._number_bytes, self.cells) for recipe in recipes)
         parts = [part for own in each for part in (own.lower, own.upper, own.seams)]
         top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
         return top - self.spec.planes
 
     def _held_block_bytes(self, role: Role) -> int:
-        return self.block_bytes + self.spare_pages(role) * self.block_bytes // self.spec.planes
+        page_bytes = self.block_bytes // (self.spec.planes * self.ranks(role))
+        return (self.spec.planes + self.spare_pages(role)) * page_bytes
 
     @property
     def _number_bytes(self) -> int:
@@ -126,7 +150,7 @@ class WorkerSetup:
         return size
 
     def weight_bytes(self, role: Role) -> int:
-        spec = self.spec
+        spec = part_of(self.spec, self.ranks(role))
         if role == "decode":
             specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
             numbers = sum(one.layer_parameters + 2 * one.vocabulary * one.hidden for one in specs)
@@ -158,7 +182,7 @@ class WorkerSetup:
     @cached_property
     def _gpu_bytes(self) -> int:
         """Measured once, before the worker has loaded anything."""
-        return int(gpu_memory_available(self.gpu_share) * _GPU_USE)
+        return self.agreed_gpu_bytes or int(gpu_memory_available(self.gpu_share) * _GPU_USE)
 
     def working_blocks(self, role: Role) -> int:
         """Those that requests hold. A decode worker keeps its cached blocks among them."""
@@ -173,15 +197,19 @@ class WorkerSetup:
         return self._fixed_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
 
 
-def open_engine(setup: WorkerSetup, role: Role, spare_blocks: int = 0) -> tuple[Loader, PagedCache]:
-    device = open_device(setup.device, setup.dtype)
+def open_engine(
+    setup: WorkerSetup, role: Role, group: Group, spare_blocks: int = 0
+) -> tuple[Loader, PagedCache]:
+    """Of this rank's part of the model."""
+    device = replace(open_device(setup.device, setup.dtype), group=group)
     device.kernels.use_threads(setup.threads, setup.borrowed_threads)
     needed = setup.memory_bytes(role)
     require_memory(f"a {role} worker", needed, setup.device, LESS_MEMORY, setup.gpu_share)
     folder = checked_weights(setup.model, setup.spec, setup.fingerprint, role)
     blocks = setup.working_blocks(role) + spare_blocks
-    cache = PagedCache(setup.spec, blocks, setup.block_size, device, setup.spare_pages(role))
-    return Loader(Weights(folder), setup.spec, device), cache
+    spec = part_of(setup.spec, group.size)
+    cache = PagedCache(spec, blocks, setup.block_size, device, setup.spare_pages(role))
+    return Loader(PartWeights(folder, group), spec, device), cache
 
 
 def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> Path:
@@ -198,5 +226,5 @@ def open_host_tier(setup: WorkerSetup, cache: PagedCache, catalog: Catalog) -> S
     return Store(setup.host_cache_bytes, cache.page_bytes, torch.device("cpu"), catalog)
 
 
-def owner_of(scope: pb.Scope) -> Owner:
-    return Owner(scope.owner, scope.cap_bytes if scope.HasField("cap_bytes") else None)
+def owner_of(scope: pb.Scope, ranks: int) -> Owner:
+    return Owner(scope.owner, scope.cap_bytes // ranks if scope.HasField("cap_bytes") else None)

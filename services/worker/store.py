@@ -39,6 +39,7 @@ class Store:
         below: "Store | None" = None,
     ) -> None:
         self.below = below
+        self.size_bytes = size_bytes
         self._page_bytes = page_bytes
         self._shelf = Shelf(size_bytes // page_bytes, page_bytes, catalog.notice)
         shape = self._shelf.total, page_bytes // torch.int64.itemsize

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shoal import admin
 from shoal.cluster.environment import QUIET_RAY, private_home
 from shoal.services.recipes.profile import save_profile
 from support.models import ANSWER, SHALLOW, TOKENS
@@ -94,6 +95,29 @@ def test_a_service_outlives_any_of_its_processes(tiny, shallow, expected, tmp_pa
         send(signal.SIGCONT, *(process.pid for process in alive(frozen)))
         assert health == 503
     assert "restarting a prefill worker: it has not answered for 4 s" in log.read_text()
+
+
+def test_a_worker_that_loses_a_rank_starts_again_whole(tiny, shallow, expected):
+    flags = *FLAGS, shallow, "--prefill-tp=2", "--decode-tp=2"
+    stream = STREAM | {"max_tokens": 200}
+    with serving(tiny.name, *flags) as service:
+        assert service.generate(token_ids=PROMPT, **ANSWER).token_ids == expected(PROMPT, 8, "fast")
+        undisturbed = service.generate(**stream).token_ids
+        replies = service.stream(**stream)
+        first = next(replies)
+        pids = [[worker["pid"], *worker["follower_pids"]] for worker in service.workers()]
+        prefill, decode = ([*map(psutil.Process, own)] for own in pids)
+        decode[1].kill()
+        prefill[0].kill()
+        rest = list(replies)
+        assert tokens_of([first, *rest]) == undisturbed
+        assert rest[-1].report.retries >= 1
+        wait_until(lambda: not alive(prefill + decode))
+
+        [own] = service.workers("prefill")
+        dismissed = [*map(psutil.Process, [own["pid"], *own["follower_pids"]])]
+        admin.scale(service.url, {"prefill": 0})
+        wait_until(lambda: not alive(dismissed))
 
 
 def kill_with_children(process):

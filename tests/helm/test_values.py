@@ -59,7 +59,7 @@ def test_the_service_takes_each_example_and_has_the_same_bounds(example, tmp_pat
         ({"prefil": {"replicas": 2}}, "prefil"),
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"replicas": 0}}, "/decode/replicas"),
-        ({"decode": {"tensorParallel": 2}}, "/decode/tensorParallel"),
+        ({"decode": {"tensorParallel": 0}}, "/decode/tensorParallel"),
         ({"head": {"resources": {"requests": {"memory": "8GB"}}}}, "/memory"),
         ({"head": {"resources": {"requests": {"memroy": "8Gi"}}}}, "memroy"),
         ({"head": {"resources": {"limits": {"memory": "8G"}}}}, "8G is less than the request, 8Gi"),

@@ -32,6 +32,7 @@ from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.worker.membership import joined
 from support.faults import HOST
+from support.ranks import launch
 
 
 def wait_until(condition, timeout_s=30, pause_s=0.02):
@@ -210,7 +211,7 @@ class LocalService(Caller):
     async def _worker(self, role, port, setup):
         async with AsyncExitStack() as stack:
             serve = serve_prefill if role == "prefill" else serve_decode
-            worker, proxy = await stack.enter_async_context(serve(setup, HOST, port)), None
+            worker, proxy = await stack.enter_async_context(serve(setup, HOST, port, launch)), None
             if self._proxied:
                 proxy = await stack.enter_async_context(self._proxied(worker.address))
                 worker = replace(worker, address=proxy.address)

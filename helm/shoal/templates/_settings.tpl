@@ -10,6 +10,8 @@
 {{- $most := ternary 1024 1 (eq true ($values.settings.autoscale | default false)) }}
 {{- $_ = set $own "prefill" (min $values.prefill.replicas $most) }}
 {{- $_ = set $own "decode" (min $values.decode.replicas $most) }}
+{{- $_ = set $own "prefill_tp" (int $values.prefill.tensorParallel) }}
+{{- $_ = set $own "decode_tp" (int $values.decode.tensorParallel) }}
 {{- if include "shoal.calibrates" . }}
 {{- $_ = set $own "profile" (printf "/var/lib/shoal/profiles/%s" (include "shoal.profileName" .)) }}
 {{- end }}

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _METAVARS = {
     "decode_model": "MODEL",
+    "prefill_tp": "N",
+    "decode_tp": "N",
     "redis": "URL",
     "otlp_endpoint": "URL",
     "recipes": "NAME,NAME",

@@ -124,7 +124,7 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
     return [
         worker["role"] + (" (draining)" if worker["draining"] else ""),
         worker["address"],
-        worker["pid"],
+        ",".join(map(str, [worker["pid"], *worker["follower_pids"]])),
         f"{worker['device']} {worker['dtype']}",
         worker["threads"],
         f"{worker['pinned_blocks']} of {worker['total_blocks']}",

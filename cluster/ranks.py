@@ -1,0 +1,55 @@
+"""Places a worker of several ranks: a placement group on one node, with a bundle for each.
+
+The leader is an actor like any worker. It launches the others, so Ray ends them when it dies,
+and it launches new ones when it has been restarted.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from shoal.cluster.actors import launch, store
+from shoal.services.worker.ranks import Serve
+
+_LEAST_CORES = 0.001  # a bundle cannot be empty
+
+
+def reserve(ranks: int, needs: Mapping[str, float], node: str | None) -> Any:
+    """`needs` are each rank's."""
+    from ray.util import placement_group
+
+    bundle = {name: amount for name, amount in needs.items() if amount} or {"CPU": _LEAST_CORES}
+    selector = [{"ray.io/node-id": node}] * ranks if node else None
+    return placement_group([bundle] * ranks, "STRICT_PACK", bundle_label_selector=selector)
+
+
+def release(group: Any) -> None:
+    from ray.util import remove_placement_group
+
+    remove_placement_group(group)
+
+
+def in_bundle(group: Any, rank: int) -> dict[str, Any]:
+    """An actor's options."""
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    needs = dict(group.bundle_specs[rank])
+    return {
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank),
+        "num_cpus": needs.pop("CPU", 0),
+        "num_gpus": needs.pop("GPU", 0),
+        "resources": needs,
+    }
+
+
+@contextmanager
+def launch_follower(rank: int, serve: Serve, json_logs: bool) -> Iterator[None]:
+    """From the leader's actor."""
+    import ray
+
+    own = in_bundle(ray.util.get_current_placement_group(), rank)
+    actor = launch(store(serve, json_logs), max_restarts=0, **own)
+    try:
+        yield
+    finally:
+        ray.kill(actor)
