@@ -24,7 +24,7 @@ RUN python3 -m venv /opt/shoal && \
     PIP_NO_CACHE_DIR=1 /opt/install-torch /opt/shoal/bin/python "$DEVICE"
 COPY --from=wheel /wheel /opt/wheel
 # KubeRay's own containers start login shells, which would drop any folder added to PATH.
-RUN /opt/shoal/bin/pip install --no-cache-dir "$(echo /opt/wheel/*.whl)[hybrid]" && \
+RUN /opt/shoal/bin/pip install --no-cache-dir "$(echo /opt/wheel/*.whl)[hybrid,media]" && \
     ln -s /opt/shoal/bin/shoal /opt/shoal/bin/ray /usr/local/bin/ && \
     useradd --non-unique --uid 1000 --create-home shoal
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \

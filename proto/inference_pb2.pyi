@@ -6,18 +6,36 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("role", "content", "tool_calls", "tool_call_id", "name")
+    __slots__ = ("role", "content", "tool_calls", "tool_call_id", "name", "media")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     tool_call_id: str
     name: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("image", "video", "image_url", "video_url", "at", "low_detail")
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_URL_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_URL_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    LOW_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    image: bytes
+    video: bytes
+    image_url: str
+    video_url: str
+    at: int
+    low_detail: bool
+    def __init__(self, image: _Optional[bytes] = ..., video: _Optional[bytes] = ..., image_url: _Optional[str] = ..., video_url: _Optional[str] = ..., at: _Optional[int] = ..., low_detail: bool = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("prompt", "messages", "token_ids")
@@ -219,7 +237,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "dropped", "note", "handoff_kib", "retries", "request_id", "decode_model")
+    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "dropped", "note", "handoff_kib", "retries", "request_id", "decode_model", "visual_tokens", "encoder_s")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     QUEUE_S_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +257,8 @@ class Report(_message.Message):
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     DECODE_MODEL_FIELD_NUMBER: _ClassVar[int]
+    VISUAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_S_FIELD_NUMBER: _ClassVar[int]
     recipe: str
     transport: str
     queue_s: float
@@ -258,7 +278,9 @@ class Report(_message.Message):
     retries: int
     request_id: str
     decode_model: str
-    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ..., decode_model: _Optional[str] = ...) -> None: ...
+    visual_tokens: int
+    encoder_s: float
+    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ..., decode_model: _Optional[str] = ..., visual_tokens: _Optional[int] = ..., encoder_s: _Optional[float] = ...) -> None: ...
 
 class TokenSpan(_message.Message):
     __slots__ = ("start", "end")

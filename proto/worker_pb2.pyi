@@ -132,7 +132,7 @@ class Roster(_message.Message):
     def __init__(self, prefills: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., resend: bool = ...) -> None: ...
 
 class Demand(_message.Message):
-    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace", "batch")
+    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace", "batch", "has_pictures")
     class LandmarksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +155,7 @@ class Demand(_message.Message):
     TIER_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    HAS_PICTURES_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prompt_tokens: int
     answer_tokens: int
@@ -170,7 +171,8 @@ class Demand(_message.Message):
     tier: str
     trace: Trace
     batch: str
-    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ...) -> None: ...
+    has_pictures: bool
+    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ..., has_pictures: bool = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("recipe", "decode", "decode_share", "prefill", "prefill_share", "indexed_tokens")
@@ -369,7 +371,7 @@ class Scope(_message.Message):
     def __init__(self, root: _Optional[bytes] = ..., owner: _Optional[str] = ..., cap_bytes: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew", "trace", "keep")
+    __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew", "trace", "keep", "tiles")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
@@ -380,6 +382,7 @@ class Order(_message.Message):
     RENEW_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
     worker: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     recipe: str
@@ -390,7 +393,16 @@ class Order(_message.Message):
     renew: bool
     trace: Trace
     keep: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
-    def __init__(self, worker: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., recipe: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., trial_blocks: _Optional[int] = ..., renew: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ...) -> None: ...
+    tiles: _containers.RepeatedCompositeFieldContainer[Tile]
+    def __init__(self, worker: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., recipe: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., trial_blocks: _Optional[int] = ..., renew: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., tiles: _Optional[_Iterable[_Union[Tile, _Mapping]]] = ...) -> None: ...
+
+class Tile(_message.Message):
+    __slots__ = ("pixels", "starts")
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    pixels: bytes
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pixels: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Extent(_message.Message):
     __slots__ = ("indexes", "blocks", "first_layer", "form", "lacks_upper")
@@ -475,7 +487,7 @@ class Command(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "steering", "logprobs", "prompt_logprobs", "grammar", "keep", "deterministic")
+    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "steering", "logprobs", "prompt_logprobs", "grammar", "keep", "deterministic", "tiles")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +511,7 @@ class DecodeRequest(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     answer: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -522,7 +535,8 @@ class DecodeRequest(_message.Message):
     grammar: Grammar
     keep: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
     deterministic: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., deterministic: bool = ...) -> None: ...
+    tiles: _containers.RepeatedCompositeFieldContainer[Tile]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., deterministic: bool = ..., tiles: _Optional[_Iterable[_Union[Tile, _Mapping]]] = ...) -> None: ...
 
 class Steering(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens")
@@ -633,7 +647,14 @@ class PrefillStep(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[int]] = ..., new: _Optional[_Mapping[int, PrefillJob]] = ...) -> None: ...
 
 class PrefillJob(_message.Message):
-    __slots__ = ("tokens", "blocks", "recipe", "keep", "digests", "owner", "deep_tokens", "only_deepens")
+    __slots__ = ("tokens", "blocks", "recipe", "keep", "digests", "owner", "deep_tokens", "only_deepens", "tiles")
+    class TilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
@@ -642,6 +663,7 @@ class PrefillJob(_message.Message):
     OWNER_FIELD_NUMBER: _ClassVar[int]
     DEEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ONLY_DEEPENS_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     recipe: int
@@ -650,7 +672,8 @@ class PrefillJob(_message.Message):
     owner: Scope
     deep_tokens: int
     only_deepens: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ...) -> None: ...
+    tiles: _containers.ScalarMap[int, bytes]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ..., tiles: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Feed(_message.Message):
     __slots__ = ("tokens", "start", "blocks", "bands")

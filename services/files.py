@@ -25,13 +25,19 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
 
 
-def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
+def read_bytes(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
     except OSError as error:
         raise ShoalError(f"cannot read {path}: {error.strerror}") from error
-    return decode_text(data, str(path), most_bytes)
+    if len(data) > most_bytes:
+        raise ShoalError(f"{path} is over the limit of {most_bytes // 2**20} MiB")
+    return data
+
+
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, most_bytes), str(path), most_bytes)
 
 
 def encoding_of(start: bytes) -> str:

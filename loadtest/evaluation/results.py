@@ -24,6 +24,7 @@ class Paper:
     tokens: int  # the length that was asked for, or 0 for the user's own prompt
     first_token_s: dict[str, float]
     answers: list[Answer]
+    encoder_s: float = 0.0  # for its pictures, which `first_token_s` leaves out
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,14 @@ class Summary:
 
     @property
     def main_kl(self) -> Estimate | None:
-        """On prose, or on the user's own prompts."""
-        return next((self.tasks[task].kl for task in ("own", "prose") if task in self.tasks), None)
+        """On the user's own prompts, or else on prose, or else on video."""
+        kls = (self.tasks[task].kl for task in ("own", "prose", "video") if task in self.tasks)
+        return next(kls, None)
 
     @property
     def main_scores(self) -> Scores | None:
-        return self.tasks["own"].scores if "own" in self.tasks else self.average
+        apart = (self.tasks[task].scores for task in ("own", "video") if task in self.tasks)
+        return next(apart, self.average)
 
 
 @dataclass(frozen=True)

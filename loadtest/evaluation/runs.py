@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from statistics import fmean
 
 import torch
 
@@ -13,6 +14,7 @@ from shoal.loadtest.evaluation.statistics import summarise
 from shoal.loadtest.reports.quality import length
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.device import Device
+from shoal.services.engine.encoder import Encoder
 from shoal.services.engine.memory import require_memory
 from shoal.services.engine.processor import processor_name
 from shoal.services.engine.tokenizer import Tokenizer
@@ -56,7 +58,8 @@ class Sittings:
         threads = torch.get_num_threads()
         lab = self._lab(profile, device, threads)
         examiner = Examiner(lab, self._tokenizer, self._checkpoint.end_tokens)
-        opening = self._documents[0].prompts[0][:_WARM_UP_TOKENS]
+        vocabulary = self._checkpoint.spec.vocabulary
+        opening = [token % vocabulary for token in self._documents[0].prompts[0][:_WARM_UP_TOKENS]]
         for recipe in (EXACT, *recipes.values()):
             lab.read([opening], recipe).sequel(opening)
         papers, notes = self._sit(len(recipes), lambda one, on: examiner.examine(one, recipes, on))
@@ -76,6 +79,13 @@ class Sittings:
             for name, recipe in recipes.items()
             if is_simulated(recipe.precision, device.kernels)
         ]
+        if clips := [paper for paper in papers if paper.encoder_s]:
+            encoder_s = fmean(paper.encoder_s for paper in clips)
+            exact_s = fmean(paper.first_token_s["exact"] for paper in clips)
+            notes.append(
+                f"Speed-up leaves out the vision encoder. For a clip that took {encoder_s:.2f} s, "
+                f"and the language model {exact_s:.2f} s under exact."
+            )
         hardware = f"{processor_name()}, {threads} threads"
         hardware = torch.cuda.get_device_name() if device.place.type == "cuda" else hardware
         where = f"{hardware}, {str(device.dtype).removeprefix('torch.')}"
@@ -115,9 +125,13 @@ class Sittings:
         needed = bytes_needed(self._checkpoint.spec, device, recipes, tokens, tokens)
         require_memory("evaluation", needed, device.place.type, "compare fewer --recipes")
         loader, decoder = load_decoder(self._checkpoint, device, tokens)
-        loaded = decoder.model
+        encoder = None
+        if any(one.questions[0].task == "video" for one in self._documents):
+            encoder = Encoder(self._checkpoint.folder, device, threads)
+        cache = decoder.model.cache
         return Lab(
-            load_prefiller(loader, loaded.cache, recipes, profile.maps, {"full": loaded}), decoder
+            load_prefiller(loader, cache, recipes, profile.maps, {"full": decoder.model}, encoder),
+            decoder,
         )
 
     def _sit(self, recipes: int, examine: Examine) -> tuple[list[Paper], list[str]]:
@@ -144,4 +158,5 @@ def _paper(document: Document, sittings: Mapping[str, Sitting]) -> Paper:
         Answer(q.task, len(q.prompt), q.place, {name: s.marks[at] for name, s in sittings.items()})
         for at, q in enumerate(document.questions)
     ]
-    return Paper(document.tokens, {name: s.first_token_s for name, s in sittings.items()}, answers)
+    first_token_s = {name: sitting.first_token_s for name, sitting in sittings.items()}
+    return Paper(document.tokens, first_token_s, answers, sittings["exact"].encoder_s)

@@ -173,6 +173,9 @@ def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> O
         covered_tokens=worker.profile.covered_tokens,
         pruning=tuple(name for name, recipe in dropping.items() if not recipe.is_thin),
         hiding=tuple(name for name, recipe in dropping.items() if recipe.is_thin),
+        thin=tuple(name for name, recipe in worker.profile.recipes.items() if recipe.is_thin),
+        vision=checkpoint.spec.vision,
+        media_origins=tuple(settings.media_origins or ()),
     )
 
 

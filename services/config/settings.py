@@ -1,5 +1,6 @@
 """A service's settings."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1
 MOST_WORKERS = 1024  # of each role
 MOST_RANKS = 16  # of one worker
 FILE_ONLY = ("custom_recipes", "tiers", "tenants")
-LISTS = ("recipes", "admin_key_sha256")  # with commas, in a flag or a variable
+LISTS = ("recipes", "media_origins", "admin_key_sha256")  # with commas, in a flag or a variable
 OF_LISTENERS = ("host", "grpc_port", "http_port", "tls_cert", "tls_key", "tls_client_ca")
 SET_BY_THE_CHART = (
     "model",
@@ -73,6 +74,9 @@ class Settings(Section):
     tls_client_ca: Path | None = Field(None, description="admit only clients that this has signed")
     admin_key_sha256: Digests | None = Field(None, description="of the keys for status and scale")
     allow_no_keys: bool = Field(False, description="listen beyond loopback with no tenants")
+    media_origins: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(
+        None, description="where images and videos may be fetched from"
+    )
     otlp_endpoint: str | None = Field(None, description="URL of a collector of traces, over gRPC")
     log_format: Literal["text", "json"] = Field("text", description="json also logs each request")
     max_context: int | None = Field(None, ge=2, description="most tokens in prompt plus answer")
@@ -135,6 +139,15 @@ class Settings(Section):
         if url is not None and not (parts.scheme in ("http", "https") and is_plain):
             raise ValueError("give a URL such as http://collector:4317, with a port and no path")
         return url
+
+    @field_validator("media_origins")
+    @classmethod
+    def _are_origins(cls, origins: list[str] | None) -> list[str] | None:
+        for origin in origins or ():
+            if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?/?", origin):
+                raise ValueError(f"{origin!r} is not like https://pictures.example, with no path")
+            urlsplit(origin).port  # noqa: B018  (it refuses one that is out of range)
+        return origins
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

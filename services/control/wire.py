@@ -56,6 +56,7 @@ def read_demand(demand: pb.Demand) -> Demand:
         frozenset(demand.avoid),
         demand.local,
         demand.batch,
+        demand.has_pictures,
     )
 
 

@@ -57,6 +57,10 @@ class Attempt:
         self._is_exact = self._recipe.form == EXACT.form
         self._narrow = worker.setup.decode_model
         protected = sum(span.end - span.start for span in request.keep)
+        vocabulary = worker.setup.spec.vocabulary
+        self._visual = sum(t >= vocabulary for t in request.tokens) if request.tiles else 0
+        if self._recipe.prunes_pictures:
+            protected += len(request.tokens) - self._visual
         self._landing = Landing(
             worker.model, worker.setup.cells, self._recipe, len(request.tokens), protected
         )
@@ -100,6 +104,7 @@ class Attempt:
                     async with aclosing(self._decode(job, hold)) as tokens:
                         first = await anext(tokens)
                         first.report.CopyFrom(_timed(report, job))
+                        first.report.visual_tokens = self._visual
                         first.report.decode_model = self._narrow.name if self._narrow else ""
                         if state_blocks:
                             hold.shrink(blocks)
@@ -128,6 +133,7 @@ class Attempt:
             share=placement.prefill_share,
             trace=request.trace,
             keep=request.keep,
+            tiles=request.tiles,
         )
         try:
             source = self._worker.links.source(placement.prefill.name)

@@ -16,7 +16,7 @@ from shoal.services.engine.tokenizer import TOKENIZER_FILES
 from shoal.services.errors import ShoalError, UnknownModelError, first_line
 from shoal.services.files import read_text
 
-_SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json"]
+_SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # Of generation_config.json, with the least and the most that each may be.
 _GENERATION = {
@@ -137,7 +137,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _read_spec(name: str, folder: Path) -> ModelSpec:
     if not (folder / "config.json").exists():
         raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
-    return spec_of(name, folder / "config.json", _read_json(folder / "config.json"))
+    path, preparation = folder / "config.json", folder / "preprocessor_config.json"
+    return spec_of(name, path, _read_json(path), lambda: _read_json(preparation))
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:

@@ -62,6 +62,19 @@ class RecurrenceSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """The encoder takes square tiles. A video's frame is one, and an image may be several."""
+
+    side: int  # of a tile, in pixels
+    tokens: int  # of a tile
+    placeholder: int  # the token that stands for a tile in the text
+    longest_side: int  # that an image is brought to
+    frames_per_s: float
+    most_frames: int
+    parameters: int
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     layers: int
     hidden: int
@@ -79,6 +92,7 @@ class ModelSpec:
     window: int | None = None  # the most positions that a token sees, its own included
     experts: ExpertSpec | None = None
     recurrence: RecurrenceSpec | None = None
+    vision: VisionSpec | None = None
     unturned: int = 0  # channels of a head that RoPE leaves alone
     gated_attention: bool = False
     norms_less_one: bool = False  # as their weights are stored

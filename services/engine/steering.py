@@ -52,10 +52,11 @@ class Steerer:
         return logits - logits.max()  # or a low temperature could take them all to -inf
 
     def _count(self, tokens: Sequence[int], like: Tensor) -> Tensor:
+        """Ids past the vocabulary are a picture's."""
         if self._counts is None:
             self._counts = like.new_zeros(2, len(like))
         for counts, end in zip(self._counts, (self._prompt_length, len(tokens)), strict=True):
-            if new := tokens[self._counted : end]:
+            if new := [token for token in tokens[self._counted : end] if token < len(like)]:
                 counts.index_add_(0, upload(new, like.device), like.new_ones(len(new)))
-                self._counted = end
+            self._counted = max(self._counted, end)
         return self._counts

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class Tokenizer:
         normalised = any(added.normalized for added in self._controls.values())
         # Where a normaliser may make a control token of other characters, any text may hold one.
         self._suspect = re.compile("" if normalised and self._backend.normalizer else names)
+        self._wants_parts = hasattr(self._inner, "image_token")
         self._break = secrets.token_hex(16)
 
     @property
@@ -59,21 +60,28 @@ class Tokenizer:
         return tokens
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        rewrite: Callable[[str], str] = str,
     ) -> list[int]:
         """The conversation, up to the start of the assistant's turn.
 
         Only the template writes control tokens. Those spelt out in a message are broken in two,
         except for the visible ones, such as <think>, in what the assistant itself said.
+        `rewrite` is given what the template wrote.
         """
         if not self.has_chat_template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt")
+        if self._wants_parts:
+            messages = [*map(_in_parts, messages)]
         defused = [self._defused(one, one["role"] == "assistant") for one in messages]
         offered = self._defused(list(tools), False) or None
         try:
             text = self._inner.apply_chat_template(
                 defused, offered, tokenize=False, add_generation_prompt=True
             )
+            text = rewrite(text)
         except Exception as error:  # a template may raise whatever it likes
             reason = shortened(first_line(error).replace(self._break, ""), 300)
             raise InvalidRequestError(f"messages: the chat template says: {reason}") from error
@@ -131,3 +139,10 @@ class Tokenizer:
         ]
         parts = zip([0, *cuts], [*cuts, len(value)], strict=True)
         return self._break.join(value[start:end] for start, end in parts)
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The template of a model that reads pictures may pass over content that is plain text."""
+    if not isinstance(message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}

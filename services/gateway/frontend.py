@@ -10,6 +10,7 @@ from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Usage
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError, UnavailableError
 from shoal.services.gateway.answers import Answer, Gatherer
+from shoal.services.gateway.media import Preparer
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.reception import Call
 from shoal.services.gateway.relay import Errand, Relay
@@ -17,7 +18,6 @@ from shoal.services.gateway.scheduler_link import SchedulerLink
 from shoal.services.gateway.seats import Seats
 from shoal.services.gateway.watch import Watch
 from shoal.services.gateway.work import Planner, Work
-from shoal.services.waiting import aside_unless_small
 
 # Holds one request's answers at most, which bounds what a client that stops reading can cost.
 _Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
@@ -35,6 +35,7 @@ class Frontend:
         self.offer = offer
         self._tokenizer = tokenizer
         self._planner = Planner(offer, tokenizer)
+        self._preparer = Preparer(offer)
         self._scheduler = scheduler
         self._relay = relay
         self._seats = seats
@@ -63,7 +64,7 @@ class Frontend:
         self._inboxes.add(inbox)
         try:
             planning = partial(self._planner.plan, request, call.tenant, default_max_tokens)
-            works = await aside_unless_small(planning, request.ByteSize())
+            works = await self._preparer.run(request, planning)
             samples, dialect = max(request.n, 1), self._planner.prompts.dialect
             call.usage.prompt_tokens = sum(len(work.request.tokens) for work in works[::samples])
             with self._seats.taken(call.tenant.name, len(works) - 1):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from shoal.services.engine.spec import VisionSpec
 from shoal.services.errors import UnknownModelError, quoted
 
 _LAST_WRITE_S = 5
@@ -25,6 +26,9 @@ class Offer:
     covered_tokens: int | None = None  # by calibration
     pruning: tuple[str, ...] = ()  # recipes that drop tokens, except those to be kept
     hiding: tuple[str, ...] = ()  # recipes that drop tokens, and can keep none
+    thin: tuple[str, ...] = ()  # recipes that leave some of the prompt to a decode worker
+    vision: VisionSpec | None = None
+    media_origins: tuple[str, ...] = ()
 
     @property
     def patience_s(self) -> float:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from shoal.proto.inference_pb2 import Message, Tool, ToolCall
+from shoal.proto.inference_pb2 import Media, Message, Tool, ToolCall
 from shoal.services.errors import nearest, quoted
 
 T = TypeVar("T")
@@ -110,9 +110,32 @@ class MadeCall(Part):
     function: CalledFunction
 
 
-class TextPart(Part):
-    type: Literal["text"]
-    text: str
+class Link(Part):
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
+
+
+class ContentPart(Part):
+    """It has the one field that its type names."""
+
+    type: Literal["text", "image_url", "video_url"]
+    text: str | None = None
+    image_url: Link | None = None
+    video_url: Link | None = None
+
+    @field_validator("image_url", "video_url", mode="before")
+    @classmethod
+    def _bare_or_not(cls, link: Any) -> Any:
+        return {"url": link} if isinstance(link, str) else link
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> Self:
+        for name in ("text", "image_url", "video_url"):
+            if (getattr(self, name) is None) == (name == self.type):
+                raise ValueError(
+                    f"a part of the type {self.type} must have {self.type}, and no other"
+                )
+        return self
 
 
 class ChatMessage(Part):
@@ -121,7 +144,7 @@ class ChatMessage(Part):
     tool_call_id: str | None = None
     function_call: None = None
     tool_calls: Several[MadeCall] | None = None
-    content: Several[TextPart] = Field(default_factory=lambda: None, validate_default=True)
+    content: Several[ContentPart] = Field(default_factory=lambda: None, validate_default=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -129,7 +152,7 @@ class ChatMessage(Part):
         if content is None and known.data.get("role") == "assistant":
             return []
         if not isinstance(content, str | list):
-            raise ValueError("must be a string, or a list of text parts")
+            raise ValueError("must be a string, or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     def proto(self) -> Message:
@@ -137,10 +160,25 @@ class ChatMessage(Part):
             ToolCall(id=one.id, name=one.function.name, arguments=as_text(one.function.arguments))
             for one in self.tool_calls or ()
         ]
+        content, media = self._content()
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content="\n".join(part.text for part in self.content),
+            content=content,
+            media=media,
             name=self.name,
             tool_call_id=self.tool_call_id,
             tool_calls=calls,
         )
+
+    def _content(self) -> tuple[str, list[Media]]:
+        """A line break goes between two texts, unless a picture does."""
+        texts, media, length, follows_text = [], [], 0, False
+        for part in self.content:
+            if link := part.image_url or part.video_url:
+                media.append(Media(at=length, low_detail=link.detail == "low"))
+                setattr(media[-1], part.type, link.url)
+            else:
+                texts.append("\n" * follows_text + (part.text or ""))
+                length += len(texts[-1])
+            follows_text = link is None
+        return "".join(texts), media

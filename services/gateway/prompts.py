@@ -7,8 +7,10 @@ from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
 from shoal.services.gateway.checks import check_tokens
+from shoal.services.gateway.media import illustrated_chat
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.tools import dialect_of
+from shoal.services.media.layout import Illustrated
 
 _KINDS = ("prompt", "messages", "token_ids", "batch")
 _ROLES = ("system", "user", "assistant", "tool")
@@ -22,17 +24,25 @@ class Prompts:
         self._tokenizer = tokenizer
         self._limit = f"the context is {offer.context} tokens, and the answer needs at least one"
 
-    def of(self, request: GenerateRequest) -> list[list[int]]:
+    def of(self, request: GenerateRequest) -> list[Illustrated]:
         tools = () if request.tool_choice == "none" else request.tools
         if _kind(request, "") != "batch":
-            return [self._fitting(request, tools, "")]
-        return [self._fitting(one, tools, f"batch.{at}.") for at, one in enumerate(request.batch)]
+            asked: list[tuple[GenerateRequest | Prompt, str]] = [(request, "")]
+        else:
+            asked = [(one, f"batch.{at}.") for at, one in enumerate(request.batch)]
+        prompts, tiles = [], 0
+        for one, within in asked:
+            prompts.append(self._fitting(one, tools, within))
+            tiles += len(prompts[-1].tiles) * max(request.n, 1)
+            field = "batch" if request.batch else "n"
+            limits.require_at_most(field, tiles, limits.TILES_IN_ALL, "tiles over the answers")
+        return prompts
 
     def text(self, field: str, text: str, whole: bool = True) -> list[int]:
         self._refuse_if_far_too_long(field, text)
         return self._tokenizer.encode(text, whole=whole)
 
-    def chat(self, field: str, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+    def chat(self, field: str, messages: Sequence[Message], tools: Sequence[Tool]) -> Illustrated:
         limits.require_at_most(field, len(messages), limits.MESSAGES, "messages")
         calls = sum(len(message.tool_calls) for message in messages)
         limits.require_at_most(field, calls, limits.MESSAGES, "tool calls")
@@ -42,28 +52,37 @@ class Prompts:
                 role, known = quoted(message.role), ", ".join(_ROLES)
                 raise InvalidRequestError(f"{field}.{index}.role: {role} is not one of {known}")
             texts += [message.content, *(one.name + one.arguments for one in message.tool_calls)]
-        if not any(texts):
+        has_media = any(message.media for message in messages)
+        if not any(texts) and not has_media:
             raise InvalidRequestError(f"{field}: their content is empty")
         self._refuse_if_far_too_long(field, "".join(texts))
-        return self._tokenizer.encode_chat(*self.dialect.conversation(field, messages, tools))
+        tokenizer = self._tokenizer
+        if has_media:
+            return illustrated_chat(field, messages, tools, self.dialect, tokenizer, self._offer)
+        return Illustrated(
+            tokenizer.encode_chat(*self.dialect.conversation(field, messages, tools))
+        )
 
     def _fitting(
         self, prompt: GenerateRequest | Prompt, tools: Sequence[Tool], within: str
-    ) -> list[int]:
+    ) -> Illustrated:
         kind = _kind(prompt, within)
         field, tokens = within + kind, list(prompt.token_ids[: self._offer.context])
         if tools and kind != "messages":
             raise InvalidRequestError(f"tools: these need messages, and not {kind}")
         if kind == "prompt":
             tokens = self.text(field, prompt.prompt)
-        elif kind == "messages":
-            tokens = self.chat(field, prompt.messages, tools)
+        read = (
+            self.chat(field, prompt.messages, tools) if kind == "messages" else Illustrated(tokens)
+        )
+        tokens = read.tokens
         if not tokens:
             raise InvalidRequestError(f"{field}: it is empty once tokenised")
         if (count := len(prompt.token_ids) or len(tokens)) >= self._offer.context:
             raise InvalidRequestError(f"{field}: {count} tokens are too many; {self._limit}")
-        check_tokens(field, tokens, self._offer)
-        return tokens
+        if not read.tiles:
+            check_tokens(field, tokens, self._offer)
+        return read
 
     def _refuse_if_far_too_long(self, field: str, text: str) -> None:
         """Without the cost of tokenising it all."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.control.wire import write_demand
-from shoal.services.errors import DeadlineError, InvalidRequestError, LostError
+from shoal.services.errors import DeadlineError, InvalidRequestError, LostError, UnavailableError
 from shoal.services.gateway.decode_lines import DecodeLines
 from shoal.services.gateway.scheduler_link import Booking, SchedulerLink
 from shoal.services.gateway.watch import Watch
@@ -60,6 +60,8 @@ class Relay:
             return write_demand(attempts.demand(timeout_s), errand.tier, work.trace)
 
         async with self._scheduler.book(demand, errand.deadline_s) as booking:
+            if work.tiles and not booking.placement.HasField("prefill"):
+                raise UnavailableError("pictures need a prefill worker, and none is available")
             work.placement.CopyFrom(booking.placement)
             work.answer[:] = attempts.answer
             if attempts.answer:  # they came with the first token

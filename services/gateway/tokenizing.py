@@ -13,6 +13,7 @@ from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError
 from shoal.services.gateway.checks import check_tokens, check_tools
 from shoal.services.gateway.limits import require_at_most
+from shoal.services.gateway.media import Preparer
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import Prompts
 from shoal.services.waiting import aside_unless_small
@@ -24,11 +25,12 @@ class Tokenizing:
     def __init__(self, offer: Offer, tokenizer: Tokenizer) -> None:
         self._offer = offer
         self._tokenizer = tokenizer
+        self._preparer = Preparer(offer)
         self._prompts = Prompts(offer, tokenizer)
 
     async def tokenize(self, request: TokenizeRequest) -> TokenizeReply:
         self._offer.require_model(request.model)
-        tokens = await aside_unless_small(partial(self._tokens, request), request.ByteSize())
+        tokens = await self._preparer.run(request, partial(self._tokens, request))
         return TokenizeReply(token_ids=tokens, context=self._offer.context)
 
     async def detokenize(self, request: DetokenizeRequest) -> DetokenizeReply:
@@ -47,6 +49,8 @@ class Tokenizing:
             raise InvalidRequestError("prompt: cannot be given together with messages")
         if request.messages:
             check_tools(request.tools)
-            return self._prompts.chat("messages", request.messages, request.tools)
+            tokens = self._prompts.chat("messages", request.messages, request.tools).tokens
+            vision, known = self._offer.vision, range(self._offer.vocabulary)
+            return [t if t in known else vision.placeholder for t in tokens] if vision else tokens
         whole = request.add_special_tokens or not request.HasField("add_special_tokens")
         return self._prompts.text("prompt", request.prompt, whole)

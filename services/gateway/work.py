@@ -1,7 +1,7 @@
 """Turns a request into work for decode workers: one piece for each answer."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shoal.proto import worker_pb2 as pb
@@ -48,18 +48,22 @@ class Planner:
         common.deterministic = request.deterministic or offer.deterministic
         batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
         prompts = self.prompts.of(request)
+        if any(prompt.tiles for prompt in prompts):
+            recipes = self._able_to_see(recipes, is_scored)
+        keeps = self._protected(request, [prompt.tokens for prompt in prompts], recipes)
         works = []
-        for tokens, keep in zip(prompts, self._protected(request, prompts, recipes), strict=True):
+        for prompt, keep in zip(prompts, keeps, strict=True):
+            tokens, tiles = prompt.tokens, _distinct(prompt.tiles)
             most = self._max_tokens(request, len(tokens), default_max_tokens)
             digests = keys.reusable_chain(common.scope.root, tokens, offer.block_size)
             landmarks = {} if is_scored else keys.landmarks(digests, offer.block_size)
             demand = Demand(tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s)
-            demand = replace(demand, local=is_scored, batch=batch)
-            if note := self._why_exact(recipes, len(tokens)):
-                is_local = "exact" not in offer.recipes
+            demand = replace(demand, local=is_scored, batch=batch, has_pictures=bool(tiles))
+            is_local = "exact" not in offer.recipes
+            if note := "" if tiles and is_local else self._why_exact(recipes, len(tokens)):
                 demand = replace(demand, recipes=("exact",), local=is_local)
             for sample in range(max(request.n, 1)):
-                own = pb.DecodeRequest(tokens=tokens, max_tokens=most, keep=keep)
+                own = pb.DecodeRequest(tokens=tokens, max_tokens=most, keep=keep, tiles=tiles)
                 own.MergeFrom(common)
                 own.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
                 if not request.HasField("seed"):
@@ -159,6 +163,17 @@ class Planner:
             )
         return able
 
+    def _able_to_see(self, recipes: tuple[str, ...], is_scored: bool) -> tuple[str, ...]:
+        """Only a prefill worker has the encoder."""
+        if is_scored:
+            raise InvalidRequestError("prompt_logprobs: a prompt with pictures cannot be scored")
+        if not (able := tuple(name for name in recipes if name not in self._offer.thin)):
+            raise InvalidRequestError(
+                f"recipe: {recipes[0]} leaves the prompt's end to a decode worker, which cannot "
+                "read pictures; use one that repairs or prunes"
+            )
+        return able
+
     def _max_tokens(self, request: GenerateRequest, prompt_tokens: int, default: int | None) -> int:
         context = self._offer.context
         room = context - prompt_tokens
@@ -174,6 +189,13 @@ class Planner:
             )
         usual = default or self._offer.generation.get("max_new_tokens", _DEFAULT_MAX_TOKENS)
         return request.max_tokens or max(int(min(usual, room)), request.min_tokens)
+
+
+def _distinct(tiles: Mapping[int, bytes]) -> list[pb.Tile]:
+    starts: dict[bytes, list[int]] = {}
+    for start, pixels in tiles.items():
+        starts.setdefault(pixels, []).append(start)
+    return [pb.Tile(pixels=pixels, starts=own) for pixels, own in starts.items()]
 
 
 def _check_logprobs(request: GenerateRequest, works: list[Work]) -> None:

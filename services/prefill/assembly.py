@@ -1,5 +1,7 @@
 """Puts together what computes on a prefill worker. Every rank of one has all of it."""
 
+from shoal.services.engine.checkpoint import find_weights
+from shoal.services.engine.encoder import Encoder, Pictures
 from shoal.services.engine.group import Group
 from shoal.services.prefill.announcing import Announcer
 from shoal.services.prefill.caching import PromptCache
@@ -23,7 +25,11 @@ def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillStep:
     setup = setup.agreed_by(group)
     loader, cache = open_engine(setup, "prefill", group)
     maps = maps_of_rank(setup.profile.maps, setup.spec, group)
-    prefiller = load_prefiller(loader, cache, setup.profile.recipes.values(), maps)
+    encoder = None
+    if vision := setup.spec.vision:
+        encoder = Encoder(find_weights(setup.model), loader.device, setup.threads)
+        encoder.encode(Pictures({0: bytes(3 * vision.side**2)}), [0])
+    prefiller = load_prefiller(loader, cache, setup.profile.recipes.values(), maps, encoder=encoder)
     _warm_up(prefiller, setup)
     paces = {recipe.pace: recipe.precision for recipe in setup.profile.recipes.values()}
     meters = {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 
 from shoal.proto import worker_pb2 as pb
+from shoal.services.engine.encoder import Pictures
 from shoal.services.errors import ShoalError
 from shoal.services.prefill.job import PrefillJob
 from shoal.services.recipes.prompt import Prompt
@@ -45,7 +46,7 @@ class Deepener:
 
     def consider(self, done: PrefillJob) -> None:
         if done.hot_tokens > done.prompt.deep:
-            done.prompt.seams = None
+            done.prompt.seams, done.prompt.pictures = None, Pictures()
             key = done.keys(0, done.hot_tokens // self._block_size)[-1]
             self._hot.pop(key, None)
             self._hot[key] = done

@@ -15,6 +15,7 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.proto.inference_pb2 import TokenSpan
 from shoal.services import rpc
+from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.group import Group
 from shoal.services.prefill.assembly import assemble
 from shoal.services.prefill.job import PrefillJob
@@ -68,13 +69,15 @@ class SharedStep:
             owner=pb.Scope(owner=job.owner.name, cap_bytes=job.owner.cap_bytes),
             deep_tokens=job.deep_tokens,
             only_deepens=job.only_deepens,
+            tiles=prompt.pictures.tiles,
         )
 
     def _job(self, job: pb.PrefillJob) -> PrefillJob:
         keep = [range(span.start, span.end) for span in job.keep]
+        recipe, pictures = self._recipes[job.recipe], Pictures(dict(job.tiles))
         cap_bytes = job.owner.cap_bytes if job.owner.HasField("cap_bytes") else None
         return PrefillJob(
-            Prompt(list(job.tokens), list(job.blocks), self._recipes[job.recipe], keep),
+            Prompt(list(job.tokens), list(job.blocks), recipe, keep, pictures=pictures),
             list(job.digests),
             Owner(job.owner.owner, cap_bytes),
             job.deep_tokens if job.HasField("deep_tokens") else None,

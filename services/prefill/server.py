@@ -12,6 +12,7 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.proto.inference_pb2 import Report
 from shoal.services import rpc
+from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.state import State
 from shoal.services.errors import UnavailableError
 from shoal.services.prefill.assembly import assemble
@@ -117,8 +118,9 @@ class PrefillServicer(stubs.PrefillServicer):
         has_state = self._setup.spec.recurrence is not None
         state = State(marks={at: {} for at in snapshot_positions(len(tokens), size) if has_state})
         keep = [range(span.start, span.end) for span in order.keep]
+        pictures = Pictures({at: tile.pixels for tile in order.tiles for at in tile.starts})
         return PrefillJob(
-            Prompt(tokens, blocks, recipe, keep, state=state),
+            Prompt(tokens, blocks, recipe, keep, state=state, pictures=pictures),
             under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),
             owner_of(order.scope, self._setup.ranks("prefill")),
             deep_tokens if recipe.deepens and not has_state else 0,

@@ -74,6 +74,8 @@ class PrefillStep:
         for recipe in dict.fromkeys(job.prompt.recipe for job in chosen):
             batch = {job.prompt: n for job, n in chosen.items() if job.prompt.recipe == recipe}
             spans = [range(prompt.done, prompt.done + n) for prompt, n in batch.items()]
+            for prompt, span in zip(batch, spans, strict=True):
+                self.prefiller.encode(prompt, span)  # now, so that the meter times only the layers
             with self.meters[recipe.pace].timing(spans, self._depth(recipe)):
                 self.prefiller.advance(batch)
                 self.timer.did(kind_of("chunk", recipe), size_of(spans))
@@ -112,6 +114,7 @@ class PrefillStep:
                 queue_s=started_s - job.arrived_s,
                 prefill_s=time.monotonic() - started_s,
                 cached_tokens=job.cached_tokens,
+                encoder_s=prompt.pictures.encoder_s,
             )
         )
         return Progress(announcement, last=True)

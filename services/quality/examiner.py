@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.quality.lab import Lab, Reading, Sequel, shared_length
 from shoal.services.quality.questions import Document, Mark, Question, Sitting
@@ -26,9 +27,10 @@ class Examiner:
     ) -> dict[str, Sitting]:
         """By recipe, `exact` included. `advance` is told of each answer."""
         references: list[Reference] = []
-        sittings = {}
+        sittings, pictures = {}, Pictures(document.draw())
         for name, recipe in {"exact": EXACT, **recipes}.items():
-            reading, marks, first_token_s = self._lab.read(document.prompts, recipe), [], 0.0
+            reading = self._lab.read(document.prompts, recipe, pictures)
+            marks, first_token_s = [], 0.0
             for index, question in enumerate(document.questions):
                 sequel = reading.sequel(question.prompt, question.keep)
                 first_token_s = first_token_s or reading.first_token_s
@@ -38,7 +40,7 @@ class Examiner:
                 else:
                     marks.append(self._mark(reading, recipe, sequel, question, references[index]))
                 advance(1)
-            sittings[name] = Sitting(marks, first_token_s)
+            sittings[name] = Sitting(marks, first_token_s, pictures.encoder_s)
         return sittings
 
     def reference(self, sequel: Sequel, question: Question) -> Reference:

@@ -14,6 +14,7 @@ from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.decoder import Decoder, Feed
 from shoal.services.engine.device import Device
+from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
@@ -91,13 +92,16 @@ class Reading:
     """Prompts that open alike, under one recipe. What they share is prefilled only once."""
 
     @torch.inference_mode()
-    def __init__(self, lab: "Lab", prompts: Sequence[Sequence[int]], recipe: Recipe) -> None:
+    def __init__(
+        self, lab: "Lab", prompts: Sequence[Sequence[int]], recipe: Recipe, pictures: Pictures
+    ) -> None:
         self._lab = lab
         blocks = range(lab.decoder.model.cache.blocks)
-        each = [Prompt(tokens, blocks, recipe) for tokens in prompts]
+        each = [Prompt(tokens, blocks, recipe, pictures=pictures) for tokens in prompts]
         most = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in each]
         shared = min(shared_length([one[:-1] for one in prompts]), *most)
         shared -= shared % SPARSE_GRID
+        lab.prefiller.encode(each[0], range(len(prompts[0])))
         started_s = time.perf_counter()
         self._opening = opening = each[0]
         while opening.done < shared:
@@ -132,8 +136,10 @@ class Lab:
         self.decoder = decoder
         self.chunk_tokens = CHUNK_TOKENS[decoder.model.device.place.type]
 
-    def read(self, prompts: Sequence[Sequence[int]], recipe: Recipe) -> Reading:
-        return Reading(self, prompts, recipe)
+    def read(
+        self, prompts: Sequence[Sequence[int]], recipe: Recipe, pictures: Pictures | None = None
+    ) -> Reading:
+        return Reading(self, prompts, recipe, pictures or Pictures())
 
     def pages(self, tokens: int) -> Tensor:
         """A view of the blocks of a prompt's first tokens, in every layer."""

@@ -1,12 +1,12 @@
 """What is asked in an evaluation, and what is noted of each answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 NEEDLE_TASKS = ("single", "multi-key", "multi-value", "multi-query")
 RULER_TASKS = (*NEEDLE_TASKS, "variables", "frequency", "qa")
-TASKS = (*RULER_TASKS, "chat", "prose", "code", "own")
-MEASURED_ON = {"kl": ("prose", "own"), "loss": (*RULER_TASKS, "own")}  # for a gate
+TASKS = (*RULER_TASKS, "chat", "prose", "code", "video", "own")
+MEASURED_ON = {"kl": ("prose", "own"), "loss": (*RULER_TASKS, "video", "own")}  # for a gate
 ANSWER_TOKENS = 64
 
 
@@ -36,6 +36,7 @@ class Document:
 
     tokens: int  # that each prompt has, roughly; 0 for the user's own
     questions: Sequence[Question]
+    draw: Callable[[], Mapping[int, bytes]] = dict  # its tiles, which are too large to keep
 
     @property
     def prompts(self) -> list[Sequence[int]]:
@@ -58,4 +59,5 @@ class Sitting:
     """One recipe's answers to one document."""
 
     marks: Sequence[Mark]
-    first_token_s: float  # of the first question, with nothing cached
+    first_token_s: float  # of the first question, with nothing cached and any pictures encoded
+    encoder_s: float = 0.0

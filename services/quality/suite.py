@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from shoal.services.engine.tokenizer import Tokenizer
@@ -24,6 +24,7 @@ class Suite:
     code: str = ""
     passages: Sequence[Passage] = ()
     own: Sequence[Question] = ()
+    clip: Callable[[int, random.Random], Document] | None = None  # for the task video
 
     def documents(self, tokenizer: Tokenizer) -> list[Document]:
         """Mixed evenly, so that any first part is a fair sample. Each has a seed of its own."""
@@ -40,14 +41,15 @@ class Suite:
         for turn in range(rounds):
             due = {task: make for task, make in makers.items() if turn % _ONE_FOR_EVERY[task] == 0}
             due = {task: make for task, make in due.items() if task in self.tasks}
+            if self.clip is not None:
+                due["video"] = self.clip
             if {*NEEDLE_TASKS, "variables"}.intersection(self.tasks):
                 due["needles"] = (essays if turn % 2 else plain).needles
             for tokens in self.lengths:
                 for kind, make in due.items():
                     made = make(tokens, random.Random(f"{self.seed} {kind} {tokens} {turn}"))
-                    found.append(
-                        Document(tokens, [q for q in made.questions if q.task in self.tasks])
-                    )
+                    asked = [question for question in made.questions if question.task in self.tasks]
+                    found.append(replace(made, tokens=tokens, questions=asked))
             own = self.own[turn::rounds] if "own" in self.tasks else ()
             found += [Document(0, [question]) for question in own]
         return found

@@ -7,6 +7,7 @@ from shoal.kernels.interface import Kernels, MakeLinear
 from shoal.kernels.reference.fp4 import simulated_fp4_linear
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
 from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.encoder import Encoder
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
@@ -23,6 +24,7 @@ def load_prefiller(
     recipes: Collection[Recipe],
     maps: Mapping[MapKey, FillMap],
     loaded: Mapping[Precision, Model] | None = None,
+    encoder: Encoder | None = None,
 ) -> Prefiller:
     """`loaded` are whole models on the same cache, to be used and not loaded again."""
     models, kernels = dict(loaded or {}), loader.device.kernels
@@ -39,7 +41,7 @@ def load_prefiller(
         if recipe.split is not None and not recipe.drops
         for layer in (recipe.split, *recipe.exits)
     }
-    return Prefiller(models, {key: fill(models[key[0]], *key[1:]) for key in keys})
+    return Prefiller(models, {key: fill(models[key[0]], *key[1:]) for key in keys}, encoder)
 
 
 def layer_bytes(

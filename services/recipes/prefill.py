@@ -14,10 +14,11 @@ from torch import Tensor
 
 from shoal.kernels.interface import Rows
 from shoal.kernels.upload import upload
+from shoal.services.engine.encoder import Encoder
 from shoal.services.engine.model import Model, Watch
 from shoal.services.engine.rope import Rotation, Turned
 from shoal.services.engine.state import Carried, State
-from shoal.services.recipes import repair
+from shoal.services.recipes import repair, sharp
 from shoal.services.recipes.attention import Dense, Sparse
 from shoal.services.recipes.fill import Fill
 from shoal.services.recipes.merging import Merged
@@ -31,8 +32,14 @@ _PROBE_MEMORY_ROWS = 256  # before the probe's own, that upper recurrent layers 
 
 
 class Prefiller:
-    def __init__(self, models: Mapping[Precision, Model], fills: Mapping[FillKey, Fill]) -> None:
+    def __init__(
+        self,
+        models: Mapping[Precision, Model],
+        fills: Mapping[FillKey, Fill],
+        encoder: Encoder | None = None,
+    ) -> None:
         self.models = models
+        self._encoder = encoder
         self._fills = fills
 
     @torch.inference_mode()
@@ -85,6 +92,15 @@ class Prefiller:
             prompt.seams = torch.empty(shape, dtype=model.device.dtype, device=model.device.place)
         return prompt.seams
 
+    def encode(self, prompt: Prompt, rows: range) -> list[int]:
+        """Encodes the tiles that these rows are part of, and returns their first positions."""
+        vision = self._model(prompt).spec.vision
+        touching = range(rows.start + 1 - (vision.tokens if vision else 0), rows.stop)
+        if starts := [start for start in prompt.pictures.tiles if start in touching]:
+            assert self._encoder is not None
+            self._encoder.encode(prompt.pictures, starts)
+        return starts
+
     def run(self, prompt: Prompt, chunk_tokens: int) -> Outcome:
         """What is left of one prompt, alone."""
         while prompt.remaining:
@@ -98,7 +114,7 @@ class Prefiller:
             batch = Dense(model, recipe, [Rows(span, p.blocks) for p, span in spans.items()])
         else:
             batch = Sparse(model, recipe, spans)
-        hidden = model.embed([prompt.tokens[at] for prompt, span in spans.items() for at in span])
+        hidden = torch.cat([self._embed(prompt, span) for prompt, span in spans.items()])
         scan = Carried([(prompt.state, span) for prompt, span in spans.items()])
         if recipe.split is None:
             model.run(hidden, batch, range(model.spec.layers), scan=scan, cache_only=True)
@@ -111,6 +127,19 @@ class Prefiller:
         for prompt, count in counts.items():
             prompt.done += count
 
+    def _embed(self, prompt: Prompt, rows: range) -> Tensor:
+        model, pictures = self._model(prompt), prompt.pictures
+        tokens = prompt.tokens[rows.start : rows.stop]
+        if not (starts := self.encode(prompt, rows)):
+            return model.embed(tokens)
+        hidden = model.embed([token if token < model.spec.vocabulary else 0 for token in tokens])
+        for start in starts:
+            tile = pictures.encoded[pictures.tiles[start]][
+                max(rows.start - start, 0) : rows.stop - start
+            ]
+            hidden[max(start - rows.start, 0) :][: len(tile)] = tile
+        return hidden
+
     def _choose(self, prompt: Prompt, first: range, among: range) -> list[range]:
         """Runs the last rows through the lower layers. Returns the runs to repair, best first."""
         recipe, model = prompt.recipe, self._model(prompt)
@@ -121,11 +150,13 @@ class Prefiller:
         count = recipe.repair_rows(in_sight) if among else 0
         batch = self._plan(prompt, last)
         probe = repair.Probe(model, batch.batch, last)
-        watch = probe.watch if count and recipe.choose != "random" else None
-        hidden = model.embed(prompt.tokens[last.start :])
+        watch = probe.watch if count and recipe.choose in ("probe", "lower", "debiased") else None
+        hidden = self._embed(prompt, last)
         seams = self.seams_of(prompt)
         lower, scan = range(recipe.split or 0), Carried([(prompt.state, last)])
         seams[last.start :] = model.run(hidden, batch, lower, scan=scan, watch=watch)
+        if recipe.prunes_pictures:
+            return sharp.survivors(model, prompt, among)
         if not count:
             return []
         if recipe.choose == "probe":

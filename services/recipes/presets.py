@@ -1,6 +1,7 @@
 """The published methods, as recipes. docs/recipes.md says how each differs from its paper."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from shoal.services.engine.spec import ModelSpec
@@ -23,6 +24,9 @@ def preset(
     if name == "minference":
         return Recipe(sparsity="minference", patterns=tuple(patterns))
     exits = tuple(sorted({at(3 / 5), at(4 / 5)} - {at(1 / 3)}))
+    sharp = Recipe(
+        at(1 / 10), tail=8, repair_share=0.25, repair_max=2**20, fill="none", choose="sharp"
+    )
     return {
         "ridgefill": Recipe(at(2 / 5), tail=64, repair_share=0.15),
         "ridgefill-published": Recipe(
@@ -35,6 +39,8 @@ def preset(
         "mixquant-int8": Recipe(precision="int8"),
         "flashprefill": Recipe(sparsity="flashprefill"),
         "prune": Recipe(at(1 / 3), tail=64, repair_share=0.2, fill="none", choose="debiased"),
+        "sharp": sharp,
+        "sharp-spread": replace(sharp, split=at(1 / 15), choose="spread"),
     }[name]
 
 

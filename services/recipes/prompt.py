@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.state import Memories, State
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
 
-PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1}
+PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1, "sharp": 1, "spread": 1}
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Prompt:
     seams: Tensor | None = None  # [tokens, hidden], as far as `done`
     key_means: dict[int, Tensor] = field(default_factory=dict)  # by layer, for sparse attention
     state: State = field(default_factory=State)  # of the layers below the split, as of `done`
+    pictures: Pictures = field(default_factory=Pictures)
 
     def __post_init__(self) -> None:
         self.state.marks[len(self.tokens) - 1] = {}

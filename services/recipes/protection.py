@@ -18,6 +18,7 @@ class Spelling:
         spelt = {token: tokenizer.bytes_of(token) for token in {*tokens}}
         self._text = b"".join(spelt[token] for token in tokens)
         self._starts = [0, *accumulate(len(spelt[token]) for token in tokens)]
+        self._first_picture = next((at for at, one in enumerate(tokens) if not spelt[one]), None)
 
     def holds(self, text: str) -> bool:
         return _encoded(text) in self._text
@@ -43,7 +44,7 @@ class Spelling:
             if role != "system":
                 break
             at += len(_encoded(content))
-        return self._tokens(0, at)
+        return self._tokens(0, at)[: self._first_picture]
 
     def _question(self, turns: Sequence[tuple[str, str]]) -> range:
         """The user's last message if it is short, or else the last paragraph if that is."""

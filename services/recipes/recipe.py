@@ -13,10 +13,11 @@ from shoal.services.errors import nearest
 Precision = Literal["full", "int8", "fp8", "fp4"]
 
 CALIBRATED_NAMES = ("exact", "balanced", "fast")
-PRESET_NAMES = (
+TEXT_PRESETS = (
     "ridgefill", "ridgefill-published", "pop", "speed", "adept", "mixquant", "mixquant-fp8",
     "mixquant-int8", "flashprefill", "minference", "prune",
 )  # fmt: skip
+PRESET_NAMES = (*TEXT_PRESETS, "sharp", "sharp-spread")
 FIRST_ROWS = 4  # always run at full depth: their activations are outliers, which no map predicts
 FAR_BEYOND = 4  # times the length that calibration covered; a longer prompt is prefilled exactly
 SPARSE_GRID = 64  # the kernels' stretch
@@ -36,7 +37,7 @@ class Recipe:
     repair_min: int = 0  # bounds on those rows, in tokens
     repair_max: int = 2048
     fill: Literal["fused", "layerwise", "identity", "none"] = "fused"
-    choose: Literal["probe", "lower", "debiased", "random"] = "probe"
+    choose: Literal["probe", "lower", "debiased", "random", "sharp", "spread"] = "probe"
     exits: tuple[int, ...] = ()  # at each of these layers, half the repaired rows are filled anew
     decode_repair: int = 0  # rows that decode may repair for each token that it makes
     sparsity: Literal["none", "flashprefill", "minference"] = "none"
@@ -75,6 +76,8 @@ class Recipe:
         for applies, trait, settings in limits:
             if applies and (used := [name for name, is_used in settings.items() if is_used]):
                 raise ValueError(f"{used[0]} cannot be used on a model with {trait}")
+        if self.prunes_pictures and not spec.vision:
+            raise ValueError(f"choose {self.choose} is for a model that reads pictures")
         if self.split and not spec.planes_below(min(self.split, layers)):
             raise ValueError(f"split {self.split} has no layer with attention below it")
         if (top := max(self.split or 0, 0, *self.exits)) >= layers:
@@ -115,6 +118,11 @@ class Recipe:
     def drops(self) -> bool:
         """Whether the upper layers have no cache at all for most of the prompt."""
         return self.fill == "none"
+
+    @property
+    def prunes_pictures(self) -> bool:
+        """And keeps all text."""
+        return self.choose in ("sharp", "spread")
 
     @property
     def is_thin(self) -> bool:
@@ -189,6 +197,8 @@ class Recipe:
             return (
                 "choose probe reads filled keys, and fill none has none; choose debiased or lower"
             )
+        if self.prunes_pictures and (self.is_thin or not self.drops):
+            return f"choose {self.choose} prunes, so it needs fill none and a repair_share"
         if self.exits and (self.is_thin or self.fill != "fused"):
             return "exits are for repaired rows, so they need a repair_share and fill fused"
         if any(low >= high for low, high in pairwise((self.split, *self.exits))):

@@ -48,7 +48,7 @@ class Attempts:
             recipes=self._recipes,
             timeout_s=timeout_s,
             retry=self.retries > 0,
-            insist=same_recipe and list(self._recipes) != ["exact"],
+            insist=self._first.has_pictures or (same_recipe and list(self._recipes) != ["exact"]),
             suspect=self._failures_in_a_row >= _SUSPECT_AFTER,
             avoid=self._avoid,
         )

@@ -78,6 +78,7 @@ class Demand:
     avoid: frozenset[str] = frozenset()  # those workers
     local: bool = False  # only a decode worker may prefill it
     batch: str = ""  # shared by the answers to one call, if it has several
+    has_pictures: bool = False  # so only a prefill worker can prefill it
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,8 @@ class Placer:
         return [d for d in self._with_room(ticket, EXACT) if held.get(d.name, 0) >= needed]
 
     def _is_short(self, ticket: Ticket, recipe: str) -> bool:
+        if ticket.demand.has_pictures:
+            return False
         short = ticket.demand.prompt_tokens <= self._policy.short_prompt_tokens
         return short or ticket.demand.local or bool(self._nearly_done(ticket, recipe))
 

@@ -155,9 +155,11 @@ class WorkerSetup:
             specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
             numbers = sum(one.layer_parameters + 2 * one.vocabulary * one.hidden for one in specs)
             return numbers * self._number_bytes
-        embedding = spec.vocabulary * spec.hidden * self._number_bytes
+        others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
         loaded = depths(self.profile.recipes.values(), spec.layers)
-        return layer_bytes(spec, loaded, self._number_bytes, self.device) + embedding
+        return (
+            layer_bytes(spec, loaded, self._number_bytes, self.device) + others * self._number_bytes
+        )
 
     def _fixed_bytes(self, role: Role) -> int:
         states = self.max_batch + 1 if role == "decode" else _PREFILL_STATES

@@ -7,7 +7,7 @@ import pytest
 
 from shoal.services.quality.sources import library_prose
 from shoal.services.recipes.profile import load_profile, save_profile
-from shoal.services.recipes.recipe import PRESET_NAMES
+from shoal.services.recipes.recipe import TEXT_PRESETS
 from support.methods import METHODS
 from support.models import SHALLOW
 from support.processes import shoal
@@ -25,7 +25,7 @@ def test_presets_are_added_to_a_profile_and_each_is_measured(tiny, tmp_path):
     assert done.returncode == 0, done.stderr
     profile = load_profile(folder, tiny)
     assert profile.recipes["fast"] == SHALLOW.recipes["fast"]
-    assert set(profile.quality) >= set(PRESET_NAMES)
+    assert set(profile.quality) >= set(TEXT_PRESETS)
     assert (profile.covered_tokens, sum(profile.importance)) == (512, pytest.approx(1, abs=1e-3))
 
     asked = "--recipes=presets", "--tasks=prose,single", *FEW, "--attribute"
@@ -36,7 +36,7 @@ def test_presets_are_added_to_a_profile_and_each_is_measured(tiny, tmp_path):
     assert "mixquant: fp4 is simulated" in done.stdout
     found = json.loads(out.read_text())
     assert (found["format_version"], found["kind"]) == (1, "eval")
-    assert [summary["recipe"] for summary in found["summaries"]] == list(PRESET_NAMES)
+    assert [summary["recipe"] for summary in found["summaries"]] == list(TEXT_PRESETS)
     assert "ridgefill" in found["attribution"]
     assert page.read_text().count('src="data:image/') >= 2
     assert shoal("report", out).stdout == done.stdout

@@ -55,7 +55,7 @@
 {{- end }}
 
 {{- define "shoal.presets" -}}
-ridgefill ridgefill-published pop speed adept mixquant mixquant-fp8 mixquant-int8 flashprefill minference prune
+ridgefill ridgefill-published pop speed adept mixquant mixquant-fp8 mixquant-int8 flashprefill minference prune sharp sharp-spread
 {{- end }}
 
 {{/* For the length that is served, and the presets and splits that the settings name. */}}

@@ -2,10 +2,12 @@
 
 A family is a module with ARCHITECTURES, each with its model type, and `describe`. That takes the
 text model's configuration as `transformers` reads it, and raises ValueError naming an unsupported
-feature.
+feature. A family that reads pictures also has `describe_vision`.
 """
 
 import copy
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,12 @@ from shoal.services.engine.families import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    smolvlm,
 )
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
 
-FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5)
+FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, smolvlm)
 
 # Settings of other models that are saved under these architectures, and the values that do nothing.
 _FOREIGN = {
@@ -47,11 +50,13 @@ _SIZES = (
 )  # fmt: skip
 
 
-def spec_of(name: str, path: Path, raw: dict[str, Any]) -> ModelSpec:
-    """`raw` is what the file at `path` holds."""
+def spec_of(
+    name: str, path: Path, raw: dict[str, Any], preparation: Callable[[], dict[str, Any]]
+) -> ModelSpec:
+    """`raw` is what the file at `path` holds. `preparation` reads preprocessor_config.json."""
     named = raw.get("architectures") or raw.get("model_type")
     architecture = named[0] if isinstance(named, list) else named
-    kinds = [(*kind, family) for family in FAMILIES for kind in family.ARCHITECTURES.items()]
+    kinds = [(own, kind, one) for one in FAMILIES for own, kind in one.ARCHITECTURES.items()]
     found = next((kind for kind in kinds if architecture in kind[:2]), None)
     if found is None:
         known = ", ".join(kind[0] for kind in kinds)
@@ -61,18 +66,21 @@ def spec_of(name: str, path: Path, raw: dict[str, Any]) -> ModelSpec:
     if raw.get("quantization_config"):
         raise ShoalError(f"{name} has quantised weights, which are unsupported; use the originals")
     _, model_type, family = found
-    config = _parsed(path, raw, model_type)
+    whole, config = _parsed(path, raw, model_type)
     for setting, idle in _FOREIGN.items():
         if (raw.get("text_config") or raw).get(setting) not in (None, idle):
             raise ShoalError(f"{name} has the unsupported setting {setting}")
     try:
         spec: ModelSpec = family.describe(config)
+        if hasattr(family, "describe_vision"):
+            spec = replace(spec, vision=family.describe_vision(whole, preparation()))
     except ValueError as error:
         raise ShoalError(f"{name} has the unsupported {error}") from error
     return spec
 
 
-def _parsed(path: Path, raw: dict[str, Any], model_type: str) -> Any:
+def _parsed(path: Path, raw: dict[str, Any], model_type: str) -> tuple[Any, Any]:
+    """The whole configuration, and the text model's."""
     from transformers import CONFIG_MAPPING
 
     try:
@@ -86,4 +94,4 @@ def _parsed(path: Path, raw: dict[str, Any], model_type: str) -> Any:
             raise ShoalError(f"{path}: {size} is {value}, and must be at least 1")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ShoalError(f"{path}: num_attention_heads is not a multiple of num_key_value_heads")
-    return config
+    return whole, config

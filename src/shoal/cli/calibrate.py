@@ -17,7 +17,14 @@ from shoal.services.errors import ShoalError
 from shoal.services.files import read_text, require_writable
 from shoal.services.logs import tell
 from shoal.services.quality.questions import Question
-from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, FAR_BEYOND, PRESET_NAMES, Recipe
+from shoal.services.recipes.recipe import (
+    CALIBRATED_NAMES,
+    EXACT,
+    FAR_BEYOND,
+    PRESET_NAMES,
+    TEXT_PRESETS,
+    Recipe,
+)
 
 if TYPE_CHECKING:
     from shoal.services.engine.checkpoint import Checkpoint
@@ -46,7 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     more = parser.add_argument_group("to add to a profile, which is made first if there is none")
     more.add_argument(
         "--add", type=_presets, action="extend", default=[], metavar="NAME,NAME",
-        help=f"presets: all, or some of {', '.join(PRESET_NAMES)}",
+        help=f"presets: all (those for text), or some of {', '.join(PRESET_NAMES)}",
     )  # fmt: skip
     more.add_argument(
         "--split", type=_layers, action="extend", default=[], metavar="N,N",
@@ -201,7 +208,7 @@ def _covered(text: str) -> int | str:
 
 
 def _presets(text: str) -> list[str]:
-    names = list(PRESET_NAMES) if text == "all" else listed(text)
+    names = list(TEXT_PRESETS) if text == "all" else listed(text)
     for name in set(names) - set(PRESET_NAMES):
         raise ArgumentTypeError(
             f"no preset is named {name!r}; choose from {', '.join(PRESET_NAMES)}"

@@ -2,17 +2,20 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal.cli import flags, results
 from shoal.cli.progress import stage
 from shoal.services.config.loading import listed
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
 from shoal.services.files import read_text, write_atomically
 from shoal.services.logs import tell
 from shoal.services.quality.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
-from shoal.services.recipes.recipe import PRESET_NAMES
+from shoal.services.recipes.recipe import TEXT_PRESETS
 
 if TYPE_CHECKING:
     from shoal.loadtest.evaluation.results import Evaluation
@@ -30,13 +33,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument(
         "--recipes", dest="compared", type=listed, metavar="NAME,NAME",
-        help="to compare with exact; `presets` stands for them all (default: those that `serve` "
-        "would offer, or against a service balanced,fast)",
+        help="to compare with exact; `presets` stands for all those for text (default: those "
+        "that `serve` would offer, or against a service balanced,fast)",
     )  # fmt: skip
     asked = parser.add_argument_group("what is asked")
     asked.add_argument(
         "--tasks", type=_tasks, metavar="NAME,NAME",
-        help=f"of {', '.join(TASKS)} (default: all, or with --prompts just own)",
+        help=f"of {', '.join(TASKS)} (default: all but video, or with --prompts just own)",
     )  # fmt: skip
     asked.add_argument(
         "--tokens",
@@ -75,6 +78,8 @@ def run(arguments: Namespace) -> None:
     for name in (*_FOR_THIS_PROCESS, "attribute") if is_remote else ():
         if getattr(arguments, name):
             raise ShoalError(f"--{name.replace('_', '-')} cannot be used against a service")
+    if is_remote and "video" in tasks:
+        raise ShoalError("--tasks: video cannot be used against a service")
     if settings.decode_model and not is_remote:
         raise ShoalError("decode_model: eval measures only recipes; `shoal slim` measures that")
     inputs = [*(arguments.prompts or ()), *(arguments.text or ()), *(arguments.code or ())]
@@ -91,7 +96,7 @@ def run(arguments: Namespace) -> None:
 
     checkpoint = open_checkpoint(settings.model)
     tokenizer = Tokenizer(checkpoint.folder)
-    documents = _suite(arguments, tasks, tokenizer, checkpoint.spec.context).documents(tokenizer)
+    documents = _suite(arguments, tasks, tokenizer, checkpoint.spec).documents(tokenizer)
     sittings = Sittings(checkpoint, tokenizer, documents, arguments.seed, stage)
     if is_remote:
         address = flags.address(arguments)
@@ -116,7 +121,7 @@ def run(arguments: Namespace) -> None:
 def _compared(names: Sequence[str] | None) -> list[str] | None:
     if names is None:
         return None
-    each = (one for name in names for one in (PRESET_NAMES if name == "presets" else [name]))
+    each = (one for name in names for one in (TEXT_PRESETS if name == "presets" else [name]))
     if not (others := [name for name in dict.fromkeys(each) if name != "exact"]):
         raise ShoalError("--recipes: name one to compare with exact")
     return others
@@ -125,8 +130,11 @@ def _compared(names: Sequence[str] | None) -> list[str] | None:
 def _chosen_tasks(arguments: Namespace) -> list[str]:
     sources = {"qa": "squad", "own": "prompts"}
     possible = [task for task in TASKS if task not in sources or getattr(arguments, sources[task])]
+    usual = [task for task in possible if task != "video"]
     only_own = arguments.prompts and not (arguments.squad or arguments.tokens)
-    tasks: list[str] = arguments.tasks or (["own"] if only_own else possible)
+    tasks: list[str] = arguments.tasks or (["own"] if only_own else usual)
+    if "video" in tasks and (len(set(tasks)) > 1 or arguments.attribute):
+        raise ShoalError("--tasks: video goes with no other task, and not with --attribute")
     for task in set(tasks) - set(possible):
         raise ShoalError(f"the task {task} needs --{sources[task]}")
     for task, flag in sources.items():
@@ -140,7 +148,10 @@ def _chosen_tasks(arguments: Namespace) -> list[str]:
     return tasks
 
 
-def _suite(arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", context: int) -> "Suite":
+def _suite(
+    arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", spec: ModelSpec
+) -> "Suite":
+    from shoal.services.quality.clips import clip
     from shoal.services.quality.files import read_prompts, read_squad
     from shoal.services.quality.sources import library_code, library_prose
     from shoal.services.quality.suite import Suite
@@ -148,6 +159,13 @@ def _suite(arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", conte
     def joined(paths: Sequence[Path]) -> str:
         return "\n\n".join(read_text(path).strip() for path in paths)
 
+    context, clips = spec.context, None
+    if "video" in tasks:
+        if spec.vision is None:
+            raise ShoalError("--tasks: video needs a model that reads pictures")
+        if find_spec("num2words") is None:
+            raise ShoalError("--tasks: video needs shoal[media]")
+        clips = partial(clip, tokenizer, spec)
     if not tokenizer.has_chat_template:
         if "chat" in (arguments.tasks or ()):
             raise ShoalError("--tasks: chat needs a chat template, and this model has none")
@@ -169,6 +187,7 @@ def _suite(arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", conte
         joined(arguments.code) if arguments.code else library_code(),
         read_squad(arguments.squad) if arguments.squad else (),
         [prompt.question(tokenizer, context) for prompt in read_prompts(arguments.prompts or ())],
+        clips,
     )
 
 

@@ -23,6 +23,7 @@ _METAVARS = {
     "redis": "URL",
     "otlp_endpoint": "URL",
     "recipes": "NAME,NAME",
+    "media_origins": "URL,URL",
     "admin_key_sha256": "HEX,HEX",
     **dict.fromkeys(("tls_cert", "tls_key", "tls_client_ca"), "FILE"),
 }

@@ -5,17 +5,19 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.cli import flags
 from shoal.cli.table import printable
 from shoal.services.errors import InvalidRequestError, ShoalError
-from shoal.services.files import MAX_TEXT_BYTES, decode_text, read_text
+from shoal.services.files import MAX_TEXT_BYTES, decode_text, read_bytes, read_text
 
 if TYPE_CHECKING:
     from shoal.client import Client, Prompt
 
+_MOST_MEDIA_BYTES = 16 * 2**20
 _NUMBERS = {
     "max_tokens": int, "min_tokens": int, "top_p": float, "top_k": int, "min_p": float,
     "repetition_penalty": float, "presence_penalty": float, "frequency_penalty": float, "seed": int,
@@ -35,6 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     mode.add_argument(
         "--chat", action="store_true", help="go on talking: each line of standard input is a turn"
     )
+    for medium in ("image", "video"):
+        parser.add_argument(
+            f"--{medium}", dest="media", action="append", default=[], metavar="FILE",
+            type=partial(_named, medium), help="shown before the prompt; may be repeated",
+        )  # fmt: skip
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--recipe", help="by default, the service's")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy")
@@ -63,25 +70,33 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from shoal.client import Client
 
-    if arguments.raw and arguments.system:
-        raise ShoalError("--system needs the chat template, which --raw leaves out")
+    if arguments.raw and (arguments.system or arguments.media):
+        flag = "system" if arguments.system else arguments.media[0][0]
+        raise ShoalError(f"--{flag} needs the chat template, which --raw leaves out")
+    media = [{kind: read_bytes(path, _MOST_MEDIA_BYTES)} for kind, path in arguments.media]
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     if arguments.json_schema is not None:
         options["json_schema"] = read_text(arguments.json_schema)
         if not options["json_schema"].strip():
             raise ShoalError(f"{arguments.json_schema} is empty")
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    system = {"role": "system", "content": arguments.system}
+    messages: list[dict[str, Any]] = [system] if arguments.system else []
     with Client(flags.address(arguments), tls=flags.tls_from(arguments)) as client:
         for text in _turns(arguments) if arguments.chat else [_prompt(arguments)]:
-            turn = {"role": "user", "content": text}
+            turn = {"role": "user", "content": text, "media": media}
             try:
                 prompt = text if arguments.raw else [*messages, turn]
                 answer = _answer(client, prompt, options, arguments.report)
                 messages += [turn, {"role": "assistant", "content": answer}]
+                media = []
             except InvalidRequestError as error:
                 if not (arguments.chat and sys.stdin.isatty()):
                     raise
                 print(f"shoal: {printable(str(error))}", file=sys.stderr)  # the talk is kept
+
+
+def _named(kind: str, path: str) -> tuple[str, Path]:
+    return kind, Path(path)
 
 
 def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool) -> str:

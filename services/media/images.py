@@ -1,0 +1,64 @@
+"""Turns an image file into tiles."""
+
+import warnings
+from io import BytesIO
+from math import ceil
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from shoal.services.engine.spec import VisionSpec
+from shoal.services.errors import InvalidRequestError, first_line
+from shoal.services.media import layout
+
+MOST_PIXELS = 50_000_000
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+def read_image(field: str, data: bytes, vision: VisionSpec, is_detailed: bool) -> layout.Shown:
+    picture, side = _decoded(field, data), vision.side
+    if not is_detailed or vision.longest_side <= side:
+        return layout.image(tile_of(picture, side))
+    # The two steps are those of the model's own processor, which enlarges even a small picture.
+    picture = picture.resize(_fitted(picture.size, vision.longest_side), Image.Resampling.LANCZOS)
+    longest = ceil(max(picture.size) / side) * side
+    across, down = (max(ceil(longest * n // max(picture.size) / side), 1) for n in picture.size)
+    picture = picture.resize((across * side, down * side), Image.Resampling.LANCZOS)
+    grid = [
+        [picture.crop((x, y, x + side, y + side)).tobytes() for x in range(0, picture.width, side)]
+        for y in range(0, picture.height, side)
+    ]
+    return layout.image(tile_of(picture, side), grid)
+
+
+def tile_of(picture: Image.Image, side: int) -> bytes:
+    return picture.resize((side, side), Image.Resampling.LANCZOS).tobytes()
+
+
+def _fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    width, height = (max(longest * n // max(size), 1) for n in size)
+    return width + width % 2, height + height % 2
+
+
+def _decoded(field: str, data: bytes) -> Image.Image:
+    """In RGB, upright, and on white where it was transparent."""
+    too_large = InvalidRequestError(f"{field}: the image has over {MOST_PIXELS:,} pixels")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            stored = Image.open(BytesIO(data), formats=_FORMATS)
+        if stored.width * stored.height > MOST_PIXELS:
+            raise too_large
+        picture = ImageOps.exif_transpose(stored)
+        if picture.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+            picture = picture.point(lambda level: level / 257)
+        if picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        return picture.convert("RGB")
+    except InvalidRequestError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except UnidentifiedImageError as error:
+        raise InvalidRequestError(f"{field}: not an image in {', '.join(_FORMATS)}") from error
+    except Exception as error:  # each format's reader raises its own types
+        raise InvalidRequestError(f"{field}: the image is damaged ({first_line(error)})") from error
