@@ -75,9 +75,12 @@ def heat_map(evaluation: Evaluation, recipe: str) -> dict[int, list[tuple[float,
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
+    average = "of the RULER-style tasks, in points out of 100, and its KL is on prose"
+    if any("video" in summary.tasks for summary in evaluation.summaries):
+        average = "in points out of 100"
     yield (
-        "Speed-up is of the first token, against exact. The average is of the RULER-style tasks, "
-        "in points out of 100, and its KL is on prose. Brackets are 95% intervals."
+        f"Speed-up is of the first token, against exact. The average is {average}. "
+        "Brackets are 95% intervals."
     )
     if any(
         task in RULER_TASKS and task not in summary.averaged

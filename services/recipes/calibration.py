@@ -136,7 +136,8 @@ class _Calibration:
             for name, budget in order.budgets.items():
                 if name not in order.prompts:
                     recipes[name] = self._search(judge, budget, order.effort.trial_tokens)
-            quality = {name: judge.quality(recipe) for name, recipe in recipes.items()}
+            # The trials are text, on which a recipe for pictures would seem to lose nothing.
+            quality = {n: judge.quality(r) for n, r in recipes.items() if not r.prunes_pictures}
         for name, questions in order.prompts.items():
             tokens = sum(len(question.prompt) for question in questions) // len(questions)
             own = [[Trial(question)] for question in questions]

@@ -190,7 +190,10 @@ def _described(profile: "Profile", layers: int) -> str:
         ]
         for name, quality in profile.quality.items()
     ]
-    return table(["recipe", "layers", "with", "asked facts", "other facts", "KL"], rows)
+    shown = table(["recipe", "layers", "with", "asked facts", "other facts", "KL"], rows)
+    if others := [name for name, recipe in profile.recipes.items() if recipe.prunes_pictures]:
+        shown += f"\nTo measure {' and '.join(others)}, run `shoal eval --tasks video`."
+    return shown
 
 
 def _traits(recipe: Recipe) -> str:
