@@ -3,7 +3,6 @@
 import asyncio
 import base64
 from collections.abc import Collection, Iterable
-from urllib.parse import unquote
 
 import aiohttp
 from yarl import URL
@@ -13,6 +12,7 @@ from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway.limits import BODY_BYTES
 
 _TIMEOUT_S = 10  # for all of a request's
+_ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"", b"%0D": b""}
 
 
 async def fetch_all(media: Iterable[tuple[str, Media]], origins: Collection[str]) -> None:
@@ -39,9 +39,12 @@ def _inline(field: str, url: str) -> bytes:
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise InvalidRequestError(f"{field}: a data URL must be in base64")
-    text = "".join(unquote(payload).split()).rstrip("=")
+    text = payload.encode().translate(None, b" \t\r\n")
+    for escape, char in _ESCAPES.items():  # `unquote` would hold up every thread for a second
+        text = text.replace(escape, char).replace(escape.lower(), char)
+    text = text.rstrip(b"=")
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), "-_", validate=True)
+        return base64.b64decode(text + b"=" * (-len(text) % 4), b"-_", validate=True)
     except ValueError as error:
         raise InvalidRequestError(f"{field}: the data URL's base64 is damaged") from error
 

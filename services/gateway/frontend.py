@@ -10,7 +10,7 @@ from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Usage
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError, UnavailableError
 from shoal.services.gateway.answers import Answer, Gatherer
-from shoal.services.gateway.media import Preparer
+from shoal.services.gateway.media import MediaReader, size_of
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.reception import Call
 from shoal.services.gateway.relay import Errand, Relay
@@ -18,6 +18,7 @@ from shoal.services.gateway.scheduler_link import SchedulerLink
 from shoal.services.gateway.seats import Seats
 from shoal.services.gateway.watch import Watch
 from shoal.services.gateway.work import Planner, Work
+from shoal.services.waiting import aside_unless_small
 
 # Holds one request's answers at most, which bounds what a client that stops reading can cost.
 _Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
@@ -31,11 +32,12 @@ class Frontend:
         scheduler: SchedulerLink,
         relay: Relay,
         seats: Seats,
+        media: MediaReader,
     ) -> None:
         self.offer = offer
         self._tokenizer = tokenizer
         self._planner = Planner(offer, tokenizer)
-        self._preparer = Preparer(offer)
+        self._media = media
         self._scheduler = scheduler
         self._relay = relay
         self._seats = seats
@@ -63,8 +65,7 @@ class Frontend:
         relays: list[asyncio.Task[None]] = []
         self._inboxes.add(inbox)
         try:
-            planning = partial(self._planner.plan, request, call.tenant, default_max_tokens)
-            works = await self._preparer.run(request, planning)
+            works = await self._plan(request, call, default_max_tokens)
             samples, dialect = max(request.n, 1), self._planner.prompts.dialect
             call.usage.prompt_tokens = sum(len(work.request.tokens) for work in works[::samples])
             with self._seats.taken(call.tenant.name, len(works) - 1):
@@ -119,6 +120,13 @@ class Frontend:
         except ShoalError as error:
             return str(error)
         return self._seats.closed or None
+
+    async def _plan(
+        self, request: GenerateRequest, call: Call, max_tokens: int | None
+    ) -> list[Work]:
+        decoded = await self._media.decode(request)
+        planning = partial(self._planner.plan, request, call.tenant, max_tokens, decoded)
+        return await aside_unless_small(planning, size_of(request, decoded))
 
     def _start(
         self, index: int, work: Work, call: Call, deadline_s: float, inbox: _Inbox

@@ -7,7 +7,7 @@ from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
 from shoal.services.gateway.checks import check_tokens
-from shoal.services.gateway.media import illustrated_chat
+from shoal.services.gateway.media import Decoded, illustrated_chat
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.tools import dialect_of
 from shoal.services.media.layout import Illustrated
@@ -24,7 +24,7 @@ class Prompts:
         self._tokenizer = tokenizer
         self._limit = f"the context is {offer.context} tokens, and the answer needs at least one"
 
-    def of(self, request: GenerateRequest) -> list[Illustrated]:
+    def of(self, request: GenerateRequest, decoded: Decoded) -> list[Illustrated]:
         tools = () if request.tool_choice == "none" else request.tools
         if _kind(request, "") != "batch":
             asked: list[tuple[GenerateRequest | Prompt, str]] = [(request, "")]
@@ -32,7 +32,7 @@ class Prompts:
             asked = [(one, f"batch.{at}.") for at, one in enumerate(request.batch)]
         prompts, tiles = [], 0
         for one, within in asked:
-            prompts.append(self._fitting(one, tools, within))
+            prompts.append(self._fitting(one, tools, within, decoded))
             tiles += len(prompts[-1].tiles) * max(request.n, 1)
             field = "batch" if request.batch else "n"
             limits.require_at_most(field, tiles, limits.TILES_IN_ALL, "tiles over the answers")
@@ -42,7 +42,9 @@ class Prompts:
         self._refuse_if_far_too_long(field, text)
         return self._tokenizer.encode(text, whole=whole)
 
-    def chat(self, field: str, messages: Sequence[Message], tools: Sequence[Tool]) -> Illustrated:
+    def chat(
+        self, field: str, messages: Sequence[Message], tools: Sequence[Tool], decoded: Decoded
+    ) -> Illustrated:
         limits.require_at_most(field, len(messages), limits.MESSAGES, "messages")
         calls = sum(len(message.tool_calls) for message in messages)
         limits.require_at_most(field, calls, limits.MESSAGES, "tool calls")
@@ -58,13 +60,15 @@ class Prompts:
         self._refuse_if_far_too_long(field, "".join(texts))
         tokenizer = self._tokenizer
         if has_media:
-            return illustrated_chat(field, messages, tools, self.dialect, tokenizer, self._offer)
+            return illustrated_chat(
+                field, messages, tools, self.dialect, tokenizer, self._offer, decoded
+            )
         return Illustrated(
             tokenizer.encode_chat(*self.dialect.conversation(field, messages, tools))
         )
 
     def _fitting(
-        self, prompt: GenerateRequest | Prompt, tools: Sequence[Tool], within: str
+        self, prompt: GenerateRequest | Prompt, tools: Sequence[Tool], within: str, decoded: Decoded
     ) -> Illustrated:
         kind = _kind(prompt, within)
         field, tokens = within + kind, list(prompt.token_ids[: self._offer.context])
@@ -73,7 +77,9 @@ class Prompts:
         if kind == "prompt":
             tokens = self.text(field, prompt.prompt)
         read = (
-            self.chat(field, prompt.messages, tools) if kind == "messages" else Illustrated(tokens)
+            self.chat(field, prompt.messages, tools, decoded)
+            if kind == "messages"
+            else Illustrated(tokens)
         )
         tokens = read.tokens
         if not tokens:

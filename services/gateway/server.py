@@ -16,6 +16,7 @@ from shoal.services.gateway.frontend import Frontend
 from shoal.services.gateway.grpc_api import GrpcApi
 from shoal.services.gateway.http_api import HttpApi
 from shoal.services.gateway.limits import BODY_BYTES
+from shoal.services.gateway.media import MediaReader
 from shoal.services.gateway.metrics import Metrics
 from shoal.services.gateway.openai_api import OpenAiApi
 from shoal.services.gateway.overseer import Overseer, Scaling
@@ -75,12 +76,13 @@ async def serve_gateway(
         watcher = Watcher(Metrics(offer.model, offer.recipes))
         most = _OPEN_FOR_EACH_ADMITTED * offer.max_requests
         seats = Seats(lambda: most * max(scaling.counts["decode"], 1))
-        frontend = Frontend(offer, tokenizer, scheduler, Relay(scheduler, lines), seats)
+        media = MediaReader(offer)
+        frontend = Frontend(offer, tokenizer, scheduler, Relay(scheduler, lines), seats, media)
         overseer = Overseer(offer, scheduler, watcher, scaling)
         behind_both = (
             Reception(door, seats, watcher, tracer),
             frontend,
-            Tokenizing(offer, tokenizer),
+            Tokenizing(offer, tokenizer, media),
         )
 
         application = HttpApi(door, frontend, overseer).application(bool(tls and tls.is_mutual))

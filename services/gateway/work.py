@@ -11,6 +11,7 @@ from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
 from shoal.services.gateway.checks import check_options
 from shoal.services.gateway.grammars import grammar_of
+from shoal.services.gateway.media import Decoded, texts_of
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import Prompts
 from shoal.services.recipes.protection import Spelling
@@ -38,7 +39,11 @@ class Planner:
         self._tokenizer = tokenizer
 
     def plan(
-        self, request: GenerateRequest, tenant: Tenant, default_max_tokens: int | None
+        self,
+        request: GenerateRequest,
+        tenant: Tenant,
+        default_max_tokens: int | None,
+        decoded: Decoded,
     ) -> list[Work]:
         """In the order of the answers."""
         offer = self._offer
@@ -47,7 +52,7 @@ class Planner:
         is_scored = request.HasField("prompt_logprobs")
         common.deterministic = request.deterministic or offer.deterministic
         batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
-        prompts = self.prompts.of(request)
+        prompts = self.prompts.of(request, decoded)
         if any(prompt.tiles for prompt in prompts):
             recipes = self._able_to_see(recipes, is_scored)
         keeps = self._protected(request, [prompt.tokens for prompt in prompts], recipes)
@@ -94,7 +99,12 @@ class Planner:
         found = []
         chats = [prompt.messages for prompt in request.batch] or [request.messages]
         for spelling, messages in zip(spellings, chats, strict=True):
-            turns = [(message.role, message.content) for message in messages]
+            turns = [
+                (one.role, text)
+                for one in messages
+                for text in texts_of(one)
+                if text or not one.media
+            ]
             spans = spelling.protected(turns, request.keep)
             found.append([TokenSpan(start=span.start, end=span.stop) for span in spans])
         return found

@@ -1,19 +1,26 @@
 """Turns a video file into tiles: a few frames, evenly spread."""
 
+import struct
+from bisect import bisect_right
+from collections.abc import Sequence
+from fractions import Fraction
 from io import BytesIO
+from itertools import islice
 from typing import Any
 
 import av
+from PIL import Image, ImageOps
 
 from shoal.services.engine.spec import VisionSpec
 from shoal.services.errors import InvalidRequestError
 from shoal.services.media import layout
+from shoal.services.media.allowance import Allowance
 from shoal.services.media.images import tile_of
 
 MOST_FRAME_PIXELS = 4096 * 2304
 MOST_FRAMES = 18_000
-MOST_PIXELS = 4 * 10**9  # in all the frames, since each has to be decoded
 
+_LONGEST_S = 1e6  # that a damaged file is believed to last
 _FORMATS = "MP4, MOV, WebM, MKV, AVI or GIF"
 _OPTIONS = {
     # Other formats can name further files or addresses, which FFmpeg would then open.
@@ -24,20 +31,24 @@ _OPTIONS = {
 }
 
 
-def read_video(field: str, data: bytes, vision: VisionSpec) -> layout.Shown:
+def read_video(field: str, data: bytes, vision: VisionSpec, allowance: Allowance) -> layout.Shown:
     try:
         with _opened(field, data) as file:
-            count, duration_s = _measured(field, file)
-        wanted = min(max(round(vision.frames_per_s * duration_s), 1), vision.most_frames, count)
-        chosen = {at * (count - 1) // max(wanted - 1, 1) for at in range(wanted)}
+            starts_s, duration_s = _measured(field, file, allowance)
+        count = min(
+            max(round(vision.frames_per_s * duration_s), 1), vision.most_frames, len(starts_s)
+        )
+        times_s = [starts_s[-1] * Fraction(at, max(count - 1, 1)) for at in range(count)]
+        chosen = [bisect_right(starts_s, time_s) - 1 for time_s in times_s]
         with _opened(field, data) as file:
-            frames, times_s = _frames(file, chosen, vision.side, duration_s / count)
+            tiles = _tiles(field, file, chosen, vision.side, allowance)
     except av.FFmpegError as error:
         reason = f"{field}: the video is damaged, or in an unsupported codec ({error.strerror})"
         raise InvalidRequestError(reason) from error
+    frames = [tiles[index] for index in chosen if index in tiles]
     if not frames:
         raise InvalidRequestError(f"{field}: the video has no frame that can be decoded")
-    return layout.video(frames, times_s, duration_s)
+    return layout.video(frames, [*map(float, times_s[: len(frames)])], duration_s)
 
 
 def _opened(field: str, data: bytes) -> Any:
@@ -47,43 +58,57 @@ def _opened(field: str, data: bytes) -> Any:
         raise InvalidRequestError(f"{field}: not a whole video in {_FORMATS}") from error
 
 
-def _measured(field: str, file: Any) -> tuple[int, float]:
-    """Its frames and its seconds, without decoding it."""
-    if not file.streams.video or file.streams.video[0].codec_context is None:
+def _stream(field: str, file: Any) -> Any:
+    cover = av.stream.Disposition.attached_pic
+    moving = [stream for stream in file.streams.video if not stream.disposition & cover]
+    if not moving or moving[0].codec_context is None:
         raise InvalidRequestError(f"{field}: the file has no video in a supported codec")
-    stream, ends, starts = file.streams.video[0], list[int](), list[int]()
+    return moving[0]
+
+
+def _measured(field: str, file: Any, allowance: Allowance) -> tuple[list[Fraction], float]:
+    """When each frame begins, and the whole length, in seconds. Nothing is decoded."""
+    stream, ends, starts = _stream(field, file), list[int](), list[int]()
     pixels = stream.codec_context.width * stream.codec_context.height
     if not 0 < pixels <= MOST_FRAME_PIXELS:
         raise InvalidRequestError(
             f"{field}: the video is damaged, or its frames have over {MOST_FRAME_PIXELS:,} pixels"
         )
-    most = min(MOST_FRAMES, MOST_PIXELS // pixels)
     for packet in file.demux(stream):
         if packet.size and not packet.is_discard:
             starts.append(packet.dts or 0 if packet.pts is None else packet.pts)
             ends.append(starts[-1] + (packet.duration or 0))
-        if len(starts) > most:
-            raise InvalidRequestError(f"{field}: a video of this size may have {most:,} frames")
+        allowance.require(field, len(starts) * pixels)
+        if len(starts) > MOST_FRAMES:
+            raise InvalidRequestError(f"{field}: a video may have {MOST_FRAMES:,} frames")
     if not starts:
         raise InvalidRequestError(f"{field}: the video has no frames")
-    return len(starts), min(float((max(ends) - min(starts)) * stream.time_base), 10.0**6)
+    first, unit_s = min(starts), Fraction(stream.time_base)
+    duration_s = min(float((max(ends) - first) * unit_s), _LONGEST_S)
+    return [(start - first) * unit_s for start in sorted(starts)], duration_s
 
 
-def _frames(
-    file: Any, chosen: set[int], side: int, usual_gap_s: float
-) -> tuple[list[bytes], list[float]]:
-    stream = file.streams.video[0]
-    stream.codec_context.options = {
-        name: _OPTIONS[name] for name in ("codec_whitelist", "max_pixels")
-    }
-    frames, times_s, first_s, decoded_pixels = [], [], None, 0
-    for index, frame in enumerate(file.decode(stream)):
-        time_s = index * usual_gap_s if frame.time is None else frame.time
-        first_s = time_s if first_s is None else first_s
+def _tiles(
+    field: str, file: Any, chosen: Sequence[int], side: int, allowance: Allowance
+) -> dict[int, bytes]:
+    """By frame. A file that is cut short gives fewer."""
+    stream, tiles = _stream(field, file), {}
+    limits = ("codec_whitelist", "max_pixels")
+    stream.codec_context.options = {name: _OPTIONS[name] for name in limits}
+    for index, frame in enumerate(islice(file.decode(stream), chosen[-1] + 1)):
+        allowance.spend(field, frame.width * frame.height)
         if index in chosen:
-            frames.append(tile_of(frame.to_image().rotate(frame.rotation, expand=True), side))
-            times_s.append(max(time_s - first_s, 0))
-        decoded_pixels += frame.width * frame.height  # which may grow after the first frame
-        if len(frames) == len(chosen) or decoded_pixels > MOST_PIXELS:
-            break
-    return frames, times_s
+            tiles[index] = tile_of(_as_displayed(frame), side)
+    return tiles
+
+
+def _as_displayed(frame: Any) -> Image.Image:
+    """A phone stores frames as its sensor had them, with a matrix that turns or mirrors them."""
+    picture: Image.Image = frame.to_image()
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return picture
+    across, x_to_y, _, y_to_x, down = struct.unpack_from("5i", bytes(matrix))
+    if abs(x_to_y) > abs(across):
+        picture, across, down = picture.transpose(Image.Transpose.TRANSPOSE), y_to_x, x_to_y
+    picture = ImageOps.mirror(picture) if across < 0 else picture
+    return ImageOps.flip(picture) if down < 0 else picture

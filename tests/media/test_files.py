@@ -5,11 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from shoal.services.engine.spec import VisionSpec
 from shoal.services.errors import InvalidRequestError
 from shoal.services.media import videos
+from shoal.services.media.allowance import MOST_PIXELS, Allowance
 from shoal.services.media.images import read_image
 from shoal.services.media.videos import read_video
 from support.pictures import SIDE, filmed, noise, saved
@@ -20,7 +21,11 @@ GREYS = [Image.new("RGB", (64, 48), (6 * index,) * 3) for index in range(40)]
 
 
 def tiles(data):
-    return read_image("image", data, VISION, is_detailed=True).tiles
+    return read_image("image", data, VISION, Allowance(), is_detailed=True).tiles
+
+
+def watched(data, allowance=None):
+    return read_video("video", data, VISION, allowance or Allowance())
 
 
 def test_an_image_reads_the_same_however_it_is_stored():
@@ -29,6 +34,7 @@ def test_an_image_reads_the_same_however_it_is_stored():
     clear.putalpha(0)
     for data, plain in (
         (saved(PICTURE, "BMP"), PICTURE),
+        (saved(PICTURE, exif=b"Exif\0\0junk"), PICTURE),
         (saved(PICTURE, "WEBP", lossless=True), PICTURE),
         (saved(PICTURE.rotate(90, expand=True), exif=turned), PICTURE),
         (saved(Image.fromarray(np.asarray(grey, np.uint16) * 257)), grey),
@@ -47,8 +53,9 @@ def test_an_image_reads_the_same_however_it_is_stored():
         (saved(PICTURE, "TIFF"), "not an image in"),
         (saved(PICTURE)[:3000], "the image is damaged"),
         (saved(Image.new("1", (8000, 7000))), "over 50,000,000 pixels"),
+        (saved(Image.new("1", (50_000_000, 1))), "over 65,535 on a side"),
     ],
-    ids=["text", "tiff", "cut", "large"],
+    ids=["text", "tiff", "cut", "large", "long"],
 )
 def test_a_bad_image_is_refused_with_the_cause(data, cause):
     with pytest.raises(InvalidRequestError, match=f"^image: .*{cause}"):
@@ -60,7 +67,7 @@ def test_a_bad_image_is_refused_with_the_cause(data, cause):
     [("mp4", "libx264"), ("webm", "libvpx-vp9"), ("matroska", "mpeg4"), ("avi", "mpeg4")],
 )
 def test_frames_are_spread_over_a_video_and_named_by_their_times(container, codec):
-    shown = read_video("video", filmed(GREYS, 10, container, codec), VISION)
+    shown = watched(filmed(GREYS, 10, container, codec))
     assert [tile[0] for tile in shown.tiles] == pytest.approx([0, 78, 156, 234], abs=4)
     assert "series of four frames from a 0:00:04 [H:MM:SS] video" in shown.text
     assert [part[:5] for part in shown.text.split("Frame from ")[1:]] == [
@@ -69,8 +76,8 @@ def test_frames_are_spread_over_a_video_and_named_by_their_times(container, code
 
 
 def test_a_long_video_gives_the_most_frames_and_a_short_one_at_least_one():
-    assert len(read_video("video", filmed(GREYS), VISION).tiles) == 8
-    assert len(read_video("video", filmed(GREYS[:2], 30), VISION).tiles) == 1
+    assert len(watched(filmed(GREYS)).tiles) == 8
+    assert len(watched(filmed(GREYS[:2], 30)).tiles) == 1
 
 
 def test_a_bad_video_is_refused_with_the_cause(tmp_path, monkeypatch):
@@ -78,14 +85,14 @@ def test_a_bad_video_is_refused_with_the_cause(tmp_path, monkeypatch):
     naming_another = f"ffconcat version 1.0\nfile {tmp_path}/other.mp4\n".encode()
     for data in (whole[: len(whole) // 2], saved(PICTURE), naming_another):
         with pytest.raises(InvalidRequestError, match=r"^video: not a whole video in MP4"):
-            read_video("video", data, VISION)
+            watched(data)
     with pytest.raises(InvalidRequestError, match="frames have over 9,437,184 pixels"):
-        read_video("video", filmed([Image.new("RGB", (4096, 2400))]), VISION)
+        watched(filmed([Image.new("RGB", (4096, 2400))]))
     with pytest.raises(InvalidRequestError, match="codec"):
-        read_video("video", filmed(GREYS, container="matroska", codec="ffv1"), VISION)
+        watched(filmed(GREYS, container="matroska", codec="ffv1"))
     monkeypatch.setattr(videos, "MOST_FRAMES", 39)
     with pytest.raises(InvalidRequestError, match="may have 39 frames"):
-        read_video("video", whole, VISION)
+        watched(whole)
 
 
 def test_damage_anywhere_gives_tiles_or_a_refusal():
@@ -96,7 +103,36 @@ def test_damage_anywhere_gives_tiles_or_a_refusal():
         for _ in range(4):
             data[rng.randrange(len(data))] = rng.randrange(256)
         with suppress(InvalidRequestError):
-            found = read_video("", bytes(data), VISION).tiles if whole in files else tiles(data)
+            found = watched(bytes(data)).tiles if whole in files else tiles(data)
             assert {len(tile) for tile in found} == {3 * SIDE**2}
             read += 1
     assert 0 < read < 240
+
+
+def test_frames_are_chosen_by_time_where_their_rate_varies():
+    durations_ms = [100] * 20 + [3000] * 2
+    first, *others = GREYS[: len(durations_ms)]
+    shown = watched(saved(first, "GIF", save_all=True, append_images=others, duration=durations_ms))
+    assert [tile[0] // 6 for tile in shown.tiles] == [0, 7, 14, 20, 20, 20, 20, 21]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_video_is_turned_and_mirrored_as_a_player_would(degrees, mirrored):
+    marked = Image.new("RGB", (64, 64))
+    marked.paste("white", (0, 0, 32, 16))
+    [tile] = watched(filmed([marked], turn=(degrees, mirrored))).tiles
+    expected = ImageOps.mirror(marked.rotate(degrees)) if mirrored else marked.rotate(degrees)
+    assert [level > 128 for level in tile] == [level > 128 for level in expected.tobytes()]
+
+
+def test_a_requests_files_share_one_allowance_which_ends_with_it():
+    allowance, clip = Allowance(), filmed(GREYS)
+    allowance.spend("", MOST_PIXELS - 2 * 40 * 64 * 48 + 1)
+    watched(clip, allowance)
+    with pytest.raises(InvalidRequestError, match="4,000,000,000 pixels in all"):
+        watched(clip, allowance)
+    allowance = Allowance()
+    allowance.is_withdrawn = True
+    with pytest.raises(InvalidRequestError):
+        watched(clip, allowance)

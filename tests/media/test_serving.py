@@ -15,6 +15,7 @@ from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_stri
 from shoal.proto.inference_pb2 import TokenizeRequest
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.encoder import Pictures
+from shoal.services.media.allowance import Allowance
 from shoal.services.media.videos import read_video
 from shoal.services.recipes.presets import preset
 from shoal.services.recipes.profile import save_profile
@@ -34,6 +35,7 @@ RECIPES = {
     "sharp-all": replace(SHARP, repair_share=1),
     "repaired": replace(REPAIRED, repair_share=1),
     "thin": METHODS["thin"],
+    "prune": replace(METHODS["prune"], tail=1),
 }
 
 
@@ -102,7 +104,7 @@ def test_an_image_is_laid_out_and_answered_as_by_transformers(model, service, be
 
 @pytest.mark.parametrize("recipe", ["exact", "sharp-all", "repaired"])
 def test_a_video_is_answered_as_by_transformers_and_cached_by_what_it_shows(model, service, recipe):
-    tiles = read_video("", CLIP, model.spec.vision).tiles
+    tiles = read_video("", CLIP, model.spec.vision, Allowance()).tiles
     pixels = torch.tensor([[*map(list, tiles)]]).view(1, -1, SIDE, SIDE, 3).permute(0, 1, 4, 2, 3)
     tokens = service.stub.Tokenize(TokenizeRequest(messages=chat(video=CLIP))).token_ids
     expected = oracle_answer(model, list(tokens), pixels / 127.5 - 1)
@@ -189,6 +191,17 @@ def test_only_listed_origins_are_asked(service, site):
 def test_a_bad_request_is_refused_with_the_cause(service, fields, cause):
     code, details = failure_of(service.generate, **fields)
     assert (code, cause in details) == ("INVALID_ARGUMENT", True), details
+
+
+def test_pruning_keeps_a_question_that_follows_a_picture(service):
+    messages = chat("Look:" + " What is in this picture?" * 8, image=IMAGE, at=5)
+    reply = service.generate(messages=messages, recipe="prune", **ANSWER)
+    assert 0 < reply.report.dropped[-1].end <= reply.usage.prompt_tokens - 48
+
+
+def test_a_batch_may_have_more_tiles_than_one_prompt(service):
+    batch = [{"messages": chat(image=IMAGE) * 6}] * 2
+    assert len(service.generate(batch=batch, max_tokens=1).answers) == 2
 
 
 def test_a_placeholder_in_a_message_stays_text(service):

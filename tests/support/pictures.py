@@ -49,10 +49,12 @@ def saved(picture, kind="PNG", **options):
     return file.getvalue()
 
 
-def filmed(frames, rate=1, container="mp4", codec="mpeg4"):
+def filmed(frames, rate=1, container="mp4", codec="mpeg4", turn=None):
     with av.open(file := BytesIO(), "w", format=container) as out:
         stream = out.add_stream(codec, rate)
         stream.width, stream.height = frames[0].size
+        if turn:
+            stream.set_display_rotation(turn[0], hflip=turn[1])
         for frame in frames:
             out.mux(stream.encode(av.VideoFrame.from_image(frame)))
         out.mux(stream.encode())
