@@ -13,8 +13,7 @@ from typing import Any
 from shoal.services.errors import ShoalError, first_line
 from shoal.services.garbage import settle_collector
 from shoal.services.logs import log_in_json
-from shoal.services.rpc import Running
-from shoal.services.worker.ranks import Serve
+from shoal.services.rpc import Running, Serve
 
 _RETRY_AFTER_S = 3
 logger = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from shoal.cluster.roles import RESOURCES, launch_scheduler
 from shoal.cluster.room import check_change
 from shoal.cluster.supervision import locate, supervise
 from shoal.services.capacity.bounds import Counts
-from shoal.services.config.plan import Node, Plan, context_of, plan_service
+from shoal.services.config.plan import Node, Plan, plan_service, require_servable
 from shoal.services.config.reloading import Source
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
@@ -98,7 +98,7 @@ async def _prepare(
         await check_redis(settings.redis)
     api.begin(f"loading {settings.model}")
     api.checkpoint = checkpoint = await in_background(partial(open_checkpoint, settings.model))
-    context_of(settings, checkpoint)
+    require_servable(settings, checkpoint)
     if api.lacks_profile():
         api.begin(f"waiting for calibration to give it {settings.profile}")
     while api.lacks_profile():
@@ -111,7 +111,8 @@ def _plans(
 ) -> dict[Role, Plan]:
     """They differ only in the workers' threads."""
     gpus, ranks = int(settings.device != "cpu"), settings.ranks
-    each = {role: Node(max(cores[role] // ranks[role], 1), gpus) for role in ROLES}  # for a rank
+    most = max(ranks.values())  # a plan gives each of so many ranks a share of the node
+    each = {role: Node(max(cores[role] // ranks[role], 1) * most, gpus * most) for role in ROLES}
     return {
         role: plan_service(settings, checkpoint, profile, [each[role]] * settings.processes)
         for role in ROLES

@@ -4,13 +4,16 @@ The leader is an actor like any worker. It launches the others, so Ray ends them
 and it launches new ones when it has been restarted.
 """
 
+import asyncio
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from shoal.cluster.actors import launch, store
-from shoal.services.worker.ranks import Serve
+from shoal.services.rpc import Serve
+from shoal.services.worker.ranks import Ended
 
+_POLL_S = 0.5
 _LEAST_CORES = 0.001  # a bundle cannot be empty
 
 
@@ -43,13 +46,20 @@ def in_bundle(group: Any, rank: int) -> dict[str, Any]:
 
 
 @contextmanager
-def launch_follower(rank: int, serve: Serve, json_logs: bool) -> Iterator[None]:
+def launch_follower(rank: int, serve: Serve, json_logs: bool) -> Iterator[Ended]:
     """From the leader's actor."""
     import ray
 
     own = in_bundle(ray.util.get_current_placement_group(), rank)
     actor = launch(store(serve, json_logs), max_restarts=0, **own)
+
+    async def ended() -> None:
+        with suppress(ray.exceptions.RayError):
+            while True:
+                await actor.is_healthy.remote()
+                await asyncio.sleep(_POLL_S)
+
     try:
-        yield
+        yield ended
     finally:
         ray.kill(actor)

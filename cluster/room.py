@@ -40,7 +40,7 @@ def require_host_memory(plan: Plan, before: Counts, after: Counts) -> None:
     setup, needed = plan.worker, 0
     for role in ROLES:
         weights_and_cache = setup.memory_bytes(role) if setup.device == "cpu" else 0
-        each = setup.host_cache_bytes + _PROCESS_BYTES + weights_and_cache
+        each = setup.host_tier_bytes(role) + _PROCESS_BYTES + weights_and_cache
         needed += (after[role] - before[role]) * setup.ranks(role) * each
     remedy = LESS_MEMORY + (", or a lower --host-cache-gib" if setup.host_cache_bytes else "")
     require_memory("the workers", needed, "cpu", remedy)

@@ -43,7 +43,7 @@ async def supervise(actor: Any, name: str, timeout_s: float) -> None:
             await started(actor, name)
             while await _is_healthy(actor, timeout_s):
                 await asyncio.sleep(timeout_s / 5)
-            problem = "a step has hung, or its device has failed"
+            problem = "a step has hung, or it has lost its device or a rank"
         except (LostError, ray.exceptions.RayError):
             await asyncio.sleep(_RETRY_S)
             continue

@@ -168,6 +168,7 @@ def values() -> Schema:
             textConfigMap=NAME,
             maxContext=whole(0, 2**24),
             thorough=FLAG,
+            onCpu=FLAG,
             revision={"type": ["string", "integer"]},
             priorityClassName=NAME,
         ),

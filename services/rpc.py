@@ -11,7 +11,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -70,6 +70,10 @@ class Running:
     is_healthy: Callable[[], bool]
     # Stops taking work, and waits for what it has: so many seconds, or with None the usual time.
     drain: Callable[[float | None], Awaitable[None]]
+
+
+Serve = Callable[[str], AbstractAsyncContextManager[Running]]
+"""Given the host to listen on, yields the server once it is ready."""
 
 
 def new_server(

@@ -102,13 +102,14 @@ storage:
   storageClass: ""
   size: 100Gi
 
-# It runs where decode workers do, with their resources.
+# It runs where decode workers do, with their resources, but in one process on one GPU.
 calibration:
   textConfigMap: ""  # whose key `text` holds text like your prompts
   maxContext: 0      # tokens in the prompts that it tries; by default the context that is served
   thorough: false
   revision: ""       # a change of any of these four calibrates again
   priorityClassName: ""  # one above the workers' makes sure that it gets a GPU
+  onCpu: false       # for a model that does not fit one GPU; far slower
 
 # The tenant `default` gets a key. So does each of settings.tenants that has no key_sha256.
 requireApiKey: true

@@ -1,6 +1,7 @@
 """An evaluation's tables, for the terminal and the browser alike."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress, count
 
 from shoal.loadtest.evaluation.results import Estimate, Evaluation, Scores, Summary
 from shoal.loadtest.evaluation.statistics import ABLE
@@ -44,7 +45,7 @@ def by_task(summary: Summary) -> Table:
 
 def attribution(evaluation: Evaluation) -> Table:
     def worst(shares: Sequence[float]) -> str:
-        layers = sorted(range(len(shares)), key=shares.__getitem__, reverse=True)
+        layers = sorted(compress(count(), shares), key=shares.__getitem__, reverse=True)
         return ", ".join(f"{layer} ({shares[layer]:.0%})" for layer in layers[:_WORST_LAYERS])
 
     rows = []

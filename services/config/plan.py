@@ -68,6 +68,18 @@ def context_of(settings: Settings, checkpoint: Checkpoint) -> int:
     return context
 
 
+def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
+    """As far as that can be told before calibrating."""
+    context_of(settings, checkpoint)
+    for role, ranks in settings.ranks.items():
+        try:
+            part_of(checkpoint.spec, ranks)
+        except ValueError as error:
+            raise ShoalError(f"{role}_tp: {error}") from error
+    if settings.decode_tp > 1 and settings.decode_model:
+        raise ShoalError("decode_tp: a decode_model cannot be split")
+
+
 def plan_service(
     settings: Settings, checkpoint: Checkpoint, profile: Profile, nodes: list[Node]
 ) -> Plan:
@@ -77,14 +89,18 @@ def plan_service(
     processes = (
         most_ranks * settings.max_workers if local and settings.max_workers else settings.processes
     )
-    _require_shareable(settings, checkpoint, profile)
+    require_servable(settings, checkpoint)
+    for name, recipe in profile.recipes.items():
+        if most_ranks > 1 and recipe.decode_repair:
+            raise ShoalError(f"recipes: the recipe {name} has decode_repair, which needs one rank")
     gpus = sum(node.gpus for node in nodes)
     device = settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
     usable = [node for node in nodes if node.cores and (node.gpus or device == "cpu")]
     if not usable:
         raise ShoalError(f"device: no {'GPU' if device == 'cuda' else 'CPU'} was found")
+    on_a_node = max(math.ceil(processes / len(usable)), most_ranks)
     # Workers that each spin threads on the same cores slow to a crawl, so cores are shared out.
-    cores = min(node.cores for node in usable) / math.ceil(processes / len(usable))
+    cores = min(node.cores for node in usable) / on_a_node
     if device == "cuda":
         sharing = math.ceil(processes / gpus) if most_ranks == 1 else 1
         if local and most_ranks > 1 and settings.processes > gpus:
@@ -92,6 +108,8 @@ def plan_service(
                 f"prefill_tp and decode_tp: each of the {settings.processes} ranks needs a GPU of "
                 f"its own, and there are {gpus}"
             )
+        if all(node.gpus < most_ranks for node in usable):
+            raise ShoalError(f"prefill_tp and decode_tp: no node has {most_ranks} GPUs")
         cores = min(_MOST_THREADS_BESIDE_A_GPU, *(n.cores / n.gpus / sharing for n in usable))
     threads = settings.threads or max(int(cores), 1)
     # A stated count is kept to, and the autoscaler needs a worker's speed to be its own.
@@ -140,19 +158,6 @@ def plan_service(
     reserved_cores = min(threads, int(cores)) or round_down(cores)
     policy = _policy(settings, worker, access)
     return Plan(worker, reserved_cores, policy, offer, access, settings.log_format == "json")
-
-
-def _require_shareable(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> None:
-    mending = [name for name, recipe in profile.recipes.items() if recipe.decode_repair]
-    for role, ranks in settings.ranks.items():
-        try:
-            part_of(checkpoint.spec, ranks)
-            if ranks > 1 and mending:
-                raise ValueError(f"the recipe {mending[0]} has decode_repair, which needs one rank")
-            if ranks > 1 and role == "decode" and settings.decode_model:
-                raise ValueError("a decode_model cannot be split")
-        except ValueError as error:
-            raise ShoalError(f"{role}_tp: {error}") from error
 
 
 def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> Offer:

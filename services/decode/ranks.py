@@ -137,6 +137,7 @@ def open_part(
     setup = setup.agreed_by(group)
     loader, cache = open_engine(setup, "decode", group, setup.trial_blocks)
     model = Model(loader, loader.device.kernels.linear, cache)
+    group.wait_for_all()  # on the host, which notices a rank that could not load
     meter = Speedometer(model, setup.chunk_tokens, setup.context)
     endpoint = Endpoint(as_cells(cache, setup.cells.in_decode_page), host, setup.transport)
     return loader, model, meter, Taps(cache, endpoint, setup.network, setup.cells, group.rank)

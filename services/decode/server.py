@@ -53,7 +53,7 @@ async def _serving(
     loader, model, meter, taps = open_part(setup, ranks.group, host)
     ranks.meet()
     cache, spare, timer = model.cache, setup.trial_blocks, StepTimer(setup.stand_in)
-    # Graphs and the host tier know nothing of other ranks, or of recurrent state.
+    # Graphs know nothing of other ranks, or of recurrent state.
     is_plain = not (ranks.followers or setup.spec.recurrence)
     decoder = full = Decoder(model, loader.head(), lead if ranks.followers else None)
     if narrow := setup.decode_model:
@@ -68,7 +68,7 @@ async def _serving(
     catalog = Catalog()
     presence = Presence(catalog, {EXACT.pace: meter}, timer)
     pool = BlockPool(Shelf(cache.blocks - spare, cache.block_bytes, catalog.notice))
-    cached = DecodeCache(cache, pool, open_host_tier(setup, cache, catalog) if is_plain else None)
+    cached = DecodeCache(cache, pool, open_host_tier(setup, "decode", cache, catalog))
     lease_s = setup.network.heartbeat_timeout_s
     handoffs = Handoffs(cache, ranks.group.size, lease_s, setup.max_link_bytes_per_s)
     scratch = _last_blocks(cache, spare)

@@ -30,6 +30,7 @@ def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillStep:
         encoder = Encoder(find_weights(setup.model), loader.device, setup.threads)
         encoder.encode(Pictures({0: bytes(3 * vision.side**2)}), [0])
     prefiller = load_prefiller(loader, cache, setup.profile.recipes.values(), maps, encoder=encoder)
+    group.wait_for_all()  # on the host, which notices a rank that could not load
     _warm_up(prefiller, setup)
     paces = {recipe.pace: recipe.precision for recipe in setup.profile.recipes.values()}
     meters = {
@@ -37,7 +38,7 @@ def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillStep:
         for pace, precision in paces.items()
     }
     store_bytes = (setup.cache_blocks("prefill") - cache.blocks) * cache.block_bytes
-    host_tier = open_host_tier(setup, cache, catalog)
+    host_tier = open_host_tier(setup, "prefill", cache, catalog)
     store = Store(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
     snapshots = Snapshots(setup.spec, cache, store) if setup.spec.recurrence else None
     cached = PromptCache(prefiller, cache, store, snapshots)

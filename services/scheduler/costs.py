@@ -70,6 +70,7 @@ class HandoffRule:
     short_prompt_tokens: int
     context: int
     always: bool = False
+    state_bytes: int = 0  # that move however short the prompt is
 
     def shortest(self, link: Link, local: Speed) -> int | None:
         """The shortest prompt that should cross the link, or None if none should.
@@ -80,7 +81,8 @@ class HandoffRule:
         """
 
         def pays(tokens: int) -> bool:
-            moving_s = link.latency_s + tokens * self.cache_bytes_per_token / link.bytes_per_s
+            moved_bytes = self.state_bytes + tokens * self.cache_bytes_per_token
+            moving_s = link.latency_s + moved_bytes / link.bytes_per_s
             return self.always or _LINK_MARGIN * moving_s < self.layers * local.span_s(0, tokens)
 
         lengths = range(self.short_prompt_tokens + 1, self.context)

@@ -7,9 +7,8 @@ moves its own pages. They start and end with the leader, which gives up if it lo
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import (
-    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
@@ -32,10 +31,10 @@ from shoal.services.scheduler.messages import Role
 from shoal.services.waiting import in_background, until_one_ends
 from shoal.services.worker.setup import WorkerSetup
 
-Serve = Callable[[str], AbstractAsyncContextManager[rpc.Running]]
-"""Given the host to listen on, yields the server once it is ready."""
+Ended = Callable[[], Awaitable[None]]
+"""Returns once a process has."""
 
-Launch = Callable[[int, Serve], AbstractContextManager[None]]
+Launch = Callable[[int, rpc.Serve], AbstractContextManager[Ended]]
 """Runs the server of this rank in a process of its own, on this machine, while it is entered."""
 
 
@@ -105,10 +104,12 @@ async def leading(
     assert launch is not None
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-ranks-")))
+        losses = []
         for rank in range(1, size):
             serve = partial(_following, setup, prepare, folder, rank, size)
-            stack.enter_context(launch(rank, serve))
-        group = await in_background(partial(join_group, folder, 0, size, setup.device))
+            losses.append(partial(_lost, rank, stack.enter_context(launch(rank, serve))))
+        joining = in_background(partial(join_group, folder, 0, size, setup.device))
+        group = await until_one_ends(joining, *(lost() for lost in losses))
         leadership = Leadership(setup, group, folder)
         try:
             yield leadership
@@ -119,6 +120,12 @@ async def leading(
         finally:
             for follower in leadership.followers:
                 await follower.channel.close()
+
+
+async def _lost(rank: int, ended: Ended) -> Group:
+    """Until the ranks have met, nothing else would tell us."""
+    await ended()
+    raise ShoalError(f"rank {rank} of a worker died as it started")
 
 
 def _failure_in(folder: Path) -> str | None:

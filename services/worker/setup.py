@@ -107,6 +107,7 @@ class WorkerSetup:
             self.short_prompt_tokens,
             self.context,
             self.always_hand_off,
+            self.state_blocks * self.block_bytes,
         )
 
     @property
@@ -162,7 +163,8 @@ class WorkerSetup:
         )
 
     def _fixed_bytes(self, role: Role) -> int:
-        states = self.max_batch + 1 if role == "decode" else _PREFILL_STATES
+        """A stream with a grammar keeps its previous state too."""
+        states = 2 * self.max_batch if role == "decode" else _PREFILL_STATES
         return self.weight_bytes(role) + states * self.spec.state_bytes(self.spec.layers)
 
     def cache_blocks(self, role: Role) -> int:
@@ -194,6 +196,11 @@ class WorkerSetup:
         wanted = min(max(blocks / 2, _LEAST_WORKING * context), _MOST_WORKING * context)
         return min(int(wanted), blocks)
 
+    def host_tier_bytes(self, role: Role) -> int:
+        """A decode worker's tier would know nothing of other ranks, or of recurrent state."""
+        lacks_one = role == "decode" and (self.ranks(role) > 1 or self.spec.recurrence)
+        return 0 if lacks_one else self.host_cache_bytes
+
     def memory_bytes(self, role: Role) -> int:
         """On the worker's device."""
         return self._fixed_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
@@ -221,8 +228,10 @@ def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> 
     return folder
 
 
-def open_host_tier(setup: WorkerSetup, cache: PagedCache, catalog: Catalog) -> Store | None:
-    if not setup.host_cache_bytes:
+def open_host_tier(
+    setup: WorkerSetup, role: Role, cache: PagedCache, catalog: Catalog
+) -> Store | None:
+    if not setup.host_tier_bytes(role):
         return None
     require_memory("the host tier", setup.host_cache_bytes, "cpu", "lower --host-cache-gib")
     return Store(setup.host_cache_bytes, cache.page_bytes, torch.device("cpu"), catalog)

@@ -200,3 +200,14 @@ def test_calibration_covers_the_served_context_and_what_the_settings_name(tmp_pa
     ]  # fmt: skip
     every = flags(settings={"recipes": ["balanced", *PRESET_NAMES]})
     assert every[1:] == [f"--add={name}" for name in PRESET_NAMES]
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_a_split_worker_gets_its_gpus_and_calibration_at_most_one(tmp_path, on_cpu):
+    sizes = {"prefill": {"tensorParallel": 4}, "decode": {"tensorParallel": 2}}
+    manifests = render(MODEL, values=sizes | {"calibration": {"onCpu": on_cpu}})
+    assert settings_of(manifests, tmp_path).ranks == {"prefill": 4, "decode": 2}
+    pods = {name: pod["spec"]["containers"][0] for name, pod in manifests.pods().items()}
+    limits = (pods[name]["resources"].get("limits", {}) for name in (*sizes, "calibration"))
+    assert [int(own.get("nvidia.com/gpu", 0)) for own in limits] == [4, 2, int(not on_cpu)]
+    assert ("--device=cpu" in pods["calibration"]["command"]) == on_cpu

@@ -10,10 +10,15 @@ from contextlib import contextmanager
 @contextmanager
 def launch(rank, serve):
     with subprocess.Popen([sys.executable, "-P", __file__], stdin=subprocess.PIPE) as follower:
+
+        async def ended():
+            while follower.poll() is None:
+                await asyncio.sleep(0.1)
+
         try:
             pickle.dump(serve, follower.stdin)
             follower.stdin.flush()
-            yield
+            yield ended
         finally:
             follower.kill()
 

@@ -1,13 +1,18 @@
 """Workers of several processes, over gloo, against workers of one."""
 
+import asyncio
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
 
 from shoal.services.config.plan import Node, plan_service
 from shoal.services.config.settings import Settings
+from shoal.services.decode.server import serve_decode
+from shoal.services.engine import group
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.device import open_device
@@ -18,6 +23,7 @@ from shoal.services.recipes.protection import Spelling
 from shoal.services.transfer.cells import Cells, Wrapping
 from support.methods import METHODS, REPAIRED, greedy, lab_of, profile_of
 from support.models import ANSWER, FAMILIES, TOKENS, Oracle, save_tiny_model
+from support.ranks import launch
 from support.services import LocalService, wait_until
 
 FIRST, SECOND = TOKENS[:401], TOKENS[:340] + TOKENS[-70:]
@@ -114,3 +120,20 @@ def test_what_cannot_be_split_is_refused(tiny_of, model, changes, cause):
     offered = profile_of(model.spec, {"adept": METHODS["adept"]} if "recipe" in changes else {})
     with pytest.raises(ShoalError, match=cause):
         plan_service(settings, model, offered, [Node(8, 3)])
+
+
+def test_a_workers_ranks_are_planned_to_fit_one_node(tiny):
+    settings = Settings(model=tiny.name, recipe="exact", prefill_tp=2, ray="127.0.0.1:6379")
+    offered = profile_of(tiny.spec, {})
+    assert plan_service(settings, tiny, offered, [Node(8, 0)] * 4).worker_cores == 4
+    with pytest.raises(ShoalError, match="no node has 2 GPUs"):
+        plan_service(settings, tiny, offered, [Node(8, 1)] * 4)
+
+
+def test_a_rank_that_dies_before_it_joins_fails_the_start(tiny, monkeypatch):
+    monkeypatch.setattr(group, "_PATIENCE", timedelta(seconds=20))  # for the abandoned thread
+    settings = Settings(model=tiny.name, recipe="exact", decode_tp=2)
+    setup = plan_service(settings, tiny, profile_of(tiny.spec, {}), [Node(2, 0)]).worker
+    starting = serve_decode(setup, "127.0.0.1", 0, lambda rank, _: launch(rank, sys.exit))
+    with pytest.raises(ShoalError, match="rank 1 of a worker died as it started"):
+        asyncio.run(starting.__aenter__())

@@ -43,7 +43,7 @@ resources: {{ toJson $resources }}
 {{- define "shoal.workerResources" -}}
 {{- $root := first . }}
 {{- $devices := deepCopy (last .) }}
-{{- if eq "cuda" (include "shoal.device" $root) }}
+{{- if and (eq "cuda" (include "shoal.device" $root)) (index . 1).tensorParallel }}
 {{- $_ := set $devices $root.Values.gpuResource (index . 1).tensorParallel }}
 {{- end }}
 {{- $resources := deepCopy (index . 1).resources }}

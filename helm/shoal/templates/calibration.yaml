@@ -1,5 +1,6 @@
 {{- define "shoal.calibrationPod" -}}
 {{- $values := .Values }}
+{{- $device := ternary "cpu" (include "shoal.device" .) $values.calibration.onCpu }}
 {{- $text := $values.calibration.textConfigMap -}}
 metadata:
   labels:
@@ -12,20 +13,20 @@ spec:
   {{- with $values.calibration.priorityClassName }}
   priorityClassName: {{ quote . }}
   {{- end }}
-  {{- if and $values.runtimeClassName (eq "cuda" (include "shoal.device" .)) }}
+  {{- if and $values.runtimeClassName (eq "cuda" $device) }}
   runtimeClassName: {{ quote $values.runtimeClassName }}
   {{- end }}
   containers:
     - name: calibration
       {{- include "shoal.image" . | nindent 6 }}
       {{- include "shoal.confined" . | nindent 6 }}
-      {{- include "shoal.workerResources" (list . $values.decode dict) | nindent 6 }}
+      {{- include "shoal.workerResources" (list . (dict "resources" $values.decode.resources "tensorParallel" (ternary 1 0 (eq "cuda" $device))) dict) | nindent 6 }}
       command:
         - shoal
         - calibrate
         - --controller={{ include "shoal.controllerUrl" . }}
         - --out=/var/cache/shoal/{{ include "shoal.profileName" . }}
-        - --device={{ include "shoal.device" . }}
+        - --device={{ $device }}
         - --dtype={{ $values.settings.dtype | default "auto" }}
         {{- range include "shoal.calibrationFlags" . | fromJsonArray }}
         - {{ quote . }}

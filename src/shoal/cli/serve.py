@@ -40,12 +40,12 @@ def run(arguments: Namespace) -> None:
 
     from shoal.cli.profiles import profile_for
     from shoal.cluster.service import run_service
-    from shoal.services.config.plan import context_of
+    from shoal.services.config.plan import require_servable
     from shoal.services.config.tenancy import plan_access
     from shoal.services.engine.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(settings.model)
-    context_of(settings, checkpoint)
+    require_servable(settings, checkpoint)
     profile = profile_for(settings, checkpoint)
     plan_access(settings, profile)
 
