@@ -28,7 +28,7 @@ def lab(tiny):
 def test_each_answer_is_in_its_prompt_and_a_documents_questions_share_it(tokenizer):
     documents = SUITE.documents(tokenizer)
     questions = [question for document in documents for question in document.questions]
-    assert {question.task for question in questions} == set(TASKS) - {"own"}
+    assert {question.task for question in questions} == set(TASKS) - {"own", "video"}
     assert min(shared_length(document.prompts) for document in documents) >= 800
     for question in questions:
         assert 800 <= len(question.prompt) <= 1100
