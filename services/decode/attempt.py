@@ -79,13 +79,14 @@ class Attempt:
         # A cached block holds no log-probabilities.
         if request.HasField("prompt_logprobs") or not self._recipe.is_shared_in_decode:
             digests = []
+        of_the_prompt = digests[: reusable_blocks(len(request.tokens), size)]
         blocks = self._landing.blocks(len(request.tokens) + request.answer_tokens)
         start = self._recipe.decode_start(len(request.tokens)) if self._hands_off else 0
         need = need_for(blocks, self._recipe, digests, self._out_of_sight(start))
         if state_blocks := self._worker.setup.state_blocks:
             # With no state to go on from, a cached block can only spare us reading it.
             arriving = self._landing.blocks(len(request.tokens)) + state_blocks
-            hopes = hopes_for(self._recipe, digests[: reusable_blocks(len(request.tokens), size)])
+            hopes = hopes_for(self._recipe, of_the_prompt)
             need = Need(max(blocks, arriving), (), hopes) if self._hands_off else Need(blocks)
         async with self._worker.cached.hold(need, self._owner) as hold:
             computed, prompt_end = hold.hits * size, len(request.tokens) - 1
@@ -96,7 +97,7 @@ class Attempt:
             )
             job = self._job(known, hold, computed, chooser)
             if self._hands_off and (computed < prompt_end or not computed):
-                intake = Intake(hold, digests[: reusable_blocks(len(request.tokens), size)])
+                intake = Intake(hold, of_the_prompt)
                 report = await self._hand_off(intake, job)
             coming = need.prefix[job.computed // size :] if self._is_exact else ()
             with self._worker.cached.computing(hold, coming):

@@ -86,12 +86,11 @@ class PromptCache:
             pages = self.packed(prompt, indexes, lower)
             return torch.cat([pages, self.seam_pages(prompt, indexes)], 1) if has_seams else pages
 
-        if self.snapshots is not None:
-            with self.store.using(job.keys(0, len(job.digests))):
-                self.snapshots.keep(job)
         # Upper layers must not push out the lower ones that they need. They are marked as used
         # first, so that they are also evicted first.
         with self.store.using(job.keys(0, len(job.digests))):
+            if self.snapshots is not None:
+                self.snapshots.keep(job)
             deep = job.keys(0, prompt.deep // size, deep=True)
             self.store.keep(deep, packing.pages(len(upper)), job.owner, fetch_upper)
         shallow = job.keys(0, tokens // size)

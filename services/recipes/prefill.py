@@ -181,9 +181,10 @@ class Prefiller:
                 self._fill(recipe, exit_layer, left, self._plan(prompt, leaving))
             rows, layer = _rows([*runs, *others]), exit_layer
             hidden = _pick(hidden, [places[row] for row in rows])
-        upper = range(layer, model.spec.layers)
-        state = State(marks={len(prompt.tokens) - 1: prompt.final_memories})
-        scan = self._merged(prompt, self.seams_of(prompt), rows, state)
+        upper, scan = range(layer, model.spec.layers), None
+        if model.spec.recurrence:
+            state = State(marks={len(prompt.tokens) - 1: prompt.final_memories})
+            scan = self._merged(prompt, self.seams_of(prompt), rows, state)
         model.run(hidden, self._plan(prompt, rows), upper, scan=scan, cache_only=True)
 
     def _run_survivors(self, prompt: Prompt, rows: Sequence[int]) -> Sequence[int]:
@@ -197,17 +198,15 @@ class Prefiller:
         return slots
 
     def _run_probe(self, prompt: Prompt, first: range, last: range, watch: Watch) -> None:
-        between = range(max(last.start - _PROBE_MEMORY_ROWS, first.stop), last.start)
-        seams = _pick(self.seams_of(prompt), [*first, *between, *last])
-        places = [*range(len(first)), *range(len(seams) - len(last), len(seams))]
-        scan = self._merged(prompt, seams, places, State())
+        scan = None
+        if self._model(prompt).spec.recurrence:
+            between = range(max(last.start - _PROBE_MEMORY_ROWS, first.stop), last.start)
+            seams = _pick(self.seams_of(prompt), [*first, *between, *last])
+            places = [*range(len(first)), *range(len(seams) - len(last), len(seams))]
+            scan = self._merged(prompt, seams, places, State())
         self._run_upper(prompt, [*first, *last], scan, watch)
 
-    def _merged(
-        self, prompt: Prompt, seams: Tensor, places: Sequence[int], state: State
-    ) -> Merged | None:
-        if self._model(prompt).spec.recurrence is None:
-            return None
+    def _merged(self, prompt: Prompt, seams: Tensor, places: Sequence[int], state: State) -> Merged:
         fill = self._fill_of(prompt.recipe, prompt.recipe.split or 0)
         return Merged(fill.input_of, seams, places, state)
 
