@@ -10,7 +10,7 @@ import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
@@ -23,8 +23,10 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512_BF16 = (*_AVX512, "avx512_vnni", "avx512_bf16")
 LEVELS = {
-    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "amx": (*_AVX512_BF16, "amx_tile", "amx_bf16", "amx_int8"),
+    "avx512_bf16": _AVX512_BF16,
     "avx512_vnni": (*_AVX512, "avx512_vnni"),
     "avx512": _AVX512,
     "avx2": _AVX2,
@@ -41,6 +43,7 @@ _SIGNATURES = {
     "stop_recording": (None,),
     "discard": (None, c_void_p),
     "replay": (None, c_void_p),
+    "is_permitted": (c_bool,),
     "use_threads": (None, c_int, c_int),
     "project": (None, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     "turn": (None, c_void_p, c_int, c_void_p, c_int, c_void_p),
@@ -68,6 +71,8 @@ class Library:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.calls, name)
             function.argtypes, function.restype = arguments, result
+        if not self.calls.is_permitted():
+            raise BuildError(f"Linux does not let this process use {level}")
         self._recorded: ContextVar[list[Tensor] | None] = ContextVar("recorded", default=None)
 
     def numbers_in_word(self, dtype: torch.dtype) -> int:
@@ -102,8 +107,12 @@ def levels_for(flags: Collection[str]) -> list[str]:
     return [level for level, needs in LEVELS.items() if all(need in flags for need in needs)]
 
 
+def _option(flag: str) -> str:
+    return "-m" + flag.replace("amx_", "amx-").replace("_", "")
+
+
 def _built(level: str, folder: Path) -> Path:
-    options = [*_OPTIONS.split(), *(f"-m{flag.replace('_', '')}" for flag in LEVELS[level])]
+    options = [*_OPTIONS.split(), *map(_option, LEVELS[level])]
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
     # Machines that share the folder may have different C libraries.
     identity = f"{options} {platform.libc_ver()}".encode() + sources

@@ -14,7 +14,7 @@ from shoal.kernels.cpu.products import NativeLinear
 from shoal.kernels.cpu.replay import Replayed
 from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.int8 import Int8Linear, MakeInt8Product
-from shoal.kernels.interface import Kernels, MakeLinear, Projection
+from shoal.kernels.interface import Kernels, MakeLinear, Norm, Projection
 from shoal.kernels.reference.products import Stepwise, TorchInt8Product, TorchLinear
 
 NATIVE = "native"
@@ -22,11 +22,10 @@ INT8_PRODUCTS: dict[str, MakeInt8Product] = {
     "torch": TorchInt8Product,
     "onednn": OnednnInt8Product,
 }
-_ROWS, _INPUTS, _OUTPUTS = 512, 576, 1536
+_ROWS, _INPUTS, _OUTPUTS = 256, 576, 3072
 _ROUNDS = 3
 _TRIAL_S = 0.03
-# The trial is of the bare product. Ours also takes in the steps around it, and is quicker on few
-# rows, so a library has to win by far, as one with AMX does.
+# Ours are quicker on few rows and on weights that are not cached, so a library has to win by far.
 _NATIVE_MARGIN = 1.5
 
 
@@ -132,7 +131,9 @@ def exact_weight_limit(product: MakeInt8Product) -> int | None:
 
 def _rates(candidates: Mapping[str, MakeLinear], dtype: torch.dtype) -> dict[str, float]:
     x = torch.randn(_ROWS, _INPUTS).to(dtype)
-    projection = Projection(torch.randn(_OUTPUTS, _INPUTS).to(dtype))
+    projection = Projection(
+        torch.randn(_OUTPUTS, _INPUTS).to(dtype), norm=Norm(None, 1e-5), gated=True
+    )
     rates = {}
     for name, make in candidates.items():
         try:

@@ -18,7 +18,7 @@ from shoal.kernels.cpu.tuning import CpuTuning, measure
 from shoal.services.errors import ShoalError
 from shoal.services.files import cache_folder, write_atomically
 
-_TUNING_VERSION = 3
+_TUNING_VERSION = 4
 _CHOICE = "SHOAL_CPU_KERNELS"
 _TORCH = "torch"
 

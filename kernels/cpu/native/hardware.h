@@ -1,11 +1,25 @@
 // The most that the team can compute and read, for benchmarks to compare the kernels with.
 #pragma once
-#include "multiply.h"
 #include "team.h"
+#include "tiles.h"
 
-// Multiplies and adds in registers. Returns the number of instructions.
+// Multiplies and adds in registers. Returns how many vector instructions that is worth.
 template <class Dot> int64_t only_arithmetic() {
   constexpr int kTasks = 1024, kTurns = 8192, kSums = 12;
+#ifdef __AMX_TILE__
+  if constexpr (kTiled<Dot>) {
+    team.run(kTasks, [](int) {
+      Tiles<Dot> tiles;
+      for (int turn = 0; turn < kTurns; turn += 4) {
+        ADD_TILES(Dot, 0, 4, 6);
+        ADD_TILES(Dot, 1, 4, 7);
+        ADD_TILES(Dot, 2, 5, 6);
+        ADD_TILES(Dot, 3, 5, 7);
+      }
+    });
+    return int64_t(kTasks) * kTurns * kTile * kTile;
+  }
+#endif
   team.run(kTasks, [](int) {
     typename Dot::Sum sums[kSums] = {};
     Raw word{};

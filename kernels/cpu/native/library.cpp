@@ -1,4 +1,7 @@
 // What Python calls. Shapes and types have been checked there.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <functional>
 
 #include "decode.h"
@@ -22,6 +25,12 @@ EXPORT void stop_recording() { recording = nullptr; }
 EXPORT void discard(Tape* tape) { delete tape; }
 EXPORT void replay(const Tape* tape) {
   for (auto& call : *tape) call();
+}
+
+// Linux lets a process use tiles only once it has asked.
+EXPORT bool is_permitted() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return !kTiled<Quads> || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 EXPORT void use_threads(int own, int borrowed) { team.resize(own, borrowed); }

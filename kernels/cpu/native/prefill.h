@@ -5,14 +5,16 @@
 #pragma once
 #include <utility>
 
-#include "multiply.h"
 #include "pages.h"
+#include "tiles.h"
 
 template <class T> struct Flash {
   using Dot = typename DotFor<T>::Dot;
   using Number = typename Dot::Number;
   using Column = typename Dot::Column;
   static constexpr int kInWord = 4 / sizeof(Number);
+  static constexpr int kKeyWords = kStretch / kInWord;
+  static constexpr int kKeysAtOnce = kTiled<Dot> ? kTile * kInWord : 2;
 
   // kPanel lanes, and their running softmax.
   struct Panel {
@@ -41,8 +43,8 @@ template <class T> struct Flash {
   // One key head's part of a stretch, copied out of the pages.
   struct Stretch {
     alignas(64) Number keys[kStretch * kMostHeadDim];
-    alignas(64)
-        Column values[kStretch / kInWord * kMostHeadDim];  // a word has neighbouring keys' numbers
+    // A word has neighbouring keys' numbers. Tiles want [dim, words], and vectors [words, dim].
+    alignas(64) Column values[kKeyWords * kMostHeadDim];
 
     void read_keys(const T* const* slots, int count, int offset, int dim) {
       for (int key = 0; key < count; key++)
@@ -50,13 +52,28 @@ template <class T> struct Flash {
           store(keys + key * dim + d, load(slots[key] + offset + d));
     }
 
+    // Up to a multiple of kKeysAtOnce, the missing keys have zeros.
     void read_values(const T* const* slots, int count, int offset, int dim) {
-      for (int key = 0; key < count; key += kInWord)
+      auto words = [&](int key, int d) {
+        auto value = [&](int at) { return at < count ? load(slots[at] + offset + d) : Floats{}; };
+        return words_of(value(key), kInWord == 2 ? value(key + 1) : Floats{});
+      };
+      for (int key = 0; key < count; key += kKeysAtOnce)
         for (int d = 0; d < dim; d += kLanes) {
-          Floats next =
-              kInWord == 2 && key + 1 < count ? load(slots[key + 1] + offset + d) : Floats{};
-          write(values + key / kInWord * dim + d, words_of(load(slots[key] + offset + d), next));
+          Floats own[kKeysAtOnce / kInWord];
+          UNROLLED (i, kKeysAtOnce / kInWord) own[i] = words(key + i * kInWord, d);
+          if constexpr (kTiled<Dot>) transpose(own);
+          UNROLLED (i, kKeysAtOnce / kInWord) {
+            int word = key / kInWord;
+            int at = kTiled<Dot> ? (d + i) * kKeyWords + word : (word + i) * dim + d;
+            write(values + at, own[i]);
+          }
         }
+    }
+
+    Words value_rows(int count, int dim) const {
+      if constexpr (kTiled<Dot>) return {values, kKeyWords, 1, dim, count / kInWord};
+      else return {values, 1, dim, dim, count / kInWord};
     }
   };
 
@@ -73,7 +90,7 @@ template <class T> struct Flash {
 
   static void score(const Stretch& stretch, int count, const Panel& panel, int dim,
                     Floats* scores) {
-    multiply<Dot>({stretch.keys, dim / kInWord, 1, count, dim / kInWord}, panel.queries, scores);
+    product<Dot>({stretch.keys, dim / kInWord, 1, count, dim / kInWord}, panel.queries, scores);
   }
 
   // Hides from each lane the keys after `last`, and those that the window has passed.
@@ -89,7 +106,7 @@ template <class T> struct Flash {
   // A lane that has seen nothing yet gathers nonsense, which its first real key fades to zero.
   static void absorb(Panel& panel, Floats* scores, const Stretch& stretch, int count, int dim) {
     constexpr int degree = kInWord == 2 ? 3 : 6;
-    for (; count % 2; count++) scores[2 * count] = scores[2 * count + 1] = all(kUnseen);
+    for (; count % kKeysAtOnce; count++) scores[2 * count] = scores[2 * count + 1] = all(kUnseen);
     Floats peak[2] = {panel.peak[0], panel.peak[1]}, total[2] = {}, fade[2];
     for (int key = 0; key < count; key += 2)
       for (int v = 0; v < 2; v++)
@@ -107,8 +124,8 @@ template <class T> struct Flash {
       panel.total[v] = panel.total[v] * fade[v] + total[v];
       panel.peak[v] = peak[v];
     }
-    Words values{stretch.values, 1, dim, dim, count / kInWord};
-    multiply<Dot>(values, reinterpret_cast<const Column*>(scores), panel.out, fade);
+    product<Dot>(stretch.value_rows(count, dim), reinterpret_cast<const Column*>(scores), panel.out,
+                 fade);
   }
 
   // Each lane's last visible key in the stretch at `first`, or -1. False if no lane sees any.
@@ -140,6 +157,7 @@ template <class T> struct Flash {
 
     Pages<const T> pages(a.batch, sequence, a.pages, a.kv_heads);
     Stretch& stretch = *scratch<Flash, Stretch>(1);
+    [[maybe_unused]] Tiles<Dot> tiles;
     int length = a.batch.positions[start + rows - 1] + 1;
     int from = std::max(a.batch.positions[start] - a.window + 1, 0) / kStretch * kStretch;
     for (int first = from; first < length; first += kStretch) {
@@ -157,7 +175,6 @@ template <class T> struct Flash {
           pages.slots(first, known, slots);
           stretch.read_keys(slots, written, kv_head * dim, dim);
           stretch.read_values(slots, written, pages.half + kv_head * dim, dim);
-          if (kInWord == 1 && written % 2) std::fill_n(stretch.values + written * dim, dim, 0);
         }
         // Each panel fetches its share of the next stretch.
         for (int stop = std::min(known, fetched + ceil_div(kStretch, panel_count)); fetched < stop;
@@ -189,6 +206,7 @@ template <class T> struct Flash {
     Pages<const T> pages(a.batch, 0, a.pages, a.kv_heads);
     Panel& panel = *scratch<Flash, Panel>(1);
     Stretch& stretch = *scratch<Flash, Stretch>(1);
+    [[maybe_unused]] Tiles<Dot> tiles;
     std::fill_n(out, a.batch.positions[rows - 1] + 1, kUnseen);
     int length = 0;
     for (int start = 0; start < rows; start += kPanel) {
@@ -196,7 +214,8 @@ template <class T> struct Flash {
         panel.set_lane(a, lane, std::min(start + lane, rows - 1), head);
       panel.begin(dim);
       length = panel.latest + 1;
-      auto* scores = reinterpret_cast<Floats*>(scratch<Flash, float>(size_t(length) * kPanel));
+      size_t room = size_t(length + kTile) * kPanel;
+      auto* scores = reinterpret_cast<Floats*>(scratch<Flash, float>(room));
       for (int first = 0; first < length; first += kStretch) {
         const T* slots[kStretch];
         int count = std::min(kStretch, length - first);

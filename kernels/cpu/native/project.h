@@ -3,8 +3,8 @@
 #pragma once
 #include <type_traits>
 
-#include "multiply.h"
 #include "team.h"
+#include "tiles.h"
 
 // Mirrored in products.py, which also packs the weights.
 struct Projection {
@@ -80,14 +80,21 @@ void write_sums(const Projection& p, int panel, int rows, Floats* sums, const T*
   }
 }
 
+// Tiles multiply so fast that writing to rows far apart would stall, unless they are asked for now.
+inline void fetch_rows(const Projection& p, int panel, ptrdiff_t start, int rows, const void* out) {
+  ptrdiff_t size = p.type == kFloat32 ? 4 : 2, column = panel * (p.gated ? kLanes : kPanel);
+  for (ptrdiff_t row = start; out && row < start + rows; row++)
+    __builtin_prefetch(static_cast<const char*>(out) + (row * p.outputs + column) * size);
+}
+
 template <class Dot>
 void project(const Projection& p, const void* x, int rows, const void* residual, void* out) {
   using Number = typename Dot::Number;
   constexpr bool bytes = std::is_same_v<Dot, Quads>;
-  constexpr int kReadRows = 8, kSumRows = 24, kBandBytes = 256 * 1024;
+  constexpr int kReadRows = 8, kSumRows = kTiled<Dot> ? 32 : 24, kBandBytes = 256 * 1024;
   // An odd number of cache lines, so that the rows do not compete for one set of the cache.
   int row_step = (ceil_div(p.depth, 16) | 1) * 16;
-  auto* words = scratch<struct Prepared, uint32_t>(size_t(rows) * row_step);
+  auto* words = scratch<struct Prepared, uint32_t>(size_t(rows + kTile) * row_step);
   auto* row_scales = scratch<struct RowScales, float>(rows);
   team.run(ceil_div(rows, kReadRows), [&](int task) {
     int vectors = ceil_div(p.inputs, kLanes);
@@ -105,7 +112,7 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
 
   // A band of rows stays in the core's cache while the panels pass by.
   int bands = ceil_div(rows, std::max(kBandBytes / (4 * row_step), 2 * kSumRows));
-  int band_rows = ceil_div(ceil_div(rows, bands), Dot::kRows) * Dot::kRows;
+  int band_rows = ceil_div(ceil_div(rows, bands), kPassRows<Dot>) * kPassRows<Dot>;
   int panels = ceil_div(p.outputs, p.gated ? kLanes : kPanel);
   team.run(bands * panels, [&](int task) {
     int panel = task % panels, start = task / panels * band_rows,
@@ -114,16 +121,19 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
         static_cast<const typename Dot::Column*>(p.panels) + size_t(panel) * p.depth * kPanel;
     // Weights come straight from memory. One pass over them fetches just ahead of itself, and
     // several share the fetching of the next panel.
-    int passes = std::max(ceil_div(stop - start, Dot::kRows), 1),
+    int passes = std::max(ceil_div(stop - start, kPassRows<Dot>), 1),
         word_bytes = kPanel * sizeof *columns;
     Ahead ahead{reinterpret_cast<const char*>(columns) +
                     (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
                 ceil_div(word_bytes, passes)};
+    [[maybe_unused]] Tiles<Dot> tiles;
     for (ptrdiff_t r = start; r < stop; r += kSumRows) {
       int count = std::min<int>(kSumRows, stop - r);
+      if constexpr (kTiled<Dot>)
+        fetch_rows(p, panel, r, count, residual), fetch_rows(p, panel, r, count, out);
       Floats sums[2 * kSumRows];
-      multiply<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns,
-                          reinterpret_cast<typename Dot::Sum*>(sums), nullptr, &ahead);
+      product<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns,
+                         reinterpret_cast<typename Dot::Sum*>(sums), nullptr, &ahead);
       if constexpr (bytes)
         for (int i = 0; i < 2 * count; i++) {
           int column = panel * kPanel + i % 2 * kLanes;
