@@ -208,7 +208,9 @@ def _require_room(
     longest = max(order.effort.trial_tokens, 0, *own) + 2 * ANSWER_TOKENS
     token_bytes = spec.token_width * device.dtype.itemsize
     cache_tokens = max(corpus.cache_tokens(_CACHE_BYTES // token_bytes), longest)
-    sums = sum(2 * 8 * spec.hidden * map_outputs(key, spec) for key in maps)
+    outputs = [map_outputs(key, spec) for key in maps]
+    # Two sets of sums in float32, and those of the map being solved in float64 too.
+    sums = 2 * spec.hidden * (4 * sum(outputs) + 8 * max(outputs, default=0))
     needed = bytes_needed(spec, device, recipes, cache_tokens, longest) + sums
     needed += corpus.WRITERS * spec.state_bytes(spec.layers)
     remedy = "use a 16-bit --dtype or a lower --max-context"

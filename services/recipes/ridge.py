@@ -22,25 +22,26 @@ _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3)  # relative to the inputs' mean varia
 
 
 class Moments:
-    """Running sums, in float64, of inputs x and targets y."""
+    """Running sums of inputs x and targets y. Only those that get inverted need float64."""
 
     def __init__(self, inputs: int, targets: int, device: torch.device) -> None:
         # x gains a constant last column, so these two also hold the count and the plain sums.
         self.xx = torch.zeros(inputs + 1, inputs + 1, dtype=torch.float64, device=device)
-        self.xy = torch.zeros(inputs + 1, targets, dtype=torch.float64, device=device)
+        self.xy = torch.zeros(inputs + 1, targets, device=device)
 
     def add(self, x: Tensor, y: Tensor) -> None:
         x = torch.nn.functional.pad(x.float(), (0, 1), value=1.0)
         self.xx += x.T.double() @ x.double()
-        self.xy += x.T @ y.float()
+        self.xy.addmm_(x.T, y.float())
 
     def solve(self, penalty: float) -> Tensor:
         """Coefficients [inputs + 1, targets]. The last row is the bias, which is not penalised."""
-        return self._inverse(penalty) @ self.xy
+        return self._inverse(penalty) @ self.xy.double()
 
     def best_penalty(self, held_out: "Moments") -> float:
         """That of least squared error there. No product as wide as the targets is repeated."""
-        own, crossed = self.xy @ self.xy.T, held_out.xy @ self.xy.T
+        xy = self.xy.double()
+        own, crossed = xy @ xy.T, held_out.xy.double() @ xy.T
 
         def error(penalty: float) -> float:
             """Less a term that no penalty changes."""
