@@ -18,7 +18,8 @@ from shoal.cluster.roles import RESOURCES, launch_scheduler
 from shoal.cluster.room import check_change
 from shoal.cluster.supervision import locate, supervise
 from shoal.services.capacity.bounds import Counts
-from shoal.services.config.plan import Node, Plan, plan_service, require_servable
+from shoal.services.config.hardware import Node
+from shoal.services.config.plan import Plan, plan_service, require_servable
 from shoal.services.config.reloading import Source
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access

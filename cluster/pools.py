@@ -18,7 +18,8 @@ from shoal.cluster.roles import RESOURCES, serve_worker
 from shoal.cluster.supervision import locate, supervise
 from shoal.services import rpc
 from shoal.services.capacity.bounds import Counts
-from shoal.services.config.plan import Plan, round_down
+from shoal.services.config.hardware import round_down
+from shoal.services.config.plan import Plan
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.recipes.profile import Profile
 from shoal.services.scheduler.messages import ROLES, Role

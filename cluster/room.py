@@ -7,7 +7,8 @@ import torch
 
 from shoal.cluster.connection import connected_ray
 from shoal.services.capacity.bounds import Bounds, Counts
-from shoal.services.config.plan import Node, Plan
+from shoal.services.config.hardware import Node
+from shoal.services.config.plan import Plan
 from shoal.services.engine.memory import require_memory
 from shoal.services.errors import InvalidRequestError, ShoalError
 from shoal.services.scheduler.messages import ROLES

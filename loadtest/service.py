@@ -21,7 +21,7 @@ from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services import rpc
 from shoal.services.config.loading import without_settings
-from shoal.services.config.settings import FILE_ONLY, FORMAT_VERSION, OF_LISTENERS, Settings
+from shoal.services.config.settings import FORMAT_VERSION, OF_LISTENERS, OF_TENANCY, Settings
 from shoal.services.errors import ShoalError
 
 _STOP_TIMEOUT_S = 60
@@ -76,7 +76,7 @@ def threads_alone(worker: Mapping[str, Any]) -> int:
 @contextmanager
 def running_service(settings: Settings) -> Iterator[Service]:
     """On free loopback ports, with no keys. Its progress and errors go to our standard error."""
-    left_out = {*FILE_ONLY, *OF_LISTENERS, "admin_key_sha256"}
+    left_out = {*OF_TENANCY, *OF_LISTENERS, "admin_key_sha256"}
     values = settings.model_dump(mode="json", exclude=left_out) | {"grpc_port": 0, "http_port": 0}
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "shoal.yaml")

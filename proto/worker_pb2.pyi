@@ -620,16 +620,16 @@ class Reading(_message.Message):
     def __init__(self, tap: _Optional[str] = ..., remote: _Optional[_Iterable[int]] = ..., local: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[_Union[Arrival, _Mapping]]] = ...) -> None: ...
 
 class Arrival(_message.Message):
-    __slots__ = ("pages", "blocks", "sent", "is_narrow")
+    __slots__ = ("pages", "blocks", "sent", "is_int8")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SENT_FIELD_NUMBER: _ClassVar[int]
-    IS_NARROW_FIELD_NUMBER: _ClassVar[int]
+    IS_INT8_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
     blocks: int
     sent: int
-    is_narrow: bool
-    def __init__(self, pages: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., sent: _Optional[int] = ..., is_narrow: bool = ...) -> None: ...
+    is_int8: bool
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., sent: _Optional[int] = ..., is_int8: bool = ...) -> None: ...
 
 class PrefillStep(_message.Message):
     __slots__ = ("jobs", "new")

@@ -653,7 +653,7 @@ class Decode(object):
 
 
 class RankStub(object):
-    """Between the ranks of one worker. The two steps are broadcast through torch.distributed.
+    """Between the ranks of one worker. PrefillStep and DecodeStep go through torch.distributed.
     """
 
     def __init__(self, channel):
@@ -670,7 +670,7 @@ class RankStub(object):
 
 
 class RankServicer(object):
-    """Between the ranks of one worker. The two steps are broadcast through torch.distributed.
+    """Between the ranks of one worker. PrefillStep and DecodeStep go through torch.distributed.
     """
 
     def Watch(self, request, context):
@@ -697,7 +697,7 @@ def add_RankServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Rank(object):
-    """Between the ranks of one worker. The two steps are broadcast through torch.distributed.
+    """Between the ranks of one worker. PrefillStep and DecodeStep go through torch.distributed.
     """
 
     @staticmethod

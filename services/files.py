@@ -4,6 +4,7 @@ import codecs
 import os
 import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from shoal.services.errors import ShoalError
@@ -38,6 +39,10 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
     return decode_text(read_bytes(path, most_bytes), str(path), most_bytes)
+
+
+def read_texts(paths: Iterable[Path]) -> str:
+    return "\n\n".join(read_text(path).strip() for path in paths)
 
 
 def encoding_of(start: bytes) -> str:

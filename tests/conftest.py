@@ -10,11 +10,11 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
+from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.judging import BUDGETS
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.recipes.calibration import Effort, Order, calibrate
-from shoal.services.recipes.judging import BUDGETS
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.profile import Profile, cached_folder, save_profile
 from shoal.services.recipes.prompt import Prompt

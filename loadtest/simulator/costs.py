@@ -33,6 +33,7 @@ class Costs:
     decode_tokens: int  # that a decode worker holds
     working_tokens: int  # that a prefill worker computes in
     store_bytes: int  # that it caches in, with the host tier
+    is_recurrent: bool = False
 
     def __post_init__(self) -> None:
         kinds = ["decode", MIXED, *(kind_of("chunk", recipe) for recipe in self.recipes.values())]

@@ -20,8 +20,9 @@ from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.studies.instant import HOST, instant_cluster
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services import rpc
+from shoal.services.config.hardware import Node
 from shoal.services.config.loading import load_settings
-from shoal.services.config.plan import Node, Plan, plan_service
+from shoal.services.config.plan import Plan, plan_service
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError, first_line
 from shoal.services.garbage import settle_collector

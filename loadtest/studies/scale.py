@@ -22,7 +22,8 @@ from shoal.loadtest.traffic.lengths import fitted
 from shoal.loadtest.traffic.planned import Load, Planned
 from shoal.loadtest.tuning import search
 from shoal.loadtest.tuning.capacity import LARGEST_CELL, gauge_for
-from shoal.loadtest.tuning.datasheets import LINK_GBIT_S, estimate_costs, usual_recipes
+from shoal.loadtest.tuning.datasheets import LINK_GBIT_S
+from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.services.config.loading import load_settings
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.scheduler.core import Scheduler

@@ -18,7 +18,8 @@ from shoal.loadtest.children import in_child
 from shoal.loadtest.simulator.costs import Conditions, Costs, Layout
 from shoal.loadtest.tuning.comparison import settings_for
 from shoal.services.capacity.steps import DECODE, MIXED, kind_of
-from shoal.services.config.plan import Node, Plan, plan_service
+from shoal.services.config.hardware import Node
+from shoal.services.config.plan import Plan, plan_service
 from shoal.services.control.server import serve_scheduler
 from shoal.services.decode.server import serve_decode
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint

@@ -10,7 +10,7 @@ from shoal.loadtest.traffic.planned import Load
 from shoal.loadtest.tuning.capacity import Gauge
 from shoal.loadtest.tuning.comparison import Confirmation, confirm, settings_for
 from shoal.loadtest.tuning.results import Tuning
-from shoal.services.config.plan import Node
+from shoal.services.config.hardware import Node
 from shoal.services.stages import Stage
 
 _MOST_REQUESTS = 100_000
@@ -20,7 +20,7 @@ _AGREEMENT = 0.15  # in the share of requests that meet the targets
 def confirm_finalists(
     tuning: Tuning, gauge: Gauge, nodes: Sequence[Node], span_s: float, stage: Stage
 ) -> Tuning:
-    room = _room(tuning.costs, nodes)
+    room = _room(tuning.costs, nodes) // max(gauge.conditions.settings.ranks.values())
     if room < tuning.workers:
         note = f"nothing was checked with real load, as there is room here for only {room} workers"
         return replace(tuning, notes=[*tuning.notes, note])

@@ -25,7 +25,7 @@ from shoal.loadtest.simulator.costs import Costs
 from shoal.loadtest.traffic.planned import Planned, piece_of
 from shoal.loadtest.traffic.prompts import Prompts
 from shoal.services.capacity.steps import StepCost
-from shoal.services.config.plan import HOST_CACHE_GIB
+from shoal.services.config.plan import host_cache_bytes
 from shoal.services.config.settings import Settings
 from shoal.services.engine.processor import processor_name
 from shoal.services.engine.spec import ModelSpec
@@ -50,10 +50,10 @@ def on_local_gpu(settings: Settings) -> bool:
 
 
 def own_threads(settings: Settings, workers: int) -> int | None:
-    """On this machine's CPU, a worker's share of the cores. Given that, it borrows no others."""
+    """On this machine's CPU, a rank's share of the cores. Given that, it borrows no others."""
     if settings.threads or settings.ray or on_local_gpu(settings):
         return settings.threads
-    return max(len(os.sched_getaffinity(0)) // workers, 1)
+    return max(len(os.sched_getaffinity(0)) // (workers * max(settings.ranks.values())), 1)
 
 
 def probe_settings(settings: Settings) -> Settings:
@@ -91,11 +91,9 @@ def measure_costs(
             asyncio.run(probe.run(recipes, advance))
         time.sleep(settings.heartbeat_timeout_s / 5)
         steps = admin.status(service.http)["step_costs"]
-    number_bytes, size = 4 if decode["dtype"] == "float32" else 2, settings.block_size
+    number_bytes, size = getattr(torch, decode["dtype"]).itemsize, settings.block_size
     token_bytes, device = spec.token_width * number_bytes, decode["device"]
-    host_gib = (
-        HOST_CACHE_GIB[device] if settings.host_cache_gib is None else settings.host_cache_gib
-    )
+    host_bytes = host_cache_bytes(settings, device)
     working_tokens = prefill["total_blocks"] * size
     machine = processor_name() if (device, settings.ray) == ("cpu", None) else device
     workers = f"{decode['threads']}-thread workers"
@@ -118,7 +116,8 @@ def measure_costs(
         seam_bytes=spec.hidden * number_bytes,
         decode_tokens=decode["total_blocks"] * size,
         working_tokens=working_tokens,
-        store_bytes=int(prefill["cache_bytes"] - working_tokens * token_bytes + host_gib * 2**30),
+        store_bytes=int(prefill["cache_bytes"] - working_tokens * token_bytes + host_bytes),
+        is_recurrent=spec.recurrence is not None,
     )
 
 

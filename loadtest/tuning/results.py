@@ -11,12 +11,12 @@ from shoal.loadtest.units import rate as shown
 from shoal.services.capacity.model import Targets
 from shoal.services.capacity.usage import PoolUse
 from shoal.services.capacity.verdict import Verdict
-from shoal.services.config.settings import FILE_ONLY, SET_BY_THE_CHART
+from shoal.services.config.settings import OF_TENANCY, SET_BY_THE_CHART
 
 VALUES_VERSION = 1
 _OVERLOAD = 1.15  # of the best rate, at which the bottleneck is read
 _GATEWAY_TOKENS_PER_S = 7000  # see docs/tuning.md
-_NOT_IN_VALUES = {*SET_BY_THE_CHART, *FILE_ONLY, "profile"}  # which is a folder on this machine
+_NOT_IN_VALUES = {*SET_BY_THE_CHART, *OF_TENANCY, "profile"}  # which is a folder on this machine
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,14 @@ def conclude(gauge: Gauge, survey: Survey, wanted_rate: float | None, notes: lis
 
 def helm_values(conditions: Conditions, layout: Layout) -> dict[str, Any]:
     settings = settings_for(conditions, layout)
+    pools: dict[str, Any] = {role: {"replicas": count} for role, count in layout.counts.items()}
+    for role, ranks in settings.ranks.items():
+        if ranks > 1:
+            pools[role]["tensorParallel"] = ranks
     return {
         "version": VALUES_VERSION,
         "model": settings.model,
-        "prefill": {"replicas": layout.prefill},
-        "decode": {"replicas": layout.decode},
+        **pools,
         "settings": settings.model_dump(mode="json", exclude_unset=True, exclude=_NOT_IN_VALUES),
     }
 
@@ -188,6 +191,11 @@ def _cautions(gauge: Gauge, best: Candidate, split: Candidate | None) -> list[st
         )
         cautions.append(
             f"a split's prefill workers would be idle: no prompt is handed off, as {cause}"
+        )
+    if gauge.conditions.costs.is_recurrent:
+        cautions.append(
+            "the simulator leaves out recurrent state: the time to hand it off, and that a "
+            "colocated worker cannot reuse a prefix; confirm with a load test"
         )
     if best.layout.workers > LARGEST_CELL:
         cautions.append(f"layouts were simulated at about {LARGEST_CELL} workers, and scaled up")

@@ -9,7 +9,7 @@ import torch
 from shoal import __version__
 from shoal.loadtest.records import read_record, write_record
 from shoal.loadtest.simulator.costs import Costs
-from shoal.loadtest.tuning.datasheets import estimate_costs, usual_recipes
+from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.loadtest.tuning.probe import measure_costs, on_local_gpu, probe_settings
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import most_exact_first
@@ -23,7 +23,7 @@ from shoal.services.stages import Stage
 # The settings that change what is measured.
 _HARDWARE = {
     "model", "device", "dtype", "transport", "ray", "max_context", "cache_gib", "host_cache_gib",
-    "threads", "block_size", "chunk_tokens", "max_link_mb_s",
+    "threads", "block_size", "chunk_tokens", "max_link_mb_s", "prefill_tp", "decode_tp",
 }  # fmt: skip
 
 
@@ -73,6 +73,7 @@ def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
 def _cached_path(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> Path:
     kernels = torch.cuda.get_device_name() if on_local_gpu(settings) else native_kernels().name
     hardware = probe_settings(settings).model_dump(mode="json", include=_HARDWARE)
-    software = __version__, torch.__version__, checkpoint.fingerprint, profile.digest()
+    narrow = settings.decode_model and open_checkpoint(settings.decode_model).fingerprint
+    software = __version__, torch.__version__, checkpoint.fingerprint, narrow, profile.digest()
     described = json.dumps([processor_name(), kernels, hardware, software]).encode()
     return cache_folder() / "costs" / f"{hashlib.sha256(described).hexdigest()[:16]}.json"

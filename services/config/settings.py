@@ -22,7 +22,8 @@ from shoal.services.scheduler.tenants import AUTO
 FORMAT_VERSION = 1
 MOST_WORKERS = 1024  # of each role
 MOST_RANKS = 16  # of one worker
-FILE_ONLY = ("custom_recipes", "tiers", "tenants")
+OF_TENANCY = ("tiers", "tenants")
+FILE_ONLY = ("custom_recipes", *OF_TENANCY)
 LISTS = ("recipes", "media_origins", "admin_key_sha256")  # with commas, in a flag or a variable
 OF_LISTENERS = ("host", "grpc_port", "http_port", "tls_cert", "tls_key", "tls_client_ca")
 SET_BY_THE_CHART = (
@@ -80,13 +81,15 @@ class Settings(Section):
     otlp_endpoint: str | None = Field(None, description="URL of a collector of traces, over gRPC")
     log_format: Literal["text", "json"] = Field("text", description="json also logs each request")
     max_context: int | None = Field(None, ge=2, description="most tokens in prompt plus answer")
-    cache_gib: float | None = Field(None, gt=0, le=2**20, description="each worker's cache")
+    cache_gib: float | None = Field(
+        None, gt=0, le=2**20, description="each worker's cache, per rank"
+    )
     host_cache_gib: float | None = Field(
-        None, ge=0, le=2**20, description="host memory that each worker's cache spills to"
+        None, ge=0, le=2**20, description="host memory that each such cache spills to"
     )
     deepen_after_hits: int = Field(2, ge=0, description="hits that make a prefix hot; 0: never")
     deterministic: bool = Field(False, description="use no deepened blocks, for any request")
-    threads: int | None = Field(None, ge=1, le=1024, description="each worker's CPU threads")
+    threads: int | None = Field(None, ge=1, le=1024, description="a worker's threads, per rank")
     block_size: Literal[16, 32, 64, 128] = Field(16, description="tokens in a block")
     chunk_tokens: int | None = Field(None, ge=1, description="prompt tokens in one step")
     max_batch: int = Field(64, ge=1, description="requests in one decode step")

@@ -1,7 +1,7 @@
 """One attempt at a request on a decode worker: get the prompt's blocks, then make tokens."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -73,21 +73,10 @@ class Attempt:
         request, size = self._request, self._block_size
         known = [*request.tokens, *request.answer]
         chooser = await self._chooser()
-        reusable = known if self._is_exact and not self._narrow else request.tokens
-        digests = reusable_chain(request.scope.root, reusable, size)
-        digests = under(self._recipe, digests, len(request.tokens), size)
-        # A cached block holds no log-probabilities.
-        if request.HasField("prompt_logprobs") or not self._recipe.is_shared_in_decode:
-            digests = []
+        digests = self._reusable(known)
         of_the_prompt = digests[: reusable_blocks(len(request.tokens), size)]
         blocks = self._landing.blocks(len(request.tokens) + request.answer_tokens)
-        start = self._recipe.decode_start(len(request.tokens)) if self._hands_off else 0
-        need = need_for(blocks, self._recipe, digests, self._out_of_sight(start))
-        if state_blocks := self._worker.setup.state_blocks:
-            # With no state to go on from, a cached block can only spare us reading it.
-            arriving = self._landing.blocks(len(request.tokens)) + state_blocks
-            hopes = hopes_for(self._recipe, of_the_prompt)
-            need = Need(max(blocks, arriving), (), hopes) if self._hands_off else Need(blocks)
+        need = self._need(blocks, digests, of_the_prompt)
         async with self._worker.cached.hold(need, self._owner) as hold:
             computed, prompt_end = hold.hits * size, len(request.tokens) - 1
             report = Report(
@@ -107,7 +96,7 @@ class Attempt:
                         first.report.CopyFrom(_timed(report, job))
                         first.report.visual_tokens = self._visual
                         first.report.decode_model = self._narrow.name if self._narrow else ""
-                        if state_blocks:
+                        if self._worker.setup.state_blocks:
                             hold.shrink(blocks)
                         self._publish(job, hold)
                         yield first
@@ -115,6 +104,27 @@ class Attempt:
                             yield token
                 finally:
                     self._publish(job, hold)
+
+    def _reusable(self, known: Sequence[int]) -> Sequence[bytes]:
+        """The digests of the blocks that may come from the cache."""
+        request, size = self._request, self._block_size
+        # A cached block holds no log-probabilities.
+        if request.HasField("prompt_logprobs") or not self._recipe.is_shared_in_decode:
+            return []
+        tokens = known if self._is_exact and not self._narrow else request.tokens
+        digests = reusable_chain(request.scope.root, tokens, size)
+        return under(self._recipe, digests, len(request.tokens), size)
+
+    def _need(self, blocks: int, digests: Sequence[bytes], of_the_prompt: Sequence[bytes]) -> Need:
+        length, state_blocks = len(self._request.tokens), self._worker.setup.state_blocks
+        if not state_blocks:
+            start = self._recipe.decode_start(length) if self._hands_off else 0
+            return need_for(blocks, self._recipe, digests, self._out_of_sight(start))
+        if not self._hands_off:
+            return Need(blocks)
+        # With no state to go on from, a cached block can only spare us reading it.
+        arriving = self._landing.blocks(length) + state_blocks
+        return Need(max(blocks, arriving), (), hopes_for(self._recipe, of_the_prompt))
 
     async def _chooser(self) -> Chooser | None:
         request, guide = self._request, None

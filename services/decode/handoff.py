@@ -112,15 +112,15 @@ class Handoffs:
     def _arrivals(
         self, wanted: Mapping[Part, Collection[int]], landing: Landing, held: Sequence[int]
     ) -> list[pb.Arrival]:
-        is_narrow = landing.recipe.cache == "int8"
-        if not is_narrow and landing.cells.in_decode_page == 1:
+        is_int8 = landing.recipe.cache == "int8"
+        if not is_int8 and landing.cells.in_decode_page == 1:
             return []
         return [
             pb.Arrival(
                 pages=landing.page_ids(held, some, part.pages),
                 blocks=len(some),
                 sent=len(part.sent),
-                is_narrow=is_narrow,
+                is_int8=is_int8,
             )
             for part, blocks in wanted.items()
             if part != landing.parts.seams

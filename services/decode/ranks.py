@@ -23,8 +23,9 @@ from shoal.services.network import Channel, Network
 from shoal.services.transfer.cells import as_cells
 from shoal.services.transfer.endpoint import Endpoint
 from shoal.services.waiting import all_to_the_end
+from shoal.services.worker.opening import open_engine
 from shoal.services.worker.ranks import Duties, Follower
-from shoal.services.worker.setup import WorkerSetup, open_engine
+from shoal.services.worker.setup import WorkerSetup
 from shoal.services.worker.speed import Speedometer
 
 _FOLLOWER = "another rank of the decode worker"

@@ -27,9 +27,10 @@ from shoal.services.scheduler.shelf import Shelf
 from shoal.services.tracing import open_tracer
 from shoal.services.worker.catalog import Catalog
 from shoal.services.worker.membership import Presence, Worker, WorkerServicer, health_of
+from shoal.services.worker.opening import checked_weights, open_host_tier
 from shoal.services.worker.pool import BlockPool
 from shoal.services.worker.ranks import Launch, Leadership, leading
-from shoal.services.worker.setup import WorkerSetup, checked_weights, open_host_tier
+from shoal.services.worker.setup import WorkerSetup
 from shoal.services.worker.steps import StepLoop
 from shoal.services.worker.timer import StepTimer
 

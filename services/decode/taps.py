@@ -61,7 +61,7 @@ class Taps:
 
     def _unwrap(self, arrival: pb.Arrival) -> None:
         cache, ids, blocks = self._cache, list(arrival.pages), arrival.blocks
-        wrapping = Wrapping(cache, arrival.is_narrow, self.cells.in_decode_page)
+        wrapping = Wrapping(cache, arrival.is_int8, self.cells.in_decode_page)
         with self._stream.copying():
             sent = cache.gather(ids[: blocks * arrival.sent])
             sent = sent.view(arrival.sent, blocks, -1).transpose(0, 1).contiguous()

@@ -54,7 +54,12 @@ def open_checkpoint(name: str) -> Checkpoint:
 
 
 def read_spec(name: str) -> ModelSpec:
-    return _read_spec(name, _find(name, _SMALL_FILES))
+    return _read_spec(name, find_tokenizer(name))
+
+
+def find_tokenizer(name: str) -> Path:
+    """The model's folder, without downloading its weights."""
+    return _find(name, _SMALL_FILES)
 
 
 def find_weights(name: str) -> Path:
@@ -141,16 +146,24 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
     return spec_of(name, path, _read_json(path), lambda: _read_json(preparation))
 
 
+def _read_optional(path: Path) -> dict[str, Any]:
+    return _read_json(path) if path.exists() else {}
+
+
 def _end_tokens(folder: Path) -> frozenset[int]:
-    for name in ("generation_config.json", "config.json"):
-        given = _read_json(folder / name) if (folder / name).exists() else {}
-        if (found := ((given.get("text_config") or {}) | given).get("eos_token_id")) is not None:
-            return frozenset(found if isinstance(found, list) else [found])
-    return frozenset()
+    """With the tokenizer's, since a chat model's configuration may name only the end of a text."""
+    configs = [_read_optional(folder / name) for name in ("generation_config.json", "config.json")]
+    given = (one.get("eos_token_id") for one in (*configs, configs[1].get("text_config") or {}))
+    found: Any = next((one for one in given if one is not None), [])
+    ending = _read_optional(folder / "tokenizer_config.json").get("eos_token")
+    text = ending.get("content") if isinstance(ending, dict) else ending
+    added = _read_optional(folder / "tokenizer.json").get("added_tokens", [])
+    own = [token["id"] for token in added if token["content"] == text]
+    return frozenset([*(found if isinstance(found, list) else [found]), *own])
 
 
 def _generation(path: Path) -> dict[str, float]:
-    given = _read_json(path) if path.exists() else {}
+    given = _read_optional(path)
     found = {name: given[name] for name in _GENERATION if given.get(name) is not None}
     for name, value in found.items():
         least, most = _GENERATION[name]

@@ -1,9 +1,11 @@
 """OverFill: a narrower model decodes from the cache that the full one has made of the prompt."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.engine.checkpoint import open_checkpoint, read_spec
 from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
@@ -25,20 +27,33 @@ class DecodeModel:
     fingerprint: str
 
 
-def open_decode_model(name: str, full: ModelSpec) -> DecodeModel:
+def require_fitting_decode_model(name: str, full: ModelSpec) -> None:
+    """Without its weights."""
     if full.recurrence:
         raise ShoalError("decode_model: it cannot take over from a model with recurrent layers")
-    try:
+    with _naming_the_setting():
+        own = read_spec(name)
+        for trait in _IN_COMMON:
+            if (theirs := getattr(own, trait)) != (ours := getattr(full, trait)):
+                raise ShoalError(
+                    f"{name} has {trait} {theirs}, and the model has {ours}; "
+                    "`shoal slim` makes one that fits"
+                )
+
+
+def open_decode_model(name: str, full: ModelSpec) -> DecodeModel:
+    require_fitting_decode_model(name, full)
+    with _naming_the_setting():
         own = open_checkpoint(name)
+    return DecodeModel(name, own.source, own.spec, own.fingerprint)
+
+
+@contextmanager
+def _naming_the_setting() -> Iterator[None]:
+    try:
+        yield
     except ShoalError as error:
         raise ShoalError(f"decode_model: {error}") from error
-    for trait in _IN_COMMON:
-        if (theirs := getattr(own.spec, trait)) != (ours := getattr(full, trait)):
-            raise ShoalError(
-                f"decode_model: {name} has {trait} {theirs}, and the model has {ours}; "
-                "`shoal slim` makes one that fits"
-            )
-    return DecodeModel(name, own.source, own.spec, own.fingerprint)
 
 
 def load_narrow(folder: Path, spec: ModelSpec, full: Model) -> Decoder:

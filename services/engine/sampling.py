@@ -43,11 +43,8 @@ def sample_batch(
     probabilities = (logits / temperatures.clamp_min(_GREEDY_BELOW)).softmax(1)
     if top_ps := {row: [own.top_p] for row, (own, _) in enumerate(draws) if own.top_p < 1}:
         rows = upload(list(top_ps), logits.device)
-        ranked, order = probabilities[rows].sort(descending=True, stable=True)
         limits = upload(list(top_ps.values()), logits.device, torch.float32)
-        outside = ranked.cumsum(1) - ranked >= limits
-        outside[:, 0].zero_()
-        probabilities[rows] = ranked.scatter(1, order, ranked.masked_fill(outside, 0))
+        probabilities[rows] = _nucleus(probabilities[rows], limits)
     keys = [int.from_bytes(_key(*draw), signed=True) for draw in draws]
     drawn = probabilities.div_(noise(upload(keys, logits.device), logits.shape[1])).argmax(1)
     return torch.where(temperatures[:, 0] < _GREEDY_BELOW, logits.argmax(1), drawn)
@@ -67,6 +64,14 @@ def _without_the_unlikely(logits: Tensor, samplings: Sequence[Sampling]) -> Tens
     return logits.masked_fill(logits < floors.amax(1, keepdim=True), -math.inf)
 
 
+def _nucleus(probabilities: Tensor, top_p: Tensor | float) -> Tensor:
+    """Zeroes all but the likeliest that add up to `top_p`, along the last axis."""
+    ranked, order = probabilities.sort(descending=True, stable=True)
+    outside = ranked.cumsum(-1) - ranked >= top_p
+    outside[..., 0].zero_()
+    return ranked.scatter(-1, order, ranked.masked_fill(outside, 0))
+
+
 def _min_p_gap(sampling: Sampling) -> float:
     heat = min(sampling.temperature, _HOTTEST)
     return heat * math.log(sampling.min_p) if sampling.min_p else -math.inf
@@ -82,10 +87,7 @@ def sample(logits: Tensor, sampling: Sampling, position: int) -> Tensor:
         return logits.argmax()
     probabilities = (logits / min(sampling.temperature, _HOTTEST)).softmax(-1)
     if sampling.top_p < 1:
-        ranked, order = probabilities.sort(descending=True)
-        outside = ranked.cumsum(-1) - ranked >= sampling.top_p
-        outside[0] = False
-        probabilities.scatter_(0, order, ranked.masked_fill(outside, 0))
+        probabilities = _nucleus(probabilities, sampling.top_p)
     generator = torch.Generator(logits.device).manual_seed(int.from_bytes(_key(sampling, position)))
     uniform = torch.rand(len(logits), generator=generator, device=logits.device)
     # A race of exponential clocks: unlike a cumulative sum, rounding rarely changes its winner.

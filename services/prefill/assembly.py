@@ -13,7 +13,8 @@ from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.worker.catalog import Catalog
-from shoal.services.worker.setup import WorkerSetup, open_engine, open_host_tier
+from shoal.services.worker.opening import open_engine, open_host_tier
+from shoal.services.worker.setup import WorkerSetup
 from shoal.services.worker.speed import Speedometer
 from shoal.services.worker.store import Store
 from shoal.services.worker.timer import StepTimer

@@ -21,7 +21,7 @@ from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.prefill.job import PrefillJob
 from shoal.services.prefill.snapshots import Snapshots
-from shoal.services.recipes.narrow import Packing
+from shoal.services.recipes.int8_cache import Packing
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.scheduler.keys import Key, reusable_blocks, stretch_blocks

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.quality.lab import Lab, Reading, Sequel, shared_length
-from shoal.services.quality.questions import Document, Mark, Question, Sitting
+from shoal.services.quality.lab import Lab, Reading, Sequel
+from shoal.services.quality.questions import Document, Mark, Question, Sitting, shared_length
 from shoal.services.quality.trials import mean_kl
 from shoal.services.recipes.recipe import EXACT, Recipe
 

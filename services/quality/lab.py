@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.state import State
 from shoal.services.engine.weights import Weights
+from shoal.services.quality.questions import shared_length
 from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.mending import Mender
 from shoal.services.recipes.prefill import Prefiller
@@ -30,11 +30,6 @@ from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 
 _BLOCK_SIZE = 16
-
-
-def shared_length(sequences: Sequence[Sequence[int]]) -> int:
-    columns = zip(*sequences, strict=False)
-    return sum(1 for _ in takewhile(lambda column: len({*column}) == 1, columns))
 
 
 class Sequel:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 NEEDLE_TASKS = ("single", "multi-key", "multi-value", "multi-query")
 RULER_TASKS = (*NEEDLE_TASKS, "variables", "frequency", "qa")
@@ -61,3 +62,8 @@ class Sitting:
     marks: Sequence[Mark]
     first_token_s: float  # of the first question, with nothing cached and any pictures encoded
     encoder_s: float = 0.0
+
+
+def shared_length(sequences: Sequence[Sequence[int]]) -> int:
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda column: len({*column}) == 1, columns))

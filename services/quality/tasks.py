@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
-from shoal.services.quality.lab import shared_length
 from shoal.services.quality.needles import KINDS, THINGS, WORDS, Fact, bury, make_value
-from shoal.services.quality.questions import ANSWER_TOKENS, Document, Question
+from shoal.services.quality.questions import ANSWER_TOKENS, Document, Question, shared_length
 
 _SINGLES = {"number": "lucky number", "word": "secret password", "uuid": "tracking id"}
 _KEYS, _VALUES, _HOPS, _CUTS, _FREQUENT = 4, 3, 4, 4, 3

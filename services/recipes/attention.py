@@ -8,7 +8,7 @@ from torch import Tensor
 from shoal.kernels.interface import STRETCH, Rows, slots_of
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model
-from shoal.services.recipes.narrow import round_slots
+from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.recipes.sparsity import QUERY_STEPS, Stretches, kept_stretches
@@ -17,19 +17,19 @@ from shoal.services.recipes.sparsity import QUERY_STEPS, Stretches, kept_stretch
 class Dense:
     def __init__(self, model: Model, recipe: Recipe, rows: Sequence[Rows]) -> None:
         self.batch = model.plan(rows)
-        self._narrow_slots = None
+        self._int8_slots = None
         if recipe.cache == "int8":
-            self._narrow_slots = upload(slots_of(rows, model.cache.block_size), model.device.place)
+            self._int8_slots = upload(slots_of(rows, model.cache.block_size), model.device.place)
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
         self.batch.write(kv, pages)
-        if self._narrow_slots is not None:
-            round_slots(pages, self._narrow_slots)
+        if self._int8_slots is not None:
+            round_slots(pages, self._int8_slots)
 
     def fill(self, kv: Tensor, layers: Tensor) -> None:
         self.batch.fill(kv, layers)
-        if self._narrow_slots is not None:
-            round_slots(layers, self._narrow_slots)
+        if self._int8_slots is not None:
+            round_slots(layers, self._int8_slots)
 
     def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
         return self.batch.attend(queries, pages, window)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shoal.services.calibration import corpus
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint
 from shoal.services.engine.device import Device
 from shoal.services.engine.memory import require_memory
@@ -15,7 +16,6 @@ from shoal.services.engine.tokenizer import Tokenizer, tokenizer_files
 from shoal.services.errors import ShoalError
 from shoal.services.files import read_text, require_writable, write_atomically
 from shoal.services.quality.lab import load_decoder
-from shoal.services.recipes import corpus
 from shoal.services.slimming import measuring, pruning
 from shoal.services.slimming.training import BATCH, SEQUENCE_TOKENS, Training, batch_for
 from shoal.services.stages import Stage
@@ -62,8 +62,10 @@ def _require_possible(model: Checkpoint, device: Device, order: Order, folder: P
     spec = model.spec
     if spec.experts:
         raise ShoalError(f"{model.name} is a mixture of experts, which cannot be made narrower")
-    if spec.gated_attention:
+    if spec.recurrence:
         raise ShoalError(f"{model.name} is a hybrid, which cannot be made narrower")
+    if spec.vision:
+        raise ShoalError(f"{model.name} reads pictures, so it cannot be made narrower")
     if spec.context < SEQUENCE_TOKENS:
         raise ShoalError(f"a context of {spec.context} tokens is too short to train in")
     if device.dtype == torch.float16:

@@ -8,7 +8,7 @@ Recurrent state travels in further blocks, after the prompt's.
 from dataclasses import dataclass
 
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.recipes.narrow import packed_pages
+from shoal.services.recipes.int8_cache import packed_pages
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.transfer.cells import Cells
 
@@ -33,14 +33,14 @@ class Parts:
 
     @classmethod
     def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: Cells) -> "Parts":
-        is_narrow = recipe.cache == "int8"
+        is_int8 = recipe.cache == "int8"
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
         seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
         parts, free = [], seams.stop
         for layers in (range(split), range(split, top)):
             count = packed_pages(len(layers), spec.head_dim, number_bytes)
-            spare = range(free, free + (count if is_narrow else len(layers)))
-            parts.append(Part(layers, spare if is_narrow or cells.in_prefill_page > 1 else layers))
+            spare = range(free, free + (count if is_int8 else len(layers)))
+            parts.append(Part(layers, spare if is_int8 or cells.in_prefill_page > 1 else layers))
             free = spare.stop
         return cls(parts[0], parts[1], Part(seams, seams))
 

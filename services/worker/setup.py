@@ -1,23 +1,18 @@
-"""What a worker is told at its start, and the engine that it builds from that."""
+"""What a worker is told at its start, and the memory that follows from that."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
 from shoal import __version__
 from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.steps import StepCost
-from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.checkpoint import find_weights, fingerprint
-from shoal.services.engine.device import open_device
 from shoal.services.engine.group import Group
-from shoal.services.engine.loader import Loader
-from shoal.services.engine.memory import GIB, gpu_memory_available, require_memory
+from shoal.services.engine.memory import GIB, gpu_memory_available
 from shoal.services.engine.overfill import DecodeModel
-from shoal.services.engine.sharding import PartWeights, part_of
+from shoal.services.engine.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
 from shoal.services.network import Network
@@ -31,12 +26,10 @@ from shoal.services.scheduler.shelf import Owner
 from shoal.services.transfer.cells import Cells
 from shoal.services.transfer.endpoint import Transport
 from shoal.services.transfer.parts import Parts
-from shoal.services.worker.catalog import Catalog
-from shoal.services.worker.store import Store
 
 LESS_MEMORY = "use fewer workers, a lower --max-context or --cache-gib, or a 16-bit --dtype"
 _CPU_CACHE_BYTES = GIB // 2
-_GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and CUDA itself
+GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and CUDA itself
 # A prefill worker computes in part of its cache, measured in contexts, and stores in the rest.
 _LEAST_WORKING, _MOST_WORKING = 1.25, 2
 _CPU_CONTEXTS = {"prefill": _LEAST_WORKING + 1, "decode": 1}
@@ -186,15 +179,12 @@ class WorkerSetup:
     @cached_property
     def _gpu_bytes(self) -> int:
         """Measured once, before the worker has loaded anything."""
-        return self.agreed_gpu_bytes or int(gpu_memory_available(self.gpu_share) * _GPU_USE)
+        return self.agreed_gpu_bytes or int(gpu_memory_available(self.gpu_share) * GPU_USE)
 
     def working_blocks(self, role: Role) -> int:
         """Those that requests hold. A decode worker keeps its cached blocks among them."""
-        blocks, context = self.cache_blocks(role), self._context_blocks
-        if role == "decode":
-            return blocks
-        wanted = min(max(blocks / 2, _LEAST_WORKING * context), _MOST_WORKING * context)
-        return min(int(wanted), blocks)
+        blocks = self.cache_blocks(role)
+        return blocks if role == "decode" else working_part(blocks, self._context_blocks)
 
     def host_tier_bytes(self, role: Role) -> int:
         """A decode worker's tier would know nothing of other ranks, or of recurrent state."""
@@ -206,35 +196,10 @@ class WorkerSetup:
         return self._fixed_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
 
 
-def open_engine(
-    setup: WorkerSetup, role: Role, group: Group, spare_blocks: int = 0
-) -> tuple[Loader, PagedCache]:
-    """Of this rank's part of the model."""
-    device = replace(open_device(setup.device, setup.dtype), group=group)
-    device.kernels.use_threads(setup.threads, setup.borrowed_threads)
-    needed = setup.memory_bytes(role)
-    require_memory(f"a {role} worker", needed, setup.device, LESS_MEMORY, setup.gpu_share)
-    folder = checked_weights(setup.model, setup.spec, setup.fingerprint, role)
-    blocks = setup.working_blocks(role) + spare_blocks
-    spec = part_of(setup.spec, group.size)
-    cache = PagedCache(spec, blocks, setup.block_size, device, setup.spare_pages(role))
-    return Loader(PartWeights(folder, group), spec, device), cache
-
-
-def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> Path:
-    folder = find_weights(source)
-    if fingerprint(folder, spec) != expected:
-        raise ShoalError(f"a {role} worker found other weights in {folder} than the gateway did")
-    return folder
-
-
-def open_host_tier(
-    setup: WorkerSetup, role: Role, cache: PagedCache, catalog: Catalog
-) -> Store | None:
-    if not setup.host_tier_bytes(role):
-        return None
-    require_memory("the host tier", setup.host_cache_bytes, "cpu", "lower --host-cache-gib")
-    return Store(setup.host_cache_bytes, cache.page_bytes, torch.device("cpu"), catalog)
+def working_part(cache: int, context: int) -> int:
+    """Of a prefill worker's cache, with both in blocks or both in tokens."""
+    wanted = min(max(cache / 2, _LEAST_WORKING * context), _MOST_WORKING * context)
+    return min(int(wanted), cache)
 
 
 def owner_of(scope: pb.Scope, ranks: int) -> Owner:

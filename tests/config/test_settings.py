@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from shoal.services.config.hardware import Node
 from shoal.services.config.loading import load_settings
-from shoal.services.config.plan import Node, plan_service
+from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
 from shoal.services.engine.memory import GIB, require_memory

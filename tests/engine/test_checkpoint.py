@@ -120,6 +120,14 @@ def test_the_parameters_that_are_counted_are_those_stored(tiny_of, name):
     assert tiny_of(name).spec.layer_parameters == sum(matrices)
 
 
+def test_an_answer_also_ends_where_the_tokenizer_ends_a_turn(copy):
+    (copy / "generation_config.json").unlink()
+    edit(copy / "config.json", eos_token_id=0)
+    assert open_checkpoint(str(copy)).end_tokens == {0, 2}
+    edit(copy / "tokenizer_config.json", eos_token={"content": "<|im_start|>"})
+    assert open_checkpoint(str(copy)).end_tokens == {0, 1}
+
+
 def test_missing_and_cut_off_weights_are_named(copy):
     weights = copy / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])

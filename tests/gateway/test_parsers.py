@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.proto.inference_pb2 import GenerateRequest
-from shoal.services.config.plan import Node, plan_service
+from shoal.services.config.hardware import Node
+from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.errors import InvalidRequestError, UnknownModelError
 from shoal.services.gateway import limits

@@ -10,8 +10,9 @@ from shoal.loadtest.studies.scale import EIGHT_B
 from shoal.loadtest.traffic.traces import read_trace
 from shoal.loadtest.tuning import search
 from shoal.loadtest.tuning.capacity import Gauge, gauge_for
-from shoal.loadtest.tuning.datasheets import SHEETS, estimate_costs, usual_recipes
-from shoal.loadtest.tuning.results import conclude
+from shoal.loadtest.tuning.datasheets import SHEETS
+from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
+from shoal.loadtest.tuning.results import conclude, helm_values
 from shoal.services.capacity.model import Targets
 from shoal.services.config.settings import Settings
 from shoal.services.errors import ShoalError
@@ -120,6 +121,25 @@ def test_an_estimate_never_beats_the_data_sheet(gpu):
 def test_a_model_too_large_for_the_gpu_is_refused():
     with pytest.raises(ShoalError, match="one L40S cannot hold"):
         estimate("L40S", replace(EIGHT_B, layers=96))
+
+
+def test_a_split_worker_gets_no_estimate_for_one_gpu():
+    with pytest.raises(ShoalError, match="no estimate for prefill_tp, decode_tp"):
+        estimate("H100", decode_tp=2)
+
+
+def test_the_values_keep_the_ranks_and_a_custom_recipe():
+    mine = {"mine": {"base": "fast", "tail": 64}}
+    given = conditions({"prefill_tp": 4, "custom_recipes": mine})
+    values = helm_values(given, Layout(3, 2, "mine", 512))
+    assert values["prefill"] == {"replicas": 3, "tensorParallel": 4}
+    assert values["decode"] == {"replicas": 2}
+    assert values["settings"]["custom_recipes"] == mine
+
+
+def test_a_hybrids_tuning_says_what_the_simulator_leaves_out():
+    notes = tuned(gauge_of((600, 8), is_recurrent=True), 2).notes
+    assert any("leaves out recurrent state" in note for note in notes)
 
 
 @pytest.mark.skipif("SHOAL_TEST_DATA" not in os.environ, reason="SHOAL_TEST_DATA is not set")

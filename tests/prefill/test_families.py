@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.judging import BUDGETS
 from shoal.services.engine.device import open_device
 from shoal.services.errors import ShoalError
-from shoal.services.recipes.calibration import Effort, Order, calibrate
-from shoal.services.recipes.judging import BUDGETS
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.protection import Spelling
 from shoal.services.recipes.recipe import EXACT, Recipe

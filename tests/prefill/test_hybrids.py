@@ -8,6 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.judging import BUDGETS
 from shoal.services.decode.grammar import Guide
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import Feed
@@ -17,8 +19,6 @@ from shoal.services.quality.examiner import Examiner
 from shoal.services.quality.questions import Question
 from shoal.services.quality.trials import mean_kl
 from shoal.services.recipes import merging
-from shoal.services.recipes.calibration import Effort, Order, calibrate
-from shoal.services.recipes.judging import BUDGETS
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.methods import METHODS, greedy, lab_of, profile_of

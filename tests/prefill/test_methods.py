@@ -49,7 +49,7 @@ def test_a_miss_and_a_hit_answer_as_the_recipe_does_alone(service, alone, name):
     assert hit.report.cached_tokens >= 640
     assert list(miss.token_ids) == list(again.token_ids) == alone(name, FIRST)
     assert list(hit.token_ids) == alone(name, SECOND)
-    assert name == "narrow" or list(miss.token_ids) != alone("exact", FIRST)
+    assert name == "int8-cache" or list(miss.token_ids) != alone("exact", FIRST)
 
 
 def test_recipes_share_a_batch_whatever_their_lengths(service, alone):
@@ -80,7 +80,7 @@ def test_dropping_and_eight_bits_move_less(service):
 
     whole = cost("exact")
     assert cost("speed") == pytest.approx(3 / 4 * whole, rel=0.03)
-    assert cost("narrow") <= whole / 2  # a quarter and the scales, in whole pages
+    assert cost("int8-cache") <= whole / 2  # a quarter and the scales, in whole pages
 
 
 def test_decode_repairs_within_its_budget_unless_told_to_be_deterministic(service, alone):

@@ -4,8 +4,7 @@ import pytest
 
 from shoal.services.quality.attribution import attribute
 from shoal.services.quality.examiner import Examiner
-from shoal.services.quality.lab import shared_length
-from shoal.services.quality.questions import NEEDLE_TASKS, TASKS, Document, Question
+from shoal.services.quality.questions import NEEDLE_TASKS, TASKS, Document, Question, shared_length
 from shoal.services.quality.sources import library_code, library_prose
 from shoal.services.quality.suite import Suite
 from shoal.services.quality.tasks import Passage

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shoal.services.calibration import ridge
 from shoal.services.engine.decoder import Feed
 from shoal.services.quality.lab import Sequel
 from shoal.services.quality.needles import make_needle
 from shoal.services.quality.trials import mean_kl
-from shoal.services.recipes import ridge
 from shoal.services.recipes.fill import FusedFill
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prefill import Prefiller

@@ -23,9 +23,9 @@ METHODS = {
     "flashprefill": SPARSE,
     "minference": Recipe(sparsity="minference", patterns=("wlbw", "lbwl", "bwlb", "wlbl")),
     "prune": replace(REPAIRED, fill="none", choose="debiased"),
-    "narrow": Recipe(cache="int8"),
+    "int8-cache": Recipe(cache="int8"),
     "combined": replace(REPAIRED, sparsity="flashprefill", threshold=0.9, cache="int8"),
-    "narrow-prune": replace(REPAIRED, fill="none", choose="lower", cache="int8"),
+    "int8-cache-prune": replace(REPAIRED, fill="none", choose="lower", cache="int8"),
     "sparse-thin": replace(SPARSE, split=2),
 }
 

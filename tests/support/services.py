@@ -18,7 +18,8 @@ import torch
 from shoal import admin
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
-from shoal.services.config.plan import Node, plan_service
+from shoal.services.config.hardware import Node
+from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.control.server import serve_scheduler
 from shoal.services.decode.server import serve_decode

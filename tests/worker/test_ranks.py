@@ -9,7 +9,8 @@ from datetime import timedelta
 import pytest
 import torch
 
-from shoal.services.config.plan import Node, plan_service
+from shoal.services.config.hardware import Node
+from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.decode.server import serve_decode
 from shoal.services.engine import group
@@ -18,7 +19,7 @@ from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.sharding import part_of
 from shoal.services.errors import ShoalError
-from shoal.services.recipes.narrow import round_slots
+from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.protection import Spelling
 from shoal.services.transfer.cells import Cells, Wrapping
 from support.methods import METHODS, REPAIRED, greedy, lab_of, profile_of
@@ -29,7 +30,7 @@ from support.services import LocalService, wait_until
 FIRST, SECOND = TOKENS[:401], TOKENS[:340] + TOKENS[-70:]
 RECIPES = {"fused": REPAIRED} | {
     name: METHODS[name]
-    for name in ("published", "thin", "speed", "minference", "combined", "narrow-prune")
+    for name in ("published", "thin", "speed", "minference", "combined", "int8-cache-prune")
 }
 MODELS = {
     "biases": {"attention_bias": True, "mlp_bias": True},
@@ -80,9 +81,9 @@ def test_any_sizes_answer_as_one_process_does(
         service.wait_for_rest()
 
 
-@pytest.mark.parametrize("is_narrow", [False, True])
+@pytest.mark.parametrize("is_int8", [False, True])
 @pytest.mark.parametrize("ranks", [(1, 6), (6, 2), (2, 3), (3, 3)])
-def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_narrow):
+def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
     spec, cells = replace(tiny.spec, heads=6, kv_heads=6), Cells(*ranks)
     whole = torch.randn(spec.layers, 2, 16, 2, 6, spec.head_dim)
     round_slots(whole, torch.arange(32))
@@ -95,12 +96,12 @@ def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_narrow):
     sent = []
     for rank in range(cells.prefill_ranks):
         cache, pages = cache_of(rank, cells.prefill_ranks)
-        wrapped = Wrapping(cache, is_narrow, cells.in_prefill_page).wrap(pages)
+        wrapped = Wrapping(cache, is_int8, cells.in_prefill_page).wrap(pages)
         sent.append(wrapped.chunk(cells.in_prefill_page, dim=2))
     for rank in range(cells.decode_ranks):
         cache, expected = cache_of(rank, cells.decode_ranks)
         arrived = torch.cat([sent[source][place] for source, place in cells.sources(rank)], dim=2)
-        pages = Wrapping(cache, is_narrow, cells.in_decode_page).unwrap(arrived, spec.layers)
+        pages = Wrapping(cache, is_int8, cells.in_decode_page).unwrap(arrived, spec.layers)
         assert pages.view(torch.float32).equal(expected.view(torch.float32))
 
 

@@ -6,7 +6,7 @@
 // Multiplies and adds in registers. Returns how many vector instructions that is worth.
 template <class Dot> int64_t only_arithmetic() {
   constexpr int kTasks = 1024, kTurns = 8192, kSums = 12;
-#ifdef __AMX_TILE__
+#ifdef HAS_TILES
   if constexpr (kTiled<Dot>) {
     team.run(kTasks, [](int) {
       Tiles<Dot> tiles;

@@ -64,22 +64,22 @@ EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t r
 }
 
 template <class T> static void attend(const Attention<T>& a) {
-  struct Tile {
+  struct Span {
     int sequence, start, rows;
   };
-  std::vector<Tile> tiles;
+  std::vector<Span> spans;
   std::vector<int> singles;
   for (int sequence = 0; sequence < a.batch.sequences; sequence++) {
     int start = a.batch.row_starts[sequence], stop = a.batch.row_starts[sequence + 1];
     if (stop - start == 1 && !a.kept) singles.push_back(sequence);
     else
       for (; start < stop; start += kStretch)
-        tiles.push_back({sequence, start, std::min(kStretch, stop - start)});
+        spans.push_back({sequence, start, std::min(kStretch, stop - start)});
   }
   // Within a key head the late rows go first, since they take the longest.
-  team.run(tiles.size() * a.kv_heads, [&](int task) {
-    Tile tile = tiles[tiles.size() - 1 - task % tiles.size()];
-    Flash<T>::attend(a, tile.sequence, tile.start, tile.rows, task / tiles.size());
+  team.run(spans.size() * a.kv_heads, [&](int task) {
+    Span span = spans[spans.size() - 1 - task % spans.size()];
+    Flash<T>::attend(a, span.sequence, span.start, span.rows, task / spans.size());
   });
   if (!singles.empty()) attend_singles(a, singles);
 }

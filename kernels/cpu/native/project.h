@@ -91,7 +91,7 @@ template <class Dot>
 void project(const Projection& p, const void* x, int rows, const void* residual, void* out) {
   using Number = typename Dot::Number;
   constexpr bool bytes = std::is_same_v<Dot, Quads>;
-  constexpr int kReadRows = 8, kSumRows = kTiled<Dot> ? 32 : 24, kBandBytes = 256 * 1024;
+  constexpr int kReadRows = 8, kSumRows = kTiled<Dot> ? 2 * kTile : 24, kBandBytes = 256 * 1024;
   // An odd number of cache lines, so that the rows do not compete for one set of the cache.
   int row_step = (ceil_div(p.depth, 16) | 1) * 16;
   auto* words = scratch<struct Prepared, uint32_t>(size_t(rows + kTile) * row_step);

@@ -11,7 +11,8 @@
 // whole number of tiles.
 constexpr int kTile = 16;
 
-#ifdef __AMX_TILE__
+#if defined(__AMX_TILE__) || defined(__AMXTILE__)  // as older versions of Clang spell it
+#define HAS_TILES
 template <class Dot>
 constexpr bool kTiled = std::is_same_v<Dot, Pairs> || std::is_same_v<Dot, Quads>;
 

@@ -116,7 +116,7 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
     from shoal.services.quality.needles import split_sentences
 
     checkpoint = open_checkpoint(settings.model)
-    context = context_of(settings, checkpoint)
+    context = context_of(settings, checkpoint.spec)
     bench_speed.require_room(arguments, parts, context)
     most = context - _ANSWER_ROOM
     users = {

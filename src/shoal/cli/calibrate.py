@@ -14,7 +14,7 @@ from shoal.cli.table import table
 from shoal.services.config.custom_recipes import new_name
 from shoal.services.config.loading import listed
 from shoal.services.errors import ShoalError
-from shoal.services.files import read_text, require_writable
+from shoal.services.files import read_texts, require_writable
 from shoal.services.logs import tell
 from shoal.services.quality.questions import Question
 from shoal.services.recipes.recipe import (
@@ -27,8 +27,8 @@ from shoal.services.recipes.recipe import (
 )
 
 if TYPE_CHECKING:
+    from shoal.services.calibration.calibration import Order
     from shoal.services.engine.checkpoint import Checkpoint
-    from shoal.services.recipes.calibration import Order
     from shoal.services.recipes.profile import Profile
 
 _COVERED_TOKENS = {"cpu": 2048, "cuda": 8192}
@@ -87,14 +87,12 @@ def run(arguments: Namespace) -> None:
 def _calibrate(arguments: Namespace) -> None:
     started_s = time.monotonic()
     settings = flags.settings_from(arguments)
-    text = (
-        "\n\n".join(read_text(path).strip() for path in arguments.text) if arguments.text else None
-    )
+    text = read_texts(arguments.text) if arguments.text else None
 
+    from shoal.services.calibration import notebook
+    from shoal.services.calibration.calibration import calibrate
     from shoal.services.engine.checkpoint import open_checkpoint
     from shoal.services.engine.device import open_device
-    from shoal.services.recipes import notebook
-    from shoal.services.recipes.calibration import calibrate
     from shoal.services.recipes.profile import cached_folder, save_profile
 
     checkpoint = open_checkpoint(settings.model)
@@ -133,10 +131,10 @@ def _base(arguments: Namespace, folder: Path, checkpoint: "Checkpoint") -> "Prof
 def _order(
     arguments: Namespace, checkpoint: "Checkpoint", base: "Profile", text: str | None, usual: int
 ) -> "Order":
+    from shoal.services.calibration.calibration import Effort, Order
+    from shoal.services.calibration.judging import BUDGETS, Budget
     from shoal.services.engine.tokenizer import Tokenizer
     from shoal.services.quality.files import read_prompts
-    from shoal.services.recipes.calibration import Effort, Order
-    from shoal.services.recipes.judging import BUDGETS, Budget
 
     spec, name = checkpoint.spec, arguments.name or "custom"
     tokens = arguments.covered or min(base.covered_tokens or usual, spec.context)

@@ -12,7 +12,7 @@ from shoal.cli.progress import stage
 from shoal.services.config.loading import listed
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
-from shoal.services.files import read_text, write_atomically
+from shoal.services.files import read_texts, write_atomically
 from shoal.services.logs import tell
 from shoal.services.quality.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
 from shoal.services.recipes.recipe import TEXT_PRESETS
@@ -89,26 +89,27 @@ def run(arguments: Namespace) -> None:
     from shoal.cli.profiles import profile_for
     from shoal.client import Client
     from shoal.loadtest.evaluation.gate import breaches
+    from shoal.loadtest.evaluation.local import evaluate_here
     from shoal.loadtest.evaluation.runs import Sittings
-    from shoal.services.engine.checkpoint import open_checkpoint
+    from shoal.services.engine.checkpoint import find_tokenizer, open_checkpoint, read_spec
     from shoal.services.engine.device import open_device
     from shoal.services.engine.tokenizer import Tokenizer
 
-    checkpoint = open_checkpoint(settings.model)
-    tokenizer = Tokenizer(checkpoint.folder)
-    documents = _suite(arguments, tasks, tokenizer, checkpoint.spec).documents(tokenizer)
-    sittings = Sittings(checkpoint, tokenizer, documents, arguments.seed, stage)
+    spec, tokenizer = read_spec(settings.model), Tokenizer(find_tokenizer(settings.model))
+    documents = _suite(arguments, tasks, tokenizer, spec).documents(tokenizer)
+    sittings = Sittings(settings.model, tokenizer, documents, arguments.seed, stage)
     if is_remote:
         address = flags.address(arguments)
         with Client(address, tls=flags.tls_from(arguments)) as client:
             evaluation = sittings.at_service(client, address, compared or ["balanced", "fast"])
     else:
         served = {"prefill": 1, "recipes": compared} | ({"recipe": compared[0]} if compared else {})
+        checkpoint = open_checkpoint(settings.model)
         profile = profile_for(settings.model_copy(update=served), checkpoint)
         if profile.recipes.keys() <= {"exact"}:
             raise ShoalError("the profile has no recipe to compare with exact")
         device = open_device(settings.device, settings.dtype)
-        evaluation = sittings.here(profile, device, arguments.attribute)
+        evaluation = evaluate_here(sittings, checkpoint, profile, device, arguments.attribute)
 
     _deliver(evaluation, arguments)
     if sittings.stopped_by is not None:
@@ -156,9 +157,6 @@ def _suite(
     from shoal.services.quality.sources import library_code, library_prose
     from shoal.services.quality.suite import Suite
 
-    def joined(paths: Sequence[Path]) -> str:
-        return "\n\n".join(read_text(path).strip() for path in paths)
-
     context, clips = spec.context, None
     if "video" in tasks:
         if spec.vision is None:
@@ -174,7 +172,7 @@ def _suite(
     lengths = arguments.tokens or [min(_USUAL_TOKENS, room)]
     if max(lengths) > room:
         raise ShoalError(f"--tokens: at most {room} leave room to answer in this model's context")
-    prose = joined(arguments.text) if arguments.text else library_prose()
+    prose = read_texts(arguments.text) if arguments.text else library_prose()
     size = len(tokenizer.encode(prose)) if "prose" in tasks and not arguments.text else context
     if max(lengths) + ANSWER_TOKENS > size:
         raise ShoalError(f"the built-in prose has only {size} tokens; give more with --text")
@@ -184,7 +182,7 @@ def _suite(
         arguments.questions,
         arguments.seed,
         prose,
-        joined(arguments.code) if arguments.code else library_code(),
+        read_texts(arguments.code) if arguments.code else library_code(),
         read_squad(arguments.squad) if arguments.squad else (),
         [prompt.question(tokenizer, context) for prompt in read_prompts(arguments.prompts or ())],
         clips,

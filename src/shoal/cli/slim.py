@@ -6,7 +6,7 @@ from pathlib import Path
 from shoal.cli import flags
 from shoal.cli.progress import stage
 from shoal.cli.table import table
-from shoal.services.files import read_text
+from shoal.services.files import read_texts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     settings = flags.settings_from(arguments)
-    texts = [read_text(path).strip() for path in arguments.text or ()]
+    text = read_texts(arguments.text) if arguments.text else None
 
     from transformers.utils import logging
 
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
     logging.disable_progress_bar()
     model = open_checkpoint(settings.model)
     folder = arguments.out or Path(f"{Path(model.source).resolve().name}-slim")
-    order = Order(arguments.width, arguments.steps, "\n\n".join(texts) if texts else None)
+    order = Order(arguments.width, arguments.steps, text)
     device = open_device(settings.device, settings.dtype)
     narrow, found = slim(model, device, order, folder, stage)
 

@@ -26,6 +26,7 @@ _SETTINGS = (
     "recipes", "profile", "device", "dtype", "transport", "ray", "max_context", "cache_gib",
     "host_cache_gib", "deepen_after_hits", "threads", "block_size", "chunk_tokens", "max_batch",
     "max_requests", "short_prompt_tokens", "handoff", "max_link_mb_s", "request_timeout_s",
+    "prefill_tp", "decode_tp", "decode_model",
 )  # fmt: skip
 
 
@@ -150,7 +151,7 @@ def _costs(arguments: Namespace, settings: Settings) -> "Costs":
     if arguments.hardware:
         return sources.estimated(settings, arguments.hardware, arguments.link_gbit_s or LINK_GBIT_S)
     checkpoint = open_checkpoint(settings.model)
-    context_of(settings, checkpoint)
+    context_of(settings, checkpoint.spec)
     profile = profile_for(probe_settings(settings), checkpoint)
     return sources.measured(
         settings, checkpoint, profile, stage, arguments.costs, arguments.measure

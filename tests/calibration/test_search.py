@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
+from shoal.services.calibration import notebook
+from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.judging import Budget
+from shoal.services.calibration.search import Search, arithmetic
 from shoal.services.engine.device import open_device
 from shoal.services.quality.questions import Question
 from shoal.services.quality.sources import library_prose
-from shoal.services.recipes import notebook
-from shoal.services.recipes.calibration import Effort, Order, calibrate
-from shoal.services.recipes.judging import Budget
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.recipes.search import Search, arithmetic
 from support.models import TOKENS
 
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
+from shoal.services.calibration import ridge
 from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.recipes import ridge
 from shoal.services.recipes.fill import FillMap, MapKey
 from shoal.services.stages import Stage
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from shoal.services.calibration import corpus
+from shoal.services.calibration.ridge import _PENALTIES, Moments
 from shoal.services.errors import ShoalError
-from shoal.services.recipes import corpus
-from shoal.services.recipes.ridge import _PENALTIES, Moments
 
 
 def test_calibration_puts_balanced_above_the_cliff_and_fast_below_it(profile):

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import torch
 
+from shoal.services.calibration import corpus, notebook, surveys
+from shoal.services.calibration.fitting import fit_maps
+from shoal.services.calibration.judging import Budget, Judge
+from shoal.services.calibration.search import PRECISIONS, Search, candidate_splits
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.device import Device
 from shoal.services.engine.memory import GIB, require_memory
@@ -21,15 +25,11 @@ from shoal.services.quality.needles import split_sentences
 from shoal.services.quality.questions import ANSWER_TOKENS, Question
 from shoal.services.quality.sources import library_code, library_prose
 from shoal.services.quality.trials import Trial, trials_on_one_text
-from shoal.services.recipes import corpus, notebook, surveys
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
-from shoal.services.recipes.fitting import fit_maps
-from shoal.services.recipes.judging import Budget, Judge
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.recipes.search import PRECISIONS, Search, candidate_splits
 from shoal.services.stages import Stage
 
 _CACHE_BYTES = 2 * GIB

@@ -1,0 +1,102 @@
+"""An evaluation with the model in this process."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+
+from shoal.loadtest.evaluation.results import Evaluation, Paper
+from shoal.loadtest.evaluation.runs import Sittings
+from shoal.services.engine.checkpoint import Checkpoint
+from shoal.services.engine.device import Device
+from shoal.services.engine.encoder import Encoder
+from shoal.services.engine.memory import require_memory
+from shoal.services.engine.processor import processor_name
+from shoal.services.quality.attribution import Attribution, attribute
+from shoal.services.quality.examiner import Examiner
+from shoal.services.quality.lab import Lab, bytes_needed, load_decoder
+from shoal.services.quality.questions import Document
+from shoal.services.recipes.loading import is_simulated, load_prefiller
+from shoal.services.recipes.profile import Profile
+from shoal.services.recipes.recipe import EXACT, Recipe
+
+_WARM_UP_TOKENS = 512
+_ATTRIBUTED = 4  # documents
+
+
+def evaluate_here(
+    sittings: Sittings, checkpoint: Checkpoint, profile: Profile, device: Device, attributes: bool
+) -> Evaluation:
+    """Of the profile's recipes. The kernels take over torch's threads."""
+    recipes = {name: recipe for name, recipe in profile.recipes.items() if name != "exact"}
+    threads, documents = torch.get_num_threads(), sittings.documents
+    lab = _lab(checkpoint, profile, device, threads, documents)
+    examiner = Examiner(lab, sittings.tokenizer, checkpoint.end_tokens)
+    vocabulary = checkpoint.spec.vocabulary
+    opening = [token % vocabulary for token in documents[0].prompts[0][:_WARM_UP_TOKENS]]
+    for recipe in (EXACT, *recipes.values()):
+        lab.read([opening], recipe).sequel(opening)
+    papers, notes = sittings.sit(len(recipes), lambda one, on: examiner.examine(one, recipes, on))
+    attribution = {}
+    if attributes and sittings.stopped_by is None:
+        try:
+            attribution = _attribute(sittings, lab, examiner, recipes)
+            notes += [
+                f"{name} has no attribution: it drops tokens, or loses nothing."
+                for name in recipes
+                if name not in attribution
+            ]
+        except KeyboardInterrupt as interrupt:
+            sittings.stopped_by = interrupt
+    notes += _notes_on_speed(recipes, device, papers)
+    hardware = f"{processor_name()}, {threads} thread{'s' * (threads > 1)}"
+    hardware = torch.cuda.get_device_name() if device.place.type == "cuda" else hardware
+    evaluation = sittings.evaluation(f"{hardware}, {device.dtype_name}", papers, notes)
+    return replace(evaluation, recipes=recipes, attribution=attribution)
+
+
+def _lab(
+    checkpoint: Checkpoint,
+    profile: Profile,
+    device: Device,
+    threads: int,
+    documents: Sequence[Document],
+) -> Lab:
+    device.kernels.use_threads(threads, 0)
+    recipes = profile.recipes.values()
+    questions = (question for one in documents for question in one.questions)
+    tokens = max(len(question.prompt) + question.answer_tokens for question in questions)
+    needed = bytes_needed(checkpoint.spec, device, recipes, tokens, tokens)
+    require_memory("evaluation", needed, device.place.type, "compare fewer --recipes")
+    loader, decoder = load_decoder(checkpoint, device, tokens)
+    encoder = None
+    if any(one.questions[0].task == "video" for one in documents):
+        encoder = Encoder(checkpoint.folder, device, threads)
+    model = decoder.model
+    prefiller = load_prefiller(loader, model.cache, recipes, profile.maps, {"full": model}, encoder)
+    return Lab(prefiller, decoder)
+
+
+def _attribute(
+    sittings: Sittings, lab: Lab, examiner: Examiner, recipes: Mapping[str, Recipe]
+) -> dict[str, Attribution]:
+    firsts = (document.questions[0] for document in sittings.documents)
+    questions = sorted(firsts, key=lambda q: q.task not in ("own", "prose"))[:_ATTRIBUTED]
+    with sittings.stage("Attributing the loss", len(questions)) as advance:
+        return attribute(lab, examiner, questions, recipes, advance)
+
+
+def _notes_on_speed(
+    recipes: Mapping[str, Recipe], device: Device, papers: Sequence[Paper]
+) -> Iterator[str]:
+    for name, recipe in recipes.items():
+        if is_simulated(recipe.precision, device.kernels):
+            yield f"{name}: {recipe.precision} is simulated here, so its speed says nothing."
+    if clips := [paper for paper in papers if paper.encoder_s]:
+        encoder_s = fmean(paper.encoder_s for paper in clips)
+        exact_s = fmean(paper.first_token_s["exact"] for paper in clips)
+        yield (
+            f"Speed-up leaves out the vision encoder. For a clip that took {encoder_s:.2f} s, "
+            f"and the language model {exact_s:.2f} s under exact."
+        )
