@@ -82,7 +82,7 @@ def test_what_cannot_be_done_is_refused_and_nothing_is_overwritten(tiny, tiny_of
     taken, new = shutil.copytree(tiny.folder, tmp_path / "taken"), f"--out={tmp_path / 'new'}"
     for arguments, cause in (
         ([tiny_of("qwen3_moe").name, new], "is a mixture of experts"),
-        ([tiny_of("qwen3_next").name, new], "is a hybrid"),
+        ([tiny_of("qwen3_5").name, new], "is a hybrid"),
         ([tiny.name, new, "--width=1"], "would remove nothing"),
         ([tiny.name, new, f"--text={short}"], "it has 3 tokens"),
         ([str(taken), f"--out={taken}"], "is not empty"),
