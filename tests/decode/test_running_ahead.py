@@ -120,7 +120,7 @@ def test_blocks_stay_pinned_until_the_step_that_ran_ahead_has_ended(step, expect
 
 def test_a_service_that_runs_ahead_answers_alike_through_preemption(tiny, launched, monkeypatch):
     """Both fit at first, and then outgrow the pool."""
-    monkeypatch.setattr("shoal.services.worker.setup.open_device", device_with_graphs)
+    monkeypatch.setattr("shoal.services.worker.opening.open_device", device_with_graphs)
     prompts, options = [TOKENS[:240], TOKENS[300:540]], {"max_context": 1024, "max_batch": 3}
 
     def ask(prompt):
