@@ -20,7 +20,7 @@ _AGREEMENT = 0.15  # in the share of requests that meet the targets
 def confirm_finalists(
     tuning: Tuning, gauge: Gauge, nodes: Sequence[Node], span_s: float, stage: Stage
 ) -> Tuning:
-    room = _room(tuning.costs, nodes) // max(gauge.conditions.settings.ranks.values())
+    room = _room(tuning.costs, nodes) // gauge.conditions.settings.most_ranks
     if room < tuning.workers:
         note = f"nothing was checked with real load, as there is room here for only {room} workers"
         return replace(tuning, notes=[*tuning.notes, note])

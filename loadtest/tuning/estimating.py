@@ -48,7 +48,7 @@ def estimate_costs(
     sheet, context = SHEETS[gpu], context_of(settings, spec)
     if spec.recurrence:
         raise ShoalError("there is no estimate for recurrent layers; measure a running service")
-    if max(settings.ranks.values()) > 1 or settings.decode_model:
+    if settings.most_ranks > 1 or settings.decode_model:
         raise ShoalError("there is no estimate for prefill_tp, decode_tp or a decode_model")
     token_bytes = spec.token_width * _NUMBER_BYTES
     weight_bytes = (spec.layer_parameters + 2 * spec.vocabulary * spec.hidden) * _NUMBER_BYTES

@@ -53,7 +53,7 @@ def own_threads(settings: Settings, workers: int) -> int | None:
     """On this machine's CPU, a rank's share of the cores. Given that, it borrows no others."""
     if settings.threads or settings.ray or on_local_gpu(settings):
         return settings.threads
-    return max(len(os.sched_getaffinity(0)) // (workers * max(settings.ranks.values())), 1)
+    return max(len(os.sched_getaffinity(0)) // (workers * settings.most_ranks), 1)
 
 
 def probe_settings(settings: Settings) -> Settings:

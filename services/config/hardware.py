@@ -30,7 +30,7 @@ class Share:
 def share_out(settings: Settings, nodes: list[Node]) -> Share:
     # This machine is shared out for the most workers to come. The user's own Ray may grow.
     local = settings.ray is None
-    most_ranks = max(settings.ranks.values())
+    most_ranks = settings.most_ranks
     processes = (
         most_ranks * settings.max_workers if local and settings.max_workers else settings.processes
     )

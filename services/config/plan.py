@@ -81,7 +81,7 @@ def plan_service(
 ) -> Plan:
     require_servable(settings, checkpoint)
     for name, recipe in profile.recipes.items():
-        if max(settings.ranks.values()) > 1 and recipe.decode_repair:
+        if settings.most_ranks > 1 and recipe.decode_repair:
             raise ShoalError(f"recipes: the recipe {name} has decode_repair, which needs one rank")
     share, narrow = share_out(settings, nodes), settings.decode_model
     device = share.device

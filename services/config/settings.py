@@ -193,6 +193,10 @@ class Settings(Section):
         return {"prefill": self.prefill_tp, "decode": self.decode_tp}
 
     @property
+    def most_ranks(self) -> int:
+        return max(self.prefill_tp, self.decode_tp)
+
+    @property
     def processes(self) -> int:
         """Of the workers at the start."""
         return self.prefill * self.prefill_tp + self.decode * self.decode_tp
