@@ -1,6 +1,7 @@
 """`shoal calibrate` and `shoal eval`, on the tiny model."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -50,7 +51,10 @@ def test_no_recipe_is_chosen_on_prompts_too_short_to_show_a_loss(tiny, tmp_path)
     assert "one of at least 512 is needed" in done.stderr
 
 
-def test_the_users_prompts_against_a_service(tiny, tmp_path):
+def test_the_users_prompts_against_a_service_need_no_weights(tiny, tmp_path):
+    model = shutil.copytree(
+        tiny.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     prompts, out = tmp_path / "prompts.jsonl", tmp_path / "e.json"
     starts = range(0, 6000, 2000)
     records = ({"prompt": library_prose()[at : at + 2000]} for at in starts)
@@ -58,7 +62,7 @@ def test_the_users_prompts_against_a_service(tiny, tmp_path):
     offered = replace(SHALLOW, recipes=SHALLOW.recipes | {"speed": METHODS["speed"]})
     with LocalService(tiny, offered) as service:
         asked = "--grpc-port", service.grpc_port, "--prompts", prompts, "--recipes=fast,speed"
-        done = shoal("eval", tiny.name, *asked, "--json", out, "--fail-above=1000")
+        done = shoal("eval", model, *asked, "--json", out, "--fail-above=1000")
     assert done.returncode == 0, done.stderr
     summary, hiding = json.loads(out.read_text())["summaries"]
     assert (hiding["recipe"], hiding["replaced"]) == ("speed", 0)

@@ -80,7 +80,10 @@ def test_tuning_measures_real_workers_and_confirms_with_real_load(tiny, tmp_path
     save_profile(SHALLOW, tmp_path / "profile", tiny)
     paths = {name: tmp_path / name for name in ("json", "html", "values", "costs")}
     outputs = [f"--{name}={path}" for name, path in paths.items()]
-    given = f"--profile={tmp_path / 'profile'}", "--max-context=1024", "--handoff=always"
+    (config := tmp_path / "shoal.yaml").write_text(
+        "version: 1\nhandoff: always\ncustom_recipes: {mine: {base: fast, tail: 48}}"
+    )
+    given = f"--profile={tmp_path / 'profile'}", "--max-context=1024", f"--config={config}"
     traffic = "--workload=retrieval", "--length-scale=0.15", "--requests=100", "--chunk-tokens=256"
     done = shoal("tune", tiny.name, "--workers=2", "--confirm-s=2", *given, *traffic, *outputs)
     assert done.returncode == 0, done.stderr
@@ -89,6 +92,7 @@ def test_tuning_measures_real_workers_and_confirms_with_real_load(tiny, tmp_path
     assert (result["best_split"]["prefill"], result["best_split"]["decode"]) == (1, 1)
     assert (result["colocated"]["prefill"], result["colocated"]["decode"]) == (0, 2)
     assert {"mixed", "restore full/1"} <= result["costs"]["steps"].keys()
+    assert result["costs"]["recipes"]["mine"]["tail"] == 48
     checked = [(one["layout"]["prefill"], one["real"]["ok"] > 0) for one in result["confirmations"]]
     assert checked == [(1, True), (0, True)]
     assert shoal("report", paths["json"]).stdout == done.stdout

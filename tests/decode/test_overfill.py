@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from shoal.services.config.plan import require_servable
+from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.errors import ShoalError
 from support.methods import METHODS, profile_of
@@ -87,7 +89,11 @@ def test_an_answer_resumes_on_the_narrow_model_and_http_names_it(tiny, narrow, o
     assert replies[-1].report.decode_model == body["shoal"]["decode_model"] == narrow
 
 
-def test_a_model_with_another_cache_is_refused(tiny, checkpoint, tmp_path):
+def test_a_model_with_another_cache_is_refused_by_its_shape_alone(tiny, checkpoint, tmp_path):
     other = save_tiny_model(tmp_path, checkpoint, **NARROW | {"num_key_value_heads": 4})
-    with pytest.raises(ShoalError, match=r"decode_model: .* has kv_heads 4, and the model has 2"):
+    (other / "model.safetensors").unlink()
+    cause = r"decode_model: .* has kv_heads 4, and the model has 2"
+    with pytest.raises(ShoalError, match=cause):
+        require_servable(Settings(model=tiny.name, decode_model=str(other)), tiny)
+    with pytest.raises(ShoalError, match=cause):
         LocalService(tiny, decode_model=str(other))

@@ -13,12 +13,14 @@ from shoal.loadtest.tuning.capacity import Gauge, gauge_for
 from shoal.loadtest.tuning.datasheets import SHEETS
 from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.loadtest.tuning.results import conclude, helm_values
+from shoal.loadtest.tuning.sources import _cached_path
 from shoal.services.capacity.model import Targets
 from shoal.services.config.settings import Settings
 from shoal.services.errors import ShoalError
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.costs import Link
 from support.costs import COSTS, conditions, steady
+from support.models import SHALLOW
 
 ONE_CHUNK_SIZE = {"chunk_tokens": 512}
 FAST_ONLY = {"recipes": {"fast": COSTS.recipes["fast"]}}
@@ -135,6 +137,15 @@ def test_the_values_keep_the_ranks_and_a_custom_recipe():
     assert values["prefill"] == {"replicas": 3, "tensorParallel": 4}
     assert values["decode"] == {"replicas": 2}
     assert values["settings"]["custom_recipes"] == mine
+
+
+def test_costs_are_cached_apart_for_each_kind_of_worker(tiny, tiny_of):
+    def path(**changes):
+        return _cached_path(Settings(model=tiny.name, **changes), tiny, SHALLOW)
+
+    assert path() == path(prefill=3, ttft_target_s=2)
+    others = path(prefill_tp=2), path(decode_tp=2), path(decode_model=tiny_of("qwen2").name)
+    assert len({path(), *others}) == 4
 
 
 def test_a_hybrids_tuning_says_what_the_simulator_leaves_out():

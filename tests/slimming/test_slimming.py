@@ -14,6 +14,7 @@ from shoal.services.quality import filler
 from shoal.services.slimming import pruning, training
 from shoal.services.slimming.slimming import Order, slim
 from support.models import FAMILIES, TOKENS, Oracle, save_tiny_model, silently
+from support.pictures import save_tiny_vision_model
 
 TEXT = " ".join(islice(filler.sentences(random.Random(0)), 400))
 
@@ -79,10 +80,12 @@ def test_the_command_writes_a_model_that_can_decode_for_a_windowed_one(tiny_of, 
 
 def test_what_cannot_be_done_is_refused_and_nothing_is_overwritten(tiny, tiny_of, tmp_path, capsys):
     (short := tmp_path / "short.txt").write_text("Too little.")
+    (seeing := tmp_path / "seeing").mkdir()
     taken, new = shutil.copytree(tiny.folder, tmp_path / "taken"), f"--out={tmp_path / 'new'}"
     for arguments, cause in (
         ([tiny_of("qwen3_moe").name, new], "is a mixture of experts"),
         ([tiny_of("qwen3_5").name, new], "is a hybrid"),
+        ([str(save_tiny_vision_model(seeing)), new], "reads pictures"),
         ([tiny.name, new, "--width=1"], "would remove nothing"),
         ([tiny.name, new, f"--text={short}"], "it has 3 tokens"),
         ([str(taken), f"--out={taken}"], "is not empty"),
