@@ -15,6 +15,7 @@ _FIRST_LAYER = 2  # those below attend by position or by spelling, whatever the 
 # An answer tends to follow the words that the question matches, so scores spread forward:
 # far enough for a UUID, since a value that is only partly repaired is copied wrongly.
 _SPREAD_BACK, _SPREAD_FORWARD = 4, 44
+_FAINTEST_SINK = 0.25  # a score; what lies below it pushes no fact out
 _TREND_RUNS = 33
 _ALIKE = 0.9  # the cosine above which a run repeats another
 _RIVALS = 2  # times as many runs as are wanted, to be searched for repeats
@@ -26,6 +27,9 @@ class Probe:
     A position's score is the most that any of those rows attends to it, squared, and summed
     over heads and layers. Squaring lets the few heads that look things up outvote the many
     that attend a little to everything.
+
+    Some models park their attention on a few ordinary tokens. Such a *sink* outscores any fact,
+    but draws all the heads of a layer alike. Nothing follows from it, so its score does not spread.
     """
 
     def __init__(self, model: Model, batch: PagedAttention, positions: range) -> None:
@@ -36,6 +40,7 @@ class Probe:
         self._batch = batch
         self._positions = positions
         self._scores = torch.zeros(positions.start, device=model.device.place)
+        self._shared = torch.zeros_like(self._scores)  # the part of them that the heads' mean gives
 
     def watch(self, view: LayerView) -> None:
         spec = self._spec
@@ -43,15 +48,21 @@ class Probe:
             return
         queries = view.queries[-len(self._positions) :]
         pages = self._cache.layers[spec.planes_below(view.index)]
-        peaks = self._batch.peaks(queries, pages, spec.window)
-        self._scores += peaks.square_().sum(0)[: len(self._scores)]
+        peaks = self._batch.peaks(queries, pages, spec.window)[:, : len(self._scores)]
+        heads = len(peaks) * self._group.size
+        self._shared += self._group.sum(peaks.sum(0)).square_() / heads
+        self._scores += peaks.square_().sum(0)
 
     def run_scores(self, among: range) -> Tensor:
-        of_all_heads = self._group.sum(self._scores[among.start : among.stop].clone())
-        scores = pad(of_all_heads[None], (_SPREAD_FORWARD, _SPREAD_BACK))
-        # One window for each run: the run itself, and the positions that spread into it.
-        scores = pad(scores, (0, -len(among) % RUN))
-        return max_pool1d(scores, _SPREAD_FORWARD + RUN + _SPREAD_BACK, RUN)[0]
+        scores = self._group.sum(self._scores[among.start : among.stop].clone())
+        is_sink = self._shared[among.start : among.stop] > (scores / 2).clamp_min(_FAINTEST_SINK)
+        spread = _best_near_each_run(scores * ~is_sink, _SPREAD_FORWARD, _SPREAD_BACK)
+        return spread.maximum(_best_near_each_run(scores, 0, 0))
+
+
+def _best_near_each_run(scores: Tensor, before: int, after: int) -> Tensor:
+    padded = pad(scores[None], (before, after + -len(scores) % RUN))
+    return max_pool1d(padded, before + RUN + after, RUN)[0]
 
 
 def at_random(among: range) -> Tensor:
