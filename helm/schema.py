@@ -101,7 +101,8 @@ def settings() -> Schema:
     for named in (own, own["tiers"]["additionalProperties"]["properties"]):
         for name in named:
             if ending := next((one for one in WRITTEN if name.endswith(one)), None):
-                named[name] |= text(WRITTEN[ending]) | {"type": ["number", "string"]}
+                # `--set` passes a fraction as text.
+                named[name] |= text(f"{NUMBER}|{WRITTEN[ending]}") | {"type": ["number", "string"]}
     return fields(**own)
 
 

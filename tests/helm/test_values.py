@@ -60,6 +60,7 @@ def test_the_service_takes_each_example_and_has_the_same_bounds(example, tmp_pat
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"replicas": 0}}, "/decode/replicas"),
         ({"decode": {"tensorParallel": 0}}, "/decode/tensorParallel"),
+        ({"decode": {"tensorParallel": 2}, "settings": {"decode_model": "m"}}, "cannot be split"),
         ({"head": {"resources": {"requests": {"memory": "8GB"}}}}, "/memory"),
         ({"head": {"resources": {"requests": {"memroy": "8Gi"}}}}, "memroy"),
         ({"head": {"resources": {"limits": {"memory": "8G"}}}}, "8G is less than the request, 8Gi"),
@@ -88,6 +89,10 @@ def test_a_misspelt_or_impossible_value_is_refused_by_name(values, named):
     refusal = template(values={"model": "some/model"} | values, check=False)
     assert refusal.returncode
     assert named in refusal.stderr
+
+
+def test_a_fraction_can_be_given_with_set(tmp_path):
+    assert settings_of(render(MODEL, "--set=settings.cache_gib=0.5"), tmp_path).cache_gib == 0.5
 
 
 def test_replicas_and_tenants_restart_nothing_and_a_setting_restarts_the_head():

@@ -13,6 +13,9 @@
 {{- fail (printf "settings.autoscale needs settings.%s" .) }}
 {{- end }}
 {{- end }}
+{{- if and $settings.decode_model (gt (int $values.decode.tensorParallel) 1) }}
+{{- fail "decode.tensorParallel: a settings.decode_model cannot be split" }}
+{{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $bounds := include "shoal.bounds" (list $ $role) | fromJson }}
 {{- $replicas := int (get $values $role).replicas }}
