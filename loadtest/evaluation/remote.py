@@ -37,7 +37,11 @@ class RemoteExaminer:
             salt = secrets.token_hex(16)  # so that the first question finds nothing cached
             replies[name] = []
             for question in document.questions:
-                replies[name].append(self._ask(question, name, salt))
+                replies[name].append(reply := self._ask(question, name, salt))
+                if narrow := reply.report.decode_model:
+                    raise ShoalError(
+                        f"the service decodes with {narrow}, so it has no exact answers to compare"
+                    )
                 advance(1)
         sittings = {}
         for name, own in replies.items():
@@ -65,6 +69,8 @@ class RemoteExaminer:
         try:
             return generate(keep=[text for text in dict.fromkeys(texts) if text.strip()])
         except InvalidRequestError as error:
+            if recipe == "exact" and str(error).startswith("recipe: "):
+                raise ShoalError(f"recipes are compared with exact, but: {error}") from error
             if not str(error).startswith("keep: the recipe"):
                 raise
             return generate()  # this recipe can keep nothing

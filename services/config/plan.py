@@ -145,6 +145,7 @@ def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> O
         thin=tuple(name for name, recipe in worker.profile.recipes.items() if recipe.is_thin),
         vision=checkpoint.spec.vision,
         media_origins=tuple(settings.media_origins or ()),
+        decode_model=settings.decode_model,
     )
 
 

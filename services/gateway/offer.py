@@ -29,6 +29,7 @@ class Offer:
     thin: tuple[str, ...] = ()  # recipes that leave some of the prompt to a decode worker
     vision: VisionSpec | None = None
     media_origins: tuple[str, ...] = ()
+    decode_model: str | None = None
 
     @property
     def patience_s(self) -> float:

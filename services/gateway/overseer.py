@@ -56,6 +56,7 @@ class Overseer:
         verdict = diagnose(usage, symptoms, links_unused(cluster["links"]))
         return {
             "model": offer.model,
+            "decode_model": offer.decode_model,
             "context": offer.context,
             "covered_tokens": offer.covered_tokens,
             "recipes": list(offer.recipes),

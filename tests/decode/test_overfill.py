@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from shoal.cli.main import main
+from shoal.cli.status import describe
 from shoal.services.config.plan import require_servable
 from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import open_checkpoint
@@ -87,6 +89,13 @@ def test_an_answer_resumes_on_the_narrow_model_and_http_names_it(tiny, narrow, o
         _, body, _ = service.http("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
     assert (tokens_of(replies), replies[-1].report.retries) == (overfilled(prompt, 400), 1)
     assert replies[-1].report.decode_model == body["shoal"]["decode_model"] == narrow
+
+
+def test_status_names_the_narrow_model_and_eval_refuses_the_service(service, tiny, narrow, capsys):
+    assert f"written by the narrower {narrow}" in describe(service.status())
+    asked = f"--grpc-port={service.grpc_port}", "--recipes=pop", "--tasks=prose", "--tokens=512"
+    assert main(["eval", tiny.name, *asked]) == 1
+    assert f"the service decodes with {narrow}" in capsys.readouterr().err
 
 
 def test_a_model_with_another_cache_is_refused_by_its_shape_alone(tiny, checkpoint, tmp_path):

@@ -73,6 +73,8 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
         f"{state['model']}, context {state['context']}{covered}; recipes: {', '.join(recipes)}",
         f"{scheduler['waiting_requests']} queued; index {scheduler['index']}{problem}",
     ]
+    if narrow := state["decode_model"]:
+        head.append(f"Answers are written by the narrower {narrow}")
     if scaling["reason"] or scaling["autoscale"]:
         who = "Autoscaling" if scaling["autoscale"] else "Scaling"
         head.append(f"{who}: {scaling['reason'] or 'no change yet'}")
