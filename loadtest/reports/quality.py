@@ -35,9 +35,10 @@ def by_task(summary: Summary) -> Table:
     for task, result in summary.tasks.items():
         is_left_out = task in RULER_TASKS and task not in summary.averaged
         drift = _shown(result.kl, "{:.3f}"), _shown(result.agreement, "{:.1f}")
-        rows.append(
-            [task + " *" * is_left_out, str(result.questions), *_scores(result.scores), *drift]
-        )
+        count = str(result.questions)
+        if result.scores and result.scores.questions < result.questions:
+            count += f", {result.scores.questions} scored"
+        rows.append([task + " *" * is_left_out, count, *_scores(result.scores), *drift])
     for region, scores in summary.needles.items():
         rows.append([f"needles: {region}", str(scores.questions), *_scores(scores), "", ""])
     return Table(["task", "questions", "exact", "score", "change", "KL", "top-1 %"], rows)

@@ -38,7 +38,7 @@ def figures(run: Run) -> dict[str, str]:
     found = {
         "Server": " at ".join(filter(None, [run.model, run.server])),
         "Load": (f"{run.concurrency} at a time" if run.concurrency else offered)
-        + f", for {seconds(summary.duration_s)}{', interrupted' if run.interrupted else ''}",
+        + f"; {'interrupted' if run.interrupted else 'done'} after {seconds(summary.duration_s)}",
         "Targets": describe_targets(run.targets),
         "Goodput": f"{rate(summary.goodput)} requests a second; {summary.attainment:.1%} met both",
         "Requests": ", ".join(
