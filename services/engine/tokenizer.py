@@ -64,6 +64,7 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] = (),
         rewrite: Callable[[str], str] = str,
+        thinking: bool | None = None,
     ) -> list[int]:
         """The conversation, up to the start of the assistant's turn.
 
@@ -77,9 +78,10 @@ class Tokenizer:
             messages = [*map(_in_parts, messages)]
         defused = [self._defused(one, one["role"] == "assistant") for one in messages]
         offered = self._defused(list(tools), False) or None
+        asked = {} if thinking is None else {"enable_thinking": thinking}
         try:
             text = self._inner.apply_chat_template(
-                defused, offered, tokenize=False, add_generation_prompt=True
+                defused, offered, tokenize=False, add_generation_prompt=True, **asked
             )
             text = rewrite(text)
         except Exception as error:  # a template may raise whatever it likes

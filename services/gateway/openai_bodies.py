@@ -21,6 +21,7 @@ from shoal.services.gateway.openai_parts import (
     Several,
     StreamOptions,
     StructuredOutputs,
+    TemplateOptions,
     as_text,
 )
 
@@ -252,6 +253,7 @@ class ChatBody(GenerationBody):
     tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
     tool_choice: NamedTool | str | None = None
     parallel_tool_calls: bool | None = None
+    chat_template_kwargs: TemplateOptions | None = None
 
     def is_neutral(self, name: str, value: Any) -> bool:
         return (name, value) == ("add_special_tokens", False) or super().is_neutral(name, value)
@@ -270,6 +272,7 @@ class ChatBody(GenerationBody):
             "tool_choice": "required" if isinstance(choice, NamedTool) else choice,
             "tool_name": choice.function.name if isinstance(choice, NamedTool) else None,
             "parallel_tool_calls": self.parallel_tool_calls,
+            "enable_thinking": (self.chat_template_kwargs or TemplateOptions()).enable_thinking,
         }
 
 
@@ -278,17 +281,20 @@ class TokenizeBody(Body):
     messages: Annotated[Several[ChatMessage], Field(max_length=limits.MESSAGES)] | None = None
     tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
     add_special_tokens: bool | None = None
+    chat_template_kwargs: TemplateOptions | None = None
 
     def request(self) -> TokenizeRequest:
         if self.prompt is None and not self.messages:
             raise InvalidRequestError("prompt: give a prompt or messages")
-        return TokenizeRequest(
-            model=self.model,
-            prompt=self.prompt,
-            messages=[message.proto() for message in self.messages or ()],
-            tools=[tool.proto() for tool in self.tools or ()],
-            add_special_tokens=self.add_special_tokens is not False,
-        )
+        fields = {
+            "model": self.model,
+            "prompt": self.prompt,
+            "messages": [message.proto() for message in self.messages or ()],
+            "tools": [tool.proto() for tool in self.tools or ()],
+            "add_special_tokens": self.add_special_tokens is not False,
+            "enable_thinking": (self.chat_template_kwargs or TemplateOptions()).enable_thinking,
+        }
+        return rpc.built(TokenizeRequest, fields)
 
 
 class DetokenizeBody(Body):

@@ -42,6 +42,14 @@ class StreamOptions(Part):
     continuous_usage_stats: bool | None = None
 
 
+class TemplateOptions(BaseModel):
+    """Not a `Part`, which passes over an unknown field that is false."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
 class NamedSchema(Part):
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt, Tool
+from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt, TokenizeRequest, Tool
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
@@ -16,6 +16,8 @@ _KINDS = ("prompt", "messages", "token_ids", "batch")
 _ROLES = ("system", "user", "assistant", "tool")
 _SAMPLE_CHARS = 8  # for each token of the context, which is twice what prose takes
 
+Request = GenerateRequest | TokenizeRequest
+
 
 class Prompts:
     def __init__(self, offer: Offer, tokenizer: Tokenizer) -> None:
@@ -25,14 +27,13 @@ class Prompts:
         self._limit = f"the context is {offer.context} tokens, and the answer needs at least one"
 
     def of(self, request: GenerateRequest, decoded: Decoded) -> list[Illustrated]:
-        tools = () if request.tool_choice == "none" else request.tools
         if _kind(request, "") != "batch":
             asked: list[tuple[GenerateRequest | Prompt, str]] = [(request, "")]
         else:
             asked = [(one, f"batch.{at}.") for at, one in enumerate(request.batch)]
         prompts, tiles = [], 0
         for one, within in asked:
-            prompts.append(self._fitting(one, tools, within, decoded))
+            prompts.append(self._fitting(one, request, within, decoded))
             tiles += len(prompts[-1].tiles) * max(request.n, 1)
             field = "batch" if request.batch else "n"
             limits.require_at_most(field, tiles, limits.TILES_IN_ALL, "tiles over the answers")
@@ -43,7 +44,7 @@ class Prompts:
         return self._tokenizer.encode(text, whole=whole)
 
     def chat(
-        self, field: str, messages: Sequence[Message], tools: Sequence[Tool], decoded: Decoded
+        self, field: str, messages: Sequence[Message], request: Request, decoded: Decoded
     ) -> Illustrated:
         limits.require_at_most(field, len(messages), limits.MESSAGES, "messages")
         calls = sum(len(message.tool_calls) for message in messages)
@@ -58,26 +59,26 @@ class Prompts:
         if not any(texts) and not has_media:
             raise InvalidRequestError(f"{field}: their content is empty")
         self._refuse_if_far_too_long(field, "".join(texts))
-        tokenizer = self._tokenizer
+        tokenizer, tools = self._tokenizer, _tools_of(request)
         if has_media:
             return illustrated_chat(
                 field, messages, tools, self.dialect, tokenizer, self._offer, decoded
             )
-        return Illustrated(
-            tokenizer.encode_chat(*self.dialect.conversation(field, messages, tools))
-        )
+        turns, offered = self.dialect.conversation(field, messages, tools)
+        thinking = request.enable_thinking if request.HasField("enable_thinking") else None
+        return Illustrated(tokenizer.encode_chat(turns, offered, thinking=thinking))
 
     def _fitting(
-        self, prompt: GenerateRequest | Prompt, tools: Sequence[Tool], within: str, decoded: Decoded
+        self, prompt: GenerateRequest | Prompt, request: Request, within: str, decoded: Decoded
     ) -> Illustrated:
         kind = _kind(prompt, within)
         field, tokens = within + kind, list(prompt.token_ids[: self._offer.context])
-        if tools and kind != "messages":
+        if _tools_of(request) and kind != "messages":
             raise InvalidRequestError(f"tools: these need messages, and not {kind}")
         if kind == "prompt":
             tokens = self.text(field, prompt.prompt)
         read = (
-            self.chat(field, prompt.messages, tools, decoded)
+            self.chat(field, prompt.messages, request, decoded)
             if kind == "messages"
             else Illustrated(tokens)
         )
@@ -100,6 +101,11 @@ class Prompts:
             raise InvalidRequestError(
                 f"{field}: {len(text)} characters are too many; {self._limit}"
             )
+
+
+def _tools_of(request: Request) -> Sequence[Tool]:
+    is_declined = isinstance(request, GenerateRequest) and request.tool_choice == "none"
+    return () if is_declined else request.tools
 
 
 def _kind(prompt: GenerateRequest | Prompt, within: str) -> str:

@@ -51,7 +51,7 @@ class Tokenizing:
             raise InvalidRequestError("prompt: cannot be given together with messages")
         if request.messages:
             check_tools(request.tools)
-            tokens = self._prompts.chat("messages", request.messages, request.tools, decoded).tokens
+            tokens = self._prompts.chat("messages", request.messages, request, decoded).tokens
             vision, known = self._offer.vision, range(self._offer.vocabulary)
             return [t if t in known else vision.placeholder for t in tokens] if vision else tokens
         whole = request.add_special_tokens or not request.HasField("add_special_tokens")

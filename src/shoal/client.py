@@ -63,6 +63,7 @@ class Options(TypedDict, total=False):
     tool_choice: str
     tool_name: str
     parallel_tool_calls: bool
+    enable_thinking: bool
     cache_salt: str
     deterministic: bool
     keep: str | Sequence[str]
