@@ -30,7 +30,7 @@ class Answer:
         self._stops = StopMatcher(list(request.stop))
         self._calls = None
         if request.tools and request.tool_choice != "none":
-            self._calls = CallReader(dialect, {tool.name for tool in request.tools})
+            self._calls = CallReader(dialect, {one.name: one.parameters for one in request.tools})
 
     def reply_to(self, token: pb.Token) -> GenerateReply:
         self.tokens += 1

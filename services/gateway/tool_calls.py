@@ -2,9 +2,10 @@
 
 import json
 import uuid
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from shoal.proto.inference_pb2 import ToolCall
+from shoal.services.gateway import xml_calls
 from shoal.services.gateway.text import unfinished_from
 from shoal.services.gateway.tools import Dialect
 
@@ -12,10 +13,11 @@ from shoal.services.gateway.tools import Dialect
 class CallReader:
     """Text is held back while it may be a call, or the blank space around one."""
 
-    def __init__(self, dialect: Dialect, names: Collection[str]) -> None:
+    def __init__(self, dialect: Dialect, schemas: Mapping[str, str]) -> None:
+        """`schemas` are of each tool's parameters, as JSON text, by its name."""
         self.count = 0
         self._dialect = dialect
-        self._names = names
+        self._schemas = schemas
         self._held = ""
         self._follows_call = False
         self._has_begun = False
@@ -62,6 +64,8 @@ class CallReader:
 
     def _end_of_call(self, start: int) -> int:
         """Where the first closing tag that is not within a JSON string begins, or -1."""
+        if _is_xml(self._held[start:]):
+            return self._held.find(self._dialect.closing, start)
         end = start
         while (end := self._held.find(self._dialect.closing, end)) >= 0:
             unescaped = self._held[start:end].replace("\\\\", "").replace('\\"', "")
@@ -72,9 +76,12 @@ class CallReader:
 
     def _call(self, text: str) -> ToolCall | None:
         try:
-            call = json.loads(text)
-            name, arguments = call["name"], call.get(self._dialect.arguments, {})
-            if name not in self._names or not isinstance(arguments, dict):
+            if _is_xml(text):
+                name, arguments = xml_calls.read_call(text, self._schemas)
+            else:
+                call = json.loads(text)
+                name, arguments = call["name"], call.get(self._dialect.arguments, {})
+            if name not in self._schemas or not isinstance(arguments, dict):
                 return None
             written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             return ToolCall(id=f"call_{uuid.uuid4().hex[:24]}", name=name, arguments=written)
@@ -84,3 +91,7 @@ class CallReader:
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
         return taken
+
+
+def _is_xml(call: str) -> bool:
+    return call.lstrip().startswith(xml_calls.OPENING)

@@ -1,5 +1,6 @@
 """Each way of writing a call, and of telling a model about tools."""
 
+import json
 import shutil
 
 import pytest
@@ -16,10 +17,20 @@ TAGGED, BARE = Dialect(False), Dialect(True, "", "", "parameters")
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
 READ = ("f", '{"a": "</tool_call>"}')
 TURNS = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+TYPES = {
+    "text": {"type": "string"},
+    "optional": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "other": {"type": ["integer", "boolean", "array"]},
+}
+
+
+def xml(name="f", **values):
+    inside = "".join(f"<parameter={k}>\n{value}\n</parameter>\n" for k, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{inside}</function>\n</tool_call>"
 
 
 def read(dialect, pieces):
-    reader = CallReader(dialect, {"f"})
+    reader = CallReader(dialect, {"f": json.dumps({"properties": TYPES})})
     results = [reader.push(piece, at == len(pieces) - 1) for at, piece in enumerate(pieces)]
     calls = [(call.name, call.arguments) for _, calls in results for call in calls]
     return "".join(text for text, _ in results), calls
@@ -33,6 +44,15 @@ def read(dialect, pieces):
         (TAGGED, "a <tool b ", None, []),
         (TAGGED, CALL.replace('"f"', '"unknown"'), None, []),
         (TAGGED, '<tool_call>{"name": "f", "argu', None, []),
+        (
+            TAGGED,
+            f"So.\n{xml(text=chr(34))}\n{xml()}",
+            "So.",
+            [("f", r'{"text": "\""}'), ("f", "{}")],
+        ),
+        (TAGGED, xml("unknown"), None, []),
+        (TAGGED, xml(text="cut").partition("</")[0], None, []),
+        (TAGGED, xml(text="a").replace("<parameter=", "<argument="), None, []),
         (BARE, ' {"name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
         (BARE, '{"name": "Ann"}', None, []),
         (BARE, 'So {"name": "f", "parameters": {}}', None, []),
@@ -43,9 +63,28 @@ def test_calls_are_taken_out_and_anything_else_stays_text(dialect, written, text
     assert read(dialect, [written]) == read(dialect, list(written)) == expected
 
 
-@given(
-    st.lists(st.sampled_from([CALL, *CALL.partition("\n"), "<tool", '"', " ", "a", "</tool_call>"]))
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("text", "007", "007"),
+        ("text", "  a > b\n\n", "  a > b\n\n"),
+        ("text", "None", "None"),
+        ("optional", "12", "12"),
+        ("optional", "None", None),
+        ("other", "12", 12),
+        ("other", "True", True),
+        ("other", '[1, "a"]', [1, "a"]),
+        ("unlisted", "plain words", "plain words"),
+    ],
 )
+def test_an_argument_in_xml_takes_its_type_from_the_schema(key, written, value):
+    assert read(TAGGED, [xml(**{key: written})]) == ("", [("f", json.dumps({key: value}))])
+
+
+PIECES = CALL, *CALL.partition("\n"), xml(text="a"), "<function=", "<tool", '"', " ", "a"
+
+
+@given(st.lists(st.sampled_from([*PIECES, "</tool_call>"])))
 def test_what_is_read_does_not_depend_on_the_pieces(parts):
     text = "".join(parts)
     assert read(TAGGED, [*parts, ""]) == read(TAGGED, [*text, ""]) == read(TAGGED, [text])
