@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -132,18 +132,23 @@ class _Calibration:
         lab = Lab(
             load_prefiller(self._loader, model.cache, tried, maps, {"full": model}), self._decoder
         )
-        with self._judging("Trying recipes", lab, texts) as judge:
-            for name, budget in order.budgets.items():
-                if name not in order.prompts:
-                    recipes[name] = self._search(judge, budget, order.effort.trial_tokens)
-            # The trials are text, on which a recipe for pictures would seem to lose nothing.
-            quality = {n: judge.quality(r) for n, r in recipes.items() if not r.prunes_pictures}
+        own_kl = {}
         for name, questions in order.prompts.items():
             tokens = sum(len(question.prompt) for question in questions) // len(questions)
             own = [[Trial(question)] for question in questions]
             with self._judging("Trying recipes on your prompts", lab, own) as judge:
                 recipes[name] = self._search(judge, order.budgets[name], tokens // _PRICED_AT)
-                quality[name] = judge.quality(recipes[name])
+                own_kl[name] = judge.quality(recipes[name]).kl
+        with self._judging("Trying recipes", lab, texts) as judge:
+            for name, budget in order.budgets.items():
+                if name not in order.prompts:
+                    recipes[name] = self._search(judge, budget, order.effort.trial_tokens)
+            # The trials are text, on which a recipe for pictures would seem to lose nothing.
+            quality = {
+                name: replace(judge.quality(recipe), own_kl=own_kl.get(name))
+                for name, recipe in recipes.items()
+                if not recipe.prunes_pictures
+            }
 
         recipes = {"exact": EXACT, **base.recipes, **recipes}
         kept = {*base.maps, *order.maps, *maps_needed(recipes.values())}

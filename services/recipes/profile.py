@@ -36,6 +36,7 @@ class Quality:
     asked_recalled: int
     unasked: int  # the same, for facts that the prompt gave no reason to look for
     unasked_recalled: int
+    own_kl: float | None = None  # on the user's prompts, for a recipe that was chosen on those
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,10 @@ def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
         run(tmp_path / "b", most=7)
     resumed, steps = run(tmp_path / "b")
     assert (resumed.recipes, resumed.quality) == (whole.recipes, whole.quality)
-    assert whole.quality["mine"].kl <= 0.5
-    assert set(steps) == {"Trying recipes on your prompts"}
-    assert len(steps) <= all_steps.count(steps[0]) - 4
+    assert whole.quality["mine"].own_kl <= 0.5
+    assert whole.quality["mine"].kl != whole.quality["mine"].own_kl
+    assert set(steps) == {"Trying recipes on your prompts", "Trying recipes"}
+    assert steps.count(steps[0]) <= all_steps.count(steps[0]) - 4
 
     for path in (tmp_path / "b" / notebook.FOLDER).rglob("*.json"):
         path.write_text("{")

@@ -184,7 +184,8 @@ def _described(profile: "Profile", layers: int) -> str:
             _traits(profile.recipes[name]),
             facts(quality.asked_recalled, quality.asked),
             facts(quality.unasked_recalled, quality.unasked),
-            f"{quality.kl:.3f}",
+            f"{quality.kl:.3f}"
+            + ("" if quality.own_kl is None else f"; {quality.own_kl:.3f} on your prompts"),
         ]
         for name, quality in profile.quality.items()
     ]
