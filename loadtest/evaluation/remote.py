@@ -1,7 +1,7 @@
 """Puts a document's questions to each recipe of a running service.
 
 A service cannot be led through given text, and shows only its likeliest tokens. So two answers
-are compared up to the first token at which they differ, and the KL is a lower bound.
+are compared up to the first token at which they differ, and each token's KL is a lower bound.
 """
 
 import math

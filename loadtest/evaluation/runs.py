@@ -32,8 +32,8 @@ class Sittings:
         examiner = RemoteExaminer(client, self.tokenizer)
         papers, notes = self.sit(len(recipes), lambda one, on: examiner.examine(one, recipes, on))
         notes.append(
-            "Against a service, KL is a lower bound, and it and top-1 agreement count only the "
-            "tokens up to the first difference."
+            "Against a service, KL and top-1 agreement count only the tokens up to the first "
+            "difference, so they cannot be compared with an offline run's."
         )
         evaluation = self.evaluation(f"the service at {address}", papers, notes)
         replaced = [

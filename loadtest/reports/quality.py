@@ -78,7 +78,7 @@ def heat_map(evaluation: Evaluation, recipe: str) -> dict[int, list[tuple[float,
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
     average = "of the RULER-style tasks, in points out of 100, and its KL is on prose"
-    if any("video" in summary.tasks for summary in evaluation.summaries):
+    if any(not summary.tokens or "video" in summary.tasks for summary in evaluation.summaries):
         average = "in points out of 100"
     yield (
         f"Speed-up is of the first token, against exact. The average is {average}. "

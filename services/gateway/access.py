@@ -33,14 +33,17 @@ class Access:
     def tenant(self, authorization: str | None) -> Tenant:
         if not self.needs_keys:
             return self.tenants[ANYONE]
-        digest = _matching(authorization, self.tenant_of_key, "an API key")
+        digest = _matching(authorization, self.tenant_of_key, "an API key", "SHOAL_API_KEY")
         if digest is None:
             raise UnauthenticatedError("the API key is not known")
         return self.tenants[self.tenant_of_key[digest]]
 
     def require_admin(self, authorization: str | None) -> None:
         if self.admin_keys:
-            if _matching(authorization, self.admin_keys, "the admin key") is None:
+            if (
+                _matching(authorization, self.admin_keys, "the admin key", "SHOAL_ADMIN_KEY")
+                is None
+            ):
                 raise UnauthenticatedError("the admin key is wrong")
         elif not self.is_private:
             raise UnauthenticatedError(
@@ -56,11 +59,15 @@ class Door:
     access: Access
 
 
-def _matching(authorization: str | None, digests: Iterable[str], what: str) -> str | None:
+def _matching(
+    authorization: str | None, digests: Iterable[str], what: str, variable: str
+) -> str | None:
     """Every digest is compared in full, so the time that this takes says nothing about any."""
     scheme, _, key = (authorization or "").strip().partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
-        raise UnauthenticatedError(f'{what} is needed, as "Authorization: Bearer KEY"')
+        raise UnauthenticatedError(
+            f'{what} is needed, as "Authorization: Bearer KEY"; shoal takes it from ${variable}'
+        )
     given = key_digest(key.strip())
     matches = [digest for digest in digests if hmac.compare_digest(digest, given)]
     return matches[0] if matches else None

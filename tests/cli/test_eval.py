@@ -69,7 +69,7 @@ def test_the_users_prompts_against_a_service_need_no_weights(tiny, tmp_path):
     own = summary["tasks"]["own"]
     assert (own["questions"], own["scores"]) == (3, None)
     assert 0 < own["kl"]["low"] <= own["kl"]["value"] <= own["kl"]["high"]
-    assert "KL is a lower bound" in done.stdout
+    assert "cannot be compared with an offline" in " ".join(done.stdout.split())
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def test_one_trace_and_one_id_follow_a_request_and_neither_has_its_text(tiny, tm
                 )
             trust = f"--http-port={service.http_port}", f"--tls-ca={authority.ca}"
             assert "decode" in shoal("status", *trust, env=variables).stdout
-            assert "admin key is needed" in shoal("status", *trust).stderr
+            refusal = shoal("status", *trust).stderr
+            assert "admin key is needed" in refusal
+            assert "$SHOAL_ADMIN_KEY" in refusal
             wait_until(lambda: len(collector.spans) == 7)
 
     spans = {part: span for part, span in collector.spans if span.trace_id.hex() == TRACE}
