@@ -138,12 +138,12 @@ def _advice(
     if best is colocated:
         against = f", against {shown(split.goodput)} for the best split" if split else ""
         return (
-            f"{fewest}Do not split: {best.layout} give a goodput of {shown(best.goodput)} "
+            f"{fewest}Do not split: with {best.layout}, goodput is {shown(best.goodput)} "
             f"requests a second{against}."
         )
     quality = costs.quality.get(best.recipe)
     return (
-        f"{fewest}Split: {best.layout}, give a goodput of {shown(best.goodput)} requests a "
+        f"{fewest}Split: with {best.layout}, goodput is {shown(best.goodput)} requests a "
         f"second, against {shown(colocated.goodput)} colocated."
     ) + (
         f" The recipe {quality}. To rule it out, list the others with --recipes." if quality else ""

@@ -122,7 +122,18 @@ def _climb(gauge: Gauge, kind: Layout) -> tuple[dict[Layout, float], dict[Layout
                 readings[layout] = gauge.highest(layout, readings[start].rate * lean)
                 best = max(start, layout, key=lambda layout: readings[layout].goodput)
         stride = stride // 2 if best == start else stride
-    return {layout: rate * gauge.attainment for layout, rate in rates.items()}, readings
+    return _corrected(gauge, rates, readings), readings
+
+
+def _corrected(
+    gauge: Gauge, rates: dict[Layout, float], readings: dict[Layout, Reading]
+) -> dict[Layout, float]:
+    """Goodputs. An estimate can be twice too high, so the nearest reading scales each."""
+    scales = {one: own.goodput / (gauge.estimate(one) or 1) for one, own in readings.items()}
+    return {
+        layout: rate * scales[min(scales, key=lambda one: abs(one.prefill - layout.prefill))]
+        for layout, rate in rates.items()
+    }
 
 
 def _smallest(gauge: Gauge, rate: float, kind: Layout) -> Layout | None:

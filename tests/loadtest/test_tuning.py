@@ -53,6 +53,14 @@ def test_the_search_finds_the_best_of_every_ratio(lengths, prefill):
     assert best.goodput > 0.95 * most
 
 
+def test_hopeful_estimates_make_no_false_peak_in_the_heat_map(monkeypatch):
+    fair = Gauge.estimate
+    monkeypatch.setattr(Gauge, "estimate", lambda *given: 3 * fair(*given))
+    cells = [one for one in tuned(gauge_of((2000, 30), **FAST_ONLY), 8).heat_map if one.prefill]
+    assert not all(one.simulated for one in cells)
+    assert max(cells, key=lambda one: one.goodput).simulated
+
+
 def test_a_lossy_recipe_is_chosen_only_where_it_pays_and_then_with_its_loss():
     long, short = tuned(gauge_of((5000, 10)), 4), tuned(gauge_of((300, 600)), 4)
     assert (long.split, long.best_split.recipe, long.bottleneck.limit) == (True, "fast", "prefill")
