@@ -14,6 +14,7 @@ from shoal.services.config.hardware import Node
 from shoal.services.stages import Stage
 
 _MOST_REQUESTS = 100_000
+_FEWEST_REQUESTS = 10
 _AGREEMENT = 0.15  # in the share of requests that meet the targets
 
 
@@ -58,7 +59,12 @@ def _opening(gauge: Gauge, rate: float, span_s: float) -> Load:
 
 def _doubts(one: Confirmation) -> list[str]:
     doubts = [f"on {one.layout}, {warning}" for warning in one.warnings]
-    if abs(one.real.attainment - one.simulated.attainment) > _AGREEMENT:
+    if one.real.requests < _FEWEST_REQUESTS:
+        doubts.append(
+            f"on {one.layout}, too few requests ({one.real.requests}) were sent to confirm "
+            "anything; try a longer --confirm-s"
+        )
+    elif abs(one.real.attainment - one.simulated.attainment) > _AGREEMENT:
         doubts.append(
             f"the real run and the simulator disagree on {one.layout}; try a longer --confirm-s, "
             "or --measure if the machine's speed has changed"

@@ -1,6 +1,6 @@
 """What `shoal tune` found, as its JSON has it, and the advice that follows."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from shoal.loadtest.simulator.costs import Conditions, Costs, Layout
@@ -12,6 +12,7 @@ from shoal.services.capacity.model import Targets
 from shoal.services.capacity.usage import PoolUse
 from shoal.services.capacity.verdict import Verdict
 from shoal.services.config.settings import OF_TENANCY, SET_BY_THE_CHART
+from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES
 
 VALUES_VERSION = 1
 _OVERLOAD = 1.15  # of the best rate, at which the bottleneck is read
@@ -105,12 +106,14 @@ def helm_values(conditions: Conditions, layout: Layout) -> dict[str, Any]:
     for role, ranks in settings.ranks.items():
         if ranks > 1:
             pools[role]["tensorParallel"] = ranks
-    return {
-        "version": VALUES_VERSION,
-        "model": settings.model,
-        **pools,
-        "settings": settings.model_dump(mode="json", exclude_unset=True, exclude=_NOT_IN_VALUES),
-    }
+    own = settings.model_dump(mode="json", exclude_unset=True, exclude=_NOT_IN_VALUES)
+    # The chart makes a profile of its own, which lacks what `calibrate --max-kl` added to this one.
+    known = {*CALIBRATED_NAMES, *PRESET_NAMES, *settings.custom_recipes}
+    for name in sorted({layout.recipe, *(settings.recipes or ())} - known):
+        recipe = conditions.costs.recipes[name]
+        changes = {k: v for k, v in asdict(recipe).items() if v != getattr(EXACT, k)}
+        own.setdefault("custom_recipes", {})[name] = changes
+    return {"version": VALUES_VERSION, "model": settings.model, **pools, "settings": own}
 
 
 def _candidate(layout: Layout, reading: Reading) -> Candidate:

@@ -1,3 +1,4 @@
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from shoal.services.config.settings import Settings
 from shoal.services.errors import ShoalError
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.costs import Link
+from support.charts import render
 from support.costs import COSTS, conditions, steady
 from support.models import SHALLOW
 
@@ -145,6 +147,13 @@ def test_the_values_keep_the_ranks_and_a_custom_recipe():
     assert values["prefill"] == {"replicas": 3, "tensorParallel": 4}
     assert values["decode"] == {"replicas": 2}
     assert values["settings"]["custom_recipes"] == mine
+
+
+def test_the_values_spell_out_a_recipe_that_only_this_profile_has():
+    recipe = COSTS.recipes["fast"]
+    values = helm_values(conditions(recipes={"support": recipe}), Layout(1, 1, "support", 512))
+    assert EXACT.changed(values["settings"]["custom_recipes"]["support"]) == recipe
+    assert json.loads(render(values=values).settings_text())["recipe"] == "support"
 
 
 def test_costs_are_cached_apart_for_each_kind_of_worker(tiny, tiny_of):
