@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from shoal.cli.profiles import profile_for
@@ -53,3 +55,17 @@ def test_custom_recipes_build_on_the_profile_and_take_the_8_bit_cache(tiny, tmp_
         offered({"base": "fast", "split": 2})
     with pytest.raises(ShoalError, match="run `shoal calibrate --add=pop`"):
         offered({"base": "pop"})
+
+
+def test_a_name_in_the_profile_can_only_be_given_its_own_recipe_again(tiny, tmp_path):
+    recipes = SHALLOW.recipes | {"mine": SHALLOW.recipes["fast"]}
+    save_profile(replace(SHALLOW, recipes=recipes), tmp_path, tiny)
+
+    def offered(**fields):
+        mine = {"mine": {"base": "fast", **fields}}
+        own = settings(profile=tmp_path, recipe="mine", custom_recipes=mine)
+        return profile_for(own, tiny).recipes
+
+    assert offered() == recipes
+    with pytest.raises(ShoalError, match="mine: the profile already has another recipe"):
+        offered(tail=8)

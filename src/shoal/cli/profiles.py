@@ -75,9 +75,9 @@ def _custom_recipes(
     for name, fields in settings.custom_recipes.items():
         base = profile.recipes[base_of(fields)]
         try:
-            if name in profile.recipes:
-                raise ValueError("the profile already has a recipe of this name")
             made[name] = built_on(base, fields)
+            if profile.recipes.get(name, made[name]) != made[name]:
+                raise ValueError("the profile already has another recipe of this name")
             made[name].check_fit(checkpoint.spec)
         except ValueError as error:
             is_unsplit = base.split is None and "needs a split" in str(error)
