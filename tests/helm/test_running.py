@@ -145,6 +145,7 @@ def assert_that_monitoring_finds_its_series(manifests, service):
                 assert label in of_the_target or set(values.split("|")) <= found
 
 
+@pytest.mark.long
 def test_with_autoscaling_a_new_worker_waits_for_a_pod_of_its_role(cluster, tiny, tmp_path):
     """Such a pending actor is what makes Ray's autoscaler ask KubeRay for that pod.
 

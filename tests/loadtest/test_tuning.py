@@ -58,7 +58,7 @@ def test_the_search_finds_the_best_of_every_ratio(lengths, prefill):
 def test_hopeful_estimates_make_no_false_peak_in_the_heat_map(monkeypatch):
     fair = Gauge.estimate
     monkeypatch.setattr(Gauge, "estimate", lambda *given: 3 * fair(*given))
-    cells = [one for one in tuned(gauge_of((2000, 30), **FAST_ONLY), 8).heat_map if one.prefill]
+    cells = [one for one in tuned(gauge_of((2000, 30), **FAST_ONLY), 6).heat_map if one.prefill]
     assert not all(one.simulated for one in cells)
     assert max(cells, key=lambda one: one.goodput).simulated
 

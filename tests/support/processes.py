@@ -6,7 +6,8 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,8 @@ from support.services import Caller
 
 SHOAL = [sys.executable, "-P", "-m", "shoal"]
 TOOLS = Path(sys.prefix, "chart-tools")
+_RUNNER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 12
+_PORTS = cycle(range(20000, 32000)[_RUNNER::12])
 
 
 def program(name):
@@ -31,9 +34,14 @@ def shoal(*arguments, **options):
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """None that the system hands out itself, or a server that starts sooner could take it."""
+    return list(islice(filter(_is_free, _PORTS), count))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def alive(processes):
