@@ -15,6 +15,7 @@ from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.config.settings import Settings
 from shoal.services.engine.device import open_device
 from shoal.services.errors import ShoalError
+from shoal.services.recipes.recipe import Recipe
 
 _QUESTION_TOKENS = 64
 _DEEPENING_TIMEOUT_S = 600
@@ -67,10 +68,15 @@ def _one_document(rig: Rig, service: Service, seed: int) -> dict[str, Answer]:
             ask(name)  # the second hit, which makes the prefix hot
             _await_deepening(service)
             deep = answers[f"{name}, deepened"] = ask(name)
-            if deep.last.report.deepened_tokens < len(document) - rig.settings.block_size:
+            shared = min(len(document), _cacheable(recipe, rig.tokens))
+            if deep.last.report.deepened_tokens < shared - rig.settings.block_size:
                 raise ShoalError(f"{name} was not deepened; raise --cache-gib")
             _await_deepening(service)
     return answers
+
+
+def _cacheable(recipe: Recipe, tokens: int) -> int:
+    return tokens if recipe.sparsity == "none" else recipe.sparse_tokens(tokens)
 
 
 def _await_deepening(service: Service) -> None:
@@ -95,7 +101,7 @@ def capacity(rig: Rig) -> Figures:
             [worker] = service.workers("prefill")
             before = blocks, used
             blocks, used = worker["shallow_blocks"] + worker["deep_blocks"], worker["cached_bytes"]
-            if blocks - before[0] != len(tokens) // rig.settings.block_size:
+            if blocks - before[0] != _cacheable(recipe, len(tokens)) // rig.settings.block_size:
                 raise ShoalError("the prefill worker's cache is too small; raise --cache-gib")
             per_gib = (blocks - before[0]) * rig.settings.block_size * 2**30 / (used - before[1])
             deep = rows["exact"]["tokens per GiB"] if rows else per_gib

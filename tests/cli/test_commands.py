@@ -2,6 +2,7 @@ import json
 import os
 import random
 import re
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -58,8 +59,10 @@ def test_calibrating_on_the_users_text_and_benchmarking_the_result(tiny, tmp_pat
 
 @pytest.mark.long
 def test_benchmarking_the_cache_and_the_scheduler(tiny, tmp_path):
-    save_profile(SHALLOW, tmp_path, tiny)
-    parts = "--only=prefix", "--only=scheduler", "--tokens=1024", "--rounds=1", "--handoff=always"
+    sparse = replace(SHALLOW.recipes["fast"], sparsity="flashprefill")
+    save_profile(replace(SHALLOW, recipes=SHALLOW.recipes | {"sparse": sparse}), tmp_path, tiny)
+    parts = [f"--only={part}" for part in ("prefix", "capacity", "scheduler")]
+    parts += "--tokens=1024", "--rounds=1", "--handoff=always"
     done = shoal(
         "bench",
         tiny.name,
@@ -75,7 +78,9 @@ def test_benchmarking_the_cache_and_the_scheduler(tiny, tmp_path):
     cached = {name: row["cached tokens"] for name, row in measured["prefix"]["rows"].items()}
     assert cached == {"exact, cold": 0} | dict.fromkeys(
         ["exact, cached", "fast, shallow", "fast, deepened"], 960
-    )
+    ) | dict.fromkeys(["sparse, shallow", "sparse, deepened"], 896)
+    held = {name: row["tokens per GiB"] for name, row in measured["capacity"]["rows"].items()}
+    assert held["sparse"] == held["fast"] > held["exact"]
     assert re.search(r"^10000 queued +\d+ \(", done.stdout, re.MULTILINE)
 
 
