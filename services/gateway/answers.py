@@ -7,7 +7,7 @@ from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, TokenLogpr
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.text import Detokenizer, StopMatcher
 from shoal.services.gateway.tool_calls import CallReader
-from shoal.services.gateway.tools import Dialect
+from shoal.services.gateway.tools import Dialect, tools_on_offer
 
 
 class Answer:
@@ -29,8 +29,8 @@ class Answer:
         self._detokenizer = Detokenizer(tokenizer.decode, () if asked.messages else prompt)
         self._stops = StopMatcher(list(request.stop))
         self._calls = None
-        if request.tools and request.tool_choice != "none":
-            self._calls = CallReader(dialect, {one.name: one.parameters for one in request.tools})
+        if tools := tools_on_offer(request):
+            self._calls = CallReader(dialect, {one.name: one.parameters for one in tools})
 
     def reply_to(self, token: pb.Token) -> GenerateReply:
         self.tokens += 1

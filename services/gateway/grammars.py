@@ -9,7 +9,7 @@ from shoal.proto.inference_pb2 import GenerateRequest, Tool
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError
 from shoal.services.gateway import limits
-from shoal.services.gateway.tools import Dialect, Json, parameters_of, to_json
+from shoal.services.gateway.tools import Dialect, Json, parameters_of, to_json, tools_on_offer
 
 _FORMS = ("json_schema", "regex", "choice")
 # Where blank space is free, a model may write nothing else until its limit.
@@ -27,7 +27,7 @@ def grammar_of(
     if len(forms) > 1:
         raise InvalidRequestError(f"{forms[0]}: cannot be given together with {forms[1]}")
     rules = {"start": "answer", **_answer(request, forms[0])} if forms else {}
-    if request.tools and request.tool_choice != "none":
+    if tools_on_offer(request):
         rules |= _with_calls(request, bool(forms), dialect, tokenizer)
         forms.append("tools")
     if not rules:

@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 
-from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt, TokenizeRequest, Tool
+from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
 from shoal.services.gateway.checks import check_tokens
 from shoal.services.gateway.media import Decoded, illustrated_chat
 from shoal.services.gateway.offer import Offer
-from shoal.services.gateway.tools import dialect_of
+from shoal.services.gateway.tools import Request, dialect_of, tools_on_offer
 from shoal.services.media.layout import Illustrated
 
 _KINDS = ("prompt", "messages", "token_ids", "batch")
 _ROLES = ("system", "user", "assistant", "tool")
 _SAMPLE_CHARS = 8  # for each token of the context, which is twice what prose takes
-
-Request = GenerateRequest | TokenizeRequest
 
 
 class Prompts:
@@ -59,7 +57,7 @@ class Prompts:
         if not any(texts) and not has_media:
             raise InvalidRequestError(f"{field}: their content is empty")
         self._refuse_if_far_too_long(field, "".join(texts))
-        tokenizer, tools = self._tokenizer, _tools_of(request)
+        tokenizer, tools = self._tokenizer, tools_on_offer(request)
         if has_media:
             return illustrated_chat(
                 field, messages, tools, self.dialect, tokenizer, self._offer, decoded
@@ -73,7 +71,7 @@ class Prompts:
     ) -> Illustrated:
         kind = _kind(prompt, within)
         field, tokens = within + kind, list(prompt.token_ids[: self._offer.context])
-        if _tools_of(request) and kind != "messages":
+        if tools_on_offer(request) and kind != "messages":
             raise InvalidRequestError(f"tools: these need messages, and not {kind}")
         if kind == "prompt":
             tokens = self.text(field, prompt.prompt)
@@ -101,11 +99,6 @@ class Prompts:
             raise InvalidRequestError(
                 f"{field}: {len(text)} characters are too many; {self._limit}"
             )
-
-
-def _tools_of(request: Request) -> Sequence[Tool]:
-    is_declined = isinstance(request, GenerateRequest) and request.tool_choice == "none"
-    return () if is_declined else request.tools
 
 
 def _kind(prompt: GenerateRequest | Prompt, within: str) -> str:

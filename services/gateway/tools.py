@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.proto.inference_pb2 import Message, Tool, ToolCall
+from shoal.proto.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool, ToolCall
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.limits import json_object
 
 Json = dict[str, Any]
+Request = GenerateRequest | TokenizeRequest
 
 _OPENING, _CLOSING = "<tool_call>", "</tool_call>"
 _INSTRUCTIONS = f"""You can call these tools, each described in JSON:
@@ -55,6 +56,11 @@ def dialect_of(tokenizer: Tokenizer) -> Dialect:
     if "tools" in template and '"parameters"' in template:  # as Llama 3.1 has it
         return Dialect(in_template=True, opening="", closing="", arguments="parameters")
     return Dialect(in_template=False)
+
+
+def tools_on_offer(request: Request) -> Sequence[Tool]:
+    is_declined = isinstance(request, GenerateRequest) and request.tool_choice == "none"
+    return () if is_declined else request.tools
 
 
 def to_json(value: Any) -> str:
