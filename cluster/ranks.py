@@ -11,7 +11,7 @@ from typing import Any
 
 from shoal.cluster.actors import launch, store
 from shoal.services.rpc import Serve
-from shoal.services.worker.ranks import Ended
+from shoal.services.workers.common.ranks import Ended
 
 _POLL_S = 0.5
 _LEAST_CORES = 0.001  # a bundle cannot be empty

@@ -11,15 +11,15 @@ from shoal.cluster.actors import launch, store
 from shoal.cluster.ranks import launch_follower
 from shoal.services.config.plan import Plan
 from shoal.services.control.server import serve_scheduler
-from shoal.services.decode.server import serve_decode
 from shoal.services.files import write_atomically
 from shoal.services.index.choice import index_opener
 from shoal.services.network import Locate
-from shoal.services.prefill.server import serve_prefill
 from shoal.services.rpc import Running
 from shoal.services.scheduler.messages import ROLES, Role
-from shoal.services.worker.membership import joined
-from shoal.services.worker.setup import WorkerSetup
+from shoal.services.workers.common.membership import joined
+from shoal.services.workers.common.setup import WorkerSetup
+from shoal.services.workers.decode.server import serve_decode
+from shoal.services.workers.prefill.server import serve_prefill
 
 RESOURCES = {role: f"shoal_{role}" for role in ROLES}
 """The Ray resource by which a node says that it is meant for one worker of a role."""

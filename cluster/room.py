@@ -12,7 +12,7 @@ from shoal.services.config.plan import Plan
 from shoal.services.engine.memory import require_memory
 from shoal.services.errors import InvalidRequestError, ShoalError
 from shoal.services.scheduler.messages import ROLES
-from shoal.services.worker.setup import LESS_MEMORY
+from shoal.services.workers.common.setup import LESS_MEMORY
 
 _PROCESS_BYTES = 300 * 2**20  # Python and torch, in each worker
 

@@ -50,7 +50,7 @@ GroupedLinear = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Rows:
+class SequenceSlice:
     """One sequence's part of a batch."""
 
     positions: Sequence[int]  # ascending and not empty; gaps are allowed
@@ -88,7 +88,7 @@ class PagedAttention(Protocol):
 Forward = Callable[[Tensor, PagedAttention], Tensor]
 """Runs rows through a model."""
 
-PlanAttention = Callable[[Sequence[Rows], int, Tensor], PagedAttention]
+PlanAttention = Callable[[Sequence[SequenceSlice], int, Tensor], PagedAttention]
 """Takes the block size, and RoPE's frequencies [head_dim / 2] in float32 on the device."""
 
 
@@ -136,7 +136,7 @@ class Kernels:
     exponential_noise: Noise | None = None  # with it, a batch is sampled at once
 
 
-def stretches_of(batch: Sequence[Rows]) -> list[int]:
+def stretches_of(batch: Sequence[SequenceSlice]) -> list[int]:
     """Numbers the stretches that have rows, through the whole batch, and gives each row's."""
     numbers: dict[tuple[int, int], int] = {}
     return [
@@ -146,7 +146,7 @@ def stretches_of(batch: Sequence[Rows]) -> list[int]:
     ]
 
 
-def slots_of(batch: Sequence[Rows], block_size: int) -> list[int]:
+def slots_of(batch: Sequence[SequenceSlice], block_size: int) -> list[int]:
     """Each row's index into pages whose first two axes are flattened."""
     return [
         rows.blocks[position // block_size] * block_size + position % block_size

@@ -14,7 +14,7 @@ import psutil
 from shoal.loadtest.service import Answer, Service
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.quality.needles import Needle
+from shoal.services.evaluation.needles import Needle
 
 Advance = Callable[[int], None]
 

@@ -8,7 +8,7 @@ from shoal.loadtest.traffic.planned import Load
 from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.quality.needles import make_needle
+from shoal.services.evaluation.needles import make_needle
 from shoal.services.recipes.profile import Profile
 from shoal.services.stages import Stage
 

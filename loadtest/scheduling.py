@@ -11,8 +11,8 @@ from shoal.loadtest.benchmarks import Spread
 from shoal.loadtest.figures import Figures
 from shoal.loadtest.simulation.run import simulate
 from shoal.services.index.in_process import Holders
+from shoal.services.kv_cache import keys
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.scheduler import keys
 from shoal.services.scheduler.core import Scheduler
 from shoal.services.scheduler.costs import Speed
 from shoal.services.scheduler.messages import Demand, Heartbeat, Member, Placement, Policy

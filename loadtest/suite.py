@@ -19,7 +19,7 @@ from shoal.loadtest.speed.sizes import CONTESTS, Sizes
 from shoal.loadtest.studies import accuracy, planning, relaying, scale
 from shoal.services.engine.processor import processor_name
 from shoal.services.errors import ShoalError
-from shoal.services.quality.needles import make_needle
+from shoal.services.evaluation.needles import make_needle
 from shoal.services.stages import Stage
 
 FORMAT_VERSION = 1

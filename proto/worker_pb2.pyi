@@ -487,7 +487,7 @@ class Command(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "steering", "logprobs", "prompt_logprobs", "grammar", "keep", "deterministic", "tiles")
+    __slots__ = ("tokens", "answer", "max_tokens", "answer_tokens", "temperature", "top_p", "seed", "end_tokens", "scope", "deep_tokens", "priority", "tbt_target_s", "placement", "preempted", "trace", "top_k", "min_p", "penalties", "logprobs", "prompt_logprobs", "grammar", "keep", "deterministic", "tiles")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -505,7 +505,7 @@ class DecodeRequest(_message.Message):
     TRACE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     MIN_P_FIELD_NUMBER: _ClassVar[int]
-    STEERING_FIELD_NUMBER: _ClassVar[int]
+    PENALTIES_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
@@ -529,16 +529,16 @@ class DecodeRequest(_message.Message):
     trace: Trace
     top_k: int
     min_p: float
-    steering: Steering
+    penalties: Penalties
     logprobs: int
     prompt_logprobs: int
     grammar: Grammar
     keep: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenSpan]
     deterministic: bool
     tiles: _containers.RepeatedCompositeFieldContainer[Tile]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., deterministic: bool = ..., tiles: _Optional[_Iterable[_Union[Tile, _Mapping]]] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., answer: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., tbt_target_s: _Optional[float] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., preempted: bool = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., deterministic: bool = ..., tiles: _Optional[_Iterable[_Union[Tile, _Mapping]]] = ...) -> None: ...
 
-class Steering(_message.Message):
+class Penalties(_message.Message):
     __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -597,27 +597,27 @@ class Setback(_message.Message):
     reason: str
     def __init__(self, failed_worker: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
-class TapOrder(_message.Message):
-    __slots__ = ("tap", "address", "transport")
-    TAP_FIELD_NUMBER: _ClassVar[int]
+class ReceiverOrder(_message.Message):
+    __slots__ = ("receiver", "address", "transport")
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
-    tap: str
+    receiver: str
     address: str
     transport: str
-    def __init__(self, tap: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ...) -> None: ...
+    def __init__(self, receiver: _Optional[str] = ..., address: _Optional[str] = ..., transport: _Optional[str] = ...) -> None: ...
 
 class Reading(_message.Message):
-    __slots__ = ("tap", "remote", "local", "arrivals")
-    TAP_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("receiver", "remote", "local", "arrivals")
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
     REMOTE_FIELD_NUMBER: _ClassVar[int]
     LOCAL_FIELD_NUMBER: _ClassVar[int]
     ARRIVALS_FIELD_NUMBER: _ClassVar[int]
-    tap: str
+    receiver: str
     remote: _containers.RepeatedScalarFieldContainer[int]
     local: _containers.RepeatedScalarFieldContainer[int]
     arrivals: _containers.RepeatedCompositeFieldContainer[Arrival]
-    def __init__(self, tap: _Optional[str] = ..., remote: _Optional[_Iterable[int]] = ..., local: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[_Union[Arrival, _Mapping]]] = ...) -> None: ...
+    def __init__(self, receiver: _Optional[str] = ..., remote: _Optional[_Iterable[int]] = ..., local: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[_Union[Arrival, _Mapping]]] = ...) -> None: ...
 
 class Arrival(_message.Message):
     __slots__ = ("pages", "blocks", "sent", "is_int8")
@@ -675,7 +675,7 @@ class PrefillJob(_message.Message):
     tiles: _containers.ScalarMap[int, bytes]
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ..., tiles: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
-class Feed(_message.Message):
+class SequenceChunk(_message.Message):
     __slots__ = ("tokens", "start", "blocks", "bands")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -702,9 +702,9 @@ class Band(_message.Message):
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., dropped: _Optional[int] = ..., first: _Optional[int] = ...) -> None: ...
 
 class DecodeStep(_message.Message):
-    __slots__ = ("feeds", "cache_only")
-    FEEDS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("chunks", "cache_only")
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CACHE_ONLY_FIELD_NUMBER: _ClassVar[int]
-    feeds: _containers.RepeatedCompositeFieldContainer[Feed]
+    chunks: _containers.RepeatedCompositeFieldContainer[SequenceChunk]
     cache_only: bool
-    def __init__(self, feeds: _Optional[_Iterable[_Union[Feed, _Mapping]]] = ..., cache_only: bool = ...) -> None: ...
+    def __init__(self, chunks: _Optional[_Iterable[_Union[SequenceChunk, _Mapping]]] = ..., cache_only: bool = ...) -> None: ...

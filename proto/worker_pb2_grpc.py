@@ -801,7 +801,7 @@ class Lender(object):
             _registered_method=True)
 
 
-class TapsStub(object):
+class ReceiversStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -811,23 +811,23 @@ class TapsStub(object):
             channel: A grpc.Channel.
         """
         self.Open = channel.unary_unary(
-                '/shoal.internal.Taps/Open',
-                request_serializer=shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+                '/shoal.internal.Receivers/Open',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.ReceiverOrder.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
                 _registered_method=True)
         self.Take = channel.unary_unary(
-                '/shoal.internal.Taps/Take',
+                '/shoal.internal.Receivers/Take',
                 request_serializer=shoal_dot_proto_dot_worker__pb2.Reading.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
                 _registered_method=True)
         self.Close = channel.unary_unary(
-                '/shoal.internal.Taps/Close',
-                request_serializer=shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+                '/shoal.internal.Receivers/Close',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.ReceiverOrder.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
                 _registered_method=True)
 
 
-class TapsServicer(object):
+class ReceiversServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Open(self, request, context):
@@ -849,11 +849,11 @@ class TapsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
 
-def add_TapsServicer_to_server(servicer, server):
+def add_ReceiversServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Open': grpc.unary_unary_rpc_method_handler(
                     servicer.Open,
-                    request_deserializer=shoal_dot_proto_dot_worker__pb2.TapOrder.FromString,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.ReceiverOrder.FromString,
                     response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
             ),
             'Take': grpc.unary_unary_rpc_method_handler(
@@ -863,18 +863,18 @@ def add_TapsServicer_to_server(servicer, server):
             ),
             'Close': grpc.unary_unary_rpc_method_handler(
                     servicer.Close,
-                    request_deserializer=shoal_dot_proto_dot_worker__pb2.TapOrder.FromString,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.ReceiverOrder.FromString,
                     response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'shoal.internal.Taps', rpc_method_handlers)
+            'shoal.internal.Receivers', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('shoal.internal.Taps', rpc_method_handlers)
+    server.add_registered_method_handlers('shoal.internal.Receivers', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Taps(object):
+class Receivers(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
@@ -891,8 +891,8 @@ class Taps(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/shoal.internal.Taps/Open',
-            shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+            '/shoal.internal.Receivers/Open',
+            shoal_dot_proto_dot_worker__pb2.ReceiverOrder.SerializeToString,
             shoal_dot_proto_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,
@@ -918,7 +918,7 @@ class Taps(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/shoal.internal.Taps/Take',
+            '/shoal.internal.Receivers/Take',
             shoal_dot_proto_dot_worker__pb2.Reading.SerializeToString,
             shoal_dot_proto_dot_worker__pb2.Empty.FromString,
             options,
@@ -945,8 +945,8 @@ class Taps(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/shoal.internal.Taps/Close',
-            shoal_dot_proto_dot_worker__pb2.TapOrder.SerializeToString,
+            '/shoal.internal.Receivers/Close',
+            shoal_dot_proto_dot_worker__pb2.ReceiverOrder.SerializeToString,
             shoal_dot_proto_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,

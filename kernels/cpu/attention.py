@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal.kernels.cpu.library import TYPES, Library
 from shoal.kernels.cpu.torch_attention import TorchAttention
-from shoal.kernels.interface import STRETCH, PagedAttention, Rows, stretches_of
+from shoal.kernels.interface import STRETCH, PagedAttention, SequenceSlice, stretches_of
 
 _HEAD_DIMS = range(16, 257, 16)
 _NO_WINDOW = 2**30
@@ -26,7 +26,7 @@ class _Batch(ctypes.Structure):
 
 
 def plan_attention(
-    batch: Sequence[Rows], block_size: int, frequencies: Tensor, *, library: Library
+    batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor, *, library: Library
 ) -> PagedAttention:
     usual = frequencies.dtype is torch.float32 and frequencies.is_contiguous()
     if not usual or 2 * frequencies.shape[0] not in _HEAD_DIMS:
@@ -36,7 +36,7 @@ def plan_attention(
 
 class NativeAttention:
     def __init__(
-        self, batch: Sequence[Rows], block_size: int, frequencies: Tensor, library: Library
+        self, batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor, library: Library
     ) -> None:
         positions, row_starts = array("i"), array("i", [0])
         tables, table_starts = array("I"), array("i")

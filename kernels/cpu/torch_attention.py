@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Rows
+from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference.attention import ReferenceAttention, gather
 
 _TILE_ROWS = 256
@@ -37,7 +37,9 @@ class _Sequence:
 
 
 class TorchAttention(ReferenceAttention):
-    def __init__(self, batch: Sequence[Rows], block_size: int, frequencies: Tensor) -> None:
+    def __init__(
+        self, batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor
+    ) -> None:
         super().__init__(batch, block_size, frequencies)
         self._sequences = [_plan(rows, block_size) for rows in batch]
         self._tile_rows = [tile.rows for sequence in self._sequences for tile in sequence.tiles]
@@ -64,7 +66,7 @@ def _heads_first(kv: Tensor) -> Sequence[Tensor]:
     return kv.permute(1, 2, 0, 3)[:, None].unbind()
 
 
-def _plan(rows: Rows, block_size: int) -> _Sequence:
+def _plan(rows: SequenceSlice, block_size: int) -> _Sequence:
     length = rows.positions[-1] + 1
     used = list(rows.blocks[: -(-length // block_size)])
     consecutive = used == list(range(used[0], used[0] + len(used)))

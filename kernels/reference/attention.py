@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, Rows, slots_of, stretches_of
+from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of, stretches_of
 
 
 def gather(pages: Tensor, blocks: Sequence[int], end: int, start: int = 0) -> Tensor:
@@ -16,7 +16,9 @@ def gather(pages: Tensor, blocks: Sequence[int], end: int, start: int = 0) -> Te
 
 
 class ReferenceAttention:
-    def __init__(self, batch: Sequence[Rows], block_size: int, frequencies: Tensor) -> None:
+    def __init__(
+        self, batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor
+    ) -> None:
         self._batch = batch
         self._slots = torch.tensor(slots_of(batch, block_size), device=frequencies.device)
         positions = [position for rows in batch for position in rows.positions]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from shoal.kernels.interface import STRETCH, Rows, stretches_of
+from shoal.kernels.interface import STRETCH, SequenceSlice, stretches_of
 from shoal.kernels.paging import Paging, pack, unpack
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.decode import FEWEST_KEYS, decode_attention, join_parts
@@ -102,7 +102,12 @@ class TritonAttention(SingleRows):
     """Attention for any batch."""
 
     def __init__(
-        self, batch: Sequence[Rows], block_size: int, frequencies: Tensor, *, capability: int
+        self,
+        batch: Sequence[SequenceSlice],
+        block_size: int,
+        frequencies: Tensor,
+        *,
+        capability: int,
     ) -> None:
         ends = list(accumulate((len(rows.positions) for rows in batch), initial=0))
         packed = pack([(rows.positions, rows.blocks) for rows in batch], block_size, ends[-1])

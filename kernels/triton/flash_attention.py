@@ -13,7 +13,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import PlanAttention, Rows
+from shoal.kernels.interface import PlanAttention, SequenceSlice
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.attention import TritonAttention
 from shoal.kernels.upload import upload
@@ -39,7 +39,7 @@ def plan_attention(capability: int) -> PlanAttention:
 class EitherAttention(TritonAttention):
     def __init__(
         self,
-        batch: Sequence[Rows],
+        batch: Sequence[SequenceSlice],
         block_size: int,
         frequencies: Tensor,
         *,
@@ -106,7 +106,7 @@ class Trials:
         pages.flatten(0, 1)[length:] = torch.nan
         queries = like_queries.new_empty((len(_TRIAL_POSITIONS), *like_queries.shape[1:]))
         queries.normal_(std=3)  # so sharp that a wrong key would show
-        rows = Rows(_TRIAL_POSITIONS, range(len(pages))[::-1])
+        rows = SequenceSlice(_TRIAL_POSITIONS, range(len(pages))[::-1])
         frequencies = torch.ones(head_dim // 2, device=pages.device)
         both = EitherAttention(
             [rows], block_size, frequencies, capability=self._capability, trials=self

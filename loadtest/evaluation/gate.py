@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from shoal.loadtest.evaluation.results import Summary
 from shoal.loadtest.reports.quality import length
-from shoal.services.quality.questions import MEASURED_ON
+from shoal.services.evaluation.questions import MEASURED_ON
 
 
 def breaches(summaries: Sequence[Summary], limits: Sequence[tuple[str, float]]) -> Iterator[str]:

@@ -13,10 +13,10 @@ from shoal.services.engine.device import Device
 from shoal.services.engine.encoder import Encoder
 from shoal.services.engine.memory import require_memory
 from shoal.services.engine.processor import processor_name
-from shoal.services.quality.attribution import Attribution, attribute
-from shoal.services.quality.examiner import Examiner
-from shoal.services.quality.lab import Lab, bytes_needed, load_decoder
-from shoal.services.quality.questions import Document
+from shoal.services.evaluation.attribution import Attribution, attribute
+from shoal.services.evaluation.examiner import Examiner
+from shoal.services.evaluation.lab import Lab, bytes_needed, load_decoder
+from shoal.services.evaluation.questions import Document
 from shoal.services.recipes.loading import is_simulated, load_prefiller
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe

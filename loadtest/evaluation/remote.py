@@ -13,7 +13,7 @@ from shoal.client import Client, GenerateReply
 from shoal.proto.inference_pb2 import TokenLogprobs
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, ShoalError
-from shoal.services.quality.questions import Document, Mark, Question, Sitting, shared_length
+from shoal.services.evaluation.questions import Document, Mark, Question, Sitting, shared_length
 from shoal.services.recipes.recipe import FIRST_ROWS
 
 _TOP = 20

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shoal.loadtest.records import FORMAT_VERSION
-from shoal.services.quality.attribution import Attribution
-from shoal.services.quality.questions import Mark
+from shoal.services.evaluation.attribution import Attribution
+from shoal.services.evaluation.questions import Mark
 from shoal.services.recipes.recipe import Recipe
 
 

@@ -11,7 +11,7 @@ from shoal.loadtest.evaluation.statistics import summarise
 from shoal.loadtest.reports.quality import length
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
-from shoal.services.quality.questions import Document, Sitting
+from shoal.services.evaluation.questions import Document, Sitting
 from shoal.services.stages import Stage
 
 Examine = Callable[[Document, Callable[[int], None]], Mapping[str, Sitting]]

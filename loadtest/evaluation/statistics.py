@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shoal.loadtest.evaluation.results import Answer, Estimate, Paper, Scores, Summary, TaskResult
-from shoal.services.quality.questions import NEEDLE_TASKS, RULER_TASKS, TASKS
+from shoal.services.evaluation.questions import NEEDLE_TASKS, RULER_TASKS, TASKS
 
 ABLE = 50  # points that `exact` must score, for a task to count in the average
 _DRAWS = 2000

@@ -7,9 +7,9 @@ from functools import partial
 
 from shoal.loadtest.gpu.measuring import Result, Sizes, Timing, timed
 from shoal.loadtest.gpu.models import BLOCK_SIZE, random_engine, random_fill
-from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.device import Device
-from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
+from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ModelSpec
@@ -37,11 +37,11 @@ def _prefill(loader: Loader, decoder: Decoder, sizes: Sizes) -> Iterator[Result]
     def first_token(prefiller: Prefiller, recipe: Recipe) -> Timing:
         def answer() -> None:
             prefiller.run(Prompt(tokens, blocks, recipe), sizes.chunk_tokens)
-            decoder.step([Feed(tokens[-1:], length - 1, blocks, Sampling())])
+            decoder.step([SequenceChunk(tokens[-1:], length - 1, blocks, Sampling())])
 
         cache.layers.fill_(float("nan"))
         timing = timed(answer, device, sizes)
-        if not decoder.logits(Feed(tokens[-1:], length - 1, blocks)).isfinite().all():
+        if not decoder.logits(SequenceChunk(tokens[-1:], length - 1, blocks)).isfinite().all():
             raise ArithmeticError(f"{recipe} left logits that are not finite")
         return timing
 
@@ -89,7 +89,7 @@ def _run_ahead(graphs: DecodeGraphs, streams: int, positions: range) -> None:
     tables = [range(row * each, (row + 1) * each) for row in range(streams)]
     for position in positions:
         batch = [
-            Single(Sampled(row) if running else 0, position, table, Sampling(1.0, seed=row))
+            DecodeInput(Sampled(row) if running else 0, position, table, Sampling(1.0, seed=row))
             for row, table in enumerate(tables)
         ]
         earlier, running = running, graphs.launch(batch)

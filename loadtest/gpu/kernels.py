@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.interface import STRETCH, Norm, Projection, Rows
+from shoal.kernels.interface import STRETCH, Norm, Projection, SequenceSlice
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.attention import TritonAttention
 from shoal.kernels.triton.backend import capability_of
@@ -38,15 +38,15 @@ def _attention(device: Device, sizes: Sizes) -> Iterator[Case]:
     turning = frequencies(spec).to(device.place)
     pair = 4 * spec.heads * spec.head_dim
 
-    def plan(batch: Sequence[Rows]) -> tuple[TritonAttention, torch.Tensor]:
+    def plan(batch: Sequence[SequenceSlice]) -> tuple[TritonAttention, torch.Tensor]:
         own = TritonAttention(batch, BLOCK_SIZE, turning, capability=capability_of(device.place))
         return own, randn(sum(len(rows.positions) for rows in batch), spec.heads, spec.head_dim)
 
     chunk = range(length - sizes.kernel_rows, length)
-    batch, queries = plan([Rows(chunk, blocks)])
+    batch, queries = plan([SequenceSlice(chunk, blocks)])
     attend, dense = partial(batch.attend, queries, pages), pair * (sum(chunk) + len(chunk))
     yield "prefill attention, dense", attend, dense, "full"
-    served = device.kernels.plan_attention([Rows(chunk, blocks)], BLOCK_SIZE, turning)
+    served = device.kernels.plan_attention([SequenceSlice(chunk, blocks)], BLOCK_SIZE, turning)
     if type(served) is not TritonAttention:
         served.attend(queries, pages)
         yield (
@@ -61,9 +61,9 @@ def _attention(device: Device, sizes: Sizes) -> Iterator[Case]:
     kept = torch.rand(shape, device=device.place) < 0.25
     yield "  25% of the stretches", partial(attend, None, kept), dense / 4, "full"
     chosen = [at for at in range(length) if at // 8 % 10 == 0]
-    scattered, few = plan([Rows(chosen, blocks)])
+    scattered, few = plan([SequenceSlice(chosen, blocks)])
     yield "  10% of the rows", partial(scattered.attend, few, pages), pair * sum(chosen), "full"
-    probe, few = plan([Rows(range(length - PROBE_ROWS["probe"], length), blocks)])
+    probe, few = plan([SequenceSlice(range(length - PROBE_ROWS["probe"], length), blocks)])
     yield "peaks", partial(probe.peaks, few, pages), length * pages[0, 0].nbytes, "memory"
 
     kv = randn(len(chunk), 2, spec.kv_heads, spec.head_dim)
@@ -76,7 +76,7 @@ def _attention(device: Device, sizes: Sizes) -> Iterator[Case]:
     for streams, context in sizes.decodes:
         each = context // BLOCK_SIZE
         tables = [blocks[own * each :][:each] for own in range(streams)]
-        singles, few = plan([Rows([context - 1], table) for table in tables])
+        singles, few = plan([SequenceSlice([context - 1], table) for table in tables])
         name, read = f"decode attention, {streams} x {context}", streams * each * pages[0].nbytes
         yield name, partial(singles.attend, few, pages), read, "memory"
         read = streams * each * (small.numbers[0].nbytes + small.scales[0].nbytes)

@@ -6,7 +6,7 @@ from itertools import compress, count
 from shoal.loadtest.evaluation.results import Estimate, Evaluation, Scores, Summary
 from shoal.loadtest.evaluation.statistics import ABLE
 from shoal.loadtest.reports.tables import Table
-from shoal.services.quality.questions import NEEDLE_TASKS, RULER_TASKS
+from shoal.services.evaluation.questions import NEEDLE_TASKS, RULER_TASKS
 
 DEPTHS = 5  # columns of a heat map
 _WORST_LAYERS = 3

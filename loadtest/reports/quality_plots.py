@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 from shoal.loadtest.evaluation.results import Estimate, Evaluation, Summary
 from shoal.loadtest.reports.plots import COLOURS, blank, data_url
 from shoal.loadtest.reports.quality import length
-from shoal.services.quality.attribution import Attribution
+from shoal.services.evaluation.attribution import Attribution
 
 
 def quality_plots(evaluation: Evaluation) -> Iterator[tuple[str, str]]:

@@ -9,19 +9,19 @@ from shoal.services.scheduler.messages import Policy
 
 
 def audit_blocks(worker: Worker) -> None:
-    shelf = worker.pool.shelf
-    worker.holds[:] = [hold for hold in worker.holds if hold.users]
-    cached = {entry.slots[0]: entry for entry in shelf.entries.values()}
-    require(len(cached) == len(shelf.entries), "no block is cached under two keys")
-    tables = Counter(block for hold in worker.holds for block in hold.blocks)
+    manager = worker.pool.manager
+    worker.allocations[:] = [allocation for allocation in worker.allocations if allocation.users]
+    cached = {entry.slots[0]: entry for entry in manager.entries.values()}
+    require(len(cached) == len(manager.entries), "no block is cached under two keys")
+    tables = Counter(block for allocation in worker.allocations for block in allocation.blocks)
     for block, users in tables.items():
         pins = cached[block].pins if block in cached else 1
         require(users <= pins, "a block is one request's own, or is pinned by all who share it")
     in_use = len(tables.keys() | cached.keys())
-    free = shelf.available - shelf.idle_slots
-    require(in_use + free <= shelf.total, "no block is both free and in use")
-    require(bool(worker.holds) or not worker.pool.pinned, "only a request pins a block")
-    for tier in (shelf, worker.store) if isinstance(worker, Prefill) else (shelf,):
+    free = manager.available - manager.idle_slots
+    require(in_use + free <= manager.total, "no block is both free and in use")
+    require(bool(worker.allocations) or not worker.pool.pinned, "only a request pins a block")
+    for tier in (manager, worker.store) if isinstance(worker, Prefill) else (manager,):
         for owner, count in Counter(entry.owner for entry in tier.entries.values()).items():
             require(count <= (owner.cap_bytes or count), "a tenant caches no more than its cap")
 
@@ -47,7 +47,7 @@ def audit_at_rest(control: Control, workers: list[Worker]) -> None:
     for worker in workers:
         require(not members[worker.name].shares, "at rest no worker has any load")
         require(not worker.pool.pinned and not worker.pool.waiting, "at rest no block is pinned")
-        shelf = worker.store if isinstance(worker, Prefill) else worker.pool.shelf
-        for form, digest in shelf.entries:
+        manager = worker.store if isinstance(worker, Prefill) else worker.pool.manager
+        for form, digest in manager.entries:
             [holders] = control.index.find([digest])
             require((worker.name, form) in holders, "at rest the index knows every cached block")

@@ -9,7 +9,7 @@ from shoal.loadtest.simulation.model import BLOCK_SIZE, CONTEXT, TENANTS, Prompt
 from shoal.loadtest.simulation.workers import Decode, Work, Worker
 from shoal.loadtest.simulation.world import Call, Process, World, calling, require
 from shoal.services.errors import LostError, ShoalError
-from shoal.services.scheduler import keys
+from shoal.services.kv_cache import keys
 from shoal.services.scheduler.attempts import Attempts
 from shoal.services.scheduler.messages import Demand, Placement
 

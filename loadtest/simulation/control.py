@@ -9,8 +9,8 @@ from shoal.loadtest.simulation.workers import Worker
 from shoal.loadtest.simulation.world import TIMEOUT_S, Call, Process, World, calling, require
 from shoal.services.errors import LostError, ShoalError
 from shoal.services.index.in_process import Holders
+from shoal.services.kv_cache.keys import overlaps
 from shoal.services.scheduler.core import Scheduler
-from shoal.services.scheduler.keys import overlaps
 from shoal.services.scheduler.messages import Demand, Heartbeat, Member, Placement, Policy
 from shoal.services.waiting import wait_at_most
 
@@ -93,7 +93,7 @@ class Control(Process):
 async def stay_joined(
     worker: Worker, locate: Callable[[], Control], links: Callable[[], dict[str, int | None]]
 ) -> None:
-    capacity = worker.pool.shelf.total * BLOCK_SIZE
+    capacity = worker.pool.manager.total * BLOCK_SIZE
     member = Member(worker.name, worker.role, {}, frozenset(RECIPES), capacity)
 
     async def beat(call: Call) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler.costs import Speed
-from shoal.services.scheduler.shelf import Owner
 from shoal.services.scheduler.tenants import Tenant, Tier
 
 BLOCK_SIZE = 64

@@ -78,8 +78,13 @@ class _Service:
             raise self._world.failure
         audit.audit_scheduler(self._control, self._policy)
         for worker in self._workers:
-            shelf = worker.pool.shelf
-            state = shelf.available, shelf.idle_slots, len(worker.catalog), len(worker.holds)
+            manager = worker.pool.manager
+            state = (
+                manager.available,
+                manager.idle_slots,
+                len(worker.catalog),
+                len(worker.allocations),
+            )
             if worker.alive and self._audited.get(worker) != state:
                 self._audited[worker] = state
                 audit.audit_blocks(worker)

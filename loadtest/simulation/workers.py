@@ -1,4 +1,4 @@
-"""Simulated workers, on the real pool, shelf, holds and intake. Only the arithmetic is missing."""
+"""Simulated workers, on the real pool and handoff state. Only the arithmetic is missing."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -18,15 +18,15 @@ from shoal.loadtest.simulation.model import (
 )
 from shoal.loadtest.simulation.world import TIMEOUT_S, Call, Process, World, calling, require
 from shoal.services.errors import LostError, PreemptedError
+from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
+from shoal.services.kv_cache.block_manager import BlockManager
+from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.kv_cache.catalog import Catalog
+from shoal.services.kv_cache.handoff_state import PRIVATE, HandoffState, need_for
+from shoal.services.kv_cache.keys import chain, reusable_chain
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
-from shoal.services.scheduler.blocks import blocks_for
-from shoal.services.scheduler.holds import Hold, Need
-from shoal.services.scheduler.intake import PRIVATE, Intake, need_for
-from shoal.services.scheduler.keys import chain, reusable_chain
 from shoal.services.scheduler.messages import Placement, Role, Share
-from shoal.services.scheduler.shelf import Shelf
-from shoal.services.worker.catalog import Catalog
-from shoal.services.worker.pool import BlockPool, pinned_until_done
+from shoal.services.workers.common.pool import BlockPool, pinned_until_done
 
 _STRIDE_TOKENS = 128  # of an answer, made in one event
 _STRIDE_S = 1.5
@@ -46,9 +46,9 @@ class Worker(Process):
         super().__init__(world, name)
         self.role = role
         self.catalog = Catalog()
-        self.pool = BlockPool(Shelf(blocks, 1, self.catalog.notice))
+        self.pool = BlockPool(BlockManager(blocks, 1, self.catalog.notice))
         self.memory: list[Label] = [(None, None)] * blocks
-        self.holds: list[Hold] = []
+        self.allocations: list[Allocation] = []
         self.shares: list[Share] = []
         self.changed = asyncio.Event()
 
@@ -63,10 +63,10 @@ class Worker(Process):
             self.changed.set()
 
     @asynccontextmanager
-    async def hold(self, need: Need) -> AsyncIterator[Hold]:
-        async with self.pool.hold(need) as hold:
-            self.holds.append(hold)
-            yield hold
+    async def allocate(self, need: AllocationRequest) -> AsyncIterator[Allocation]:
+        async with self.pool.allocate(need) as allocation:
+            self.allocations.append(allocation)
+            yield allocation
 
     async def compute(self, prompt: Prompt, start: int, end: int) -> None:
         if prompt.poison and end == len(prompt.tokens):
@@ -78,7 +78,7 @@ class Worker(Process):
 class Prefill(Worker):
     def __init__(self, world: World, name: str) -> None:
         super().__init__(world, name, "prefill", CONTEXT // BLOCK_SIZE)
-        self.store = Shelf(world.random.choice([0, 8, 40]), 1, self.catalog.notice)
+        self.store = BlockManager(world.random.choice([0, 8, 40]), 1, self.catalog.notice)
         self._stored: dict[int, Label] = {}
 
     async def handoff(self, call: Call) -> None:
@@ -87,7 +87,9 @@ class Prefill(Worker):
         recipe, length = RECIPES[name], len(prompt.tokens)
         digests = reusable_chain(prompt.root, prompt.tokens, BLOCK_SIZE)
         with self.serving(work.placement.prefill_share):
-            async with self.hold(Need(blocks_for(length, BLOCK_SIZE))) as hold:
+            async with self.allocate(
+                AllocationRequest(blocks_for(length, BLOCK_SIZE))
+            ) as allocation:
                 keys = [(recipe.form, digest) for digest in digests]
                 hits = [self.store.entries[k] for k in takewhile(self.store.entries.get, keys)]
                 deepened = self.world.random.randint(0, len(hits)) * BLOCK_SIZE
@@ -101,16 +103,18 @@ class Prefill(Worker):
                     await self.compute(prompt, min(max(start, len(hits) * BLOCK_SIZE), end), end)
                     extents = []
                     for index in range(start // BLOCK_SIZE, blocks_for(end, BLOCK_SIZE)):
-                        self.memory[hold.blocks[index]] = labels[index]
+                        self.memory[allocation.blocks[index]] = labels[index]
                         form = recipe.deep_form if index * BLOCK_SIZE < deep else recipe.form
-                        extents.append((index, hold.blocks[index], form, 0))
+                        extents.append((index, allocation.blocks[index], form, 0))
                     await self._lend(call, (extents, None))
                 for key, label in zip(keys, labels, strict=False):
                     self._keep(key, label, prompt)
                 again = prompt.rewritten(name, deep)
                 for index in again:
-                    self.memory[hold.blocks[index]] = labels[index][0], prompt.number
-                await self._lend(call, ([(i, hold.blocks[i], PRIVATE, 1) for i in again], deep))
+                    self.memory[allocation.blocks[index]] = labels[index][0], prompt.number
+                await self._lend(
+                    call, ([(i, allocation.blocks[i], PRIVATE, 1) for i in again], deep)
+                )
         call.down.send("confirmed")
 
     async def _lend(self, call: Call, announcement: object) -> None:
@@ -135,7 +139,7 @@ class Decode(Worker):
     def __init__(self, world: World, name: str, prefills: Mapping[str, Worker]) -> None:
         super().__init__(world, name, "decode", world.random.choice([1, 2]) * CONTEXT // BLOCK_SIZE)
         self._prefills = prefills
-        self._growing: dict[Hold, asyncio.Event] = {}  # in order of age; set when preempted
+        self._growing: dict[Allocation, asyncio.Event] = {}  # in order of age; set when preempted
 
     async def generate(self, call: Call) -> None:
         work: Work = await call.up.receive()
@@ -144,26 +148,26 @@ class Decode(Worker):
         digests = reusable_chain(prompt.root, prompt.tokens, BLOCK_SIZE)
         blocks = blocks_for(length + work.answer_tokens, BLOCK_SIZE)
         with self.serving(placement.decode_share):
-            async with self.hold(need_for(blocks, RECIPES[name], digests)) as hold:
+            async with self.allocate(need_for(blocks, RECIPES[name], digests)) as allocation:
                 try:
                     if placement.prefill is None:
-                        await self.compute(prompt, hold.hits * BLOCK_SIZE, length)
-                        self._write(hold, prompt.labels(name, 0), hold.hits)
-                        await self._answer(call, work, hold, 0)
+                        await self.compute(prompt, allocation.hits * BLOCK_SIZE, length)
+                        self._write(allocation, prompt.labels(name, 0), allocation.hits)
+                        await self._answer(call, work, allocation, 0)
                     else:
-                        intake = Intake(hold, digests)
-                        deep = await self._pull(self._prefills[placement.prefill], work, intake)
-                        intake.confirmed(prompt.owner)
+                        handoff = HandoffState(allocation, digests)
+                        deep = await self._pull(self._prefills[placement.prefill], work, handoff)
+                        handoff.confirmed(prompt.owner)
                         self.pool.notify()
-                        await self._answer(call, work, hold, deep)
+                        await self._answer(call, work, allocation, deep)
                 except LostError:
                     call.down.send(placement.prefill)
                 except PreemptedError:
                     call.down.send("")
                 finally:
-                    self._growing.pop(hold, None)
+                    self._growing.pop(allocation, None)
 
-    async def _pull(self, source: Worker, work: Work, intake: Intake) -> int:
+    async def _pull(self, source: Worker, work: Work, handoff: HandoffState) -> int:
         assert isinstance(source, Prefill)
         with calling(self, source, source.handoff) as call:
             call.up.send(work)
@@ -171,11 +175,11 @@ class Decode(Worker):
             while deep is None:
                 extents, deep = await call.down.receive()
                 moves = [
-                    (block, intake.hold.blocks[index], first)
+                    (block, handoff.allocation.blocks[index], first)
                     for index, block, form, first_layer in extents
-                    if (first := intake.announced(index, form, first_layer)) is not None
+                    if (first := handoff.announced(index, form, first_layer)) is not None
                 ]
-                await pinned_until_done(intake.hold, self.spawn(self._read(source, moves)))
+                await pinned_until_done(handoff.allocation, self.spawn(self._read(source, moves)))
                 call.up.send("read")
             await call.down.receive()
         return deep
@@ -190,44 +194,44 @@ class Decode(Worker):
             lower, upper = source.memory[theirs]
             self.memory[ours] = self.memory[ours][0] if first_layer else lower, upper
 
-    async def _answer(self, call: Call, work: Work, hold: Hold, deep: int) -> None:
+    async def _answer(self, call: Call, work: Work, allocation: Allocation, deep: int) -> None:
         prompt, name, answer = work.prompt, work.placement.recipe, list(work.answer)
         whole = len(prompt.tokens) // BLOCK_SIZE
         expected = prompt.final_labels(name, deep)[:whole]
         preempted = asyncio.Event()
         if work.answer_tokens < prompt.max_tokens:
-            self._growing[hold] = preempted
+            self._growing[allocation] = preempted
         while len(answer) < prompt.max_tokens:
-            room = len(hold.blocks) * BLOCK_SIZE - len(prompt.tokens)
+            room = len(allocation.blocks) * BLOCK_SIZE - len(prompt.tokens)
             if len(answer) == room:
                 length = len(prompt.tokens) + min(room + GROWTH_TOKENS, prompt.max_tokens)
-                more = blocks_for(length, BLOCK_SIZE) - len(hold.blocks)
-                await self.pool.grow(hold, more, lambda: self._preempt(hold))
+                more = blocks_for(length, BLOCK_SIZE) - len(allocation.blocks)
+                await self.pool.grow(allocation, more, lambda: self._preempt(allocation))
                 continue
             await self.sleep(_STRIDE_S)
             if preempted.is_set():
                 raise PreemptedError
-            found = [self.memory[block] for block in hold.blocks[: len(expected)]]
+            found = [self.memory[block] for block in allocation.blocks[: len(expected)]]
             require(found == expected, "an answer comes only from its own prompt's cache")
             end = min(len(answer) + _STRIDE_TOKENS, room, prompt.max_tokens)
             tokens = [prompt.token(position, name, deep) for position in range(len(answer), end)]
             answer += tokens
             written = prompt.labels(name, deep, answer)[: (len(prompt.tokens) + end) // BLOCK_SIZE]
-            self._write(hold, written, len(expected))
+            self._write(allocation, written, len(expected))
             expected += written[len(expected) :]
             if name == "exact":
                 digests = chain(prompt.root, [*prompt.tokens, *answer], BLOCK_SIZE)
                 for index, digest in enumerate(digests):
-                    hold.publish(index, (RECIPES[name].form, digest), prompt.owner)
+                    allocation.publish(index, (RECIPES[name].form, digest), prompt.owner)
             call.down.send((tokens, name, deep))
 
-    def _preempt(self, growing: Hold) -> Hold:
+    def _preempt(self, growing: Allocation) -> Allocation:
         victim = next(reversed(self._growing), growing)
         if victim is growing or growing not in self._growing:
             raise PreemptedError
         self._growing.pop(victim).set()
         return victim
 
-    def _write(self, hold: Hold, labels: Sequence[Label], start: int) -> None:
+    def _write(self, allocation: Allocation, labels: Sequence[Label], start: int) -> None:
         for index in range(start, len(labels)):
-            self.memory[hold.blocks[index]] = labels[index]
+            self.memory[allocation.blocks[index]] = labels[index]

@@ -1,4 +1,4 @@
-"""A simulated decode worker, on the real shelf, holds and intake.
+"""A simulated decode worker, on the real block manager and handoff state.
 
 Steps in which nothing changes are taken as one run, which a new request cuts short.
 """
@@ -11,14 +11,14 @@ from itertools import count
 from shoal.loadtest.simulator.parts import Call, Service
 from shoal.loadtest.simulator.prefill import Port, PrefillWorker
 from shoal.services.capacity.steps import DECODE, MIXED, StepSize, size_of
+from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.kv_cache.block_manager import BlockManager, Owner
+from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.kv_cache.handoff_state import HandoffState, need_for
+from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
-from shoal.services.scheduler.blocks import blocks_for
 from shoal.services.scheduler.chunking import paced_budget, plan_chunks
-from shoal.services.scheduler.holds import Hold
-from shoal.services.scheduler.intake import Intake, need_for
-from shoal.services.scheduler.keys import Key
-from shoal.services.scheduler.shelf import Owner, Shelf
 
 _ANYONE = Owner()
 
@@ -32,7 +32,7 @@ class DecodeWorker:
         self._size = service.block_size
         self._plain, self._mixed = service.model.cost(DECODE), service.model.cost(MIXED)
         blocks = blocks_for(costs.decode_tokens, self._size)
-        self._shelf = Shelf(blocks, 1, partial(service.notice, name))
+        self._manager = BlockManager(blocks, 1, partial(service.notice, name))
         self._port = Port()
         self._waiting: list[tuple[Call, PrefillWorker | None]] = []  # for blocks
         self._incoming: list[Call] = []  # for the next step
@@ -59,26 +59,26 @@ class DecodeWorker:
             recipe = self._service.model.recipes[self._service.layout.recipe] if source else EXACT
             tokens = call.outcome.prompt_tokens + call.demand.answer_tokens
             need = need_for(blocks_for(tokens, self._size), recipe, call.digests)
-            lacking = need.prefix[len(need.hits(self._shelf)) :] if need.prefix else ()
+            lacking = need.prefix[len(need.hits(self._manager)) :] if need.prefix else ()
             if lacking and lacking[0] in self._coming:
                 continue
-            if need.cost(self._shelf) > self._shelf.available:
+            if need.cost(self._manager) > self._manager.available:
                 return
             self._waiting.remove((call, source))
-            call.hold = hold = Hold(self._shelf, need, lambda: None)
-            call.computed, call.started_s = hold.hits * self._size, None
+            call.allocation = allocation = Allocation(self._manager, need, lambda: None)
+            call.computed, call.started_s = allocation.hits * self._size, None
             if source is None:
                 call.outcome.cached_tokens = call.computed
                 self._coming.update(dict.fromkeys(lacking, call))
                 self._join(call)
             else:
-                call.intake = Intake(hold, call.digests) if call.digests else None
+                call.handoff = HandoffState(allocation, call.digests) if call.digests else None
                 source.take(call, self._port, partial(self._handed, call))
 
     def _handed(self, call: Call) -> None:
-        if call.intake is not None:
-            call.intake.confirmed(_ANYONE)
-        call.computed, call.intake = call.outcome.prompt_tokens - 1, None
+        if call.handoff is not None:
+            call.handoff.confirmed(_ANYONE)
+        call.computed, call.handoff = call.outcome.prompt_tokens - 1, None
         self._join(call)
 
     def _join(self, call: Call) -> None:
@@ -151,8 +151,8 @@ class DecodeWorker:
         before, call.computed = call.computed // self._size, call.computed + rows
         for index in range(before, min(call.computed // self._size, len(call.digests))):
             self._coming.pop(key := (EXACT.form, call.digests[index]), None)
-            if call.hold is not None:
-                call.hold.publish(index, key, _ANYONE)
+            if call.allocation is not None:
+                call.allocation.publish(index, key, _ANYONE)
         if call.computed >= call.known_tokens - 1:
             self._prompts.remove(call)
             if call.outcome.ttft_s is None:
@@ -179,25 +179,25 @@ class DecodeWorker:
 
     def _attend_to(self, call: Call) -> None:
         """At its first token, at its last, or when its blocks are full."""
-        outcome, hold = call.outcome, call.hold
-        assert hold is not None
+        outcome, allocation = call.outcome, call.allocation
+        assert allocation is not None
         if call.computed:
             call.computed = 0
             outcome.ttft_s = outcome.total_s if outcome.ttft_s is None else outcome.ttft_s
             self._service.began(call)
         left = call.wanted_tokens - outcome.output_tokens
         if not left:
-            hold.unpin()
+            allocation.unpin()
             self._service.ended(call)
             return
-        if call.known_tokens > len(hold.blocks) * self._size:
+        if call.known_tokens > len(allocation.blocks) * self._size:
             length = call.known_tokens + min(GROWTH_TOKENS, left)
-            more = blocks_for(length, self._size) - len(hold.blocks)
-            while self._shelf.available < more:
+            more = blocks_for(length, self._size) - len(allocation.blocks)
+            while self._manager.available < more:
                 if self._preempt(call) is call:
                     return
-            hold.grow(more)
-        room = len(hold.blocks) * self._size - call.known_tokens + 1
+            allocation.grow(more)
+        room = len(allocation.blocks) * self._size - call.known_tokens + 1
         self._stream(call, self._steps, min(left, room))
 
     def _preempt(self, growing: Call) -> Call:
@@ -207,7 +207,7 @@ class DecodeWorker:
         if victim is not growing:
             self._streams = sorted(entry for entry in self._streams if entry[2] is not victim)
             self._unstream(victim)
-        if victim.hold is not None:
-            victim.hold.unpin()
+        if victim.allocation is not None:
+            victim.allocation.unpin()
         self._service.preempted(victim)
         return victim

@@ -10,9 +10,9 @@ from shoal.loadtest.load.outcomes import Outcome
 from shoal.loadtest.simulator.costs import Conditions, Layout
 from shoal.services.capacity.model import CostModel
 from shoal.services.capacity.usage import Usage
-from shoal.services.scheduler.holds import Hold
-from shoal.services.scheduler.intake import Intake
-from shoal.services.scheduler.keys import Key
+from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.kv_cache.handoff_state import HandoffState
+from shoal.services.kv_cache.keys import Key
 from shoal.services.scheduler.messages import Demand
 
 
@@ -44,8 +44,8 @@ class Call:
     ticket: str = ""
     told_tokens: int = 0  # of the answer, that the scheduler has heard of
     # Of the attempt that is running:
-    hold: Hold | None = None
-    intake: Intake | None = None
+    allocation: Allocation | None = None
+    handoff: HandoffState | None = None
     computed: int = 0  # tokens
     started_s: float | None = None
     first_step: int = 0  # of its decode worker, had it made every token so far

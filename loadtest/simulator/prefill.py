@@ -9,9 +9,9 @@ from itertools import takewhile
 
 from shoal.loadtest.simulator.parts import Call, Service
 from shoal.services.capacity.steps import StepSize, finish_size, kind_of, size_of
+from shoal.services.kv_cache.block_manager import BlockManager, Owner
+from shoal.services.kv_cache.keys import Key
 from shoal.services.scheduler.chunking import plan_chunks
-from shoal.services.scheduler.keys import Key
-from shoal.services.scheduler.shelf import Owner, Shelf
 
 _QUIET_S = 0.1
 _IDLE_STEPS_PER_CHUNK = 8
@@ -58,7 +58,7 @@ class PrefillWorker:
             for action in ("chunk", "finish", "restore", "deepen")
         )
         slots = int(costs.store_bytes / (self._size * costs.stored_bytes(recipe)))
-        self._store = Shelf(slots, 1, partial(service.notice, name))
+        self._store = BlockManager(slots, 1, partial(service.notice, name))
         self._port = Port()
         self._waiting: deque[_Job] = deque()
         self._jobs: list[_Job] = []
@@ -141,12 +141,12 @@ class PrefillWorker:
             indexes, job.announced = range(job.announced, job.done // size), job.done // size
             job.pinned += self._keep(job.keys[indexes.start : indexes.stop])
             lacking = len(indexes)
-            if (intake := job.call.intake) is not None:
+            if (handoff := job.call.handoff) is not None:
                 forms = (
                     (i, recipe.deep_form if i * size < job.deep else recipe.form) for i in indexes
                 )
                 lacking = sum(
-                    i >= intake.hold.hits and intake.announced(i, form, 0) is not None
+                    i >= handoff.allocation.hits and handoff.announced(i, form, 0) is not None
                     for i, form in forms
                 )
             self._move(job, lacking * size)

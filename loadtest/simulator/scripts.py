@@ -7,7 +7,7 @@ from statistics import fmean
 
 from shoal.loadtest.traffic.planned import Load, Planned
 from shoal.services.capacity.sizing import Visit
-from shoal.services.scheduler.keys import reusable_blocks
+from shoal.services.kv_cache.keys import reusable_blocks
 
 Arrival = tuple[float, Planned, Sequence[bytes]]
 """When, what, and its digests."""

@@ -14,10 +14,10 @@ from shoal.loadtest.traffic.planned import Planned
 from shoal.services.capacity.usage import Usage
 from shoal.services.errors import ShoalError
 from shoal.services.index.in_process import Holders
+from shoal.services.kv_cache.keys import Key, landmarks, overlaps
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
 from shoal.services.scheduler.core import Scheduler
-from shoal.services.scheduler.keys import Key, landmarks, overlaps
 from shoal.services.scheduler.messages import (
     ROLES,
     TOO_SLOW,

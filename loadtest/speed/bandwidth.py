@@ -19,9 +19,9 @@ from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
 from shoal.services.engine.cache import page_ids
 from shoal.services.errors import ShoalError
+from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.kv_cache.transfer.endpoint import Endpoint
 from shoal.services.network import Network, cluster_secret
-from shoal.services.scheduler.blocks import blocks_for
-from shoal.services.transfer.endpoint import Endpoint
 
 _HOST = "127.0.0.1"
 _HEARTBEAT_TIMEOUT_S = 60

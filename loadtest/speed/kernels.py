@@ -13,7 +13,14 @@ from shoal.kernels.cpu.library import Library
 from shoal.kernels.cpu.memory import huge_empty
 from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.cpu.tuning import NATIVE, linears
-from shoal.kernels.interface import STRETCH, MakeLinear, Norm, PlanAttention, Projection, Rows
+from shoal.kernels.interface import (
+    STRETCH,
+    MakeLinear,
+    Norm,
+    PlanAttention,
+    Projection,
+    SequenceSlice,
+)
 from shoal.loadtest.benchmarks import Spread
 from shoal.loadtest.figures import Figures, Rig
 from shoal.services.engine.device import open_device
@@ -136,7 +143,9 @@ def _attention(
 ) -> _Trial:
     """Counts only the pairs of a query and a key that the result depends on."""
     blocks, single = sequences[0][-1] // _BLOCK_SIZE + 1, len(sequences[0]) == 1
-    batch = [Rows(own, range(i * blocks, (i + 1) * blocks)) for i, own in enumerate(sequences)]
+    batch = [
+        SequenceSlice(own, range(i * blocks, (i + 1) * blocks)) for i, own in enumerate(sequences)
+    ]
     pages = torch.randn(len(batch) * blocks, _BLOCK_SIZE, 2, spec.kv_heads, spec.head_dim).to(dtype)
     copies = -(-_UNCACHED_BYTES // pages.nbytes) if single else 1
     layers = huge_empty([copies, *pages.shape], dtype).copy_(pages)

@@ -11,15 +11,15 @@ from shoal.proto.inference_pb2 import Report
 from shoal.services import rpc
 from shoal.services.config.plan import Plan
 from shoal.services.control.server import serve_scheduler
-from shoal.services.decode.servicer import DecodeServicer
 from shoal.services.garbage import settle_collector
 from shoal.services.index.choice import index_opener
+from shoal.services.kv_cache.catalog import Catalog
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.costs import Speed
 from shoal.services.tracing import Tracer
-from shoal.services.worker.catalog import Catalog
-from shoal.services.worker.membership import Presence, Worker, joined
-from shoal.services.worker.timer import StepTimer
+from shoal.services.workers.common.membership import Presence, Worker, joined
+from shoal.services.workers.common.timer import StepTimer
+from shoal.services.workers.decode.servicer import DecodeServicer
 
 HOST = "127.0.0.1"
 _CAPACITY_TOKENS = 2**30

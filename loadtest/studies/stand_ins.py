@@ -21,7 +21,6 @@ from shoal.services.capacity.steps import DECODE, MIXED, kind_of
 from shoal.services.config.hardware import Node
 from shoal.services.config.plan import Plan, plan_service
 from shoal.services.control.server import serve_scheduler
-from shoal.services.decode.server import serve_decode
 from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import Tokenizer
@@ -29,13 +28,14 @@ from shoal.services.gateway.access import Door
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.gateway.server import Listeners, serve_gateway
 from shoal.services.index.choice import index_opener
-from shoal.services.prefill.server import serve_prefill
 from shoal.services.recipes.fill import FillMap
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler.messages import ROLES, Role
-from shoal.services.worker.membership import joined
-from shoal.services.worker.speed import Speedometer
+from shoal.services.workers.common.membership import joined
+from shoal.services.workers.common.speed import Speedometer
+from shoal.services.workers.decode.server import serve_decode
+from shoal.services.workers.prefill.server import serve_prefill
 
 _HOST = "127.0.0.1"
 _LAYERS, _WIDTH = 2, 8

@@ -14,7 +14,7 @@ from shoal.services.errors import ShoalError
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.costs import Link
-from shoal.services.worker.setup import GPU_USE, working_part
+from shoal.services.workers.common.setup import GPU_USE, working_part
 
 # The shares of the sheet's figures that we assume.
 _PRODUCTS = {"full": 0.6, "int8": 0.45}

@@ -19,12 +19,12 @@ from shoal.services.engine.memory import GIB, require_memory
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
-from shoal.services.quality.examiner import Examiner
-from shoal.services.quality.lab import Lab, bytes_needed, load_decoder
-from shoal.services.quality.needles import split_sentences
-from shoal.services.quality.questions import ANSWER_TOKENS, Question
-from shoal.services.quality.sources import library_code, library_prose
-from shoal.services.quality.trials import Trial, trials_on_one_text
+from shoal.services.evaluation.examiner import Examiner
+from shoal.services.evaluation.lab import Lab, bytes_needed, load_decoder
+from shoal.services.evaluation.needles import split_sentences
+from shoal.services.evaluation.questions import ANSWER_TOKENS, Question
+from shoal.services.evaluation.sources import library_code, library_prose
+from shoal.services.evaluation.trials import Trial, trials_on_one_text
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting

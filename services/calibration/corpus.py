@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
-from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
@@ -62,7 +62,7 @@ def _write(
 ) -> list[list[int]]:
     share = _WRITER_TOKENS // decoder.model.cache.block_size
     feeds = [
-        Feed(
+        SequenceChunk(
             prompt[_PASSAGE_TOKENS - _WRITER_TOKENS :],
             0,
             range(index * share, (index + 1) * share),

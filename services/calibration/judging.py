@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.services.calibration.notebook import Notebook, Tally
-from shoal.services.quality.examiner import Examiner, Reference
-from shoal.services.quality.lab import Lab
-from shoal.services.quality.trials import Trial, mean_kl
+from shoal.services.evaluation.examiner import Examiner, Reference
+from shoal.services.evaluation.lab import Lab
+from shoal.services.evaluation.trials import Trial, mean_kl
 from shoal.services.recipes.profile import Quality
 from shoal.services.recipes.recipe import EXACT, Recipe
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerView
 from shoal.services.recipes.fill import (
@@ -67,7 +67,7 @@ def collect(
     moments = {key: Moments(spec.hidden, map_outputs(key, spec), place) for key in wanted}
     for tokens in documents:
         views: list[LayerView] = []
-        decoder.step([Feed(tokens, 0, range(decoder.model.cache.blocks))], views.append)
+        decoder.step([SequenceChunk(tokens, 0, range(decoder.model.cache.blocks))], views.append)
         for (kind, split), own in moments.items():
             seams = normalise(views[split].hidden, spec.norm_eps)
             targets = [view.kv.flatten(1) for view in views[split:] if kind == "fused"]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
-from shoal.kernels.interface import STRETCH, Rows
+from shoal.kernels.interface import STRETCH, SequenceSlice
 from shoal.kernels.reference.products import Stepwise, TorchLinear
 from shoal.kernels.upload import upload
-from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerView
 from shoal.services.engine.rope import Rotation
@@ -63,7 +63,7 @@ def _with_an_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[
     tokens, start = list(prompt), 0
     blocks, sampling = range(decoder.model.cache.blocks), Sampling(temperature=1, seed=seed)
     for _ in range(_ANSWER_TOKENS):
-        feed = Feed(tokens[start:], start, blocks, sampling)
+        feed = SequenceChunk(tokens[start:], start, blocks, sampling)
         tokens, start = tokens + decoder.step([feed]), feed.end
     return tokens
 
@@ -95,7 +95,7 @@ def _pattern_errors(decoder: Decoder, prompt: Sequence[int]) -> Tensor:
     model, blocks = decoder.model, range(decoder.model.cache.blocks)
     end = len(prompt) // STRETCH * STRETCH
     span = range(end - _JUDGED_TOKENS, end)
-    stretches, batch = Stretches(model, span, blocks, {}), model.plan([Rows(span, blocks)])
+    stretches, batch = Stretches(model, span, blocks, {}), model.plan([SequenceSlice(span, blocks)])
     errors = []
 
     def watch(view: LayerView) -> None:
@@ -109,6 +109,8 @@ def _pattern_errors(decoder: Decoder, prompt: Sequence[int]) -> Tensor:
             errors.append((sparse - dense).square().sum((0, 2)))
 
     for start in range(0, span.start, _CHUNK_TOKENS):
-        decoder.step([Feed(prompt[start : min(start + _CHUNK_TOKENS, span.start)], start, blocks)])
-    decoder.step([Feed(prompt[span.start : end], span.start, blocks)], watch)
+        decoder.step(
+            [SequenceChunk(prompt[start : min(start + _CHUNK_TOKENS, span.start)], start, blocks)]
+        )
+    decoder.step([SequenceChunk(prompt[span.start : end], span.start, blocks)], watch)
     return torch.stack(errors).view(model.spec.layers, len(_PATTERNS), -1)

@@ -14,13 +14,13 @@ from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
 from shoal.services.gateway.access import Access
 from shoal.services.gateway.offer import Offer
+from shoal.services.kv_cache.transfer.head_shards import HeadShards
 from shoal.services.network import Network, cluster_secret
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.messages import Policy
-from shoal.services.transfer.cells import Cells
-from shoal.services.worker.setup import WorkerSetup
+from shoal.services.workers.common.setup import WorkerSetup
 
 _HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
 
@@ -117,7 +117,7 @@ def plan_service(
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
         decode_model=open_decode_model(narrow, checkpoint.spec) if narrow else None,
-        cells=Cells(settings.prefill_tp, settings.decode_tp),
+        cells=HeadShards(settings.prefill_tp, settings.decode_tp),
     )
     offer, access = _offer(settings, checkpoint, worker), plan_access(settings, profile)
     policy = _policy(settings, worker, access)

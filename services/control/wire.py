@@ -6,8 +6,8 @@ from dataclasses import asdict
 from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.autoscaler import Traffic
 from shoal.services.capacity.sizing import Visit
+from shoal.services.kv_cache.keys import Key
 from shoal.services.scheduler.costs import Speed
-from shoal.services.scheduler.keys import Key
 from shoal.services.scheduler.messages import TOO_SLOW, Demand, Heartbeat, Member, Placement, Share
 
 

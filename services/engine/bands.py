@@ -8,7 +8,7 @@ treated as being where they lie, and only the earlier ones have to be turned to 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.services.scheduler.blocks import blocks_for
+from shoal.services.kv_cache.blocks import blocks_for
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Single:
+class DecodeInput:
     """One token of a sequence whose earlier tokens are cached."""
 
     token: int | Sampled
@@ -60,7 +60,7 @@ class DecodeGraphs:
         self._replays = {n: recorder.record(partial(self._run, n)) for n in reversed(self._sizes)}
 
     @torch.inference_mode()
-    def launch(self, batch: Sequence[Single]) -> Download:
+    def launch(self, batch: Sequence[DecodeInput]) -> Download:
         """Queues a step, and returns its tokens without waiting for them."""
         draws = [(single.sampling, single.position + 1) for single in batch]
         noise = self._decoder.model.device.kernels.exponential_noise
@@ -69,7 +69,7 @@ class DecodeGraphs:
         return Download(tokens)
 
     @torch.inference_mode()
-    def next_logits(self, batch: Sequence[Single]) -> Tensor:
+    def next_logits(self, batch: Sequence[DecodeInput]) -> Tensor:
         """Queues a step. The next one overwrites the result."""
         room, model = self._room, self._decoder.model
         given, sources = [0] * room, list(range(room, 2 * room))

@@ -29,22 +29,22 @@ class Group:
         """For a term of a sum that every rank has."""
         return None if self.rank else x
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
             self.tensors.allreduce([x]).wait()
         return x
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         own = torch.tensor([number])
         if self.size > 1:
             self.host.allreduce([own], distributed.ReduceOp.MIN).wait()
         return int(own)
 
     def wait_for_all(self) -> None:
-        self.least(0)
+        self.all_reduce_min(0)
 
-    def share(self, data: bytes = b"") -> bytes:
+    def broadcast(self, data: bytes = b"") -> bytes:
         """Returns what the first rank gave, which is not empty."""
         length = torch.tensor([len(data)])
         self.host.broadcast(length, 0).wait()

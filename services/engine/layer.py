@@ -40,8 +40,8 @@ class Layer:
         if self.gate is not None:
             attended = attended * self.gate(hidden).sigmoid()
         group = self.group
-        hidden = group.sum(self.output(attended, group.once(hidden)))
-        return group.sum(self.mlp(hidden, group.once(hidden)))
+        hidden = group.all_reduce(self.output(attended, group.once(hidden)))
+        return group.all_reduce(self.mlp(hidden, group.once(hidden)))
 
 
 @dataclass(frozen=True)

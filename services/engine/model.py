@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, Rows
+from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, SequenceSlice
 from shoal.kernels.paging import Paging
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
@@ -25,7 +25,7 @@ class LayerView:
     kv: Tensor  # likewise
 
 
-Watch = Callable[[LayerView], None]
+LayerHook = Callable[[LayerView], None]
 
 
 class Model:
@@ -53,7 +53,7 @@ class Model:
     def look_up(self, tokens: Tensor) -> Tensor:
         return self._embedding.index_select(0, tokens).to(self.device.dtype)
 
-    def plan(self, rows: Sequence[Rows]) -> PagedAttention:
+    def plan(self, rows: Sequence[SequenceSlice]) -> PagedAttention:
         """Where a set of rows sits. Valid for any layer."""
         return self.device.kernels.plan_attention(rows, self.cache.block_size, self.frequencies)
 
@@ -69,7 +69,7 @@ class Model:
         layers: range,
         *,
         scan: Scan | None = None,
-        watch: Watch | None = None,
+        watch: LayerHook | None = None,
         cache_only: bool = False,
     ) -> Tensor:
         """Cache the rows in these layers, and return the last one's output.

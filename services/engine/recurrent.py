@@ -21,7 +21,12 @@ class Memory(NamedTuple):
 
 def memory_shapes(spec: RecurrenceSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of one sequence."""
-    return (1, spec.taps - 1, spec.channels), (1, spec.value_heads, spec.key_dim, spec.value_dim)
+    return (1, spec.receivers - 1, spec.channels), (
+        1,
+        spec.value_heads,
+        spec.key_dim,
+        spec.value_dim,
+    )
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class RecurrentLayer:
     norm_eps: float
     rule: DeltaRule
     project: Linear  # of the normalised input: the channels, then strengths and steps by head
-    taps: Tensor  # [taps, channels]; float32, as are the other tensors
+    receivers: Tensor  # [taps, channels]; float32, as are the other tensors
     rates: Tensor  # of decay, by head
     step_bias: Tensor
     norm: Tensor  # of each head's output
@@ -39,16 +44,16 @@ class RecurrentLayer:
     mlp: Mlp
 
     def blank(self) -> Memory:
-        return Memory(*map(self.taps.new_zeros, memory_shapes(self.spec)))
+        return Memory(*map(self.receivers.new_zeros, memory_shapes(self.spec)))
 
     def scan(self, projected: Tensor, before: Memory) -> tuple[Tensor, Memory]:
         """[sequences, rows, projected] -> [sequences, rows, value heads, value_dim]."""
         spec, rows = self.spec, projected.shape[1]
         new, strengths, steps = projected.split([spec.channels, *[spec.value_heads] * 2], dim=2)
         inputs = torch.cat([before.recent, new], dim=1)
-        mixed = inputs[:, :rows] * self.taps[0]
-        for at in range(1, spec.taps):
-            mixed.addcmul_(inputs[:, at : at + rows], self.taps[at])
+        mixed = inputs[:, :rows] * self.receivers[0]
+        for at in range(1, spec.receivers):
+            mixed.addcmul_(inputs[:, at : at + rows], self.receivers[at])
         widths = [spec.key_width, spec.key_width, spec.value_width]
         queries, keys, values = silu(mixed).to(projected.dtype).split(widths, dim=2)
         read, matrix = self.rule(

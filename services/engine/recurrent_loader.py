@@ -14,13 +14,13 @@ def load_recurrent(source: Projections, layer: str, make: MakeLinear, mlp: Mlp) 
     assert spec is not None
     is_interleaved = f"{name}.in_proj_qkvz.weight" in source.weights
     project, gate = (_interleaved if is_interleaved else _apart)(source, spec, layer)
-    taps = source.precise(f"{name}.conv1d.weight", spec.channels, 1, spec.taps)
+    receivers = source.precise(f"{name}.conv1d.weight", spec.channels, 1, spec.receivers)
     return RecurrentLayer(
         spec,
         source.spec.norm_eps,
         source.device.kernels.delta_rule,
         project=make(project),
-        taps=taps[:, 0].T.contiguous(),
+        receivers=receivers[:, 0].T.contiguous(),
         rates=source.precise(f"{name}.A_log", spec.value_heads).exp(),
         step_bias=source.precise(f"{name}.dt_bias", spec.value_heads),
         norm=source.precise(f"{name}.norm.weight", spec.value_dim),

@@ -40,7 +40,7 @@ class RecurrenceSpec:
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # of the convolution
+    receivers: int  # of the convolution
 
     @property
     def key_width(self) -> int:
@@ -58,7 +58,7 @@ class RecurrenceSpec:
     @property
     def memory_bytes(self) -> int:
         """Of one sequence in one layer."""
-        return 4 * ((self.taps - 1) * self.channels + self.key_dim * self.value_width)
+        return 4 * ((self.receivers - 1) * self.channels + self.key_dim * self.value_width)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from shoal.services.gateway.grammars import grammar_of
 from shoal.services.gateway.media import Decoded, texts_of
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import Prompts
+from shoal.services.kv_cache import keys
 from shoal.services.recipes.protection import Spelling
 from shoal.services.recipes.recipe import FAR_BEYOND
-from shoal.services.scheduler import keys
 from shoal.services.scheduler.attempts import Attempts
 from shoal.services.scheduler.messages import Demand
 from shoal.services.scheduler.tenants import AUTO, Tenant
@@ -118,7 +118,7 @@ class Planner:
             for name, neutral in _NEUTRAL.items()
         }
         repetition = chosen["repetition_penalty"]
-        steering = pb.Steering(
+        penalties = pb.Penalties(
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             repetition_penalty=0 if repetition == 1 else repetition,
@@ -134,7 +134,7 @@ class Planner:
             top_k=max(int(chosen["top_k"]), 0),
             min_p=chosen["min_p"],
             seed=request.seed,
-            steering=steering if steering.ByteSize() else None,
+            penalties=penalties if penalties.ByteSize() else None,
             grammar=grammar_of(request, self.prompts.dialect, self._tokenizer),
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             prompt_logprobs=request.prompt_logprobs if is_scored else None,

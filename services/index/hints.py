@@ -9,7 +9,7 @@ from functools import partial
 
 from shoal.services.errors import UnavailableError
 from shoal.services.index.interface import Index
-from shoal.services.scheduler.keys import Key, Overlap, overlaps
+from shoal.services.kv_cache.keys import Key, Overlap, overlaps
 from shoal.services.waiting import wait_at_most
 
 _LOOKUP_TIMEOUT_S = 0.1

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
 
-from shoal.services.scheduler.keys import Holder, Key
+from shoal.services.kv_cache.keys import Holder, Key
 
 
 class Holders:

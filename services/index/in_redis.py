@@ -16,7 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from shoal.services.errors import ShoalError, UnavailableError, first_line
-from shoal.services.scheduler.keys import Holder, Key
+from shoal.services.kv_cache.keys import Holder, Key
 
 _PREFIX = "shoal:1"
 _LIFETIME_S = 12 * 3600  # after which what a killed service left behind is gone

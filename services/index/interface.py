@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence, Set
 from typing import Protocol
 
-from shoal.services.scheduler.keys import Holder, Key
+from shoal.services.kv_cache.keys import Holder, Key
 
 
 class Index(Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, Rows, slots_of
+from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model
 from shoal.services.recipes.int8_cache import round_slots
@@ -15,7 +15,7 @@ from shoal.services.recipes.sparsity import QUERY_STEPS, Stretches, kept_stretch
 
 
 class Dense:
-    def __init__(self, model: Model, recipe: Recipe, rows: Sequence[Rows]) -> None:
+    def __init__(self, model: Model, recipe: Recipe, rows: Sequence[SequenceSlice]) -> None:
         self.batch = model.plan(rows)
         self._int8_slots = None
         if recipe.cache == "int8":
@@ -39,7 +39,9 @@ class Sparse(Dense):
     """For one pass over a chunk of several prompts, from the first layer up."""
 
     def __init__(self, model: Model, recipe: Recipe, spans: Mapping[Prompt, range]) -> None:
-        super().__init__(model, recipe, [Rows(span, p.blocks) for p, span in spans.items()])
+        super().__init__(
+            model, recipe, [SequenceSlice(span, p.blocks) for p, span in spans.items()]
+        )
         self._recipe = recipe
         self._rank = model.device.group.rank
         self._layer = 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shoal.kernels.interface import Rows
+from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference.attention import gather
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import LayerView, Model
@@ -72,7 +72,12 @@ class Mender:
         rows = (start + self._filled[start : start + ROWS].nonzero().flatten()).tolist()
         model = self._model
         upper = range(self._recipe.split or 0, model.spec.layers)
-        model.run(self._seams(rows), model.plan([Rows(rows, self._blocks)]), upper, cache_only=True)
+        model.run(
+            self._seams(rows),
+            model.plan([SequenceSlice(rows, self._blocks)]),
+            upper,
+            cache_only=True,
+        )
         self._filled[upload(rows, self._filled.device)] = False
         self._credit -= ROWS
         model.device.synchronize()

@@ -12,10 +12,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Rows
+from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.upload import upload
 from shoal.services.engine.encoder import Encoder
-from shoal.services.engine.model import Model, Watch
+from shoal.services.engine.model import LayerHook, Model
 from shoal.services.engine.rope import Rotation, Turned
 from shoal.services.engine.state import Carried, State
 from shoal.services.recipes import repair, sharp
@@ -111,7 +111,9 @@ class Prefiller:
         model = self.models[recipe.precision]
         spans = {prompt: range(prompt.done, prompt.done + n) for prompt, n in counts.items()}
         if recipe.sparsity == "none":
-            batch = Dense(model, recipe, [Rows(span, p.blocks) for p, span in spans.items()])
+            batch = Dense(
+                model, recipe, [SequenceSlice(span, p.blocks) for p, span in spans.items()]
+            )
         else:
             batch = Sparse(model, recipe, spans)
         hidden = torch.cat([self._embed(prompt, span) for prompt, span in spans.items()])
@@ -197,7 +199,7 @@ class Prefiller:
         model.run(_pick(self.seams_of(prompt), rows), batch, upper, cache_only=True)
         return slots
 
-    def _run_probe(self, prompt: Prompt, first: range, last: range, watch: Watch) -> None:
+    def _run_probe(self, prompt: Prompt, first: range, last: range, watch: LayerHook) -> None:
         scan = None
         if self._model(prompt).spec.recurrence:
             between = range(max(last.start - _PROBE_MEMORY_ROWS, first.stop), last.start)
@@ -215,7 +217,7 @@ class Prefiller:
         prompt: Prompt,
         rows: Sequence[int],
         scan: Merged | None = None,
-        watch: Watch | None = None,
+        watch: LayerHook | None = None,
     ) -> None:
         model = self._model(prompt)
         upper = range(prompt.recipe.split or 0, model.spec.layers)
@@ -232,7 +234,7 @@ class Prefiller:
         return self._fills[recipe.precision, recipe.fill, layer]
 
     def _plan(self, prompt: Prompt, rows: Sequence[int]) -> Dense:
-        return Dense(self._model(prompt), prompt.recipe, [Rows(rows, prompt.blocks)])
+        return Dense(self._model(prompt), prompt.recipe, [SequenceSlice(rows, prompt.blocks)])
 
     def _model(self, prompt: Prompt) -> Model:
         return self.models[prompt.recipe.precision]

@@ -50,11 +50,11 @@ class Probe:
         pages = self._cache.layers[spec.planes_below(view.index)]
         peaks = self._batch.peaks(queries, pages, spec.window)[:, : len(self._scores)]
         heads = len(peaks) * self._group.size
-        self._shared += self._group.sum(peaks.sum(0)).square_() / heads
+        self._shared += self._group.all_reduce(peaks.sum(0)).square_() / heads
         self._scores += peaks.square_().sum(0)
 
     def run_scores(self, among: range) -> Tensor:
-        scores = self._group.sum(self._scores[among.start : among.stop].clone())
+        scores = self._group.all_reduce(self._scores[among.start : among.stop].clone())
         is_sink = self._shared[among.start : among.stop] > (scores / 2).clamp_min(_FAINTEST_SINK)
         spread = _best_near_each_run(scores * ~is_sink, _SPREAD_FORWARD, _SPREAD_BACK)
         return spread.maximum(_best_near_each_run(scores, 0, 0))

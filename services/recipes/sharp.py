@@ -76,7 +76,7 @@ def _attention(
     grouped = torch.unflatten(queries, 1, (keys.shape[1], -1)) * keys.shape[2] ** -0.5
     each = (torch.einsum("rhgd,khd->rhgk", grouped, own) for own in keys.split(segments))
     shares = [own.softmax(3).sum((0, 1, 2)) * own.shape[3] for own in each]
-    return model.device.group.sum(torch.cat(shares))
+    return model.device.group.all_reduce(torch.cat(shares))
 
 
 def _debiased(attention: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, replace
 
 from shoal.services.errors import OverloadedError, ShoalError, UnavailableError
+from shoal.services.kv_cache.keys import Overlap
 from shoal.services.scheduler.fairness import FairQueue
 from shoal.services.scheduler.fleet import Fleet
-from shoal.services.scheduler.keys import Overlap
 from shoal.services.scheduler.messages import Demand, Member, Placement, Policy
 from shoal.services.scheduler.placement import Estimate, Placer, Ticket, Wait
 from shoal.services.scheduler.tenants import Allowance, Tier

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
 
+from shoal.services.kv_cache.blocks import out_of_sight
+from shoal.services.kv_cache.keys import Key, Overlap
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.scheduler.blocks import out_of_sight
 from shoal.services.scheduler.costs import held_tokens, prefill_s
 from shoal.services.scheduler.fleet import SIZES, Fleet, Worker
-from shoal.services.scheduler.keys import Key, Overlap
 from shoal.services.scheduler.messages import TOO_SLOW, Demand, Placement, Policy, Share
 
 # Computing a prefix again delays later requests too, and takes cache twice.

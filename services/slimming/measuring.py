@@ -11,12 +11,12 @@ from torch.nn.functional import cross_entropy
 
 from shoal.kernels.upload import upload
 from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.device import Device
 from shoal.services.engine.overfill import load_narrow
 from shoal.services.engine.sampling import Sampling
-from shoal.services.quality.lab import load_decoder
-from shoal.services.quality.trials import mean_kl
+from shoal.services.evaluation.lab import load_decoder
+from shoal.services.evaluation.trials import mean_kl
 
 PROMPT_TOKENS, ANSWER_TOKENS = 320, 64
 _ROUNDS, _TIMED_TOKENS = 5, 32
@@ -53,8 +53,8 @@ def compare(
     for tokens in texts:
         each = []
         for prefiller, decoder in ((full, full), (full, slim), (slim, slim)):
-            prefiller.step([Feed(tokens[:start], 0, blocks)])
-            each.append(decoder.logits(Feed(tokens[start:-1], start, blocks)))
+            prefiller.step([SequenceChunk(tokens[:start], 0, blocks)])
+            each.append(decoder.logits(SequenceChunk(tokens[start:-1], start, blocks)))
         following = upload(list(tokens[PROMPT_TOKENS:]), device.place)
         scores.append([_scores(each[0], logits, following) for logits in each])
     means = [[*map(mean, zip(*own, strict=True))] for own in zip(*scores, strict=True)]
@@ -71,5 +71,5 @@ def _scores(full: torch.Tensor, own: torch.Tensor, following: torch.Tensor) -> l
 def _decode_s(decoder: Decoder) -> float:
     blocks, started_s = range(decoder.model.cache.blocks), time.perf_counter()
     for position in range(PROMPT_TOKENS, PROMPT_TOKENS + _TIMED_TOKENS):
-        decoder.step([Feed([0], position, blocks, Sampling())])
+        decoder.step([SequenceChunk([0], position, blocks, Sampling())])
     return time.perf_counter() - started_s

@@ -14,8 +14,8 @@ from shoal.services.engine.device import Device
 from shoal.services.engine.memory import require_memory
 from shoal.services.engine.tokenizer import Tokenizer, tokenizer_files
 from shoal.services.errors import ShoalError
+from shoal.services.evaluation.lab import load_decoder
 from shoal.services.files import read_text, require_writable, write_atomically
-from shoal.services.quality.lab import load_decoder
 from shoal.services.slimming import measuring, pruning
 from shoal.services.slimming.training import BATCH, SEQUENCE_TOKENS, Training, batch_for
 from shoal.services.stages import Stage

@@ -7,8 +7,8 @@ from shoal.services.calibration.calibration import Effort, Order, calibrate
 from shoal.services.calibration.judging import Budget
 from shoal.services.calibration.search import Search, arithmetic
 from shoal.services.engine.device import open_device
-from shoal.services.quality.questions import Question
-from shoal.services.quality.sources import library_prose
+from shoal.services.evaluation.questions import Question
+from shoal.services.evaluation.sources import library_prose
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
 from support.models import TOKENS

@@ -10,7 +10,7 @@ import pytest
 from shoal.loadtest.service import Service
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.errors import ShoalError
-from shoal.services.quality import filler
+from shoal.services.evaluation import filler
 from shoal.services.recipes.profile import Profile, load_profile, save_profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import SHALLOW

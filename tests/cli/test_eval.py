@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.services.quality.sources import library_prose
+from shoal.services.evaluation.sources import library_prose
 from shoal.services.recipes.profile import load_profile, save_profile
 from shoal.services.recipes.recipe import TEXT_PRESETS
 from support.methods import METHODS

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from shoal.services.quality.needles import make_needle
+from shoal.services.evaluation.needles import make_needle
 from support.models import MODEL, save_tiny_model
 from support.processes import SHOAL, alive, serving
 from support.services import wait_until

@@ -9,9 +9,9 @@ import grpc
 import pytest
 
 from shoal.proto.inference_pb2_grpc import InferenceStub
-from shoal.services.decode.handoff import Handoffs
 from shoal.services.engine.decoder import Decoder
 from shoal.services.recipes.prefill import Prefiller
+from shoal.services.workers.decode.handoff import Handoffs
 from support.faults import Proxy, gate_before
 from support.models import ANSWER, SHALLOW, TOKENS
 from support.services import LocalService, failure_of, tokens_of, wait_until

@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file
 
 from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.decoder import Feed
+from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError
 from support.models import BLOCKS, FAMILIES, HYBRIDS, YARN, load_engine, save_tiny_model
@@ -174,11 +174,11 @@ def test_a_template_that_writes_bos_gets_no_second_one(copy):
 
 def test_a_loaded_model_no_longer_depends_on_its_files(copy):
     _, decoder = load_engine(open_checkpoint(str(copy)))
-    before = decoder.logits(Feed([5, 6, 7], 0, BLOCKS))
+    before = decoder.logits(SequenceChunk([5, 6, 7], 0, BLOCKS))
     weights = copy / "model.safetensors"
     with weights.open("r+b") as file:
         file.write(bytes(weights.stat().st_size))
-    assert decoder.logits(Feed([5, 6, 7], 0, BLOCKS)).equal(before)
+    assert decoder.logits(SequenceChunk([5, 6, 7], 0, BLOCKS)).equal(before)
 
 
 def test_a_malformed_shard_index_is_named(copy):

@@ -14,21 +14,21 @@ pytest.importorskip("triton")
 from shoal.kernels.triton.backend import cuda_kernels
 from shoal.kernels.triton.noise import draw_noise
 from shoal.loadtest.gpu.models import TINY, random_engine, random_fill
-from shoal.services.engine.decoder import Feed
+from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.device import Device
-from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
+from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.spec import ExpertSpec
 from shoal.services.engine.streams import CopyStream
-from shoal.services.prefill.caching import PromptCache
-from shoal.services.prefill.job import PrefillJob
+from shoal.services.kv_cache.block_manager import Owner
+from shoal.services.kv_cache.catalog import Catalog
+from shoal.services.kv_cache.keys import chain
+from shoal.services.kv_cache.store import Store
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.scheduler.keys import chain
-from shoal.services.scheduler.shelf import Owner
-from shoal.services.worker.catalog import Catalog
-from shoal.services.worker.store import Store
+from shoal.services.workers.prefill.caching import PromptCache
+from shoal.services.workers.prefill.job import PrefillJob
 
 META = torch.device("meta")
 DRAW = Sampling(0.7, 0.9, seed=1)
@@ -85,7 +85,11 @@ def test_each_way_of_waiting_is_noticed():
 
 
 def test_a_mixed_step_waits_only_for_its_tokens(engine):
-    feeds = [Feed([1] * 20, 0, [0, 1]), Feed([2], 3, [2], DRAW), Feed([3, 4], 0, [3], Sampling())]
+    feeds = [
+        SequenceChunk([1] * 20, 0, [0, 1]),
+        SequenceChunk([2], 3, [2], DRAW),
+        SequenceChunk([3, 4], 0, [3], Sampling()),
+    ]
     with Waits() as waits:
         assert len(engine[1].step(feeds)) == 2
     assert waits.calls == ["tolist"]
@@ -94,8 +98,8 @@ def test_a_mixed_step_waits_only_for_its_tokens(engine):
 def test_recorded_steps_never_wait(engine):
     graphs = DecodeGraphs(engine[1], 3, 64)
     with Waits() as waits:
-        graphs.launch([Single(7, 20, [0, 1], DRAW), Single(8, 3, [2], Sampling())])
-        assert len(graphs.launch([Single(Sampled(1), 4, [2], Sampling())]).wait()) == 1
+        graphs.launch([DecodeInput(7, 20, [0, 1], DRAW), DecodeInput(8, 3, [2], Sampling())])
+        assert len(graphs.launch([DecodeInput(Sampled(1), 4, [2], Sampling())]).wait()) == 1
     assert waits.calls == []
 
 

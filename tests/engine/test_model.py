@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.decoder import Feed
+from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.device import open_device
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.state import State
-from shoal.services.quality.needles import make_needle
-from shoal.services.quality.trials import mean_kl
+from shoal.services.evaluation.needles import make_needle
+from shoal.services.evaluation.trials import mean_kl
 from support.models import (
     BLOCKS,
     FAMILIES,
@@ -62,7 +62,7 @@ TOKENS = torch.randint(3, 40000, (150,), generator=torch.Generator().manual_seed
 
 def assert_logits_match(checkpoint, tokens, device=None):
     _, decoder = load_engine(checkpoint, device)
-    feed = partial(Feed, blocks=BLOCKS, state=State())
+    feed = partial(SequenceChunk, blocks=BLOCKS, state=State())
     decoder.step([feed(tokens[:37], 0)])
     spans = [(37, len(tokens) - 1), (len(tokens) - 1, len(tokens))]
     logits = torch.cat([decoder.logits(feed(tokens[a:b], a)) for a, b in spans])
@@ -101,18 +101,23 @@ def test_experts_and_a_window_match_on_the_cuda_kernels(checkpoint, tmp_path):
 def test_sixteen_bit_types_stay_close(dtype, checkpoint, tokenizer, oracle):
     tokens = tokenizer.encode_request("Name three rivers in Europe, and say where each one ends.")
     _, decoder = load_engine(checkpoint, open_device(dtype=dtype))
-    assert mean_kl(oracle.logits(tokens), decoder.logits(Feed(tokens, 0, BLOCKS)).cpu()) < 0.01
+    assert (
+        mean_kl(oracle.logits(tokens), decoder.logits(SequenceChunk(tokens, 0, BLOCKS)).cpu())
+        < 0.01
+    )
 
 
 def test_prompts_and_decodes_share_a_step(tiny):
     _, decoder = load_engine(tiny)
     first, second, scattered = TOKENS[:40], TOKENS[40:], [9, 30, 4, 21, 8, 7, 50, 12]
-    decoder.step([Feed(first[:-1], 0, [3, 1, 2]), Feed(second[:50], 0, scattered)])
+    decoder.step(
+        [SequenceChunk(first[:-1], 0, [3, 1, 2]), SequenceChunk(second[:50], 0, scattered)]
+    )
     sampled = decoder.step(
         [
-            Feed(TOKENS[:5], 0, [60]),
-            Feed(first[-1:], 39, [3, 1, 2], Sampling()),
-            Feed(second[50:], 50, scattered, Sampling()),
+            SequenceChunk(TOKENS[:5], 0, [60]),
+            SequenceChunk(first[-1:], 39, [3, 1, 2], Sampling()),
+            SequenceChunk(second[50:], 50, scattered, Sampling()),
         ]
     )
     oracle = Oracle(tiny.folder)

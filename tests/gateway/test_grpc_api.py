@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from shoal.services.quality.needles import make_needle
+from shoal.services.evaluation.needles import make_needle
 from support.services import LocalService, failure_of, wait_until
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]

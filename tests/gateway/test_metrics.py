@@ -94,7 +94,7 @@ def test_a_stale_hit_and_a_failed_handoff_are_counted(tiny, monkeypatch):
         catalog = service.local("prefill")[0].worker.presence.catalog
         service.generate(token_ids=TOKENS[:400], **ANSWER)
         wait_until(lambda: not catalog.has_news)
-        monkeypatch.setattr("shoal.services.worker.store.Store.leading", lambda *_: 0)
+        monkeypatch.setattr("shoal.services.kv_cache.store.Store.leading", lambda *_: 0)
 
         def is_stale():  # the index may not have heard of the blocks yet
             service.generate(token_ids=TOKENS[:400], **ANSWER)

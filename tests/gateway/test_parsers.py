@@ -68,7 +68,7 @@ def plan(tiny, tokenizer):
     def check(request):
         for work in (one.request for one in planner.plan(request, tenant, None, {})):
             assert 0 < len(work.tokens) < len(work.tokens) + work.max_tokens <= 2048
-            assert all(0 <= token < 49152 for token in (*work.tokens, *work.steering.logit_bias))
+            assert all(0 <= token < 49152 for token in (*work.tokens, *work.penalties.logit_bias))
             assert work.temperature >= 0 <= work.top_p <= 1
 
     return check

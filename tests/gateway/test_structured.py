@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from shoal.services.decode.grammar import Guide
+from shoal.services.workers.decode.grammar import GrammarMatcher
 from support.faults import gate_before
 from support.models import ANSWER, TOKENS
 from support.services import LocalService, failure_of, tokens_of
@@ -113,7 +113,7 @@ def test_a_required_call_is_of_any_tool_and_there_may_be_several(sdk, tokenizer)
 def test_a_slow_grammar_holds_up_only_its_own_answer(small, monkeypatch, expected):
     fields = {"prompt": "a", "regex": "[a-z]{40}"}
     undisturbed = small.generate(**fields).text
-    gate = gate_before(monkeypatch, Guide, "_mask_after")
+    gate = gate_before(monkeypatch, GrammarMatcher, "_mask_after")
     gate.shut(after=2)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(small.generate, **fields)
@@ -130,7 +130,7 @@ def test_a_grammar_and_penalties_carry_on_after_the_workers_death(tiny, monkeypa
     fields = {"prompt": "a", "regex": "[a-z]{60}", "frequency_penalty": 2, "logprobs": 1}
     with LocalService(tiny, prefill=0, decode=2) as service:
         undisturbed = service.generate(**fields)
-        gate = gate_before(monkeypatch, Guide, "_mask_after")
+        gate = gate_before(monkeypatch, GrammarMatcher, "_mask_after")
         gate.shut(after=3)
         stream = service.stream(**fields)
         replies = [next(stream) for _ in range(3)]

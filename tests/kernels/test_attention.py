@@ -7,7 +7,7 @@ import torch
 
 from shoal.kernels.cpu.attention import NativeAttention, plan_attention
 from shoal.kernels.cpu.torch_attention import TorchAttention
-from shoal.kernels.interface import Rows
+from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference.attention import ReferenceAttention
 from support.attention import BATCHES, CASES, Scene, check
 
@@ -73,14 +73,14 @@ def test_what_would_reach_outside_a_tensor_is_refused(native):
         with pytest.raises(ValueError, match="fit the batch"):
             kernel.attend(*wrong)
     with pytest.raises(IndexError, match="position 16"):
-        native[0]([Rows([16], [0])], 16, torch.ones(32))
+        native[0]([SequenceSlice([16], [0])], 16, torch.ones(32))
 
 
 def test_the_twin_matches_torch():
     torch.manual_seed(0)
     queries, kv = torch.randn(40, 6, 16), torch.randn(40, 2, 2, 16)
     pages = torch.zeros(3, 16, 2, 2, 16)
-    twin = ReferenceAttention([Rows(range(40), [2, 0, 1])], 16, torch.zeros(8))
+    twin = ReferenceAttention([SequenceSlice(range(40), [2, 0, 1])], 16, torch.zeros(8))
     twin.write(kv, pages)
     heads_first = [x.transpose(0, 1) for x in (queries, kv[:, 0], kv[:, 1])]
     attend = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)

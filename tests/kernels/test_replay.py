@@ -6,7 +6,7 @@ import torch
 from shoal.kernels.cpu.attention import plan_attention
 from shoal.kernels.cpu.products import NativeLinear
 from shoal.kernels.cpu.replay import Replayed
-from shoal.kernels.interface import Projection, Rows
+from shoal.kernels.interface import Projection, SequenceSlice
 
 
 class Layer:
@@ -32,7 +32,7 @@ def compare(library, between=lambda x: x):
     replayed = Replayed(recorded, library=library)
     plan = partial(plan_attention, block_size=16, frequencies=torch.rand(8), library=library)
     for step in range(20):
-        rows = [Rows([step * 5], range(8)), Rows([60 - step], [11, 9, 8, 10])]
+        rows = [SequenceSlice([step * 5], range(8)), SequenceSlice([60 - step], [11, 9, 8, 10])]
         rows = rows if step % 3 == 0 else [rows[step % 2]]
         hidden = torch.randn(len(rows), 32)
         assert torch.equal(replayed(hidden, plan(rows)), plain(hidden, plan(rows)))
@@ -51,6 +51,6 @@ def test_a_function_that_also_computes_with_torch_is_not_replayed(library):
 def test_a_replay_refuses_a_block_outside_the_pool(library):
     replayed = Replayed(Layer(library), library=library)
     plan = partial(plan_attention, block_size=16, frequencies=torch.rand(8), library=library)
-    replayed(torch.ones(1, 32), plan([Rows([0], [11])]))
+    replayed(torch.ones(1, 32), plan([SequenceSlice([0], [11])]))
     with pytest.raises(ValueError, match="block 12"):
-        replayed(torch.ones(1, 32), plan([Rows([0], [12])]))
+        replayed(torch.ones(1, 32), plan([SequenceSlice([0], [12])]))

@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from shoal.kernels.interface import Rows
+from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference.attention import ReferenceAttention
 from shoal.kernels.triton import attention as launcher
 from shoal.kernels.triton import flash_attention
@@ -76,7 +76,7 @@ class StandInLibrary:
         counts, ends = cu_seqlens_q.diff().tolist(), cache_seqlens.tolist()
         assert (causal, max_seqlen_q) == (True, max(counts))
         batch = [
-            Rows(range(end - count, end), table)
+            SequenceSlice(range(end - count, end), table)
             for count, end, table in zip(counts, ends, page_table.tolist(), strict=True)
         ]
         unturned = ReferenceAttention(batch, k.shape[1], q.new_zeros(q.shape[2] // 2))

@@ -11,13 +11,14 @@ import pytest
 from shoal.cli.main import main
 from shoal.loadtest.simulation import workers
 from shoal.loadtest.simulation.run import simulate
-from shoal.services.scheduler import attempts, keys
+from shoal.services.kv_cache import keys
+from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.kv_cache.block_manager import BlockManager
+from shoal.services.kv_cache.handoff_state import HandoffState
+from shoal.services.scheduler import attempts
 from shoal.services.scheduler.attempts import Attempts
 from shoal.services.scheduler.core import Scheduler
 from shoal.services.scheduler.fleet import Worker
-from shoal.services.scheduler.holds import Hold
-from shoal.services.scheduler.intake import Intake
-from shoal.services.scheduler.shelf import Shelf
 
 
 def test_hundreds_of_seeds_hold_every_invariant():
@@ -43,10 +44,10 @@ def changed(owner, name, change):
     return owner, name, lambda *arguments: change(real, *arguments)
 
 
-def repaired_blocks_stay_shareable(announced, intake, *arguments):
-    before = dict(intake._unmodified)
-    first = announced(intake, *arguments)
-    intake._unmodified = before | intake._unmodified
+def repaired_blocks_stay_shareable(announced, handoff, *arguments):
+    before = dict(handoff._unmodified)
+    first = announced(handoff, *arguments)
+    handoff._unmodified = before | handoff._unmodified
     return first
 
 
@@ -62,23 +63,29 @@ def one_place_too_many(admit, scheduler, *arguments):
 WRONG_CACHE = "an answer comes only from its own prompt's cache"
 BUGS = {
     "a cancelled read's blocks are reused at once": (
-        (workers, "pinned_until_done", lambda hold, work: asyncio.shield(work)),
+        (workers, "pinned_until_done", lambda allocation, work: asyncio.shield(work)),
         WRONG_CACHE,
     ),
     "repaired blocks are shared": (
-        changed(Intake, "announced", repaired_blocks_stay_shareable),
+        changed(HandoffState, "announced", repaired_blocks_stay_shareable),
         WRONG_CACHE,
     ),
     "a repair is read into a shared block": (
-        (Hold, "make_private", lambda hold, index: False),
+        (Allocation, "make_private", lambda allocation, index: False),
         WRONG_CACHE,
     ),
     "keys forget the salt": (
         changed(keys, "root_digest", lambda real, fields: real(fields | {"salt": ""})),
         WRONG_CACHE,
     ),
-    "cached blocks stay pinned": ((Shelf, "unpin", lambda shelf, keys: None), "pins a block"),
-    "a tenant's cap is ignored": ((Shelf, "make_allowance", lambda *_: True), "than its cap"),
+    "cached blocks stay pinned": (
+        (BlockManager, "unpin", lambda manager, keys: None),
+        "pins a block",
+    ),
+    "a tenant's cap is ignored": (
+        (BlockManager, "make_allowance", lambda *_: True),
+        "than its cap",
+    ),
     "load outlives its request": ((Worker, "remove", lambda *_: None), "load ends with"),
     "the queue's bound is off by one": (
         changed(Scheduler, "_admit", one_place_too_many),

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from shoal.services.calibration import ridge
-from shoal.services.engine.decoder import Feed
-from shoal.services.quality.lab import Sequel
-from shoal.services.quality.needles import make_needle
-from shoal.services.quality.trials import mean_kl
+from shoal.services.engine.decoder import SequenceChunk
+from shoal.services.evaluation.lab import Sequel
+from shoal.services.evaluation.needles import make_needle
+from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.fill import FusedFill
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prefill import Prefiller
@@ -115,11 +115,11 @@ def test_int8_differs_from_exact_but_little(prefiller, logits_after, exact):
 @pytest.mark.parametrize("length", [1, 4, 5, 32, 33, 36, 129, 132, 133, 150])
 def test_a_prompt_that_tail_and_repair_cover_is_exact(length, prefiller, profile, decoder, prompt):
     tokens = prompt[:length]
-    expected = decoder.logits(Feed(tokens, 0, BLOCKS))[-1:]
+    expected = decoder.logits(SequenceChunk(tokens, 0, BLOCKS))[-1:]
     decoder.model.cache.layers.fill_(torch.nan)
     recipe = replace(profile.recipes["fast"], precision="full")
     assert prefiller.run(Prompt(tokens, BLOCKS, recipe), 512).shallow == 0
-    assert_same(decoder.logits(Feed(tokens[-1:], length - 1, BLOCKS)), expected)
+    assert_same(decoder.logits(SequenceChunk(tokens[-1:], length - 1, BLOCKS)), expected)
 
 
 def test_the_outcome_names_every_row_that_finishing_rewrote(prefiller, profile, decoder, prompt):

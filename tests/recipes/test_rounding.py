@@ -4,9 +4,9 @@ import torch
 from shoal.kernels.reference.fp4 import round_to_fp4
 from shoal.kernels.reference.fp8 import round_to_fp8
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.decoder import Feed
+from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.device import open_device
-from shoal.services.quality.trials import mean_kl
+from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.int8_cache import Packing, round_slots
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prompt import Prompt
@@ -30,7 +30,7 @@ def test_fp8_differs_from_exact_but_little_and_says_that_it_is_simulated(
     prefiller = load_prefiller(loader, decoder.model.cache, recipes, {})
     for recipe in recipes:
         prefiller.run(Prompt(tokens[:-8], BLOCKS, recipe), 64)
-        logits.append(decoder.logits(Feed(tokens[-8:], len(tokens) - 8, BLOCKS)).cpu())
+        logits.append(decoder.logits(SequenceChunk(tokens[-8:], len(tokens) - 8, BLOCKS)).cpu())
     assert 1e-5 < mean_kl(*logits) < 0.05
     assert ("simulated" in caplog.text) == (loader.device.kernels.fp8_linear is None)
 

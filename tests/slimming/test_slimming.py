@@ -10,7 +10,7 @@ from shoal.cli.main import main
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.overfill import open_decode_model
-from shoal.services.quality import filler
+from shoal.services.evaluation import filler
 from shoal.services.slimming import pruning, training
 from shoal.services.slimming.slimming import Order, slim
 from support.models import FAMILIES, TOKENS, Oracle, save_tiny_model, silently

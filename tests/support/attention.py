@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.interface import STRETCH, Rows, stretches_of
+from shoal.kernels.interface import STRETCH, SequenceSlice, stretches_of
 from shoal.kernels.reference.attention import ReferenceAttention
 
 BATCHES = {
@@ -38,13 +38,13 @@ class Scene:
         if shuffle:
             random.Random(0).shuffle(free)
         self.batch = [
-            Rows(own, [free.pop(1) for _ in range(need)])
+            SequenceSlice(own, [free.pop(1) for _ in range(need)])
             for own, need in zip(positions, needs, strict=True)
         ]
         self.randn = partial(torch.randn, dtype=dtype, device=device)
         self.pages = self.randn(sum(needs) + 1, block, 2, heads[1], dim).fill_(torch.nan)
         frequencies = 0.8 ** torch.arange(dim // 2, device=device)
-        history = [Rows(range(rows.positions[-1] + 1), rows.blocks) for rows in self.batch]
+        history = [SequenceSlice(range(rows.positions[-1] + 1), rows.blocks) for rows in self.batch]
         earlier = self.randn(sum(len(rows.positions) for rows in history), 2, heads[1], dim)
         ReferenceAttention(history, block, frequencies).write(earlier, self.pages)
         # As a layer's projection gives them: slices of one wider tensor.

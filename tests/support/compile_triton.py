@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from shoal.kernels.interface import Norm, Projection, Rows
+from shoal.kernels.interface import Norm, Projection, SequenceSlice
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.backend import cuda_kernels
 from shoal.kernels.triton.products import FP8, EightBitLinear
@@ -49,7 +49,7 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    rows = [Rows(range(20), [0, 1]), Rows([3], [2])]
+    rows = [SequenceSlice(range(20), [0, 1]), SequenceSlice([3], [2])]
     batch = kernels.plan_attention(rows, 16, empty(head_dim // 2, dtype=torch.float32))
     pages, queries = empty(4, 16, 2, kv_heads, head_dim), empty(21, heads, head_dim)
     kv = empty(21, 2, kv_heads, head_dim)

@@ -10,15 +10,15 @@ from functools import partial
 import torch
 
 from shoal.kernels.int8 import Int8Linear
-from shoal.kernels.interface import Norm, Projection, Rows
+from shoal.kernels.interface import Norm, Projection, SequenceSlice
 from shoal.kernels.reference import noise
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.reference.products import EachGroup, Stepwise, TorchInt8Product, TorchLinear
 from shoal.loadtest.gpu.models import TINY, random_engine
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.decoder import Feed
-from shoal.services.engine.graphs import DecodeGraphs, Sampled, Single
+from shoal.services.engine.decoder import SequenceChunk
+from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
 from shoal.services.engine.sampling import Sampling, sample_batch
 from shoal.services.engine.streams import CopyStream
 from support import attention
@@ -118,17 +118,22 @@ def check_graphs(device):
     tables, prompts = [[0, 5], [7, 2], [3, 9], [11]], [[1] * 15, [2, 3] * 9, [4], [5, 6]]
     for decoder in decoders:
         decoder.model.cache.layers.fill_(torch.nan)
-        decoder.step([Feed(own, 0, table) for own, table in zip(prompts, tables, strict=True)])
+        decoder.step(
+            [SequenceChunk(own, 0, table) for own, table in zip(prompts, tables, strict=True)]
+        )
     plain, recorded = decoders
     graphs = DecodeGraphs(recorded, 5, 32)
     samplings = [Sampling(), Sampling(1.0, seed=1), Sampling(0.8, 0.7, 2), Sampling()]
     texts, last, downloads, expected = [[*own, 9] for own in prompts], [], [], []
     # The rows that pad the second batch held a live sequence in the first.
     for members in ([0, 1, 2, 3], [2, 1, 0], [3, 2]):
-        feeds = [Feed(texts[m][-1:], len(texts[m]) - 1, tables[m], samplings[m]) for m in members]
+        feeds = [
+            SequenceChunk(texts[m][-1:], len(texts[m]) - 1, tables[m], samplings[m])
+            for m in members
+        ]
         tokens = [Sampled(last.index(m)) if m in last else texts[m][-1] for m in members]
         batch = [
-            Single(token, feed.start, feed.blocks, feed.sampling)
+            DecodeInput(token, feed.start, feed.blocks, feed.sampling)
             for token, feed in zip(tokens, feeds, strict=True)
         ]
         with never_waiting(device):
@@ -159,7 +164,7 @@ def check_chunks_never_wait(device):
     model = decoder.model
     for guard in (nullcontext(), never_waiting(device)):
         with guard, torch.inference_mode():  # the first round warms up
-            batch = model.plan([Rows(range(70), range(5)), Rows([0], [7])])
+            batch = model.plan([SequenceSlice(range(70), range(5)), SequenceSlice([0], [7])])
             logits = decoder.head(model.run(model.embed([1] * 71), batch, range(TINY.layers)))
             sample_batch(logits[:1], [(Sampling(1.0, 0.5), 1)], device.kernels.exponential_noise)
 

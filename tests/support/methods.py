@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from shoal.services.quality.lab import Lab
+from shoal.services.evaluation.lab import Lab
 from shoal.services.recipes.fill import FillMap, map_outputs, maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.profile import Profile

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.decoder import Decoder, Feed
+from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.device import open_device
 from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
@@ -137,5 +137,5 @@ def continue_greedily(decoder, prompt, count, blocks=BLOCKS):
     """After a prefill, as a decode worker would: from the last prompt token."""
     tokens = list(prompt)
     for _ in range(count):
-        tokens += decoder.step([Feed(tokens[-1:], len(tokens) - 1, blocks, Sampling())])
+        tokens += decoder.step([SequenceChunk(tokens[-1:], len(tokens) - 1, blocks, Sampling())])
     return tokens[len(prompt) :]

@@ -7,8 +7,8 @@ import torch
 
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services import rpc
+from shoal.services.kv_cache.transfer.endpoint import Endpoint
 from shoal.services.network import Network
-from shoal.services.transfer.endpoint import Endpoint
 
 PAGES, PAGE_BYTES = 1000, 24576
 NETWORK = Network(b"a secret for tests", heartbeat_timeout_s=10)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from shoal.services.kv_cache import keys
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.scheduler import keys
 from shoal.services.scheduler.core import Scheduler
 from shoal.services.scheduler.costs import Speed
 from shoal.services.scheduler.messages import Demand, Heartbeat, Member, Policy

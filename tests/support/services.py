@@ -22,16 +22,16 @@ from shoal.services.config.hardware import Node
 from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.control.server import serve_scheduler
-from shoal.services.decode.server import serve_decode
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.access import Door, key_digest
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.gateway.server import Listeners, serve_gateway
 from shoal.services.index.choice import index_opener
-from shoal.services.prefill.server import serve_prefill
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.worker.membership import joined
+from shoal.services.workers.common.membership import joined
+from shoal.services.workers.decode.server import serve_decode
+from shoal.services.workers.prefill.server import serve_prefill
 from support.faults import HOST
 from support.ranks import launch
 

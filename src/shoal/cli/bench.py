@@ -113,7 +113,7 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
     from shoal.services.config.plan import context_of
     from shoal.services.engine.checkpoint import open_checkpoint
     from shoal.services.engine.tokenizer import Tokenizer
-    from shoal.services.quality.needles import split_sentences
+    from shoal.services.evaluation.needles import split_sentences
 
     checkpoint = open_checkpoint(settings.model)
     context = context_of(settings, checkpoint.spec)

@@ -14,9 +14,9 @@ from shoal.cli.table import table
 from shoal.services.config.custom_recipes import new_name
 from shoal.services.config.loading import listed
 from shoal.services.errors import ShoalError
+from shoal.services.evaluation.questions import Question
 from shoal.services.files import read_texts, require_writable
 from shoal.services.logs import tell
-from shoal.services.quality.questions import Question
 from shoal.services.recipes.recipe import (
     CALIBRATED_NAMES,
     EXACT,
@@ -134,7 +134,7 @@ def _order(
     from shoal.services.calibration.calibration import Effort, Order
     from shoal.services.calibration.judging import BUDGETS, Budget
     from shoal.services.engine.tokenizer import Tokenizer
-    from shoal.services.quality.files import read_prompts
+    from shoal.services.evaluation.files import read_prompts
 
     spec, name = checkpoint.spec, arguments.name or "custom"
     tokens = arguments.covered or min(base.covered_tokens or usual, spec.context)

@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     with running_service(settings) as service:
         from shoal.services.engine.checkpoint import find_weights
         from shoal.services.engine.tokenizer import Tokenizer
-        from shoal.services.quality.needles import Fact, needle_of
+        from shoal.services.evaluation.needles import Fact, needle_of
 
         state = admin.status(service.http)
         tokenizer = Tokenizer(find_weights(settings.model))

@@ -12,15 +12,15 @@ from shoal.cli.progress import stage
 from shoal.services.config.loading import listed
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
+from shoal.services.evaluation.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
 from shoal.services.files import read_texts, write_atomically
 from shoal.services.logs import tell
-from shoal.services.quality.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
 from shoal.services.recipes.recipe import TEXT_PRESETS
 
 if TYPE_CHECKING:
     from shoal.loadtest.evaluation.results import Evaluation
     from shoal.services.engine.tokenizer import Tokenizer
-    from shoal.services.quality.suite import Suite
+    from shoal.services.evaluation.suite import Suite
 
 _GATE_FAILED = 3  # the exit status
 _USUAL_TOKENS, _FEWEST_TOKENS = 2048, 512
@@ -152,10 +152,10 @@ def _chosen_tasks(arguments: Namespace) -> list[str]:
 def _suite(
     arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", spec: ModelSpec
 ) -> "Suite":
-    from shoal.services.quality.clips import clip
-    from shoal.services.quality.files import read_prompts, read_squad
-    from shoal.services.quality.sources import library_code, library_prose
-    from shoal.services.quality.suite import Suite
+    from shoal.services.evaluation.clips import clip
+    from shoal.services.evaluation.files import read_prompts, read_squad
+    from shoal.services.evaluation.sources import library_code, library_prose
+    from shoal.services.evaluation.suite import Suite
 
     context, clips = spec.context, None
     if "video" in tasks:

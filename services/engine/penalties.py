@@ -1,0 +1,64 @@
+"""What a request may do to the logits before a token is drawn from them."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.upload import sent, upload
+
+# Finite, so that where a grammar allows nothing but the end, the grammar wins.
+_TOO_SOON = -1e30
+
+
+@dataclass(frozen=True)
+class Penalties:
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+
+
+class PenaltyState:
+    """For one answer. It depends only on the tokens so far, so a retry steers in the same way."""
+
+    def __init__(
+        self, penalties: Penalties, prompt_length: int, end_tokens: Collection[int]
+    ) -> None:
+        self._penalties = penalties
+        self._prompt_length = prompt_length
+        self._end_tokens = sorted(end_tokens)
+        self._counts: Tensor | None = None  # of each token: in the prompt, and in the answer
+        self._counted = 0
+
+    def steer(self, logits: Tensor, tokens: Sequence[int], allowed: Tensor | None) -> Tensor:
+        """Of one row, after `tokens`. `allowed` is a grammar's mask."""
+        own, place = self._penalties, logits.device
+        logits = logits.to(torch.float32, copy=True)
+        if own.logit_bias:
+            biases = upload(list(own.logit_bias.values()), place, torch.float32)
+            logits.index_add_(0, upload(list(own.logit_bias), place), biases)
+        if own.repetition_penalty != 1 or own.presence_penalty or own.frequency_penalty:
+            in_prompt, in_answer = self._count(tokens, logits)
+            factor = own.repetition_penalty
+            lowered = torch.where(logits > 0, logits / factor, logits * factor)
+            logits = torch.where(in_prompt + in_answer > 0, lowered, logits)
+            logits -= own.frequency_penalty * in_answer + own.presence_penalty * (in_answer > 0)
+        if self._end_tokens and len(tokens) - self._prompt_length < own.min_tokens:
+            logits.index_fill_(0, upload(self._end_tokens, place), _TOO_SOON)
+        if allowed is not None:
+            logits.masked_fill_(~sent(allowed, place), -math.inf)
+        return logits - logits.max()  # or a low temperature could take them all to -inf
+
+    def _count(self, tokens: Sequence[int], like: Tensor) -> Tensor:
+        """Ids past the vocabulary are a picture's."""
+        if self._counts is None:
+            self._counts = like.new_zeros(2, len(like))
+        for counts, end in zip(self._counts, (self._prompt_length, len(tokens)), strict=True):
+            if new := [token for token in tokens[self._counted : end] if token < len(like)]:
+                counts.index_add_(0, upload(new, like.device), like.new_ones(len(new)))
+            self._counted = max(self._counted, end)
+        return self._counts

@@ -1,0 +1,79 @@
+"""Finds where a recipe's loss comes from, by putting back true keys, values or recurrent state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shoal.services.evaluation.examiner import Examiner
+from shoal.services.evaluation.lab import Lab
+from shoal.services.evaluation.questions import Question
+from shoal.services.evaluation.trials import mean_kl
+from shoal.services.recipes.recipe import EXACT, Recipe
+
+_KEYS, _VALUES, _STATE = range(3)
+_NOISE = 1e-5  # a KL that is not worth explaining
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """Each share is of the recipe's KL, and is what goes when that part of the cache is true.
+
+    Errors interact, so shares need not add up, and one may be negative.
+    """
+
+    kl: float
+    keys: float
+    values: float
+    keys_by_layer: list[float]
+    values_by_layer: list[float]
+    state: float | None = None  # on a model with recurrent layers
+    state_by_layer: list[float] | None = None
+
+
+@torch.inference_mode()
+def attribute(
+    lab: Lab,
+    examiner: Examiner,
+    questions: Sequence[Question],
+    recipes: Mapping[str, Recipe],
+    advance: Callable[[int], None],
+) -> dict[str, Attribution]:
+    """For the recipes that lose something, and have a slot for each token in each layer."""
+    spec = lab.decoder.model.spec
+    bands = [range(spec.layers), *(range(layer, layer + 1) for layer in range(spec.layers))]
+    sums = {name: torch.zeros(len(bands) + 1, 3) for name, r in recipes.items() if not r.drops}
+    for question in questions:
+        prompt = question.prompt
+        truth = lab.read([prompt], EXACT).sequel(prompt)
+        answer, exact = examiner.reference(truth, question)
+        pages = lab.pages(len(prompt))
+        true = pages.clone()
+        for name, total in sums.items():
+            sequel = lab.read([prompt], replace(recipes[name], decode_repair=0)).sequel(prompt)
+            kls = torch.full_like(total, mean_kl(exact, sequel.logits(answer[:-1])))
+            for row, band in enumerate(bands, 1):
+                planes = slice(spec.planes_below(band.start), spec.planes_below(band.stop))
+                for half in (_KEYS, _VALUES) if spec.attending(band) else ():
+                    part = pages[planes, :, :, half]
+                    own = part.clone()
+                    part.copy_(true[planes, :, :, half])
+                    kls[row, half] = mean_kl(exact, sequel.logits(answer[:-1]))
+                    part.copy_(own)
+                if memories := {at: truth.memories[at] for at in band if spec.is_recurrent(at)}:
+                    filled = sequel.memories
+                    sequel.memories = filled | memories
+                    kls[row, _STATE] = mean_kl(exact, sequel.logits(answer[:-1]))
+                    sequel.memories = filled
+            total += kls
+        advance(1)
+    means = {name: total / len(questions) for name, total in sums.items()}
+    has_state = spec.recurrence is not None
+    return {name: _shares(kls, has_state) for name, kls in means.items() if kls[0, 0] > _NOISE}
+
+
+def _shares(kls: Tensor, has_state: bool) -> Attribution:
+    keys, values, state = (1 - kls[1:] / kls[0]).T.tolist()
+    found = Attribution(float(kls[0, 0]), keys[0], values[0], keys[1:], values[1:])
+    return replace(found, state=state[0], state_by_layer=state[1:]) if has_state else found

@@ -1,0 +1,175 @@
+"""Reads the user's own prompts, and question files in SQuAD's format."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.errors import InvalidRequestError, ShoalError, nearest, quoted
+from shoal.services.evaluation.questions import ANSWER_TOKENS, Question
+from shoal.services.evaluation.tasks import Passage
+from shoal.services.files import read_text
+from shoal.services.recipes.protection import Spelling
+
+MOST_PROMPTS = 10_000
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joining files leaves their byte-order marks inside
+
+
+@dataclass(frozen=True)
+class OwnPrompt:
+    where: str  # its file and line
+    text: str = ""  # to be continued
+    turns: Sequence[tuple[str, str]] = ()  # or else a conversation's roles and contents
+    answers: Sequence[str] = ()  # any of which is right
+    keep: Sequence[str] = ()
+
+    def question(self, tokenizer: Tokenizer, context: int) -> Question:
+        room = context - ANSWER_TOKENS
+        too_long = ShoalError(f"{self.where}: the prompt is over the limit of {room} tokens")
+        chars = len(self.text) + sum(len(content) for _, content in self.turns)
+        if chars > room * tokenizer.longest_token_chars:
+            raise too_long
+        messages = [{"role": role, "content": content} for role, content in self.turns]
+        try:
+            tokens = tokenizer.encode_chat(messages) if messages else tokenizer.encode(self.text)
+        except InvalidRequestError as error:
+            raise ShoalError(f"{self.where}: {error}") from error
+        if len(tokens) > room:
+            raise too_long
+        spelling = Spelling(tokenizer, tokens)
+        if not all(map(spelling.holds, self.keep)):
+            raise ShoalError(f"{self.where}: keep has text that is not in the prompt")
+        keep = spelling.protected(self.turns, self.keep)
+        return Question("own", tokens, self.answers, is_one_enough=True, keep=keep)
+
+
+def read_prompts(paths: Sequence[Path]) -> list[OwnPrompt]:
+    """A file of JSON has one in each record. Any other file is one, to be continued."""
+    prompts: list[OwnPrompt] = []
+    for path in paths:
+        text = read_text(path)
+        own: Iterator[OwnPrompt] = iter(
+            [OwnPrompt(str(path), text.strip())] if text.strip() else []
+        )
+        if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
+            own = (_own_prompt(record, f"{path}, line {n}") for n, record in _records(text, path))
+        before = len(prompts)
+        for prompt in own:
+            prompts.append(prompt)
+            if len(prompts) > MOST_PROMPTS:
+                raise ShoalError(f"{prompt.where}: at most {MOST_PROMPTS:,} prompts can be given")
+        if len(prompts) == before:
+            raise ShoalError(f"{path} has no prompt")
+    return prompts
+
+
+def read_squad(path: Path) -> list[Passage]:
+    """Also takes a record for each question, as the Hugging Face hub exports them."""
+    found: dict[str, list[tuple[str, Sequence[str]]]] = {}
+    for line, record in _records(read_text(path), path):
+        asked = None
+        try:
+            for context, asked in _squad_questions(record):
+                given = asked["answers"]
+                answers = given["text"] if isinstance(given, dict) else [a["text"] for a in given]
+                if not _are_texts([context, asked["question"]]) or not _are_texts(answers):
+                    raise TypeError
+                if answers := [answer.strip() for answer in answers if answer.strip()]:
+                    found.setdefault(context.strip(), []).append((asked["question"], answers))
+        except (KeyError, TypeError) as error:
+            cause = f": {error} is missing" if isinstance(error, KeyError) else ""
+            if isinstance(asked, dict) and "id" in asked:  # a whole file may be one line
+                cause += f", at or after the question {quoted(str(asked['id']))}"
+            raise ShoalError(f"{path}, line {line}: not in SQuAD's format{cause}") from error
+    if not found:
+        raise ShoalError(f"{path} has no question with an answer")
+    return [Passage(text, questions) for text, questions in found.items()]
+
+
+def _squad_questions(record: Any) -> Iterator[tuple[Any, Any]]:
+    if "question" in record:
+        yield record["context"], record
+        return
+    for article in [record] if "paragraphs" in record else record["data"]:
+        for paragraph in article["paragraphs"]:
+            yield from ((paragraph["context"], asked) for asked in paragraph["qas"])
+
+
+def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each with its first line. They follow one another, or are the items of an array."""
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+
+    def past_space(at: int) -> int:
+        found = _NOT_SPACE.search(text, at)
+        return found.start() if found else len(text)
+
+    at = past_space(0)
+    is_array = text.startswith("[", at)
+    at = past_space(at + is_array)
+    while at < len(text) and not (is_array and text[at] == "]"):
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            record, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # An unclosed record is only noticed where the next one starts.
+            is_whole_line = not is_array and text[at + 1 : at + 2] != "\n"
+            place = line if is_whole_line else error.lineno
+            cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+            raise ShoalError(f"{path}, line {place}: not JSON: {cause}") from error
+        except (ValueError, RecursionError) as error:
+            raise ShoalError(f"{path}, line {line}: this JSON is too deep or large") from error
+        yield line, record
+        at = past_space(at)
+        at = past_space(at + text.startswith(",", at))
+    if is_array and text[at:].strip() != "]":
+        line += text.count("\n", counted, at)
+        raise ShoalError(f"{path}, line {line}: not JSON: the file must end with its array's ]")
+
+
+def _own_prompt(record: Any, where: str) -> OwnPrompt:
+    fields = {"prompt": record} if isinstance(record, str) else record
+    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
+        names = [] if not isinstance(fields, dict) or "prompt" in fields else list(fields)
+        hint = next(filter(None, (nearest(name, ["prompt", "messages"]) for name in names)), "")
+        raise ShoalError(f"{where}: give an object with either prompt or messages{hint}")
+    answers, keep = (_texts(fields.get(name), name, where) for name in ("answer", "keep"))
+    if "prompt" in fields:
+        if not _are_texts([fields["prompt"]]) or not fields["prompt"].strip():
+            raise ShoalError(f"{where}: prompt must be text, and not empty")
+        return OwnPrompt(where, fields["prompt"], answers=answers, keep=keep)
+    try:
+        turns = [(message["role"], _content(message)) for message in fields["messages"]]
+    except (KeyError, TypeError):
+        turns = []
+    if not turns or not all(_are_texts(list(turn)) for turn in turns):
+        raise ShoalError(f"{where}: messages must be a list, each with a role and text as content")
+    for role in {role for role, _ in turns} - _ROLES.keys():
+        raise ShoalError(f"{where}: unknown role {quoted(role)}; choose from {', '.join(_ROLES)}")
+    turns = [(_ROLES[role], content) for role, content in turns]
+    return OwnPrompt(where, turns=turns, answers=answers, keep=keep)
+
+
+def _content(message: Any) -> Any:
+    """A turn that calls tools may have none."""
+    content = message.get("content") or "" if "tool_calls" in message else message["content"]
+    return "\n".join(part["text"] for part in content) if isinstance(content, list) else content
+
+
+def _texts(given: Any, name: str, where: str) -> list[str]:
+    values = given if isinstance(given, list) else [] if given is None else [given]
+    texts = [str(value) if type(value) in (int, float) else value for value in values]
+    if not _are_texts(texts):
+        raise ShoalError(f"{where}: {name} must be text, or a list of texts")
+    return [text.strip() for text in texts if text.strip()]
+
+
+def _are_texts(values: Any) -> bool:
+    """JSON can spell half of a surrogate pair, which is no text."""
+    return isinstance(values, list) and all(
+        isinstance(value, str) and not re.search("[\ud800-\udfff]", value) for value in values
+    )

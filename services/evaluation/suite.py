@@ -1,0 +1,55 @@
+"""Decides which documents an evaluation has."""
+
+import random
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.evaluation.needles import split_sentences
+from shoal.services.evaluation.questions import NEEDLE_TASKS, Document, Question
+from shoal.services.evaluation.tasks import Passage, Writer
+
+_NEEDLE_QUESTIONS = 10  # to a document
+_ONE_FOR_EVERY = {"prose": 2, "qa": 4, "chat": 4, "frequency": 4, "code": 4}  # needle documents
+
+
+@dataclass(frozen=True)
+class Suite:
+    tasks: Collection[str]
+    lengths: Sequence[int]
+    questions: int  # on needles, at each length; the other tasks keep in proportion
+    seed: int
+    prose: str
+    code: str = ""
+    passages: Sequence[Passage] = ()
+    own: Sequence[Question] = ()
+    clip: Callable[[int, random.Random], Document] | None = None  # for the task video
+
+    def documents(self, tokenizer: Tokenizer) -> list[Document]:
+        """Mixed evenly, so that any first part is a fair sample. Each has a seed of its own."""
+        plain, essays = Writer(tokenizer), Writer(tokenizer, split_sentences(self.prose))
+        makers: dict[str, Callable[[int, random.Random], Document]] = {
+            "prose": partial(plain.continuation, task="prose", text=self.prose),
+            "code": partial(plain.continuation, task="code", text=self.code),
+            "qa": partial(plain.qa, passages=self.passages),
+            "chat": plain.chat,
+            "frequency": plain.frequency,
+        }
+        rounds = -(-self.questions // _NEEDLE_QUESTIONS)
+        found = []
+        for turn in range(rounds):
+            due = {task: make for task, make in makers.items() if turn % _ONE_FOR_EVERY[task] == 0}
+            due = {task: make for task, make in due.items() if task in self.tasks}
+            if self.clip is not None:
+                due["video"] = self.clip
+            if {*NEEDLE_TASKS, "variables"}.intersection(self.tasks):
+                due["needles"] = (essays if turn % 2 else plain).needles
+            for tokens in self.lengths:
+                for kind, make in due.items():
+                    made = make(tokens, random.Random(f"{self.seed} {kind} {tokens} {turn}"))
+                    asked = [question for question in made.questions if question.task in self.tasks]
+                    found.append(replace(made, tokens=tokens, questions=asked))
+            own = self.own[turn::rounds] if "own" in self.tasks else ()
+            found += [Document(0, [question]) for question in own]
+        return found

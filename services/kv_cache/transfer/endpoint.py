@@ -1,0 +1,79 @@
+"""One worker's end of every transport: it offers its pool, and reads those of others."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
+
+from torch import Tensor
+
+from shoal.proto import worker_pb2 as pb
+from shoal.proto import worker_pb2_grpc as stubs
+from shoal.services import rpc
+from shoal.services.engine.streams import CopyStream
+from shoal.services.errors import ShoalError, UnavailableError
+from shoal.services.kv_cache.transfer.interface import Reader
+from shoal.services.kv_cache.transfer.over_grpc import GrpcReader, send_pages
+from shoal.services.kv_cache.transfer.over_nixl import NixlAgent
+from shoal.services.network import Channel
+
+Transport = Literal["auto", "nixl", "grpc"]
+
+_DESCRIBE_TIMEOUT_S = 10
+logger = logging.getLogger(__name__)
+
+
+async def describe(channel: Channel) -> pb.PoolDescription:
+    with rpc.calling("the prefill worker"):
+        stub = stubs.TransferStub(channel)
+        remote: pb.PoolDescription = await stub.Describe(pb.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
+    return remote
+
+
+class Endpoint(stubs.TransferServicer):
+    def __init__(self, pool: Tensor, host: str, transport: Transport) -> None:
+        self.followers: Sequence[str] = ()  # the addresses of the worker's other ranks
+        self._pool = pool
+        self._stream = CopyStream(pool.device)
+        self._nixl = None
+        self.transports = ["nixl", "grpc"] if transport == "auto" else [transport]  # best first
+        if "nixl" in self.transports:
+            try:
+                self._nixl = NixlAgent(pool, host)
+            except UnavailableError as error:
+                if transport == "nixl":
+                    raise ShoalError(f"transport: {error}") from error
+                logger.warning("%s; blocks will move over gRPC", error)
+                self.transports.remove("nixl")
+
+    async def connect(self, channel: Channel, transport: str) -> Reader:
+        remote = await describe(channel)
+        if remote.page_bytes != self._pool.shape[1]:
+            raise ShoalError(
+                f"its pages have {remote.page_bytes} bytes and ours {self._pool.shape[1]}"
+            )
+        if transport == "grpc":
+            return GrpcReader(self._pool, channel, self._stream)
+        if self._nixl is None or not remote.HasField("nixl"):
+            raise UnavailableError("one of the two workers has no NIXL")
+        return await self._nixl.connect(remote)
+
+    async def answer_reads(self) -> None:
+        """Runs for as long as the pool is on offer."""
+        await (asyncio.Future() if self._nixl is None else self._nixl.answer_reads())
+
+    def being_read(self) -> AbstractContextManager[None]:
+        """Covers the time in which a peer is expected to read."""
+        return nullcontext() if self._nixl is None else self._nixl.being_read()
+
+    async def Describe(self, request: pb.Empty, context: rpc.Context) -> pb.PoolDescription:
+        pages, page_bytes = self._pool.shape
+        nixl = None if self._nixl is None else self._nixl.description
+        return pb.PoolDescription(
+            pages=pages, page_bytes=page_bytes, nixl=nixl, followers=self.followers
+        )
+
+    async def Read(self, request: pb.PageList, context: rpc.Context) -> AsyncIterator[pb.Frame]:
+        async for frame in send_pages(self._pool, request.pages, self._stream):
+            yield frame

@@ -1,0 +1,63 @@
+"""Handoffs between workers that share the heads out among different numbers of ranks.
+
+What moves is then a cell: the part of a page for heads that stay together on both workers. Within
+a page the heads are interleaved, so a sender with several cells in a page lays them end to end
+first, and a receiver with several interleaves them again.
+"""
+
+from dataclasses import dataclass
+from math import lcm
+
+from torch import Tensor
+
+from shoal.services.engine.cache import PagedCache
+from shoal.services.recipes.int8_cache import Packing
+
+
+@dataclass(frozen=True)
+class HeadShards:
+    prefill_ranks: int = 1
+    decode_ranks: int = 1
+
+    @property
+    def in_prefill_page(self) -> int:
+        return lcm(self.prefill_ranks, self.decode_ranks) // self.prefill_ranks
+
+    @property
+    def in_decode_page(self) -> int:
+        return lcm(self.prefill_ranks, self.decode_ranks) // self.decode_ranks
+
+    def sources(self, decode_rank: int) -> list[tuple[int, int]]:
+        """For each cell of this rank's pages: the prefill rank that has it, and its place there."""
+        first = decode_rank * self.in_decode_page
+        return [divmod(first + own, self.in_prefill_page) for own in range(self.in_decode_page)]
+
+
+def as_cells(cache: PagedCache, in_page: int) -> Tensor:
+    """A view of the cache as a pool for the transports."""
+    return cache.as_bytes().view(-1, cache.page_bytes // in_page)
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """Between pages as the cache reads them, [blocks, layers, words], and as they are sent."""
+
+    cache: PagedCache
+    is_int8: bool
+    in_page: int
+
+    def wrap(self, pages: Tensor) -> Tensor:
+        blocks, layers, words = pages.shape
+        by_cell = pages.view(blocks, layers, 2 * self.cache.block_size, self.in_page, -1)
+        apart = by_cell.permute(0, 3, 1, 2, 4).reshape(blocks * self.in_page, layers, -1)
+        packed = Packing(self.cache, self.is_int8).pack(apart)
+        by_page = packed.view(blocks, self.in_page, -1, packed.shape[2]).transpose(1, 2)
+        return by_page.reshape(blocks, -1, words)
+
+    def unwrap(self, sent: Tensor, layers: int) -> Tensor:
+        blocks, count, words = sent.shape
+        by_page = sent.view(blocks, count, self.in_page, -1).transpose(1, 2)
+        packed = by_page.reshape(blocks * self.in_page, count, -1).contiguous()
+        apart = Packing(self.cache, self.is_int8).unpack(packed, layers)
+        by_cell = apart.view(blocks, self.in_page, layers, 2 * self.cache.block_size, -1)
+        return by_cell.permute(0, 2, 3, 1, 4).reshape(blocks, layers, words)

@@ -1,0 +1,54 @@
+"""What a handoff moves of each block under a recipe, and where that lies on the two workers.
+
+A cache has a page for each layer of a block, and after those it may have spare ones. Seams travel
+in them, and a prefill worker packs an 8-bit cache into them, or sorts heads into cells.
+Recurrent state travels in further blocks, after the prompt's.
+"""
+
+from dataclasses import dataclass
+
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.kv_cache.transfer.head_shards import HeadShards
+from shoal.services.recipes.int8_cache import packed_pages
+from shoal.services.recipes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Part:
+    pages: range  # as attention and repair read them, on either worker
+    sent: range  # on the prefill worker; other than `pages` where they are packed
+
+    @property
+    def is_packed(self) -> bool:
+        return self.sent != self.pages
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The upper layers are apart, since repair changes them while the lower ones are being read."""
+
+    lower: Part
+    upper: Part
+    seams: Part
+
+    @classmethod
+    def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: HeadShards) -> "Parts":
+        is_int8 = recipe.cache == "int8"
+        split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
+        seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
+        parts, free = [], seams.stop
+        for layers in (range(split), range(split, top)):
+            count = packed_pages(len(layers), spec.head_dim, number_bytes)
+            spare = range(free, free + (count if is_int8 else len(layers)))
+            parts.append(Part(layers, spare if is_int8 or cells.in_prefill_page > 1 else layers))
+            free = spare.stop
+        return cls(parts[0], parts[1], Part(seams, seams))
+
+    def between(self, first_layer: int, has_upper: bool) -> list[Part]:
+        """Those of an extent."""
+        lower = [] if first_layer else [self.lower, self.seams]
+        return [part for part in (*lower, *[self.upper] * has_upper) if part.pages]
+
+
+def seam_pages(spec: ModelSpec) -> int:
+    return -(-spec.hidden // spec.kv_width)

@@ -1,0 +1,206 @@
+"""What a worker is told at its start, and the memory that follows from that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from shoal import __version__
+from shoal.proto import worker_pb2 as pb
+from shoal.services.capacity.steps import StepCost
+from shoal.services.engine.group import Group
+from shoal.services.engine.memory import GIB, gpu_memory_available
+from shoal.services.engine.overfill import DecodeModel
+from shoal.services.engine.sharding import part_of
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.errors import ShoalError
+from shoal.services.kv_cache.block_manager import Owner
+from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.kv_cache.transfer.endpoint import Transport
+from shoal.services.kv_cache.transfer.head_shards import HeadShards
+from shoal.services.kv_cache.transfer.parts import Parts
+from shoal.services.network import Network
+from shoal.services.recipes.loading import layer_bytes
+from shoal.services.recipes.profile import Profile
+from shoal.services.recipes.recipe import EXACT, depths
+from shoal.services.scheduler.costs import HandoffRule
+from shoal.services.scheduler.messages import Role
+
+LESS_MEMORY = "use fewer workers, a lower --max-context or --cache-gib, or a 16-bit --dtype"
+_CPU_CACHE_BYTES = GIB // 2
+GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and CUDA itself
+# A prefill worker computes in part of its cache, measured in contexts, and stores in the rest.
+_LEAST_WORKING, _MOST_WORKING = 1.25, 2
+_CPU_CONTEXTS = {"prefill": _LEAST_WORKING + 1, "decode": 1}
+_TRIAL_TOKENS = {"cpu": 512, "cuda": 4096}
+_PREFILL_STATES = 16  # recurrent ones: a few for each of the few prompts that it has at once
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    model: str
+    spec: ModelSpec
+    fingerprint: str
+    profile: Profile  # only the recipes to be served
+    profile_digest: str
+    device: str
+    dtype: str
+    transport: Transport
+    context: int
+    block_size: int
+    chunk_tokens: int
+    max_batch: int
+    cache_gib: float | None
+    host_cache_bytes: int
+    deepen_after_hits: int
+    threads: int
+    gpu_share: float
+    network: Network
+    short_prompt_tokens: int
+    always_hand_off: bool
+    max_link_bytes_per_s: float | None
+    step_timeout_s: float
+    drain_timeout_s: float
+    end_tokens: frozenset[int]
+    borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
+    stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
+    decode_model: DecodeModel | None = None
+    cells: HeadShards = field(default_factory=HeadShards)
+    agreed_gpu_bytes: int | None = None
+
+    def ranks(self, role: Role) -> int:
+        """Every size below is of one of them, unless it says otherwise."""
+        return self.cells.prefill_ranks if role == "prefill" else self.cells.decode_ranks
+
+    def agreed_by(self, group: Group) -> "WorkerSetup":
+        """The ranks' caches must have the same number of blocks."""
+        if self.device == "cpu":
+            return self
+        return replace(self, agreed_gpu_bytes=group.all_reduce_min(self._gpu_bytes))
+
+    @property
+    def traits(self) -> dict[str, str]:
+        """Workers that differ in any of these would misread each other's blocks."""
+        return {
+            "release": __version__,
+            "weights": self.fingerprint[:16],
+            "profile": self.profile_digest[:16],
+            "dtype": self.dtype,
+            "ranks": f"{self.cells.prefill_ranks}:{self.cells.decode_ranks}",
+            "block_size": str(self.block_size),
+            "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
+        }
+
+    @property
+    def handoff_rule(self) -> HandoffRule:
+        return HandoffRule(
+            self.cache_bytes_per_token,
+            self.spec.layers,
+            self.short_prompt_tokens,
+            self.context,
+            self.always_hand_off,
+            self.state_blocks * self.block_bytes,
+        )
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return self.spec.token_width * self._number_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        """Over all ranks, as is a token's above."""
+        return self.block_size * self.cache_bytes_per_token
+
+    @property
+    def trial_blocks(self) -> int:
+        """That a decode worker has beyond its pool, for timing links."""
+        return blocks_for(_TRIAL_TOKENS[self.device], self.block_size)
+
+    @property
+    def state_blocks(self) -> int:
+        """That a request's recurrent state is handed off in."""
+        return -(-self.spec.state_bytes(self.spec.layers) // self.block_bytes)
+
+    @property
+    def _context_blocks(self) -> int:
+        return blocks_for(self.context, self.block_size) + self.state_blocks
+
+    def spare_pages(self, role: Role) -> int:
+        """For each block, beyond its layers'."""
+        recipes = [EXACT, *self.profile.recipes.values()]
+        each = (Parts.of(recipe, self.spec, self._number_bytes, self.cells) for recipe in recipes)
+        parts = [part for own in each for part in (own.lower, own.upper, own.seams)]
+        top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
+        return top - self.spec.planes
+
+    def _held_block_bytes(self, role: Role) -> int:
+        page_bytes = self.block_bytes // (self.spec.planes * self.ranks(role))
+        return (self.spec.planes + self.spare_pages(role)) * page_bytes
+
+    @property
+    def _number_bytes(self) -> int:
+        size: int = getattr(torch, self.dtype).itemsize
+        return size
+
+    def weight_bytes(self, role: Role) -> int:
+        spec = part_of(self.spec, self.ranks(role))
+        if role == "decode":
+            specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
+            numbers = sum(one.layer_parameters + 2 * one.vocabulary * one.hidden for one in specs)
+            return numbers * self._number_bytes
+        others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
+        loaded = depths(self.profile.recipes.values(), spec.layers)
+        return (
+            layer_bytes(spec, loaded, self._number_bytes, self.device) + others * self._number_bytes
+        )
+
+    def _fixed_bytes(self, role: Role) -> int:
+        """A stream with a grammar keeps its previous state too."""
+        states = 2 * self.max_batch if role == "decode" else _PREFILL_STATES
+        return self.weight_bytes(role) + states * self.spec.state_bytes(self.spec.layers)
+
+    def cache_blocks(self, role: Role) -> int:
+        """Never fewer than one full context needs, so any admitted request can be served."""
+        fewest, each = self._context_blocks, self._held_block_bytes(role)
+        if self.cache_gib is not None:
+            blocks = int(self.cache_gib * GIB) // each
+            if blocks < fewest:
+                tokens = max(blocks - self.state_blocks, 0) * self.block_size
+                raise ShoalError(
+                    f"cache_gib: {self.cache_gib:g} holds {tokens} tokens, "
+                    f"less than the context of {self.context}; raise it or lower --max-context"
+                )
+            return blocks
+        if self.device == "cpu":
+            return max(_CPU_CACHE_BYTES // each, int(_CPU_CONTEXTS[role] * fewest))
+        return max((self._gpu_bytes - self._fixed_bytes(role)) // each, fewest)
+
+    @cached_property
+    def _gpu_bytes(self) -> int:
+        """Measured once, before the worker has loaded anything."""
+        return self.agreed_gpu_bytes or int(gpu_memory_available(self.gpu_share) * GPU_USE)
+
+    def working_blocks(self, role: Role) -> int:
+        """Those that requests hold. A decode worker keeps its cached blocks among them."""
+        blocks = self.cache_blocks(role)
+        return blocks if role == "decode" else working_part(blocks, self._context_blocks)
+
+    def host_tier_bytes(self, role: Role) -> int:
+        """A decode worker's tier would know nothing of other ranks, or of recurrent state."""
+        lacks_one = role == "decode" and (self.ranks(role) > 1 or self.spec.recurrence)
+        return 0 if lacks_one else self.host_cache_bytes
+
+    def memory_bytes(self, role: Role) -> int:
+        """On the worker's device."""
+        return self._fixed_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
+
+
+def working_part(cache: int, context: int) -> int:
+    """Of a prefill worker's cache, with both in blocks or both in tokens."""
+    wanted = min(max(cache / 2, _LEAST_WORKING * context), _MOST_WORKING * context)
+    return min(int(wanted), cache)
+
+
+def owner_of(scope: pb.Scope, ranks: int) -> Owner:
+    return Owner(scope.owner, scope.cap_bytes // ranks if scope.HasField("cap_bytes") else None)

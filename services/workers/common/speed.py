@@ -1,0 +1,59 @@
+"""How fast a worker computes prompts: measured at its start, then corrected by real steps."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shoal.kernels.interface import SequenceSlice
+from shoal.services.engine.model import Model
+from shoal.services.engine.state import Carried, State
+from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.scheduler.costs import Speed
+
+_TRIAL_LAYERS = 2
+_FEWEST_ROWS = 32  # a smaller step is mostly overhead, so it can only show that we are quicker
+_MOST_CHANGE = 4
+_STEP_SHARE = 0.2  # of each step, in the pace
+
+
+class Speedometer:
+    @torch.inference_mode()
+    def __init__(self, model: Model, chunk_tokens: int, context: int) -> None:
+        """Overwrites the first blocks of the model's cache."""
+        rows = max(min(chunk_tokens, context // 2), 1)
+        far = min(3 * max(rows, 512), context - rows)
+        attending = model.spec.attending(range(len(model.layers)))
+        layers = range(min(max(_TRIAL_LAYERS, attending[0] + 1), len(model.layers)))
+        blocks = range(blocks_for(far + rows, model.cache.block_size))
+        model.cache.layers[: len(layers), : len(blocks)].zero_()
+
+        def layer_s(start: int) -> float:
+            batch = model.plan([SequenceSlice(range(start, start + rows), blocks)])
+            started_s = time.perf_counter()
+            scan = Carried([(State(), range(rows))])
+            model.run(model.embed([0] * rows), batch, layers, scan=scan)
+            model.device.synchronize()
+            return (time.perf_counter() - started_s) / len(layers)
+
+        near_s, far_s = (min(layer_s(start) for _ in range(3)) / rows for start in (0, far))
+        pair_s = max(far_s - near_s, 0) / far
+        self.measured = Speed(max(near_s - pair_s * rows / 2, near_s / 4), pair_s)
+        self._pace = 1.0
+
+    @property
+    def speed(self) -> Speed:
+        return self.measured.scaled(self._pace)
+
+    @contextmanager
+    def timing(self, spans: Collection[range], layers: int, other_s: float = 0) -> Iterator[None]:
+        """Covers a step that runs these rows through so many layers, and has `other_s` of work."""
+        started_s = time.perf_counter()
+        yield
+        if rows := sum(map(len, spans)):
+            expected_s = layers * sum(self.measured.span_s(own.start, own.stop) for own in spans)
+            pace = (time.perf_counter() - started_s - other_s) / expected_s
+            most = self._pace * (_MOST_CHANGE if rows >= _FEWEST_ROWS else 1)
+            pace = min(max(pace, self._pace / _MOST_CHANGE), most)
+            self._pace += _STEP_SHARE * (pace - self._pace)

@@ -1,0 +1,165 @@
+"""Keeps a decode worker's ranks in step. The leader alone owns the blocks, and samples."""
+
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import grpc
+import torch
+from torch import Tensor
+
+from shoal.proto import worker_pb2 as pb
+from shoal.proto import worker_pb2_grpc as stubs
+from shoal.services import rpc
+from shoal.services.engine.bands import Band
+from shoal.services.engine.decoder import SequenceChunk, run_chunks
+from shoal.services.engine.group import Group
+from shoal.services.engine.loader import Loader
+from shoal.services.engine.model import LayerHook, Model
+from shoal.services.errors import ShoalError
+from shoal.services.kv_cache.transfer.endpoint import Endpoint
+from shoal.services.kv_cache.transfer.head_shards import as_cells
+from shoal.services.network import Channel, Network
+from shoal.services.waiting import all_to_the_end
+from shoal.services.workers.common.opening import open_engine
+from shoal.services.workers.common.ranks import Duties, Follower
+from shoal.services.workers.common.setup import WorkerSetup
+from shoal.services.workers.common.speed import Speedometer
+from shoal.services.workers.decode.receivers import KvReceiver, KvReceivers
+
+_FOLLOWER = "another rank of the decode worker"
+
+
+@torch.inference_mode()
+def lead(
+    model: Model, chunks: Sequence[SequenceChunk], watch: LayerHook | None, cache_only: bool
+) -> Tensor:
+    """In place of `run_chunks`."""
+    step = pb.DecodeStep(cache_only=cache_only)
+    for chunk in chunks:
+        bands = [
+            pb.Band(
+                start=band.layers.start,
+                stop=band.layers.stop,
+                blocks=band.blocks,
+                dropped=band.dropped,
+                first=band.first,
+            )
+            for band in chunk.bands
+        ]
+        step.chunks.add(tokens=chunk.tokens, start=chunk.start, blocks=chunk.blocks, bands=bands)
+    model.device.group.broadcast(step.SerializeToString())
+    return _run(model, chunks, watch, cache_only)
+
+
+@torch.inference_mode()
+def _follow(model: Model, described: bytes) -> None:
+    step, chunks = pb.DecodeStep.FromString(described), []
+    for chunk in step.chunks:
+        bands = [Band(range(b.start, b.stop), [*b.blocks], b.dropped, b.first) for b in chunk.bands]
+        chunks.append(SequenceChunk([*chunk.tokens], chunk.start, [*chunk.blocks], bands=bands))
+    _run(model, chunks, None, step.cache_only)
+
+
+def _run(
+    model: Model, chunks: Sequence[SequenceChunk], watch: LayerHook | None, cache_only: bool
+) -> Tensor:
+    """No rank may still be writing to a block when the leader gives that to another request."""
+    hidden = run_chunks(model, chunks, watch, cache_only)
+    if cache_only:  # or else a sum has come after the last write
+        model.device.synchronize()
+        model.device.group.wait_for_all()
+    return hidden
+
+
+async def open_receivers(
+    receivers: KvReceivers,
+    followers: Sequence[Follower],
+    peer: pb.Peer,
+    channel: Channel,
+    transport: str,
+) -> KvReceiver:
+    """One that takes each reading on every rank."""
+    own = await receivers.open(channel, transport)
+    if not followers:
+        return own
+    order = pb.ReceiverOrder(receiver=uuid.uuid4().hex, address=peer.address, transport=transport)
+    every = _EveryRank(own, [stubs.ReceiversStub(one.channel) for one in followers], order)
+    try:
+        with rpc.calling(_FOLLOWER):
+            await all_to_the_end(stub.Open(order) for stub in every.followers)
+    except ShoalError:
+        await every.close()
+        raise
+    return every
+
+
+@dataclass(frozen=True)
+class _EveryRank:
+    own: KvReceiver
+    followers: Sequence[stubs.ReceiversStub]
+    order: pb.ReceiverOrder
+
+    async def take(self, reading: pb.Reading) -> None:
+        reading.receiver = self.order.receiver
+        with rpc.calling(_FOLLOWER):
+            theirs = [stub.Take(reading) for stub in self.followers]
+            await all_to_the_end([self.own.take(reading), *theirs])
+
+    async def close(self) -> None:
+        await self.own.close()
+        with suppress(grpc.RpcError):
+            await all_to_the_end(stub.Close(self.order) for stub in self.followers)
+
+
+class _ReceiversServicer(stubs.ReceiversServicer):
+    def __init__(self, receivers: KvReceivers, network: Network) -> None:
+        self._receivers = receivers
+        self._network = network
+        self._open: dict[str, KvReceiver] = {}
+        self._channels: dict[str, Channel] = {}
+
+    async def Open(self, request: pb.ReceiverOrder, context: rpc.Context) -> pb.Empty:
+        channel = self._channels[request.receiver] = self._network.connect(request.address)
+        async with rpc.reporting_errors(context):
+            self._open[request.receiver] = await self._receivers.open(channel, request.transport)
+        return pb.Empty()
+
+    async def Take(self, request: pb.Reading, context: rpc.Context) -> pb.Empty:
+        async with rpc.reporting_errors(context):
+            await self._open[request.receiver].take(request)
+        return pb.Empty()
+
+    async def Close(self, request: pb.ReceiverOrder, context: rpc.Context) -> pb.Empty:
+        if receiver := self._open.pop(request.receiver, None):
+            await receiver.close()
+        if channel := self._channels.pop(request.receiver, None):
+            await channel.close()
+        return pb.Empty()
+
+
+def open_part(
+    setup: WorkerSetup, group: Group, host: str
+) -> tuple[Loader, Model, Speedometer, KvReceivers]:
+    """What every rank has."""
+    setup = setup.agreed_by(group)
+    loader, cache = open_engine(setup, "decode", group, setup.trial_blocks)
+    model = Model(loader, loader.device.kernels.linear, cache)
+    group.wait_for_all()  # on the host, which notices a rank that could not load
+    meter = Speedometer(model, setup.chunk_tokens, setup.context)
+    endpoint = Endpoint(as_cells(cache, setup.cells.in_decode_page), host, setup.transport)
+    return (
+        loader,
+        model,
+        meter,
+        KvReceivers(cache, endpoint, setup.network, setup.cells, group.rank),
+    )
+
+
+def prepare_follower(
+    setup: WorkerSetup, group: Group, host: str, server: grpc.aio.Server
+) -> Duties:
+    _, model, _, receivers = open_part(setup, group, host)
+    stubs.add_ReceiversServicer_to_server(_ReceiversServicer(receivers, setup.network), server)
+    return Duties(lambda described: _follow(model, described))
