@@ -1,0 +1,26 @@
+"""The measure of fidelity: places where `exact` is sure of its token and a recipe prefers another.
+
+The recipe is led through `exact`'s greedy answer, so both always continue the same text.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+SURE = 0.8  # `exact` is sure of a token to which it gives more than this probability
+
+
+@dataclass(frozen=True)
+class Flips:
+    """The count for one answer."""
+
+    sure_tokens: int = 0
+    flipped_tokens: int = 0
+
+
+def count_flips(exact_logits: Tensor, logits: Tensor) -> Flips:
+    """Compares two sets of logits [places, vocabulary] for the same places of one answer."""
+    probabilities, tokens = exact_logits.float().softmax(-1).max(-1)
+    is_sure = probabilities > SURE
+    is_flipped = is_sure & (logits.argmax(-1) != tokens)
+    return Flips(int(is_sure.sum()), int(is_flipped.sum()))
