@@ -1,7 +1,7 @@
 """Errors that a user can act on. Each message is one line that names the cause."""
 
-import difflib
 import math
+import re
 from collections.abc import Iterable
 
 _QUOTED_CHARS = 80
@@ -67,6 +67,35 @@ def quoted(text: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """An ending for the message about an unknown name."""
-    near = difflib.get_close_matches(name.lower(), list(known), n=1)
-    return f"; did you mean {near[0]}?" if near else ""
+    """Returns an ending for the message about an unknown name, if it misspells a known one.
+
+    A name with another word in it gets none, since it may well mean the opposite.
+    """
+    given = _words(name)
+    near = [(slips, one) for one in known if (slips := _slips(given, _words(one))) is not None]
+    return f"; did you mean {min(near)[1]}?" if near else ""
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def _slips(given: list[str], meant: list[str]) -> int | None:
+    """Counts the misspelt words, or returns None if any is a different word."""
+    if "".join(given) == "".join(meant):
+        return 0
+    if len(given) != len(meant):
+        return 1 if _is_slip("".join(given), "".join(meant)) else None
+    wrong = [(one, other) for one, other in zip(given, meant, strict=True) if one != other]
+    return len(wrong) if all(_is_slip(*pair) for pair in wrong) else None
+
+
+def _is_slip(given: str, meant: str) -> bool:
+    """Says whether one letter is extra, missing or wrong, or two have changed places."""
+    if len(given) == len(meant) == 1:  # top_a is not a misspelling of top_p
+        return False
+    pairs = enumerate(zip(given, meant, strict=False))
+    at = next((at for at, (one, other) in pairs if one != other), min(len(given), len(meant)))
+    given, meant = given[at:], meant[at:]
+    is_swap = given[1::-1] + given[2:] == meant
+    return is_swap or given[1:] in (meant, meant[1:]) or given == meant[1:]

@@ -125,3 +125,25 @@ def test_nesting_is_counted_without_parsing(value):
     limits.check_json("body", data, depth([value]))
     with pytest.raises(InvalidRequestError, match="levels of nesting"):
         limits.check_json("body", data, depth([value]) - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("allowed_token_ids", None),
+        ("min_completion_tokens", None),
+        ("top_a", None),
+        ("guided_grammar", None),
+        ("length_penalty", None),
+        ("stop_tokens_id", "stop_token_ids"),
+        ("maxTokens", "max_tokens"),
+        ("temprature", "temperature"),
+        ("steram", "stream"),
+        ("frequancy_penalty", "frequency_penalty"),
+    ],
+)
+def test_another_field_is_suggested_only_for_a_misspelling(name, meant):
+    with pytest.raises(InvalidRequestError) as caught:
+        CompletionBody.parse(json.dumps({"prompt": "a", name: 7}).encode())
+    hint = f"; did you mean {meant}?" if meant else ""
+    assert str(caught.value) == f"{name}: this field is not supported{hint}"
