@@ -78,7 +78,7 @@ def illustrated_chat(
     mark, shown = secrets.token_hex(16), [decoded[name] for name, _ in _media_in(field, messages)]
     marked = [_marked(f"{field}.{at}", message, mark) for at, message in enumerate(messages)]
     limits.require_at_most(field, sum(len(one.tiles) for one in shown), limits.TILES, "tiles")
-    turns, _ = dialect.conversation(field, marked, tools)
+    turns, _ = dialect.conversation(marked, tools)
     for turn in turns:
         pieces = re.split(f"{mark}(image|video)", turn["content"])
         turn["content"] = layout.parts_of(pieces[::2], pieces[1::2])

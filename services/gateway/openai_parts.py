@@ -21,8 +21,9 @@ _HARMLESS = {
 _ANY_OBJECT = '{"type": "object"}'
 
 
-def as_text(schema: dict[str, Any] | str | None) -> str | None:
-    return json.dumps(schema, ensure_ascii=False) if isinstance(schema, dict) else schema
+def as_text(value: Any) -> str | None:
+    """Writes as JSON a schema, or a call's arguments, unless the client already has."""
+    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 
 class Part(BaseModel):
@@ -110,7 +111,7 @@ class OfferedTool(NamedTool):
 
 class CalledFunction(Part):
     name: str
-    arguments: dict[str, Any] | str | None = None
+    arguments: Any = None
 
 
 class MadeCall(Part):

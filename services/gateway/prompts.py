@@ -62,7 +62,7 @@ class Prompts:
             return illustrated_chat(
                 field, messages, tools, self.dialect, tokenizer, self._offer, decoded
             )
-        turns, offered = self.dialect.conversation(field, messages, tools)
+        turns, offered = self.dialect.conversation(messages, tools)
         thinking = request.enable_thinking if request.HasField("enable_thinking") else None
         return Illustrated(tokenizer.encode_chat(turns, offered, thinking=thinking))
 

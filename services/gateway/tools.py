@@ -7,6 +7,7 @@ from typing import Any
 
 from shoal.proto.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool, ToolCall
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.errors import InvalidRequestError
 from shoal.services.gateway.limits import json_object
 
 Json = dict[str, Any]
@@ -33,20 +34,36 @@ class Dialect:
     arguments: str = "arguments"
 
     def conversation(
-        self, field: str, messages: Sequence[Message], tools: Sequence[Tool]
+        self, messages: Sequence[Message], tools: Sequence[Tool]
     ) -> tuple[list[Json], list[Json]]:
         """The messages and the tools, as chat templates take them."""
-        turns = [_turn(f"{field}.{index}", message) for index, message in enumerate(messages)]
+        turns = [self._turn(message) for message in messages]
         described = [_described(index, tool) for index, tool in enumerate(tools)]
         if self.in_template:
             return turns, [{"type": "function", "function": tool} for tool in described]
         if tools or any(message.tool_calls for message in messages):
-            turns = [_as_text(turn) for turn in turns]
+            turns = [_result_as_text(turn) for turn in turns]
         if tools:
             instructions = _INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, described)))
             system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
             turns.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
         return turns, []
+
+    def _turn(self, message: Message) -> Json:
+        """Templates expect arguments to be an object, so other calls are written into the text."""
+        content, calls = message.content, [*map(_call, message.tool_calls)]
+        if calls and not (self.in_template and all(calls)):
+            written = map(self._written, message.tool_calls)
+            content, calls = "\n".join(filter(None, [content, *written])), []
+        extras = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
+        given = {name: value for name, value in extras.items() if value}
+        return {"role": message.role, "content": content, **given}
+
+    def _written(self, call: ToolCall) -> str:
+        parsed = _call(call)
+        arguments = to_json(parsed["function"]["arguments"]) if parsed else call.arguments
+        text = f'{{"name": {to_json(call.name)}, "{self.arguments}": {arguments}}}'
+        return f"{self.opening}\n{text}\n{self.closing}" if self.opening else text
 
 
 def dialect_of(tokenizer: Tokenizer) -> Dialect:
@@ -78,24 +95,17 @@ def _described(index: int, tool: Tool) -> Json:
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
-def _turn(field: str, message: Message) -> Json:
-    calls = [_call(f"{field}.tool_calls.{at}", call) for at, call in enumerate(message.tool_calls)]
-    extras = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-    given = {name: value for name, value in extras.items() if value}
-    return {"role": message.role, "content": message.content, **given}
-
-
-def _call(field: str, call: ToolCall) -> Json:
-    arguments = json_object(f"{field}.arguments", call.arguments or "{}")
+def _call(call: ToolCall) -> Json | None:
+    """Returns None if its arguments are cut off, or are not an object."""
+    try:
+        arguments = json_object("arguments", call.arguments or "{}")
+    except InvalidRequestError:
+        return None
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _as_text(turn: Json) -> Json:
+def _result_as_text(turn: Json) -> Json:
     if turn["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-    calls = [
-        f"{_OPENING}\n{to_json(call['function'])}\n{_CLOSING}"
-        for call in turn.get("tool_calls", ())
-    ]
-    return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *calls]))}
+    return {"role": turn["role"], "content": turn["content"]}

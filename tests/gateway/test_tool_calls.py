@@ -103,3 +103,23 @@ def test_a_template_that_knows_tools_is_given_them_and_its_calls_are_read(tiny, 
     assert prompt.startswith('[{"type": "function", "function": {"name": "f"')
     assert '"arguments": {"x": 1}' in prompt
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", "{}")]
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "null", "[1,2]", "[" * 99 + "]" * 99])
+@pytest.mark.parametrize("dialect", [TAGGED, Dialect(True), BARE])
+def test_a_past_call_that_is_not_an_object_is_written_as_it_came(dialect, arguments):
+    calls = [ToolCall(name="f", arguments="{}"), ToolCall(name="g", arguments=arguments)]
+    [turn], _ = dialect.conversation([Message(role="assistant", tool_calls=calls)], [])
+    assert "tool_calls" not in turn
+    assert f'{{"name": "f", "{dialect.arguments}": {{}}}}' in turn["content"]
+    assert f'{{"name": "g", "{dialect.arguments}": {arguments}}}' in turn["content"]
+
+
+@pytest.mark.parametrize(("arguments", "written"), [('{"a": "b', '{"a": "b'), ([1], "[1]")])
+def test_a_conversation_goes_on_after_a_malformed_call(small, arguments, written):
+    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "That was malformed"}
+    body = {"messages": [{"role": "assistant", "tool_calls": [call]}, result]}
+    assert small.http("/v1/chat/completions", body | {"max_tokens": 1})[0] == 200
+    tokens = small.http("/tokenize", body)[1]["tokens"]
+    assert f'"arguments": {written}}}' in small.http("/detokenize", {"tokens": tokens})[1]["prompt"]
