@@ -101,6 +101,19 @@ class Tokenizer:
         text: str = self._backend.decode(list(tokens), skip_special_tokens=not special)
         return text
 
+    def starts(self, text: str) -> list[int]:
+        """Returns where each token of a whole text begins in it, in characters."""
+        starts, reached = [], 0
+        for start, end in self._backend.encode_batch([text])[0].offsets:
+            # An offset may leave out a leading space, and an added token such as BOS has none.
+            starts.append(min(start, reached) if end > start else reached)
+            reached = max(reached, end)
+        return starts
+
+    def is_special(self, token: int) -> bool:
+        """Says whether decoding leaves the token out, unless asked not to."""
+        return token in self._added and self._added[token].special
+
     def visible_token(self, text: str) -> int | None:
         """The token that was added for just this text, unless decoding would hide it."""
         found = (t for t, added in self._added.items() if added.content == text)

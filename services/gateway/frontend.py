@@ -35,7 +35,7 @@ class Frontend:
         media: MediaReader,
     ) -> None:
         self.offer = offer
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._planner = Planner(offer, tokenizer)
         self._media = media
         self._scheduler = scheduler
@@ -72,7 +72,7 @@ class Frontend:
                 answers, unfinished = [], len(works)
                 for index, work in enumerate(works):
                     prompt = work.request.tokens
-                    answers.append(Answer(request, index, prompt, self._tokenizer, dialect))
+                    answers.append(Answer(request, index, prompt, self.tokenizer, dialect))
                     relays.append(self._start(index, work, call, deadline_s, inbox))
                 while unfinished:
                     if isinstance(item := await inbox.get(), Exception):

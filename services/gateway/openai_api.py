@@ -77,11 +77,8 @@ class OpenAiApi:
         try:
             async with self._call(http, form) as (body, call):
                 request = await aside_unless_small(body.request, http.content.total_bytes)
-                replies: Replies = ChatReplies(self._offer.model, body, call)
-                most = None
-                if isinstance(body, CompletionBody):
-                    decode, most = self._tokenizing.decode, _COMPLETION_MAX_TOKENS
-                    replies = CompletionReplies(self._offer.model, body, call, decode)
+                replies = self._replies(body, call)
+                most = _COMPLETION_MAX_TOKENS if isinstance(body, CompletionBody) else None
                 if not body.stream:
                     answers = await self._frontend.generate(request, call, None, most)
                     size = sum(answer.ByteSize() for answer in answers) // 8
@@ -97,6 +94,13 @@ class OpenAiApi:
             with suppress(ConnectionError):  # clients take a bare end for success
                 await events.write(_event(error_body(status_of(error), str(error))))
         return events
+
+    def _replies(self, body: GenerationBody, call: Call) -> Replies:
+        model, tokenizer = self._offer.model, self._frontend.tokenizer
+        if isinstance(body, CompletionBody):
+            return CompletionReplies(model, body, call, tokenizer)
+        assert isinstance(body, ChatBody)
+        return ChatReplies(model, body, call, tokenizer)
 
     async def _stream(
         self,

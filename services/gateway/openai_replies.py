@@ -1,15 +1,16 @@
 """Replies in OpenAI's form. Each class writes one request's, whole or as chunks."""
 
-import codecs
 import time
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from shoal.proto.inference_pb2 import Candidate, GenerateReply, TokenLogprobs, ToolCall
 from shoal.services import rpc
-from shoal.services.gateway.openai_bodies import CompletionBody, GenerationBody
+from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.gateway.offsets import starts_in
+from shoal.services.gateway.openai_bodies import ChatBody, CompletionBody, GenerationBody
 from shoal.services.gateway.reception import Call
 
 Json = dict[str, Any]
@@ -20,8 +21,11 @@ class Replies:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, model: str, body: GenerationBody, call: Call) -> None:
+    def __init__(self, model: str, body: GenerationBody, call: Call, tokenizer: Tokenizer) -> None:
         self._call = call
+        self._tokenizer = tokenizer
+        self._has_stops = bool(body.stop)
+        self._stop_tokens = body.stop_token_ids or ()
         self._lists_prompt = body.prompt_logprobs is not None
         self._always_usage = bool(
             body.stream_options and body.stream_options.continuous_usage_stats
@@ -55,6 +59,21 @@ class Replies:
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
         raise NotImplementedError
 
+    def _placed(
+        self, reply: GenerateReply, before: bytes = b""
+    ) -> tuple[list[TokenLogprobs], list[int]]:
+        """Returns a reply's entries, less a stop string's, and where each begins in its text."""
+        places, is_special = list(reply.logprobs), self._tokenizer.is_special
+        if not places:
+            return [], []
+        spellings = [b"" if is_special(one.chosen.token_id) else one.chosen.raw for one in places]
+        starts = starts_in(reply.text, spellings, before)
+        last = places[-1].chosen.token_id
+        is_end_token = is_special(last) or last in self._stop_tokens
+        if self._has_stops and reply.finish_reason == "stop" and not is_end_token:
+            starts = [start for start in starts if start < len(reply.text)]
+        return places[: len(starts)], starts
+
     def _choice(self, reply: GenerateReply, streamed: bool) -> Json:
         index, first = reply.index, reply.index not in self._begun
         self._begun.add(index)
@@ -76,8 +95,9 @@ class Replies:
 class ChatReplies(Replies):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, body: GenerationBody, call: Call) -> None:
-        super().__init__(model, body, call)
+    def __init__(self, model: str, body: ChatBody, call: Call, tokenizer: Tokenizer) -> None:
+        super().__init__(model, body, call, tokenizer)
+        self._has_logprobs = bool(body.logprobs)
         self._calls: Counter[int] = Counter()  # sent so far, for each answer
 
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
@@ -91,48 +111,44 @@ class ChatReplies(Replies):
                 call["index"] = self._calls[reply.index]
                 self._calls[reply.index] += 1
         logprobs = None
-        if reply.logprobs:
+        if self._has_logprobs:
             places = [
                 _candidate(place.chosen) | {"top_logprobs": list(map(_candidate, place.top))}
-                for place in reply.logprobs
+                for place in self._placed(reply)[0]
             ]
             logprobs = {"content": places}
         return {"delta" if streamed else "message": said, "logprobs": logprobs}
 
 
-class _Offsets:
-    """Where each token begins in a text, in characters."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._chars = 0
-
-    def of_next(self, token: Candidate) -> int:
-        at, self._chars = self._chars, self._chars + len(self._decoder.decode(token.raw))
-        return at
-
-
 class CompletionReplies(Replies):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(
-        self, model: str, body: CompletionBody, call: Call, decode: Callable[[list[int]], str]
-    ) -> None:
-        super().__init__(model, body, call)
+    def __init__(self, model: str, body: CompletionBody, call: Call, tokenizer: Tokenizer) -> None:
+        super().__init__(model, body, call, tokenizer)
         self._body = body
-        self._decode = decode
-        self._echoes = body.prompts if body.echo else None
+        self._prompts = body.prompts
         self._is_only_echo = body.is_only_echo
-        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+        self._chars: Counter[int] = Counter()  # sent so far, for each answer
+        self._said: set[int] = set()  # the answers that have had text of their own
 
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
-        text, places, ending = reply.text, list(reply.logprobs), {}
+        prompt = self._prompts[reply.index // (self._body.n or 1)]
+        text, places, starts, ending = "", list[TokenLogprobs](), list[int](), {}
+        if first and self._body.echo:
+            text, places = self._text_of(prompt), list(reply.prompt_logprobs)
+            if self._body.logprobs is not None:
+                starts = self._starts_in_prompt(prompt, text, places)
         if self._is_only_echo:
-            text, places, ending = "", [], {"finish_reason": "length"}
-        if first and self._echoes is not None:
-            prompt = self._echoes[reply.index // (self._body.n or 1)]
-            text = (prompt if isinstance(prompt, str) else self._decode(prompt)) + text
-            places = [*reply.prompt_logprobs, *places]
+            ending = {"finish_reason": "length"}
+        else:
+            before = b"" if reply.index in self._said else self._last_bytes(prompt)
+            own, own_starts = self._placed(reply, before)
+            places += own
+            starts += [self._chars[reply.index] + len(text) + start for start in own_starts]
+            text += reply.text
+        self._chars[reply.index] += len(text)
+        if reply.text:
+            self._said.add(reply.index)
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None, **ending}
         known = [place.chosen.HasField("logprob") for place in places]
@@ -148,9 +164,24 @@ class CompletionReplies(Replies):
                 else None
                 for place, is_known in zip(places, known, strict=True)
             ],
-            "text_offset": [self._offsets[reply.index].of_next(place.chosen) for place in places],
+            "text_offset": starts,
         }
         return {"text": text, "logprobs": logprobs, **ending}
+
+    def _text_of(self, prompt: str | list[int]) -> str:
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
+
+    def _starts_in_prompt(
+        self, prompt: str | list[int], text: str, places: Sequence[TokenLogprobs]
+    ) -> list[int]:
+        if isinstance(prompt, str):  # whose tokens may spell it otherwise, once it is normalised
+            return self._tokenizer.starts(prompt)
+        return starts_in(text, (place.chosen.raw for place in places))
+
+    def _last_bytes(self, prompt: str | list[int]) -> bytes:
+        """A prompt of token ids may end inside a character, which the answer then finishes."""
+        last = [] if isinstance(prompt, str) else prompt[-3:]
+        return b"".join(map(self._tokenizer.bytes_of, last))
 
     def _usage(self) -> Json:
         usage = super()._usage()

@@ -39,6 +39,10 @@ class StopMatcher:
         self._held = ""
         self.stopped = False
 
+    @property
+    def held_chars(self) -> int:
+        return len(self._held)
+
     def push(self, piece: str, last: bool, may_stop: bool = True) -> str:
         """The stop that is complete first wins, so that the tokens' boundaries do not matter."""
         if not self._stops:

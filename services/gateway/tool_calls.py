@@ -22,6 +22,10 @@ class CallReader:
         self._follows_call = False
         self._has_begun = False
 
+    @property
+    def held_chars(self) -> int:
+        return len(self._held)
+
     def push(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
         self._held += piece
         text, calls = self._between_tags(last) if self._dialect.opening else self._whole(last)
