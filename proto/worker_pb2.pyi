@@ -632,7 +632,7 @@ class Arrival(_message.Message):
     def __init__(self, pages: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., sent: _Optional[int] = ..., is_int8: bool = ...) -> None: ...
 
 class PrefillStep(_message.Message):
-    __slots__ = ("jobs", "new")
+    __slots__ = ("jobs", "new", "action", "rows")
     class NewEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -642,9 +642,23 @@ class PrefillStep(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[PrefillJob, _Mapping]] = ...) -> None: ...
     JOBS_FIELD_NUMBER: _ClassVar[int]
     NEW_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedScalarFieldContainer[int]
     new: _containers.MessageMap[int, PrefillJob]
-    def __init__(self, jobs: _Optional[_Iterable[int]] = ..., new: _Optional[_Mapping[int, PrefillJob]] = ...) -> None: ...
+    action: str
+    rows: _containers.RepeatedCompositeFieldContainer[PrefillRows]
+    def __init__(self, jobs: _Optional[_Iterable[int]] = ..., new: _Optional[_Mapping[int, PrefillJob]] = ..., action: _Optional[str] = ..., rows: _Optional[_Iterable[_Union[PrefillRows, _Mapping]]] = ...) -> None: ...
+
+class PrefillRows(_message.Message):
+    __slots__ = ("job", "lower", "upper")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    LOWER_FIELD_NUMBER: _ClassVar[int]
+    UPPER_FIELD_NUMBER: _ClassVar[int]
+    job: int
+    lower: _inference_pb2.TokenSpan
+    upper: _inference_pb2.TokenSpan
+    def __init__(self, job: _Optional[int] = ..., lower: _Optional[_Union[_inference_pb2.TokenSpan, _Mapping]] = ..., upper: _Optional[_Union[_inference_pb2.TokenSpan, _Mapping]] = ...) -> None: ...
 
 class PrefillJob(_message.Message):
     __slots__ = ("tokens", "blocks", "recipe", "keep", "digests", "owner", "deep_tokens", "only_deepens", "tiles")

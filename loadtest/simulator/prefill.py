@@ -1,4 +1,4 @@
-"""A simulated prefill worker. It takes its steps in the order that `PrefillStep` does."""
+"""A simulated prefill worker. It takes its steps in the order that `PrefillCore` does."""
 
 import math
 from collections import deque

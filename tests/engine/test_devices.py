@@ -116,7 +116,7 @@ def test_a_prefill_waits_only_to_choose_the_rows_to_repair(engine, precision):
     with Waits() as waits, torch.inference_mode():
         assert prefiller.run(first.prompt, 64).repaired
         cached.keep(first, len(tokens))
-        assert cached.restore(second, 8)
+        cached.restore(second, range(128), range(0))
         prefiller.deepen(second.prompt, 32)
     assert waits.calls == ["tolist"]
 

@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shoal import admin
 from shoal.services.errors import ShoalError
+from shoal.services.workers.prefill.core import PrefillCore
 from support.models import ANSWER, SHALLOW, TOKENS
 from support.services import LocalService, failure_of, wait_until
 
@@ -94,7 +95,7 @@ def test_a_stale_hit_and_a_failed_handoff_are_counted(tiny, monkeypatch):
         catalog = service.local("prefill")[0].worker.presence.catalog
         service.generate(token_ids=TOKENS[:400], **ANSWER)
         wait_until(lambda: not catalog.has_news)
-        monkeypatch.setattr("shoal.services.kv_cache.store.Store.leading", lambda *_: 0)
+        monkeypatch.setattr(PrefillCore, "_hits", lambda *_: 0)
 
         def is_stale():  # the index may not have heard of the blocks yet
             service.generate(token_ids=TOKENS[:400], **ANSWER)

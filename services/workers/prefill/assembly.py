@@ -16,13 +16,13 @@ from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.prefill.announcing import Announcer
 from shoal.services.workers.prefill.caching import PromptCache
+from shoal.services.workers.prefill.runner import PrefillRunner
 from shoal.services.workers.prefill.snapshots import Snapshots
-from shoal.services.workers.prefill.steps import PrefillStep
 
 _WARM_UP_TOKENS = {"cpu": 96, "cuda": 1024}  # on a GPU, enough to reach the repair's kernels
 
 
-def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillStep:
+def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillRunner:
     setup = setup.agreed_by(group)
     loader, cache = open_engine(setup, "prefill", group)
     maps = maps_of_rank(setup.profile.maps, setup.spec, group)
@@ -43,16 +43,8 @@ def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillStep:
     store = Store(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
     snapshots = Snapshots(setup.spec, cache, store) if setup.spec.recurrence else None
     cached = PromptCache(prefiller, cache, store, snapshots)
-    return PrefillStep(
-        prefiller,
-        cached,
-        Announcer(cached, setup.cells),
-        meters,
-        StepTimer(setup.stand_in),
-        setup.block_size,
-        setup.chunk_tokens,
-        setup.deepen_after_hits,
-    )
+    announcer = Announcer(cached, setup.cells)
+    return PrefillRunner(prefiller, cached, announcer, meters, StepTimer(setup.stand_in))
 
 
 def _warm_up(prefiller: Prefiller, setup: WorkerSetup) -> None:

@@ -11,7 +11,6 @@ Fill, repair and tail are never stored. With an 8-bit cache the layers are packe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -19,7 +18,6 @@ from torch.nn.functional import pad
 
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.kv_cache.keys import Key, reusable_blocks, stretch_blocks
 from shoal.services.kv_cache.store import Store
 from shoal.services.kv_cache.transfer.parts import seam_pages
 from shoal.services.recipes.int8_cache import Packing
@@ -38,24 +36,15 @@ class PromptCache:
     store: Store
     snapshots: Snapshots | None = None  # on a model with recurrent layers
 
-    def wanted(self, job: PrefillJob, most_blocks: int) -> list[Key]:
-        """The keys of the next blocks that a hit could supply."""
+    def restore(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
+        """Advances the prompt over these whole blocks, which the store must have."""
         prompt, size = job.prompt, self.cache.block_size
-        start = prompt.done // size
-        body = (prompt.done + prompt.remaining) // size
-        reusable = reusable_blocks(len(prompt.tokens), size)
-        return job.keys(start, min(body, reusable, len(prompt.blocks), start + most_blocks))
-
-    def restore(self, job: PrefillJob, most_blocks: int) -> bool:
-        """Advances the prompt over its next blocks, if the store has them."""
-        prompt, size = job.prompt, self.cache.block_size
-        if not (keys := self._hits(job, most_blocks)):
-            return False
-        start = prompt.done // size
-        end = start + len(keys)
+        start, end = rows.start // size, rows.stop // size
+        if self.snapshots is not None:
+            self.snapshots.restore(job, end)
         lower, packing = self._lower(prompt), self.packing(prompt)
         stored_pages = packing.pages(len(lower))
-        for places, pages in self.store.load(keys):
+        for places, pages in self.store.load(job.keys(start, end)):
             indexes = [start + place for place in places]
             unpacked = packing.unpack(pages[:, :stored_pages], len(lower))
             self.cache.write([prompt.blocks[index] for index in indexes], lower, unpacked)
@@ -63,15 +52,10 @@ class PromptCache:
                 seams = self._seams(prompt)
                 stored = pages[:, stored_pages:].flatten(1)[:, : seams.shape[1]]
                 seams[upload(indexes, seams.device)] = sent(stored, seams.device)
-        for key in () if job.only_deepens else keys:
-            if entry := self.store.entry(key):
-                entry.hits += 1
         if prompt.recipe.split is not None:
-            self._restore_upper(job, start, end)
-        job.cached_tokens += end * size - prompt.done
-        prompt.done = end * size
+            self._restore_upper(job, rows, deep_rows)
+        prompt.done = rows.stop
         self.prefiller.models[prompt.recipe.precision].device.synchronize()
-        return True
 
     def keep(self, job: PrefillJob, tokens: int) -> None:
         """Stores the blocks of the first `tokens`, or marks them as used."""
@@ -114,39 +98,16 @@ class PromptCache:
         page_words = self.cache.page_bytes // torch.int64.itemsize
         return pad(words, (0, -words.shape[1] % page_words)).view(len(indexes), -1, page_words)
 
-    def hot_tokens(self, job: PrefillJob, least_hits: int) -> int:
-        entries = map(self.store.entry, job.keys(0, job.prompt.done // self.cache.block_size))
-        hot = takewhile(lambda entry: entry is not None and entry.hits >= least_hits, entries)
-        return sum(self.cache.block_size for _ in hot)
-
-    def holds_deep(self, job: PrefillJob) -> bool:
-        keys = job.keys(0, job.prompt.deep // self.cache.block_size, deep=True)
-        return self.store.leading(keys) == len(keys)
-
-    def _hits(self, job: PrefillJob, most_blocks: int) -> list[Key]:
-        """With recurrent layers they end at a snapshot, which the prompt is given here."""
-        if not self.store.leading(self.wanted(job, 1)):
-            return []
-        group = stretch_blocks(job.prompt.recipe, self.cache.block_size)
-        keys = self.wanted(job, len(job.digests) if self.snapshots else max(most_blocks, group))
-        keys = keys[: self.store.leading(keys) // group * group]
-        if self.snapshots is None:
-            return keys
-        start = job.prompt.done // self.cache.block_size
-        return keys[: self.snapshots.restore(job, start, len(keys), most_blocks)]
-
-    def _restore_upper(self, job: PrefillJob, start: int, end: int) -> None:
+    def _restore_upper(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
+        """Fills the rows that are not deep, and are not about to be deepened."""
         prompt, size = job.prompt, self.cache.block_size
-        if prompt.deep == start * size:  # deep rows must have no filled ones before them
-            most = end if job.deep_tokens is None else min(end, job.deep_tokens // size)
-            keys = job.keys(start, most, deep=True)
-            for places, pages in self.store.load(keys[: self.store.leading(keys)]):
-                blocks = [prompt.blocks[start + place] for place in places]
-                upper = self._upper(prompt)
-                self.cache.write(blocks, upper, self.packing(prompt).unpack(pages, len(upper)))
-                prompt.deep += len(places) * size
-        if rows := range(max(start * size, prompt.deep, job.deep_tokens or 0), end * size):
-            self.prefiller.fill(prompt, rows)
+        start, upper = deep_rows.start // size, self._upper(prompt)
+        for places, pages in self.store.load(job.keys(start, deep_rows.stop // size, deep=True)):
+            blocks = [prompt.blocks[start + place] for place in places]
+            self.cache.write(blocks, upper, self.packing(prompt).unpack(pages, len(upper)))
+        prompt.deep += len(deep_rows)
+        if filled := range(max(rows.start, prompt.deep, job.deep_tokens or 0), rows.stop):
+            self.prefiller.fill(prompt, filled)
 
     def _seam_count(self, prompt: Prompt) -> int:
         return seam_pages(self.prefiller.models[prompt.recipe.precision].spec)

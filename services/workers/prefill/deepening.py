@@ -1,15 +1,17 @@
 """While a prefill worker is idle, runs hot prefixes through the upper layers, from their seams."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.engine.encoder import Pictures
 from shoal.services.errors import ShoalError
 from shoal.services.kv_cache.allocation import AllocationRequest
+from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.recipe import Recipe
 from shoal.services.waiting import cancel_all
 from shoal.services.workers.common.pool import BlockPool
 from shoal.services.workers.common.steps import StepLoop
@@ -17,6 +19,17 @@ from shoal.services.workers.prefill.job import PrefillJob
 
 _MOST_WAITING = 32
 _QUIET_S = 0.1  # without a request, before the worker counts as idle
+
+
+@dataclass(frozen=True)
+class _HotPrefix:
+    """What is kept of a finished job. It has no tensors, since it may wait for long."""
+
+    tokens: Sequence[int]  # of the whole prompt
+    recipe: Recipe
+    digests: Sequence[bytes]
+    owner: Owner
+    hot_tokens: int
 
 
 class Deepener:
@@ -28,7 +41,7 @@ class Deepener:
         self._block_size = block_size
         self._pool = pool
         self._steps = steps
-        self._hot: dict[Key, PrefillJob] = {}  # by last block; the latest goes first
+        self._hot: dict[Key, _HotPrefix] = {}  # by last block; the latest goes first
         self._requests = 0
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -46,10 +59,11 @@ class Deepener:
 
     def consider(self, done: PrefillJob) -> None:
         if done.hot_tokens > done.prompt.deep:
-            done.prompt.seams, done.prompt.pictures = None, Pictures()
             key = done.keys(0, done.hot_tokens // self._block_size)[-1]
             self._hot.pop(key, None)
-            self._hot[key] = done
+            self._hot[key] = _HotPrefix(
+                done.prompt.tokens, done.prompt.recipe, done.digests, done.owner, done.hot_tokens
+            )
             if len(self._hot) > _MOST_WAITING:
                 del self._hot[next(iter(self._hot))]
 
@@ -71,7 +85,7 @@ class Deepener:
             async with self._pool.allocate(
                 AllocationRequest(hot.hot_tokens // self._block_size)
             ) as allocation:
-                prompt = Prompt(hot.prompt.tokens, allocation.blocks, hot.prompt.recipe)
+                prompt = Prompt(hot.tokens, allocation.blocks, hot.recipe)
                 job = PrefillJob(prompt, hot.digests, hot.owner, hot.hot_tokens, only_deepens=True)
                 async with aclosing(self._steps.submit(job, allocation)) as steps:
                     async for _ in steps:

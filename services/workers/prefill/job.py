@@ -1,4 +1,4 @@
-"""A request as a prefill worker's steps see it."""
+"""A request as a prefill worker's runner sees it, with its tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.prompt import Prompt
+from shoal.services.workers.prefill.core import PrefillRequest
 
 
 @dataclass(eq=False)
@@ -17,15 +18,21 @@ class PrefillJob:
     deep_tokens: int | None
     arrived_s: float = 0.0
     only_deepens: bool = False
-    started_s: float | None = None
     announced: int = 0  # blocks
-    cached_tokens: int = 0
     hot_tokens: int = 0  # set at the end: a prefix that is worth deepening
 
-    @property
-    def owed_deep(self) -> int:
-        """Rows that could be deepened now, and have to be."""
-        return min(self.deep_tokens or 0, self.prompt.done) - self.prompt.deep
+    def request(self) -> PrefillRequest:
+        """Describes the job to the core."""
+        prompt = self.prompt
+        return PrefillRequest(
+            prompt.recipe,
+            len(prompt.tokens),
+            prompt.done + prompt.remaining,
+            len(prompt.blocks),
+            self.digests,
+            self.deep_tokens,
+            self.only_deepens,
+        )
 
     def keys(self, start: int, end: int, deep: bool = False) -> list[Key]:
         form = self.prompt.recipe.deep_form if deep else self.prompt.recipe.form

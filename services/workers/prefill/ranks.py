@@ -1,13 +1,13 @@
 """Keeps a prefill worker's ranks in step.
 
-What a step does depends only on its jobs and on the store, and each rank has its own of both. So
-the leader has only to say which jobs there are.
+The leader plans each step, and sends the plan with any jobs that are new. Every rank has a store of
+its own, and the same plans leave the same keys in each.
 """
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
+from typing import cast
 
 import grpc
 
@@ -26,37 +26,43 @@ from shoal.services.recipes.recipe import Recipe
 from shoal.services.workers.common.ranks import Duties, Follower
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.prefill.assembly import assemble
+from shoal.services.workers.prefill.core import Action, PrefillPlan, Rows
 from shoal.services.workers.prefill.job import PrefillJob
-from shoal.services.workers.prefill.steps import Outcomes, PrefillStep
+from shoal.services.workers.prefill.runner import Executed, PrefillRunner
 
 
-class SharedStep:
+class SharedRunner:
     """A step ends only when it has on every rank, so what it announces can be read from any."""
 
-    def __init__(self, step: PrefillStep, group: Group, recipes: Sequence[Recipe]) -> None:
-        self._step = step
+    def __init__(self, runner: PrefillRunner, group: Group, recipes: Sequence[Recipe]) -> None:
+        self._runner = runner
         self._group = group
         self._recipes = recipes
-        self._jobs: dict[int, PrefillJob] = {}  # those of the last step
-        self._numbers = count()
+        self._told: set[int] = set()  # on the leader: the jobs that the followers have
+        self._jobs: dict[int, PrefillJob] = {}  # on a follower: those of the last step
 
-    def lead(self, jobs: Sequence[PrefillJob]) -> Outcomes:
-        known = {job: number for number, job in self._jobs.items()}
-        self._jobs = {known[job] if job in known else next(self._numbers): job for job in jobs}
-        new = {n: self._described(job) for n, job in self._jobs.items() if job not in known}
-        self._group.broadcast(pb.PrefillStep(jobs=self._jobs, new=new).SerializeToString())
-        return self._run()
+    def lead(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
+        new = {n: self._described(job) for n, job in jobs.items() if n not in self._told}
+        self._told = set(jobs)
+        rows = [
+            pb.PrefillRows(job=one.job, lower=_span(one.lower), upper=_span(one.upper))
+            for one in plan.rows
+        ]
+        step = pb.PrefillStep(jobs=jobs, new=new, action=plan.action, rows=rows)
+        self._group.broadcast(step.SerializeToString())
+        return self._execute(plan, jobs)
 
     def follow(self, described: bytes) -> None:
         step = pb.PrefillStep.FromString(described)
         self._jobs |= {number: self._job(job) for number, job in step.new.items()}
         self._jobs = {number: self._jobs[number] for number in step.jobs}
-        self._run()
+        rows = tuple(Rows(one.job, _range(one.lower), _range(one.upper)) for one in step.rows)
+        self._execute(PrefillPlan(cast("Action", step.action), rows), self._jobs)
 
-    def _run(self) -> Outcomes:
-        outcomes = self._step(list(self._jobs.values()))
+    def _execute(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
+        executed = self._runner.execute(plan, jobs)
         self._group.wait_for_all()
-        return outcomes
+        return executed
 
     def _described(self, job: PrefillJob) -> pb.PrefillJob:
         prompt = job.prompt
@@ -64,7 +70,7 @@ class SharedStep:
             tokens=prompt.tokens,
             blocks=prompt.blocks,
             recipe=self._recipes.index(prompt.recipe),
-            keep=[TokenSpan(start=span.start, end=span.stop) for span in prompt.keep],
+            keep=map(_span, prompt.keep),
             digests=job.digests,
             owner=pb.Scope(owner=job.owner.name, cap_bytes=job.owner.cap_bytes),
             deep_tokens=job.deep_tokens,
@@ -73,7 +79,7 @@ class SharedStep:
         )
 
     def _job(self, job: pb.PrefillJob) -> PrefillJob:
-        keep = [range(span.start, span.end) for span in job.keep]
+        keep = [_range(span) for span in job.keep]
         recipe, pictures = self._recipes[job.recipe], Pictures(dict(job.tiles))
         cap_bytes = job.owner.cap_bytes if job.owner.HasField("cap_bytes") else None
         return PrefillJob(
@@ -83,6 +89,14 @@ class SharedStep:
             job.deep_tokens if job.HasField("deep_tokens") else None,
             only_deepens=job.only_deepens,
         )
+
+
+def _span(rows: range) -> TokenSpan:
+    return TokenSpan(start=rows.start, end=rows.stop)
+
+
+def _range(span: TokenSpan) -> range:
+    return range(span.start, span.end)
 
 
 @contextmanager
@@ -109,10 +123,10 @@ class _Lender(stubs.LenderServicer):
 def prepare_follower(
     setup: WorkerSetup, group: Group, host: str, server: grpc.aio.Server
 ) -> Duties:
-    step = assemble(setup, group, Catalog())
-    pool = as_cells(step.cached.cache, setup.cells.in_prefill_page)
+    runner = assemble(setup, group, Catalog())
+    pool = as_cells(runner.cached.cache, setup.cells.in_prefill_page)
     endpoint = Endpoint(pool, host, setup.transport)
     stubs.add_TransferServicer_to_server(endpoint, server)
     stubs.add_LenderServicer_to_server(_Lender(endpoint), server)
-    shared = SharedStep(step, group, list(setup.profile.recipes.values()))
+    shared = SharedRunner(runner, group, list(setup.profile.recipes.values()))
     return Duties(shared.follow, [endpoint.answer_reads()])

@@ -27,14 +27,17 @@ from shoal.services.recipes.prompt import Prompt
 from shoal.services.tracing import Tracer, open_tracer
 from shoal.services.workers.common.membership import Presence, Worker, WorkerServicer, health_of
 from shoal.services.workers.common.pool import BlockPool
-from shoal.services.workers.common.ranks import Launch, leading
+from shoal.services.workers.common.ranks import Launch, Leadership, leading
 from shoal.services.workers.common.setup import WorkerSetup, owner_of
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.prefill.assembly import assemble
+from shoal.services.workers.prefill.core import PrefillCore
 from shoal.services.workers.prefill.deepening import Deepener
 from shoal.services.workers.prefill.job import PrefillJob
-from shoal.services.workers.prefill.ranks import SharedStep, being_read, prepare_follower
+from shoal.services.workers.prefill.ranks import SharedRunner, being_read, prepare_follower
+from shoal.services.workers.prefill.runner import PrefillRunner
 from shoal.services.workers.prefill.snapshots import snapshot_positions
+from shoal.services.workers.prefill.steps import PrefillStep
 
 
 class PrefillServicer(stubs.PrefillServicer):
@@ -104,7 +107,8 @@ class PrefillServicer(stubs.PrefillServicer):
             span.note(recipe=order.recipe, prompt_tokens=len(tokens))
             blocks = blocks_for(len(tokens), size) + self._setup.state_blocks
             async with self._pool.allocate(AllocationRequest(blocks)) as allocation:
-                job = self._job(order, allocation.blocks, arrived_s)
+                # Hashing a long prompt would hold up the other handoffs.
+                job = await asyncio.to_thread(self._job, order, allocation.blocks, arrived_s)
                 async with aclosing(self._steps.submit(job, allocation)) as updates:
                     async for announcement in updates:
                         self._presence.changed.set()
@@ -146,17 +150,15 @@ async def serve_prefill(
         open_tracer("prefill", setup.network.otlp_endpoint) as tracer,
     ):
         catalog = Catalog()
-        step = assemble(setup, ranks.group, catalog)
-        cache, store = step.cached.cache, step.cached.store
+        runner = assemble(setup, ranks.group, catalog)
+        cache, store = runner.cached.cache, runner.cached.store
         endpoint = Endpoint(as_cells(cache, setup.cells.in_prefill_page), host, setup.transport)
         ranks.meet()
         endpoint.followers = [follower.address for follower in ranks.followers]
-        shared = SharedStep(step, ranks.group, list(setup.profile.recipes.values()))
-        check = partial(ranks.check, next(iter(step.prefiller.models.values())).device.synchronize)
-        steps = StepLoop(shared.lead if ranks.followers else step.__call__, check, step.timer)
+        steps = _step_loop(setup, runner, ranks)
         pool = BlockPool(BlockManager(cache.blocks, cache.block_bytes, catalog.notice))
         deepener = Deepener(setup.block_size, pool, steps)
-        presence = Presence(catalog, step.meters, step.timer)
+        presence = Presence(catalog, runner.meters, runner.timer)
 
         server, address = setup.network.listen(host, port)
         stubs.add_TransferServicer_to_server(endpoint, server)
@@ -170,6 +172,22 @@ async def serve_prefill(
         async with rpc.running(server, *loops) as loops_run:
             capacity = cache.blocks * setup.block_size
             yield Worker("prefill", address, capacity, presence, health_of(loops_run, steps, setup))
+
+
+def _step_loop(
+    setup: WorkerSetup, runner: PrefillRunner, ranks: Leadership
+) -> StepLoop[PrefillJob, pb.Announcement]:
+    core = PrefillCore(
+        runner.cached.store.entry,
+        setup.block_size,
+        setup.chunk_tokens,
+        setup.deepen_after_hits,
+        is_recurrent=setup.spec.recurrence is not None,
+    )
+    shared = SharedRunner(runner, ranks.group, list(setup.profile.recipes.values()))
+    step = PrefillStep(core, shared.lead if ranks.followers else runner.execute)
+    device = next(iter(runner.prefiller.models.values())).device
+    return StepLoop(step, partial(ranks.check, device.synchronize), runner.timer)
 
 
 def _stored_bytes(store: Store) -> tuple[int, int]:

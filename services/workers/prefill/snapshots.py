@@ -42,20 +42,12 @@ class Snapshots:
             if position <= prompt.done and (memories := prompt.state.marks.pop(position, None)):
                 self._keep(job, position // size, memories)
 
-    def restore(self, job: PrefillJob, start: int, cached: int, most: int) -> int:
-        """Takes up the state after some of the `cached` blocks from `start`, and says how many.
-
-        That is the furthest snapshot within `most` blocks, or failing that the nearest.
-        """
-        saved = [n for n in range(1, cached + 1) if self.store.entry(self._key(job, start + n))]
-        if not saved:
-            return 0
-        count = max((n for n in saved if n <= most), default=saved[0])
-        with self.store.using([key := self._key(job, start + count)]):
+    def restore(self, job: PrefillJob, blocks: int) -> None:
+        """Takes up the state that was saved after so many blocks."""
+        with self.store.using([key := self._key(job, blocks)]):
             [(_, pages)] = self.store.load([key])
         layers, pages = range(self._depth(job)), sent(pages, self.cache.layers.device)
         job.prompt.state.memories = unpacked_state(self.spec, layers, pages)
-        return count
 
     def _keep(self, job: PrefillJob, blocks: int, memories: Memories) -> None:
         pages = -(-self.spec.state_bytes(self._depth(job)) // self.cache.page_bytes)

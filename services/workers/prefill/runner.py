@@ -1,0 +1,80 @@
+"""Executes a prefill worker's plans. Every rank has a runner, and is given the same plans."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from shoal.proto import worker_pb2 as pb
+from shoal.services.capacity.steps import StepSize, finish_size, kind_of, size_of
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.workers.common.speed import Speedometer
+from shoal.services.workers.common.timer import StepTimer
+from shoal.services.workers.prefill.announcing import Announcer
+from shoal.services.workers.prefill.caching import PromptCache
+from shoal.services.workers.prefill.core import Position, PrefillPlan, PrefillResult, Rows
+from shoal.services.workers.prefill.job import PrefillJob
+
+Executed = tuple[PrefillResult, dict[PrefillJob, pb.Announcement]]
+"""A step's result, and what it has made ready for decode workers to read."""
+
+
+@dataclass(frozen=True)
+class PrefillRunner:
+    """Used from the step thread only. A job owns its tensors, so none outlives its request."""
+
+    prefiller: Prefiller
+    cached: PromptCache
+    announcer: Announcer
+    meters: Mapping[str, Speedometer]  # by pace
+    timer: StepTimer
+
+    @torch.inference_mode()
+    def execute(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
+        work = {jobs[rows.job]: rows for rows in plan.rows}
+        if plan.action == "chunk":
+            self._advance(work)
+        announcements = {}
+        for job, rows in work.items():
+            if plan.action == "restore":
+                self._restore(job, rows)
+            elif plan.action == "deepen":
+                self._deepen(job, rows)
+            announcement = self._finish(job) if plan.action == "finish" else self._publish(job)
+            if announcement is not None:
+                announcements[job] = announcement
+        positions = (Position(r.job, job.prompt.done, job.prompt.deep) for job, r in work.items())
+        return PrefillResult(plan.action, tuple(positions)), announcements
+
+    def _advance(self, work: Mapping[PrefillJob, Rows]) -> None:
+        for recipe in dict.fromkeys(job.prompt.recipe for job in work):
+            spans = {job.prompt: r.lower for job, r in work.items() if job.prompt.recipe == recipe}
+            for prompt, span in spans.items():
+                self.prefiller.encode(prompt, span)  # now, so that the meter times only the layers
+            depth = recipe.split or self.prefiller.models[recipe.precision].spec.layers
+            with self.meters[recipe.pace].timing(spans.values(), depth):
+                self.prefiller.advance({prompt: len(span) for prompt, span in spans.items()})
+                self.timer.did(kind_of("chunk", recipe), size_of(spans.values()))
+
+    def _restore(self, job: PrefillJob, rows: Rows) -> None:
+        gained = rows.lower.stop - job.prompt.done
+        self.cached.restore(job, rows.lower, rows.upper)
+        if not job.only_deepens:  # whose time is counted with the deepening that follows
+            self.timer.did(kind_of("restore", job.prompt.recipe), StepSize(gained))
+
+    def _deepen(self, job: PrefillJob, rows: Rows) -> None:
+        self.prefiller.deepen(job.prompt, len(rows.upper))
+        self.timer.did(kind_of("deepen", job.prompt.recipe), size_of([rows.upper]))
+
+    def _publish(self, job: PrefillJob) -> pb.Announcement | None:
+        """Stores the prompt's whole blocks, and announces the new ones if it has a reader."""
+        self.cached.keep(job, job.prompt.done)
+        return None if job.only_deepens else self.announcer.so_far(job)
+
+    def _finish(self, job: PrefillJob) -> pb.Announcement:
+        prompt = job.prompt
+        outcome = self.prefiller.finish(prompt)
+        self.cached.keep(job, prompt.computed_at_end)
+        size = finish_size(prompt.recipe, len(prompt.tokens), prompt.deep)
+        self.timer.did(kind_of("finish", prompt.recipe), size)
+        return self.announcer.last(job, outcome)
