@@ -132,7 +132,7 @@ class Roster(_message.Message):
     def __init__(self, prefills: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., resend: bool = ...) -> None: ...
 
 class Demand(_message.Message):
-    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace", "batch", "has_pictures")
+    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace", "batch", "has_pictures", "max_tokens")
     class LandmarksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +156,7 @@ class Demand(_message.Message):
     TRACE_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     HAS_PICTURES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prompt_tokens: int
     answer_tokens: int
@@ -172,7 +173,8 @@ class Demand(_message.Message):
     trace: Trace
     batch: str
     has_pictures: bool
-    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ..., has_pictures: bool = ...) -> None: ...
+    max_tokens: int
+    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ..., has_pictures: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("recipe", "decode", "decode_share", "prefill", "prefill_share", "indexed_tokens")

@@ -57,6 +57,7 @@ def read_demand(demand: pb.Demand) -> Demand:
         demand.local,
         demand.batch,
         demand.has_pictures,
+        demand.max_tokens,
     )
 
 

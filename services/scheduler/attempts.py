@@ -45,6 +45,7 @@ class Attempts:
         return replace(
             self._first,
             answer_tokens=self.answer_tokens,
+            max_tokens=self._max_tokens - len(self.answer),
             recipes=self._recipes,
             timeout_s=timeout_s,
             retry=self.retries > 0,

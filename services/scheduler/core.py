@@ -3,7 +3,7 @@
 Call `decide` after every other call, and `check` several times in each heartbeat timeout.
 """
 
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, replace
 
 from shoal.services.errors import OverloadedError, ShoalError, UnavailableError
@@ -39,6 +39,10 @@ class _Waiting:
     passed_tokens: int = 0  # of decode memory, taken by others while it waited for some
 
 
+def _unanswered(ticket: Ticket) -> int:
+    return max(ticket.demand.max_tokens - ticket.answered_tokens, 0)
+
+
 class Scheduler:
     def __init__(self, policy: Policy, epoch: str, now_s: float) -> None:
         """`epoch` must differ each time that the scheduler starts."""
@@ -63,6 +67,8 @@ class Scheduler:
         self._suspect: Ticket | None = None
         self._tiers: dict[str, Tier] = {}  # these two are by tenant
         self._allowances: dict[str, tuple[Allowance, Allowance]] = {}
+        # By tenant: output tokens that open requests may yet use, which its quota sets aside.
+        self._reserved: Counter[str] = Counter()
         for name, tenant in policy.tenants.items():
             self.enrol(name, tenant.tier, now_s)
 
@@ -108,12 +114,14 @@ class Scheduler:
         self._lanes[lane].add(ticket, demand.tenant, self._tier(demand).weight, plan.work_s)
         self._waiting[ticket] = _Waiting(plan, lane)
         self.tickets[ticket.name] = ticket
+        self._reserved[demand.tenant] += demand.max_tokens
         return ticket.name
 
     def answered(self, name: str, tokens: int, now_s: float) -> None:
         """So many more tokens have come. The first show that prefill is over."""
         if ticket := self.tickets.get(name):
             self._allowances[ticket.demand.tenant][1].spend(tokens, now_s)
+            self._reserved[ticket.demand.tenant] -= min(tokens, _unanswered(ticket))
             self.answered_tokens += tokens
             ticket.answered_tokens += tokens
             self._prefilled(ticket, now_s)
@@ -124,6 +132,7 @@ class Scheduler:
         ticket = self.tickets.pop(name, None)
         if ticket is None:
             return
+        self._reserved[ticket.demand.tenant] -= _unanswered(ticket)
         ticket.overlap = {}  # the ticket is remembered for a while
         if ticket.prefilled_s is not None:
             self.tokens_at_ends.append(self.answered_tokens)
@@ -209,7 +218,7 @@ class Scheduler:
         prompts, outputs = self._allowances[demand.tenant]
         if not demand.batch or demand.batch not in self._batches:
             prompts.require(now_s)
-            outputs.require(now_s)
+            outputs.require(now_s, self._reserved[demand.tenant])
             if demand.batch:  # which may overdraw as a whole, like any one request
                 self._batches.append(demand.batch)
         if wait_s > demand.timeout_s:

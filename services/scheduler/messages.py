@@ -79,6 +79,7 @@ class Demand:
     local: bool = False  # only a decode worker may prefill it
     batch: str = ""  # shared by the answers to one call, if it has several
     has_pictures: bool = False  # so only a prefill worker can prefill it
+    max_tokens: int = 0  # that it may yet be answered with
 
 
 @dataclass(frozen=True)

@@ -44,12 +44,18 @@ class Allowance:
         self._per_minute = per_minute
         self._full_at_s = now_s
 
-    def require(self, now_s: float) -> None:
-        debt_s = self._full_at_s - _MINUTE_S - now_s
-        if debt_s >= 0:
+    def require(self, now_s: float, reserved_tokens: int = 0) -> None:
+        """Refuses a request unless some is left beyond what open requests may yet use."""
+        if self._per_minute is None:
+            return
+        limit = f"rate limit: this key's tenant may use {self._per_minute} {self._what} a minute"
+        left_s = _MINUTE_S - max(self._full_at_s - now_s, 0)
+        if left_s <= 0:
+            raise OverloadedError(limit, retry_after_s=-left_s)
+        if reserved_tokens >= self._per_minute * left_s / _MINUTE_S:
             raise OverloadedError(
-                f"rate limit: this key's tenant may use {self._per_minute} {self._what} a minute",
-                retry_after_s=debt_s,
+                f"{limit}, and its open requests may yet use {reserved_tokens}; "
+                "wait for one to end, or give each a lower max_tokens"
             )
 
     def spend(self, tokens: int, now_s: float) -> None:

@@ -115,6 +115,20 @@ def test_a_rate_limit_allows_a_minutes_worth_at_once_and_then_refills():
     cluster.submit(10, "metered")
 
 
+def test_an_output_quota_sets_aside_what_open_requests_may_use_and_charges_what_they_did():
+    cluster = Cluster()
+    first, second = (cluster.submit(10, "terse", max_tokens=60) for _ in range(2))
+    cluster.core.answered(first, 30, cluster.now_s)
+    with pytest.raises(OverloadedError, match="open requests may yet use 90;"):
+        cluster.submit(10, "terse", max_tokens=1)
+    cluster.end(first)
+    cluster.submit(10, "terse", max_tokens=10)  # which takes the last of the 100
+    with pytest.raises(OverloadedError, match="open requests may yet use 70;"):
+        cluster.submit(10, "terse", max_tokens=1)
+    cluster.end(second)
+    cluster.submit(10, "terse", max_tokens=1)
+
+
 def test_without_a_decode_worker_new_requests_are_refused_and_old_ones_wait_a_while():
     cluster = Cluster()
     cluster.core.fleet.leave("d1", cluster.now_s)

@@ -18,6 +18,7 @@ TIERS = {
     "gold": replace(TIER, priority=1),
     "timed": replace(TIER, ttft_target_s=10),
     "metered": replace(TIER, prompt_tokens_per_minute=6000),
+    "terse": replace(TIER, output_tokens_per_minute=100),
 }
 POLICY = Policy(
     traits={"block_size": "16"},
