@@ -293,16 +293,25 @@ class ClusterStatus(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[LinkStatus, _Mapping]]] = ..., scheduler: _Optional[_Union[SchedulerStatus, _Mapping]] = ..., usage: _Optional[_Mapping[str, float]] = ..., recent_usage: _Optional[_Mapping[str, float]] = ..., step_costs: _Optional[_Mapping[str, StepCost]] = ...) -> None: ...
 
 class SchedulerStatus(_message.Message):
-    __slots__ = ("pid", "waiting_requests", "index", "index_problem")
+    __slots__ = ("pid", "waiting_requests", "index", "index_problem", "waiting_for")
+    class WaitingForEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     PID_FIELD_NUMBER: _ClassVar[int]
     WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     INDEX_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     pid: int
     waiting_requests: int
     index: str
     index_problem: str
-    def __init__(self, pid: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., index: _Optional[str] = ..., index_problem: _Optional[str] = ...) -> None: ...
+    waiting_for: _containers.ScalarMap[str, int]
+    def __init__(self, pid: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., index: _Optional[str] = ..., index_problem: _Optional[str] = ..., waiting_for: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class LinkStatus(_message.Message):
     __slots__ = ("prefill", "decode", "transport", "bytes_per_s", "handoff_from_tokens", "note")

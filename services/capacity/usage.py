@@ -30,6 +30,7 @@ class Usage:
     wait_prefill_s: float = 0.0  # over every queued request, by what it was waiting for
     wait_decode_s: float = 0.0
     wait_memory_s: float = 0.0
+    prefill_queue_s: float = 0.0  # in which any request waited for a prefill worker
 
     def since(self, earlier: "Usage") -> "Usage":
         pairs = zip(astuple(self), astuple(earlier), strict=True)
@@ -47,6 +48,7 @@ class Usage:
         self.wait_prefill_s = core.waited_s[Wait.FOR_PREFILL]
         self.wait_decode_s = core.waited_s[Wait.FOR_DECODE]
         self.wait_memory_s = core.waited_s[Wait.FOR_MEMORY]
+        self.prefill_queue_s = core.prefill_queue_s
 
     def copy(self) -> "Usage":
         return replace(self)

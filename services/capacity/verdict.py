@@ -121,18 +121,27 @@ def _share(flags: Iterable[bool]) -> float:
 
 
 def _prefill(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
+    """Gives as its reasons only the measures that are past their thresholds."""
     pools, late_first = usage.pools(), _share(request.late_first for request in requests)
     busy = pools.prefill_busy or 0
-    queued = usage.wait_prefill_s > _QUEUED * usage.elapsed_s
-    if max(busy, pools.decode_prompts) < _BUSY and late_first <= _LATE_SHARE and not queued:
-        return None
-    late = f", and {late_first:.0%} of first tokens are late" if late_first else ""
     use, remedy = f"its workers are busy {busy:.0%}", "Add prefill workers, or use a quicker recipe"
     if pools.prefill_busy is None:
         use, remedy = f"the workers compute prompts {pools.decode_prompts:.0%}", "Add workers"
     elif busy < pools.decode_prompts:
         use = f"the decode workers compute prompts {pools.decode_prompts:.0%}"
         remedy = "Add prefill workers, or if they are idle lower short_prompt_tokens"
-    if max(busy, pools.decode_prompts) < _IDLE and not queued:
+    reasons = []
+    if max(busy, pools.decode_prompts) >= _BUSY:
+        reasons.append(f"{use} of the time")
+    if usage.wait_prefill_s > _QUEUED * usage.elapsed_s:
+        reasons.append(
+            f"requests queued for prefill workers during {usage.prefill_queue_s:.0f} s of "
+            f"{usage.elapsed_s:.0f}, {usage.wait_prefill_s / usage.prefill_queue_s:.1f} at a time"
+        )
+    elif max(busy, pools.decode_prompts) < _IDLE:
         remedy += ". But at so little use, the target may be too tight for any size of pool"
-    return Verdict("prefill", f"Prefill is the limit: {use} of the time{late}. {remedy}.")
+    if late_first > _LATE_SHARE:
+        reasons.append(f"{late_first:.0%} of first tokens are late")
+    if not reasons:
+        return None
+    return Verdict("prefill", f"Prefill is the limit: {', and '.join(reasons)}. {remedy}.")

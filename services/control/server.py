@@ -23,10 +23,12 @@ from shoal.services.index.interface import Index
 from shoal.services.network import Channels, Network
 from shoal.services.scheduler.core import NO_DECODE_WORKER, Scheduler
 from shoal.services.scheduler.messages import Policy
+from shoal.services.scheduler.placement import Wait
 from shoal.services.tracing import Tracer, open_tracer
 
 _STATUS_TIMEOUT_S = 2
 _ASKED_FOR_HEALTH = 8  # decode workers, of which one must answer
+_CAUSES = {"prefill": Wait.FOR_PREFILL, "decode": Wait.FOR_DECODE, "memory": Wait.FOR_MEMORY}
 logger = logging.getLogger(__name__)
 
 
@@ -107,6 +109,7 @@ class SchedulerServicer(stubs.SchedulerServicer):
             scheduler=pb.SchedulerStatus(
                 pid=os.getpid(),
                 waiting_requests=self._core.waiting,
+                waiting_for={name: self._core.waiting_for(one) for name, one in _CAUSES.items()},
                 index=self._hints.name,
                 index_problem=self._hints.complaint,
             ),

@@ -15,7 +15,7 @@ from shoal.services.config.settings import MOST_WORKERS
 from shoal.services.errors import InvalidRequestError, ShoalError
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.scheduler_link import SchedulerLink
-from shoal.services.gateway.watch import Watcher, summarise
+from shoal.services.gateway.watch import Watcher
 from shoal.services.scheduler.messages import ROLES
 
 
@@ -63,7 +63,7 @@ class Overseer:
             "default_recipe": offer.default_recipe,
             **cluster,
             "scaling": self._describe_scaling(),
-            "recent": {"window_s": RECENT_S, **summarise(watches), **asdict(usage.pools())},
+            "recent": {"window_s": RECENT_S, **self._watcher.summary(), **asdict(usage.pools())},
             "verdict": asdict(verdict),
         }
 

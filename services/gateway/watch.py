@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +14,7 @@ from shoal.services.capacity.model import percentile
 from shoal.services.capacity.usage import RECENT_S
 from shoal.services.capacity.verdict import Symptoms
 from shoal.services.gateway.metrics import FAILURES, Metrics
+from shoal.services.gateway.recent import RecentCounts
 from shoal.services.scheduler.tenants import Tier
 
 _MOST_RECENT = 5000
@@ -24,7 +25,12 @@ class Watch:
     """One answer, which the metrics count as a request."""
 
     def __init__(
-        self, metrics: Metrics, tier: Tier, recent: deque["Watch"], started_s: float
+        self,
+        metrics: Metrics,
+        tier: Tier,
+        recent: deque["Watch"],
+        tokens: RecentCounts,
+        started_s: float,
     ) -> None:
         self.started_s = self.first_s = self.last_s = started_s
         self.report = Report()
@@ -35,6 +41,7 @@ class Watch:
         self._metrics = metrics
         self._tier = tier
         self._recent = recent
+        self._tokens = tokens
 
     @property
     def ttft_s(self) -> float:
@@ -70,6 +77,7 @@ class Watch:
         self.answer_tokens += 1
         self.report.mended_tokens += token.mended_tokens
         metrics.answer_tokens[self.report.recipe].inc()
+        self._tokens.count(self.report.recipe, self.last_s)
 
     def set_back(self, setback: pb.Setback, placement: pb.Placement) -> None:
         if not setback.failed_worker:
@@ -138,15 +146,18 @@ class Watcher:
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
         self._recent: deque[Watch] = deque(maxlen=_MOST_RECENT)
+        self._tokens = RecentCounts(RECENT_S, time.monotonic())
+        self._errors = RecentCounts(RECENT_S, time.monotonic())
 
     @contextmanager
     def watching(self, tier: Tier) -> Iterator[Watches]:
-        watches = Watches(partial(Watch, self.metrics, tier, self._recent))
+        watches = Watches(partial(Watch, self.metrics, tier, self._recent, self._tokens))
         try:
             yield watches
         except Exception as error:
             reason = next(name for kind, name in FAILURES.items() if isinstance(error, kind))
             self.metrics.failed[reason].inc()
+            self._errors.count(reason, time.monotonic())
             raise
         except BaseException:  # the client left, perhaps with its last token
             watches.ended()
@@ -158,16 +169,22 @@ class Watcher:
         since_s = time.monotonic() - RECENT_S
         return [watch for watch in self._recent if watch.last_s >= since_s]
 
+    def summary(self) -> dict[str, Any]:
+        """Describes the last `RECENT_S`, for the status."""
+        watches, now_s = self.recent(), time.monotonic()
+        prompt_tokens = sum(watch.prompt_tokens for watch in watches)
+        cached_tokens = sum(watch.report.cached_tokens for watch in watches)
+        return {
+            "requests": len(watches),
+            "recipes": dict(Counter(watch.report.recipe for watch in watches).most_common()),
+            "errors": dict(self._errors.totals(now_s).most_common()),
+            "output_tokens_per_s": self._tokens.per_second(now_s),
+            "ttft_s": _spread([watch.ttft_s for watch in watches]),
+            "tbt_s": _spread([watch.tbt_s for watch in watches if watch.tbt_s is not None]),
+            "hit_rate": cached_tokens / max(prompt_tokens, 1),
+        }
 
-def summarise(watches: list[Watch]) -> dict[str, Any]:
-    def spread(values: list[float]) -> dict[str, float] | None:
-        values.sort()
-        return {"p50": percentile(values, 0.5), "p90": percentile(values, 0.9)} if values else None
 
-    prompt_tokens = sum(watch.prompt_tokens for watch in watches)
-    return {
-        "requests": len(watches),
-        "ttft_s": spread([watch.ttft_s for watch in watches]),
-        "tbt_s": spread([watch.tbt_s for watch in watches if watch.tbt_s is not None]),
-        "hit_rate": sum(watch.report.cached_tokens for watch in watches) / max(prompt_tokens, 1),
-    }
+def _spread(values: list[float]) -> dict[str, float] | None:
+    values.sort()
+    return {"p50": percentile(values, 0.5), "p90": percentile(values, 0.9)} if values else None

@@ -53,6 +53,7 @@ class Scheduler:
         self.tokens_at_ends = deque([0], maxlen=HISTORY)  # that count, as each answer ended
         self.started_s = now_s
         self.waited_s = dict.fromkeys(Wait, 0.0)  # over all requests
+        self.prefill_queue_s = 0.0  # in which any request waited for a prefill worker
         self._blocked: list[tuple[Wait, int]] = []  # so many requests, since the last decision
         self._decided_s = now_s
         self.policy = policy
@@ -75,6 +76,10 @@ class Scheduler:
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    def waiting_for(self, cause: Wait) -> int:
+        """Counts the requests that lacked this at the last decision."""
+        return sum(count for lacked, count in self._blocked if lacked is cause)
 
     def enrol(self, tenant: str, tier: Tier, now_s: float) -> None:
         """One that is new, or has moved to another tier, starts with its allowances full."""
@@ -184,6 +189,8 @@ class Scheduler:
     def _count_waiting(self, now_s: float) -> None:
         for cause, count in self._blocked:
             self.waited_s[cause] += count * (now_s - self._decided_s)
+        if self.waiting_for(Wait.FOR_PREFILL):
+            self.prefill_queue_s += now_s - self._decided_s
         self._blocked, self._decided_s = [], now_s
 
     def _tier(self, demand: Demand) -> Tier:

@@ -16,6 +16,7 @@ from shoal.services.scheduler.messages import ROLES
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _FEW_WORKERS = 12
+_LACKED = {"prefill": "a prefill worker", "decode": "a place in a batch", "memory": "cache memory"}
 _POOL_HEADER = "pool", "workers", "busy", "batch", "running", "waiting", "pinned", "cached MB"
 _WORKER_HEADER = (
     "worker", "address", "pid", "device", "threads", "blocks pinned", "running", "waiting",
@@ -71,7 +72,7 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
     covered = f", calibrated to {state['covered_tokens']}" if state["covered_tokens"] else ""
     head = [
         f"{state['model']}, context {state['context']}{covered}; recipes: {', '.join(recipes)}",
-        f"{scheduler['waiting_requests']} queued; index {scheduler['index']}{problem}",
+        f"{_queue(scheduler)}; index {scheduler['index']}{problem}",
     ]
     if narrow := state["decode_model"]:
         head.append(f"Answers are written by the narrower {narrow}")
@@ -79,7 +80,8 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
         who = "Autoscaling" if scaling["autoscale"] else "Scaling"
         head.append(f"{who}: {scaling['reason'] or 'no change yet'}")
     parts = ["\n".join(head), table(_POOL_HEADER, (_pool_row(state, role) for role in ROLES))]
-    parts += [_latencies(state["recent"]), textwrap.fill(state["verdict"]["advice"], 100)]
+    parts += [f"{_latencies(state['recent'])}\n{_traffic(state['recent'])}"]
+    parts += [textwrap.fill(state["verdict"]["advice"], 100)]
     if not brief or len(state["workers"]) <= _FEW_WORKERS:
         parts.append(table(_WORKER_HEADER, map(_worker_row, state["workers"])))
     if state["links"] and not brief:
@@ -88,9 +90,18 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
     return "\n\n".join(parts)
 
 
+def _queue(scheduler: dict[str, Any]) -> str:
+    counts = scheduler["waiting_for"]
+    causes = [f"{counts[cause]} for {lacked}" for cause, lacked in _LACKED.items() if counts[cause]]
+    return f"{scheduler['waiting_requests']} queued" + (f" ({', '.join(causes)})" if causes else "")
+
+
 def _pool_row(state: dict[str, Any], role: str) -> list[object]:
     workers = [w for w in state["workers"] if w["role"] == role and w["responding"]]
     recent, leaving = state["recent"], sum(worker["draining"] for worker in workers)
+
+    lacking = state["scheduler"]["waiting_for"]
+    queued = lacking[role] + (lacking["memory"] if role == "decode" else 0)
 
     def total(field: str) -> float:
         return float(sum(worker[field] for worker in workers))
@@ -102,7 +113,7 @@ def _pool_row(state: dict[str, Any], role: str) -> list[object]:
         f"{recent[f'{role}_busy'] or 0:.0%}",
         f"{recent['decode_batch']:.1f}" if role == "decode" else "",
         f"{total('running_requests'):.0f}",
-        f"{total('waiting_requests'):.0f}",
+        f"{queued + total('waiting_requests'):.0f}",
         f"{total('pinned_blocks') / max(total('total_blocks'), 1):.0%}",
         f"{total('cached_bytes') / 1e6:.0f} of {total('cache_bytes') / 1e6:.0f}",
     ]
@@ -115,6 +126,18 @@ def _latencies(recent: dict[str, Any]) -> str:
             parts.append(f"{title} {seconds(spread['p50'])} (p90 {seconds(spread['p90'])})")
     if recent["requests"]:
         parts.append(f"{recent['hit_rate']:.0%} cached")
+    return "; ".join(parts)
+
+
+def _traffic(recent: dict[str, Any]) -> str:
+    errors = ", ".join(f"{count} {reason}" for reason, count in recent["errors"].items())
+    parts = [
+        f"{recent['output_tokens_per_s']:.1f} output tokens a second",
+        f"errors: {errors or 'none'}",
+    ]
+    if recipes := recent["recipes"]:
+        shares = (f"{name} {count / recent['requests']:.0%}" for name, count in recipes.items())
+        parts.append(f"served by {', '.join(shares)}")
     return "; ".join(parts)
 
 
