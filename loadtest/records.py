@@ -12,7 +12,6 @@ from shoal.services.files import read_text, write_atomically
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
 _MOST_BYTES = 2**30
 
 
@@ -31,14 +30,15 @@ def read_json(path: Path) -> dict[str, Any]:
     version = content.get("format_version") if isinstance(content, dict) else None
     if version is None:
         raise ShoalError(f"{path} is not JSON that Shoal wrote: it has no format_version")
-    if version != FORMAT_VERSION:
-        raise ShoalError(
-            f"{path} has format version {version!r}; this Shoal reads {FORMAT_VERSION}"
-        )
     return dict(content)
 
 
-def parse_record(content: object, kind: type[T], path: Path) -> T:
+def parse_record(content: dict[str, Any], kind: type[T], path: Path) -> T:
+    """A record's default `format_version` is its newest, and it reads every one before that."""
+    version, known = content["format_version"], range(1, vars(kind)["format_version"] + 1)
+    if version not in known:
+        readable = " and ".join(map(str, known))
+        raise ShoalError(f"{path} has format version {version!r}; this Shoal reads {readable}")
     try:
         return TypeAdapter(kind).validate_python(content)
     except ValidationError as error:

@@ -6,6 +6,12 @@ from shoal.loadtest.evaluation.results import Summary
 from shoal.loadtest.reports.quality import length
 from shoal.services.evaluation.questions import MEASURED_ON
 
+_AMOUNTS = {
+    "flips": "a flip in {:.4g}% of its answers",
+    "kl": "a kl of {:.4g}",
+    "loss": "a loss of {:.4g}",
+}
+
 
 def breaches(summaries: Sequence[Summary], limits: Sequence[tuple[str, float]]) -> Iterator[str]:
     for measure, limit in limits:
@@ -19,15 +25,17 @@ def breaches(summaries: Sequence[Summary], limits: Sequence[tuple[str, float]]) 
             elif value is None:
                 yield f"{where} has no measured {measure}: exact could not give the answers"
             elif not value <= limit + 1e-9:
-                yield f"{where} has a {measure} of {value:.4g}, which is above {limit:g}"
+                yield f"{where} has {_AMOUNTS[measure].format(value)}, which is above {limit:g}"
 
 
 def _was_asked(summary: Summary, measure: str) -> bool:
     results = (result for task, result in summary.tasks.items() if task in MEASURED_ON[measure])
-    return any(measure == "kl" or result.scores for result in results)
+    return any(measure != "loss" or result.scores for result in results)
 
 
 def _value(summary: Summary, measure: str) -> float | None:
+    if measure == "flips":
+        return summary.fidelity.answers_percent.value if summary.fidelity else None
     if measure == "kl":
         return summary.main_kl.value if summary.main_kl else None
     scores = summary.main_scores

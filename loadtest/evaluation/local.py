@@ -9,10 +9,11 @@ import torch
 from shoal.loadtest.evaluation.results import Evaluation, Paper
 from shoal.loadtest.evaluation.runs import Sittings
 from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.engine.device import Device
+from shoal.services.engine.device import Device, open_device
 from shoal.services.engine.encoder import Encoder
 from shoal.services.engine.memory import require_memory
 from shoal.services.engine.processor import processor_name
+from shoal.services.errors import ShoalError
 from shoal.services.evaluation.attribution import Attribution, attribute
 from shoal.services.evaluation.examiner import Examiner
 from shoal.services.evaluation.lab import Lab, bytes_needed, load_decoder
@@ -26,18 +27,33 @@ _ATTRIBUTED = 4  # documents
 
 
 def evaluate_here(
-    sittings: Sittings, checkpoint: Checkpoint, profile: Profile, device: Device, attributes: bool
+    sittings: Sittings,
+    checkpoint: Checkpoint,
+    profile: Profile,
+    device: Device,
+    *,
+    attributes: bool,
+    has_floor: bool,
 ) -> Evaluation:
     """Of the profile's recipes. The kernels take over torch's threads."""
     recipes = {name: recipe for name, recipe in profile.recipes.items() if name != "exact"}
     threads, documents = torch.get_num_threads(), sittings.documents
-    lab = _lab(checkpoint, profile, device, threads, documents)
+    needed = _bytes_needed(checkpoint, profile, device, documents)
+    require_memory("evaluation", needed, device.place.type, "compare fewer --recipes")
+    floor_lab, floor_notes = None, list[str]()
+    if has_floor:
+        floor_lab, floor_notes = _floor_lab(checkpoint, device, threads, documents, needed)
+    lab = _lab(checkpoint, profile, device, threads, documents)  # last, so it sets the threads
     examiner = Examiner(lab, sittings.tokenizer, checkpoint.end_tokens)
     vocabulary = checkpoint.spec.vocabulary
     opening = [token % vocabulary for token in documents[0].prompts[0][:_WARM_UP_TOKENS]]
     for recipe in (EXACT, *recipes.values()):
         lab.read([opening], recipe).sequel(opening)
-    papers, notes = sittings.sit(len(recipes), lambda one, on: examiner.examine(one, recipes, on))
+    papers, notes = sittings.sit(
+        len(recipes) + (floor_lab is not None),
+        lambda document, advance: examiner.examine(document, recipes, advance, floor_lab),
+    )
+    notes += floor_notes
     attribution = {}
     if attributes and sittings.stopped_by is None:
         try:
@@ -56,6 +72,40 @@ def evaluate_here(
     return replace(evaluation, recipes=recipes, attribution=attribution)
 
 
+def _floor_lab(
+    checkpoint: Checkpoint,
+    device: Device,
+    threads: int,
+    documents: Sequence[Document],
+    other_bytes: int,
+) -> tuple[Lab | None, list[str]]:
+    """Loads the model in the other number type, if it fits beside `other_bytes`, with a note."""
+    is_single = device.dtype == torch.float32
+    other = open_device(device.place.type, "bfloat16" if is_single else "float32")
+    profile = Profile({"exact": EXACT})
+    needed = other_bytes + _bytes_needed(checkpoint, profile, other, documents)
+    try:
+        user = f"the model in {other.dtype_name} as well"
+        require_memory(user, needed, device.place.type, "the floor of rounding is left out.")
+    except ShoalError as error:
+        return None, [f"There is {error}"]
+    half = (other if is_single else device).dtype_name
+    note = f"The floor is what rounding alone does: exact in {half}, against exact in float32."
+    return _lab(checkpoint, profile, other, threads, documents), [note]
+
+
+def _longest(documents: Sequence[Document]) -> int:
+    questions = (question for one in documents for question in one.questions)
+    return max(len(question.prompt) + question.answer_tokens for question in questions)
+
+
+def _bytes_needed(
+    checkpoint: Checkpoint, profile: Profile, device: Device, documents: Sequence[Document]
+) -> int:
+    tokens = _longest(documents)
+    return bytes_needed(checkpoint.spec, device, profile.recipes.values(), tokens, tokens)
+
+
 def _lab(
     checkpoint: Checkpoint,
     profile: Profile,
@@ -65,11 +115,7 @@ def _lab(
 ) -> Lab:
     device.kernels.use_threads(threads, 0)
     recipes = profile.recipes.values()
-    questions = (question for one in documents for question in one.questions)
-    tokens = max(len(question.prompt) + question.answer_tokens for question in questions)
-    needed = bytes_needed(checkpoint.spec, device, recipes, tokens, tokens)
-    require_memory("evaluation", needed, device.place.type, "compare fewer --recipes")
-    loader, decoder = load_decoder(checkpoint, device, tokens)
+    loader, decoder = load_decoder(checkpoint, device, _longest(documents))
     encoder = None
     if any(one.questions[0].task == "video" for one in documents):
         encoder = Encoder(checkpoint.folder, device, threads)

@@ -2,6 +2,7 @@
 
 A service cannot be led through given text, and shows only its likeliest tokens. So two answers
 are compared up to the first token at which they differ, and each token's KL is a lower bound.
+What follows a difference is never seen, so the count of flips is a lower bound too.
 """
 
 import math
@@ -13,6 +14,7 @@ from shoal.client import Client, GenerateReply
 from shoal.proto.inference_pb2 import TokenLogprobs
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, ShoalError
+from shoal.services.evaluation.flips import SURE, Flips
 from shoal.services.evaluation.questions import Document, Mark, Question, Sitting, shared_length
 from shoal.services.recipes.recipe import FIRST_ROWS
 
@@ -84,7 +86,16 @@ def _mark(recipe: str, question: Question, exact: GenerateReply, reply: Generate
     shallow += FIRST_ROWS if shallow and not report.repaired_tokens else 0
     places = max(len(kls), 1)
     kl, agreement = sum(kls) / places, min(agreed / places, 1)
-    return Mark(question.score(reply.text), kl, agreement, shallow, report.recipe != recipe)
+    score, is_replaced = question.score(reply.text), report.recipe != recipe
+    return Mark(score, kl, agreement, shallow, is_replaced, seen_flips(exact, reply))
+
+
+def seen_flips(exact: GenerateReply, reply: GenerateReply) -> Flips:
+    """Counts over the places at which two greedy answers still continue the same text."""
+    agreed = shared_length([exact.token_ids, reply.token_ids])
+    compared = exact.logprobs[: min(agreed + 1, len(reply.token_ids))]
+    is_sure = [math.exp(place.chosen.logprob) > SURE for place in compared]
+    return Flips(sum(is_sure), sum(is_sure[agreed:]))
 
 
 def least_kl(exact: TokenLogprobs, other: TokenLogprobs) -> float:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shoal.loadtest.records import FORMAT_VERSION
 from shoal.services.evaluation.attribution import Attribution
 from shoal.services.evaluation.questions import Mark
 from shoal.services.recipes.recipe import Recipe
@@ -15,6 +14,8 @@ class Answer:
     prompt_tokens: int
     place: int | None  # of the needle, in the prompt
     marks: dict[str, Mark]  # by recipe, `exact` included
+    floor: Mark | None = None  # of `exact` in the other number type
+    kind: str = ""  # of an everyday prompt
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,20 @@ class Scores:
     exact: float
     score: float
     change: Estimate
+    lost: Estimate | None = None  # where `exact` did better; gains elsewhere do not make up for it
+    lost_beyond_rounding: Estimate | None = None  # less what the other number type loses so
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """How often a token that `exact` was sure of was flipped."""
+
+    answers: int
+    flipped_answers: int  # that have at least one flip
+    sure_tokens: int
+    flipped_tokens: int
+    answers_percent: Estimate
+    tokens_percent: Estimate | None  # None if `exact` was never sure
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,8 @@ class TaskResult:
     scores: Scores | None
     kl: Estimate
     agreement: Estimate
+    fidelity: Fidelity | None = None
+    floor: Fidelity | None = None  # of `exact` in 16 bits, against `exact` in float32
 
 
 @dataclass(frozen=True)
@@ -66,6 +83,9 @@ class Summary:
     average: Scores | None
     needles: dict[str, Scores]  # by where they lay: "filled" or "tail"
     replaced: int = 0  # answers that a service gave with another recipe
+    fidelity: Fidelity | None = None  # over all its tasks
+    floor: Fidelity | None = None
+    everyday: dict[str, Fidelity] = field(default_factory=dict)  # by kind
 
     @property
     def main_kl(self) -> Estimate | None:
@@ -91,4 +111,4 @@ class Evaluation:
     attribution: dict[str, Attribution] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     kind: Literal["eval"] = "eval"
-    format_version: int = FORMAT_VERSION
+    format_version: Literal[1, 2] = 2

@@ -33,7 +33,8 @@ class Sittings:
         papers, notes = self.sit(len(recipes), lambda one, on: examiner.examine(one, recipes, on))
         notes.append(
             "Against a service, KL and top-1 agreement count only the tokens up to the first "
-            "difference, so they cannot be compared with an offline run's."
+            "difference, so they cannot be compared with an offline run's. Flips do too, so an "
+            "offline run may find more answers with one. The floor of rounding needs one as well."
         )
         evaluation = self.evaluation(f"the service at {address}", papers, notes)
         replaced = [
@@ -44,9 +45,10 @@ class Sittings:
         ]
         return replace(evaluation, notes=notes + replaced)
 
-    def sit(self, recipes: int, examine: Examine) -> tuple[list[Paper], list[str]]:
+    def sit(self, others: int, examine: Examine) -> tuple[list[Paper], list[str]]:
+        """Each question is answered by `exact`, and by so many `others`."""
         papers: list[Paper] = []
-        answers = (1 + recipes) * sum(len(document.questions) for document in self.documents)
+        answers = (1 + others) * sum(len(document.questions) for document in self.documents)
         try:
             with self.stage("Answering", answers) as advance:
                 for document in self.documents:
@@ -64,9 +66,12 @@ class Sittings:
 
 
 def _paper(document: Document, sittings: Mapping[str, Sitting]) -> Paper:
-    answers = [
-        Answer(q.task, len(q.prompt), q.place, {name: s.marks[at] for name, s in sittings.items()})
-        for at, q in enumerate(document.questions)
-    ]
+    answers, floors = [], sittings["exact"].floor
+    for at, question in enumerate(document.questions):
+        marks = {name: sitting.marks[at] for name, sitting in sittings.items()}
+        floor = floors[at] if floors else None
+        answers.append(
+            Answer(question.task, len(question.prompt), question.place, marks, floor, question.kind)
+        )
     first_token_s = {name: sitting.first_token_s for name, sitting in sittings.items()}
     return Paper(document.tokens, first_token_s, answers, sittings["exact"].encoder_s)

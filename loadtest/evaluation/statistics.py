@@ -9,14 +9,23 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shoal.loadtest.evaluation.results import Answer, Estimate, Paper, Scores, Summary, TaskResult
-from shoal.services.evaluation.questions import NEEDLE_TASKS, RULER_TASKS, TASKS
+from shoal.loadtest.evaluation.results import (
+    Answer,
+    Estimate,
+    Fidelity,
+    Paper,
+    Scores,
+    Summary,
+    TaskResult,
+)
+from shoal.loadtest.evaluation.shares import FEWEST_DOCUMENTS, Cluster, percentage
+from shoal.services.evaluation.questions import NEEDLE_TASKS, RULER_TASKS, TASKS, Mark
 
 ABLE = 50  # points that `exact` must score, for a task to count in the average
 _DRAWS = 2000
-_FEWEST_DOCUMENTS = 3
 
 Chosen = Callable[[Answer], bool]
+MarkOf = Callable[[Answer], Mark | None]
 
 
 def summarise(papers: Sequence[Paper]) -> list[Summary]:
@@ -57,6 +66,10 @@ class _Sample:
             name: self._scores(recipe, [_needles(recipe, lies)])
             for name, lies in {"filled": is_in_filled, "tail": is_in_tail}.items()
         }
+        kinds = dict.fromkeys(
+            one.kind for paper in self._papers for one in paper.answers if one.kind
+        )
+        everyday = {kind: self._fidelity(_of_kind(kind), _of_recipe(recipe)) for kind in kinds}
         exact_s, own_s = (
             self._summed([paper.first_token_s[name] for paper in self._papers])
             for name in ("exact", recipe)
@@ -70,6 +83,9 @@ class _Sample:
             self._scores(recipe, list(map(_of_task, averaged))),
             {name: scores for name, scores in regions.items() if scores},
             sum(self._questions(lambda answer: answer.marks[recipe].is_replaced)),
+            self._fidelity(lambda answer: True, _of_recipe(recipe)),
+            self._fidelity(lambda answer: True, _of_floor),
+            {kind: fidelity for kind, fidelity in everyday.items() if fidelity},
         )
 
     def _task(self, recipe: str, task: str) -> TaskResult:
@@ -80,7 +96,31 @@ class _Sample:
         agreement = self._mean(chosen, lambda answer: 100 * answer.marks[recipe].agreement)
         scores = self._scores(recipe, [lambda a: chosen(a) and a.marks[recipe].score is not None])
         return TaskResult(
-            sum(counts), scores, _estimate(kl, documents), _estimate(agreement, documents)
+            sum(counts),
+            scores,
+            _estimate(kl, documents),
+            _estimate(agreement, documents),
+            self._fidelity(chosen, _of_recipe(recipe)),
+            self._fidelity(chosen, _of_floor),
+        )
+
+    def _fidelity(self, chosen: Chosen, mark_of: MarkOf) -> Fidelity | None:
+        answers, tokens = [], []
+        for paper in self._papers:
+            marks = map(mark_of, filter(chosen, paper.answers))
+            own = [mark.flips for mark in marks if mark and mark.flips]
+            flipped = [flips.flipped_tokens for flips in own]
+            answers.append(Cluster(len(own), len(own), len(own) - flipped.count(0)))
+            tokens.append(Cluster(len(own), sum(flips.sure_tokens for flips in own), sum(flipped)))
+        if (answers_percent := percentage(answers)) is None:
+            return None
+        return Fidelity(
+            sum(one.trials for one in answers),
+            sum(one.events for one in answers),
+            sum(one.trials for one in tokens),
+            sum(one.events for one in tokens),
+            answers_percent,
+            percentage(tokens),
         )
 
     def _scores(self, recipe: str, groups: Sequence[Chosen]) -> Scores | None:
@@ -89,13 +129,23 @@ class _Sample:
         if not any(counts):
             return None
 
-        def points(name: str) -> Tensor:
-            means = [self._mean(one, lambda a: a.marks[name].score or 0) for one in groups]
-            return 100 * torch.stack(means).mean(0)
+        def points(value: Callable[[Answer], float]) -> Tensor:
+            return 100 * torch.stack([self._mean(one, value) for one in groups]).mean(0)
 
-        exact, own = points("exact"), points(recipe)
-        change = _estimate(own - exact, len(counts) - counts.count(0))
-        return Scores(sum(counts), float(exact[0]), float(own[0]), change)
+        documents = len(counts) - counts.count(0)
+        exact = points(lambda answer: answer.marks["exact"].score or 0)
+        own = points(lambda answer: answer.marks[recipe].score or 0)
+        lost = points(lambda answer: _lost(answer, answer.marks[recipe]))
+        beyond = lost - points(lambda answer: _lost(answer, answer.floor))
+        has_floor = all(answer.floor for paper in self._papers for answer in paper.answers)
+        return Scores(
+            sum(counts),
+            float(exact[0]),
+            float(own[0]),
+            _estimate(own - exact, documents),
+            _estimate(lost, documents),
+            _estimate(beyond, documents) if has_floor else None,
+        )
 
     def _mean(self, chosen: Chosen, value: Callable[[Answer], float]) -> Tensor:
         sums = [sum(map(value, filter(chosen, paper.answers))) for paper in self._papers]
@@ -108,8 +158,24 @@ class _Sample:
         return self._counts @ torch.tensor(by_document, dtype=torch.float64)
 
 
+def _of_recipe(recipe: str) -> MarkOf:
+    return lambda answer: answer.marks[recipe]
+
+
+def _of_floor(answer: Answer) -> Mark | None:
+    return answer.floor
+
+
+def _lost(answer: Answer, mark: Mark | None) -> float:
+    return max((answer.marks["exact"].score or 0) - (mark.score or 0), 0) if mark else 0
+
+
 def _of_task(task: str) -> Chosen:
     return lambda answer: answer.task == task
+
+
+def _of_kind(kind: str) -> Chosen:
+    return lambda answer: answer.kind == kind
 
 
 def _needles(recipe: str, lies: Callable[[Answer, str], bool]) -> Chosen:
@@ -118,7 +184,7 @@ def _needles(recipe: str, lies: Callable[[Answer, str], bool]) -> Chosen:
 
 def _estimate(draws: Tensor, documents: int) -> Estimate:
     """A draw that has none of the questions is left out."""
-    if documents < _FEWEST_DOCUMENTS:
+    if documents < FEWEST_DOCUMENTS:
         return Estimate(float(draws[0]))
     low, high = (float(draws[1:].nanquantile(share)) for share in (0.025, 0.975))
     return Estimate(float(draws[0]), low, high)

@@ -1,22 +1,55 @@
 """An evaluation's tables, for the terminal and the browser alike."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
+from itertools import compress, count, groupby
 
-from shoal.loadtest.evaluation.results import Estimate, Evaluation, Scores, Summary
+from shoal.loadtest.evaluation.results import Estimate, Evaluation, Fidelity, Scores, Summary
 from shoal.loadtest.evaluation.statistics import ABLE
 from shoal.loadtest.reports.tables import Table
+from shoal.services.evaluation.flips import SURE
 from shoal.services.evaluation.questions import NEEDLE_TASKS, RULER_TASKS
 
 DEPTHS = 5  # columns of a heat map
 _WORST_LAYERS = 3
+_FLIPS = ("answers flipped", "%", "tokens flipped", "%")
 
 
 def length(tokens: int) -> str:
     return f"{tokens:,} tokens" if tokens else "your prompts"
 
 
-def overview(evaluation: Evaluation) -> Table:
+def overviews(evaluation: Evaluation) -> list[Table]:
+    """Returns the table of speed and scores, and that of flips if they were counted."""
+    return [table for table in (_speed(evaluation), _fidelity(evaluation)) if table.rows]
+
+
+def _fidelity(evaluation: Evaluation) -> Table:
+    rows = []
+    for tokens, group in groupby(evaluation.summaries, lambda summary: summary.tokens):
+        summaries = list(group)
+        counted = [(one.recipe, one.fidelity) for one in summaries]
+        counted.append(("(floor)", summaries[0].floor))
+        rows += [[name, length(tokens), *_flips(own)] for name, own in counted if own]
+    return Table(["recipe", "at", *_FLIPS], rows)
+
+
+def fidelity_by_task(summary: Summary) -> Table:
+    """Returns each task's flips and losses. What needs the floor is left out without one."""
+    rows = []
+    for task, result in summary.tasks.items():
+        scores, floor = result.scores, result.floor
+        row = [task, *_flips(result.fidelity), _shown(scores.lost if scores else None, "{:.1f}")]
+        if floor:
+            row.append(_shown(scores.lost_beyond_rounding if scores else None, "{:z.1f}"))
+            row.append(f"{floor.flipped_answers}, {floor.flipped_tokens}")
+        rows.append(row)
+    of_floor = ["beyond rounding's", "floor: answers, tokens"] if summary.floor else []
+    for kind, own in summary.everyday.items():
+        rows.append([f"everyday: {kind}", *_flips(own), "", *[""] * len(of_floor)])
+    return Table(["task", *_FLIPS, "points lost", *of_floor], rows)
+
+
+def _speed(evaluation: Evaluation) -> Table:
     rows = [
         [
             summary.recipe,
@@ -90,7 +123,24 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         for task in summary.tasks
     ):
         yield f"* Exact scores under {ABLE} here, so the task is left out of the average."
+    if any(summary.fidelity for summary in evaluation.summaries):
+        yield (
+            f"A flip is a place where exact gives its token more than {SURE}, and the recipe "
+            "prefers another. Tokens are counted at such sure places. Points lost are those of "
+            "the questions on which exact did better, whatever was gained on others."
+        )
     yield from evaluation.notes
+
+
+def _flips(own: Fidelity | None) -> list[str]:
+    if own is None:
+        return [""] * len(_FLIPS)
+    return [
+        f"{own.flipped_answers:,} of {own.answers:,}",
+        _shown(own.answers_percent, "{:.1f}"),
+        f"{own.flipped_tokens:,} of {own.sure_tokens:,}",
+        _shown(own.tokens_percent, "{:.2f}"),
+    ]
 
 
 def _scores(scores: Scores | None) -> list[str]:

@@ -14,6 +14,7 @@ from shoal.services.evaluation.attribution import Attribution
 def quality_plots(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     """Each one's title and data URL."""
     measures: dict[str, Callable[[Summary], Estimate | None]] = {
+        "% of answers flipped": lambda one: one.fidelity.answers_percent if one.fidelity else None,
         "KL": lambda summary: summary.main_kl,
         "points lost": _points_lost,
     }

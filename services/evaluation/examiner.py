@@ -1,14 +1,23 @@
 """Puts a document's questions to each recipe, in this process."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from shoal.services.engine.encoder import Pictures
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.evaluation.flips import count_flips
 from shoal.services.evaluation.lab import Lab, Reading, Sequel
-from shoal.services.evaluation.questions import Document, Mark, Question, Sitting, shared_length
+from shoal.services.evaluation.questions import (
+    WHOLE_ANSWER_TASKS,
+    Document,
+    Mark,
+    Question,
+    Sitting,
+    shared_length,
+)
 from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.recipe import EXACT, Recipe
 
@@ -23,9 +32,16 @@ class Examiner:
         self._end_tokens = end_tokens
 
     def examine(
-        self, document: Document, recipes: Mapping[str, Recipe], advance: Callable[[int], None]
+        self,
+        document: Document,
+        recipes: Mapping[str, Recipe],
+        advance: Callable[[int], None],
+        floor_lab: Lab | None = None,
     ) -> dict[str, Sitting]:
-        """By recipe, `exact` included. `advance` is told of each answer."""
+        """Returns the answers by recipe, `exact` included. `advance` is told of each answer.
+
+        `floor_lab` has the model in float32 if this lab has it in 16 bits, or the other way round.
+        """
         references: list[Reference] = []
         sittings, pictures = {}, Pictures(document.draw())
         for name, recipe in {"exact": EXACT, **recipes}.items():
@@ -35,12 +51,18 @@ class Examiner:
                 sequel = reading.sequel(question.prompt, question.keep)
                 first_token_s = first_token_s or reading.first_token_s
                 if name == "exact":
-                    references.append(self.reference(sequel, question))
+                    is_whole = question.task in WHOLE_ANSWER_TASKS
+                    asked = replace(question, references=()) if is_whole else question
+                    references.append(self.reference(sequel, asked))
                     marks.append(Mark(self._score(question, references[-1][0])))
                 else:
                     marks.append(self._mark(reading, recipe, sequel, question, references[index]))
                 advance(1)
             sittings[name] = Sitting(marks, first_token_s, pictures.encoder_s)
+        if floor_lab is not None:
+            floor = self._floor(floor_lab, document, references)
+            sittings["exact"] = replace(sittings["exact"], floor=floor)
+            advance(len(floor))
         return sittings
 
     def reference(self, sequel: Sequel, question: Question) -> Reference:
@@ -49,21 +71,38 @@ class Examiner:
         guess = question.likely[: question.answer_tokens - 1]
         return self._greedy(sequel, question, guess, sequel.logits(guess))
 
+    def _floor(self, lab: Lab, document: Document, references: Sequence[Reference]) -> list[Mark]:
+        """Leads `exact` in the other number type through the same answers."""
+        reading, marks = lab.read(document.prompts, EXACT, Pictures(document.draw())), []
+        is_finer = lab.decoder.model.device.dtype == torch.float32
+        for question, exact in zip(document.questions, references, strict=True):
+            sequel = reading.sequel(question.prompt)
+            marks.append(self._mark(reading, EXACT, sequel, question, exact, is_finer))
+        return marks
+
     def _mark(
-        self, reading: Reading, recipe: Recipe, sequel: Sequel, question: Question, exact: Reference
+        self,
+        reading: Reading,
+        recipe: Recipe,
+        sequel: Sequel,
+        question: Question,
+        exact: Reference,
+        is_finer: bool = False,
     ) -> Mark:
+        """If the sequel `is_finer` than the reference, then it is the one taken as true."""
         tokens, exact_logits = exact
         logits = sequel.logits(tokens[:-1])
-        is_same = logits.argmax(-1) == exact_logits.argmax(-1)
-        kl, answer = mean_kl(exact_logits, logits), tokens
-        if question.references and not is_same.all():
-            agreed = tokens[: shared_length([tokens, logits.argmax(-1).tolist()])]
-            if recipe.decode_repair:  # it must not keep what it mended while led by `exact`
+        true, other = (logits, exact_logits) if is_finer else (exact_logits, logits)
+        kl, flips = mean_kl(true, other), count_flips(true, other)
+        agreement = float((logits.argmax(-1) == exact_logits.argmax(-1)).float().mean())
+        answer = tokens[: shared_length([tokens, logits.argmax(-1).tolist()])]
+        if question.references and not self._is_complete(question, answer):
+            if recipe.decode_repair:  # it must not keep what it repaired while led by `exact`
                 sequel = reading.sequel(question.prompt, question.keep)
-                logits = sequel.logits(agreed)
-            answer = self._greedy(sequel, question, agreed, logits)[0]
+                logits = sequel.logits(answer)
+            answer = self._greedy(sequel, question, answer, logits)[0]
         shallow = sequel.outcome.shallow + sequel.outcome.repaired
-        return Mark(self._score(question, answer), kl, float(is_same.float().mean()), shallow)
+        return Mark(self._score(question, answer), kl, agreement, shallow, flips=flips)
 
     def _greedy(
         self, sequel: Sequel, question: Question, guess: Sequence[int], logits: Tensor

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,12 @@ from shoal.services.recipes.protection import Spelling
 MOST_PROMPTS = 10_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_OF_A_CHAT = ("tools", "tool_choice", "chat_template_kwargs")  # what else reaches the template
+_OF_A_MESSAGE = ("name", "tool_calls", "tool_call_id", "function_call")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joining files leaves their byte-order marks inside
+
+Render = Callable[[Mapping[str, Any]], list[int]]
+"""Turns a chat request in OpenAI's form into tokens."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,12 @@ class OwnPrompt:
     turns: Sequence[tuple[str, str]] = ()  # or else a conversation's roles and contents
     answers: Sequence[str] = ()  # any of which is right
     keep: Sequence[str] = ()
+    chat: Mapping[str, Any] = field(default_factory=dict)  # the conversation, with any tools
 
-    def question(self, tokenizer: Tokenizer, context: int) -> Question:
+    def question(
+        self, tokenizer: Tokenizer, context: int, render: Render | None = None
+    ) -> Question:
+        """Without `render`, only the roles and contents of a conversation are read."""
         room = context - ANSWER_TOKENS
         too_long = ShoalError(f"{self.where}: the prompt is over the limit of {room} tokens")
         chars = len(self.text) + sum(len(content) for _, content in self.turns)
@@ -36,7 +45,10 @@ class OwnPrompt:
             raise too_long
         messages = [{"role": role, "content": content} for role, content in self.turns]
         try:
-            tokens = tokenizer.encode_chat(messages) if messages else tokenizer.encode(self.text)
+            if not messages:
+                tokens = tokenizer.encode(self.text)
+            else:
+                tokens = render(self.chat) if render else tokenizer.encode_chat(messages)
         except InvalidRequestError as error:
             raise ShoalError(f"{self.where}: {error}") from error
         if len(tokens) > room:
@@ -141,6 +153,8 @@ def _own_prompt(record: Any, where: str) -> OwnPrompt:
     if "prompt" in fields:
         if not _are_texts([fields["prompt"]]) or not fields["prompt"].strip():
             raise ShoalError(f"{where}: prompt must be text, and not empty")
+        if fields.get("tools"):
+            raise ShoalError(f"{where}: tools need messages, and not a prompt")
         return OwnPrompt(where, fields["prompt"], answers=answers, keep=keep)
     try:
         turns = [(message["role"], _content(message)) for message in fields["messages"]]
@@ -151,7 +165,16 @@ def _own_prompt(record: Any, where: str) -> OwnPrompt:
     for role in {role for role, _ in turns} - _ROLES.keys():
         raise ShoalError(f"{where}: unknown role {quoted(role)}; choose from {', '.join(_ROLES)}")
     turns = [(_ROLES[role], content) for role, content in turns]
-    return OwnPrompt(where, turns=turns, answers=answers, keep=keep)
+    messages = [
+        {"role": role, "content": content, **_picked(message, _OF_A_MESSAGE)}
+        for (role, content), message in zip(turns, fields["messages"], strict=True)
+    ]
+    chat = {"messages": messages, **_picked(fields, _OF_A_CHAT)}
+    return OwnPrompt(where, turns=turns, answers=answers, keep=keep, chat=chat)
+
+
+def _picked(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: fields[name] for name in names if fields.get(name)}
 
 
 def _content(message: Any) -> Any:

@@ -4,8 +4,10 @@ The recipe is led through `exact`'s greedy answer, so both always continue the s
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:  # the command line reads this module before it knows that it needs torch
+    from torch import Tensor
 
 SURE = 0.8  # `exact` is sure of a token to which it gives more than this probability
 
@@ -18,7 +20,7 @@ class Flips:
     flipped_tokens: int = 0
 
 
-def count_flips(exact_logits: Tensor, logits: Tensor) -> Flips:
+def count_flips(exact_logits: "Tensor", logits: "Tensor") -> Flips:
     """Compares two sets of logits [places, vocabulary] for the same places of one answer."""
     probabilities, tokens = exact_logits.float().softmax(-1).max(-1)
     is_sure = probabilities > SURE

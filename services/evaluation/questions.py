@@ -4,10 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from shoal.services.evaluation.flips import Flips
+
 NEEDLE_TASKS = ("single", "multi-key", "multi-value", "multi-query")
 RULER_TASKS = (*NEEDLE_TASKS, "variables", "frequency", "qa")
-TASKS = (*RULER_TASKS, "chat", "prose", "code", "video", "own")
-MEASURED_ON = {"kl": ("prose", "own"), "loss": (*RULER_TASKS, "video", "own")}  # for a gate
+TASKS = (*RULER_TASKS, "chat", "everyday", "prose", "code", "video", "own")
+WHOLE_ANSWER_TASKS = ("everyday", "own")  # whose answers go on once they hold what was asked for
+MEASURED_ON = {  # for a gate
+    "flips": TASKS,
+    "kl": ("prose", "own"),
+    "loss": (*RULER_TASKS, "video", "own"),
+}
 ANSWER_TOKENS = 64
 
 
@@ -22,6 +29,7 @@ class Question:
     continuation: Sequence[int] = ()  # to be followed, in place of an answer
     place: int | None = None  # in the prompt, of the first needle that is asked for
     keep: Sequence[range] = ()  # the system prompt and the question
+    kind: str = ""  # of an everyday prompt
 
     def score(self, answer: str) -> float | None:
         """The share of the references that the answer holds, whatever their case."""
@@ -53,6 +61,7 @@ class Mark:
     agreement: float = 1.0  # the share of places at which the likeliest token was the same
     shallow_tokens: int = 0  # before the tail
     is_replaced: bool = False  # a service gave it with another recipe
+    flips: Flips | None = None  # None where they were not counted
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class Sitting:
     marks: Sequence[Mark]
     first_token_s: float  # of the first question, with nothing cached and any pictures encoded
     encoder_s: float = 0.0
+    floor: Sequence[Mark] = ()  # with `exact`'s: its answers in the other number type
 
 
 def shared_length(sequences: Sequence[Sequence[int]]) -> int:

@@ -1,15 +1,18 @@
 """Decides which documents an evaluation has."""
 
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.evaluation.everyday import KINDS, everyday_document
 from shoal.services.evaluation.needles import split_sentences
 from shoal.services.evaluation.questions import NEEDLE_TASKS, Document, Question
 from shoal.services.evaluation.tasks import Passage, Writer
 
+_SEEDS = 2**32  # of everyday documents; calibration takes its own from above these
 _NEEDLE_QUESTIONS = 10  # to a document
 _ONE_FOR_EVERY = {"prose": 2, "qa": 4, "chat": 4, "frequency": 4, "code": 4}  # needle documents
 
@@ -18,7 +21,7 @@ _ONE_FOR_EVERY = {"prose": 2, "qa": 4, "chat": 4, "frequency": 4, "code": 4}  # 
 class Suite:
     tasks: Collection[str]
     lengths: Sequence[int]
-    questions: int  # on needles, at each length; the other tasks keep in proportion
+    questions: int  # at each length, on needles and on everyday; the others keep in proportion
     seed: int
     prose: str
     code: str = ""
@@ -37,6 +40,10 @@ class Suite:
             "frequency": plain.frequency,
         }
         rounds = -(-self.questions // _NEEDLE_QUESTIONS)
+        everyday = [
+            list(self._everyday(tokenizer, tokens))
+            for tokens in (self.lengths if "everyday" in self.tasks else ())
+        ]
         found = []
         for turn in range(rounds):
             due = {task: make for task, make in makers.items() if turn % _ONE_FOR_EVERY[task] == 0}
@@ -50,6 +57,22 @@ class Suite:
                     made = make(tokens, random.Random(f"{self.seed} {kind} {tokens} {turn}"))
                     asked = [question for question in made.questions if question.task in self.tasks]
                     found.append(replace(made, tokens=tokens, questions=asked))
+            for each in everyday:
+                found += each[turn * len(each) // rounds : (turn + 1) * len(each) // rounds]
             own = self.own[turn::rounds] if "own" in self.tasks else ()
             found += [Document(0, [question]) for question in own]
         return found
+
+    def _everyday(self, tokenizer: Tokenizer, tokens: int) -> Iterator[Document]:
+        """Yields a document of each kind in turn, until they hold the questions wanted."""
+        rng, kinds, left = (
+            random.Random(f"{self.seed} everyday {tokens}"),
+            cycle(KINDS),
+            self.questions,
+        )
+        while left:
+            kind = next(kinds)
+            made = everyday_document(tokenizer, kind, tokens, rng.randrange(_SEEDS))
+            asked = [replace(one, task="everyday", kind=kind) for one in made.questions[:left]]
+            left -= len(asked)
+            yield replace(made, questions=asked)

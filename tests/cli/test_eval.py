@@ -30,14 +30,18 @@ def test_presets_are_added_to_a_profile_and_each_is_measured(tiny, tmp_path):
     assert (profile.covered_tokens, sum(profile.importance)) == (512, pytest.approx(1, abs=1e-3))
 
     asked = "--recipes=presets", "--tasks=prose,single", *FEW, "--attribute"
-    outputs = "--json", out, "--html", page, "--fail-above=kl=0.0001"
+    outputs = "--json", out, "--html", page, "--fail-above=kl=0.0001,flips=100%"
     done = shoal("eval", tiny.name, "--profile", folder, *asked, *outputs)
     assert done.returncode == 3, done.stderr
     assert "shoal: prune at 512 tokens has a kl of" in done.stderr
     assert "mixquant: fp4 is simulated" in done.stdout
     found = json.loads(out.read_text())
-    assert (found["format_version"], found["kind"]) == (1, "eval")
+    assert (found["format_version"], found["kind"]) == (2, "eval")
     assert [summary["recipe"] for summary in found["summaries"]] == list(TEXT_PRESETS)
+    for summary in found["summaries"]:
+        assert summary["fidelity"]["answers"] == summary["floor"]["answers"] == 7
+    assert "(floor)" in done.stdout
+    assert "(floor)" in page.read_text()
     assert "ridgefill" in found["attribution"]
     assert page.read_text().count('src="data:image/') >= 2
     assert shoal("report", out).stdout == done.stdout
@@ -68,6 +72,7 @@ def test_the_users_prompts_against_a_service_need_no_weights(tiny, tmp_path):
     assert (hiding["recipe"], hiding["replaced"]) == ("speed", 0)
     own = summary["tasks"]["own"]
     assert (own["questions"], own["scores"]) == (3, None)
+    assert (own["fidelity"]["answers"], own["floor"]) == (3, None)
     assert 0 < own["kl"]["low"] <= own["kl"]["value"] <= own["kl"]["high"]
     assert "cannot be compared with an offline" in " ".join(done.stdout.split())
 

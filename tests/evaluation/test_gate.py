@@ -3,6 +3,7 @@ import pytest
 from shoal.loadtest.evaluation.gate import breaches
 from shoal.loadtest.evaluation.results import Answer, Paper
 from shoal.loadtest.evaluation.statistics import summarise
+from shoal.services.evaluation.flips import Flips
 from shoal.services.evaluation.questions import Mark
 
 
@@ -12,6 +13,7 @@ def paper(tokens, task, exact, mark):
 
 
 KEPT = paper(1000, "single", 1, Mark(1))
+FAITHFUL, FLIPPED = (paper(0, "own", None, Mark(None, flips=Flips(40, n))) for n in (0, 3))
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,7 @@ KEPT = paper(1000, "single", 1, Mark(1))
         ([paper(0, "own", None, Mark(None, 2))], "kl", "has a kl of 2, which is above 1"),
         ([paper(1000, "single", 1, Mark(0))], "loss", "has a loss of 100"),
         ([paper(0, "own", None, Mark(None, is_replaced=True))], "kl", "used another recipe"),
+        ([FAITHFUL] * 49 + [FLIPPED], "flips", "has a flip in 2% of its answers, which is above 1"),
         ([paper(0, "own", 0, Mark(0))], "loss", "exact could not"),
         ([KEPT, paper(8000, "single", 0, Mark(0))], "loss", "8,000 tokens has no measured loss"),
         ([paper(0, "own", None, Mark(None))], "loss", "no question with an answer"),
@@ -33,3 +36,4 @@ def test_what_is_over_a_limit_or_unmeasured_fails(papers, measure, cause):
 def test_what_is_within_the_limits_passes():
     summaries = summarise([KEPT, paper(0, "own", None, Mark(None, 0.5))])
     assert not list(breaches(summaries, [("kl", 0.5), ("loss", 0)]))
+    assert not list(breaches(summarise([FAITHFUL] * 99 + [FLIPPED]), [("flips", 1)]))

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from shoal.services.evaluation.attribution import attribute
+from shoal.services.evaluation.everyday import KINDS
 from shoal.services.evaluation.examiner import Examiner
 from shoal.services.evaluation.questions import (
     NEEDLE_TASKS,
@@ -48,6 +49,17 @@ def test_a_seed_decides_the_documents(tokenizer):
     few = replace(SUITE, tasks=["single"], questions=10)
     assert few.documents(tokenizer) == few.documents(tokenizer)
     assert few.documents(tokenizer) != replace(few, seed=1).documents(tokenizer)
+
+
+def test_everyday_has_the_answers_asked_for_and_every_kind_at_each_length(tokenizer):
+    suite = replace(SUITE, tasks=["everyday"], lengths=[512, 700], questions=31)
+    documents = suite.documents(tokenizer)
+    for tokens in suite.lengths:
+        asked = [
+            question for one in documents if one.tokens == tokens for question in one.questions
+        ]
+        assert len({tuple(question.prompt) for question in asked}) == len(asked) == 31
+        assert {(one.task, one.kind) for one in asked} == {("everyday", kind) for kind in KINDS}
 
 
 def test_no_built_in_prose_is_both_calibrated_and_reported_on():

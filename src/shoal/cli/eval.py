@@ -49,7 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     asked.add_argument(
         "--questions", type=flags.positive, default=50, metavar="N",
-        help="on needles, at each length; other tasks keep in proportion (default: 50)",
+        help="at each length, on needles and on everyday; other tasks keep in proportion "
+        "(default: 50)",
     )  # fmt: skip
     asked.add_argument("--seed", type=int, default=0, metavar="N")
     flags.add_files(asked, "--prompts", "your own: JSONL, a JSON array, or one to a text file")
@@ -60,8 +61,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--attribute", action="store_true", help="also find the layers' keys and values at fault"
     )
     parser.add_argument(
-        "--fail-above", type=_limits, action="extend", default=[], metavar="kl=X,loss=POINTS",
-        help=f"exit with {_GATE_FAILED} if any recipe is over; a bare number is a KL",
+        "--no-floor", action="store_true",
+        help="do not load the model in a second number type, to measure what rounding alone flips",
+    )  # fmt: skip
+    parser.add_argument(
+        "--fail-above", type=_limits, action="extend", default=[],
+        metavar="flips=PERCENT,kl=X,loss=POINTS",
+        help=f"exit with {_GATE_FAILED} if any recipe is over; flips is the percentage of answers "
+        "that have one, and a bare number is a KL",
     )  # fmt: skip
     results.add_outputs(parser)
     flags.add_settings(parser.add_argument_group("in this process"), _FOR_THIS_PROCESS)
@@ -109,7 +116,14 @@ def run(arguments: Namespace) -> None:
         if profile.recipes.keys() <= {"exact"}:
             raise ShoalError("the profile has no recipe to compare with exact")
         device = open_device(settings.device, settings.dtype)
-        evaluation = evaluate_here(sittings, checkpoint, profile, device, arguments.attribute)
+        evaluation = evaluate_here(
+            sittings,
+            checkpoint,
+            profile,
+            device,
+            attributes=arguments.attribute,
+            has_floor=not arguments.no_floor,
+        )
 
     _deliver(evaluation, arguments)
     if sittings.stopped_by is not None:
@@ -152,8 +166,9 @@ def _chosen_tasks(arguments: Namespace) -> list[str]:
 def _suite(
     arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", spec: ModelSpec
 ) -> "Suite":
+    from shoal.loadtest.evaluation.prompts import own_questions
     from shoal.services.evaluation.clips import clip
-    from shoal.services.evaluation.files import read_prompts, read_squad
+    from shoal.services.evaluation.files import read_squad
     from shoal.services.evaluation.sources import library_code, library_prose
     from shoal.services.evaluation.suite import Suite
 
@@ -184,7 +199,7 @@ def _suite(
         prose,
         read_texts(arguments.code) if arguments.code else library_code(),
         read_squad(arguments.squad) if arguments.squad else (),
-        [prompt.question(tokenizer, context) for prompt in read_prompts(arguments.prompts or ())],
+        own_questions(arguments.prompts or (), tokenizer, context),
         clips,
     )
 
@@ -217,6 +232,9 @@ def _lengths(text: str) -> list[int]:
 
 def _limits(text: str) -> list[tuple[str, float]]:
     pairs = [item.rpartition("=")[::2] for item in listed(text)]
-    if any(measure not in ("", "kl", "loss") for measure, _ in pairs):
-        raise ArgumentTypeError(f"{text!r} is not like kl=0.03 or loss=1")
-    return [(measure or "kl", flags.not_negative(limit)) for measure, limit in pairs]
+    if any(measure not in ("", *MEASURED_ON) for measure, _ in pairs):
+        raise ArgumentTypeError(f"{text!r} is not like flips=1, kl=0.03 or loss=1")
+    return [
+        (name or "kl", flags.not_negative(limit.removesuffix("%") if name == "flips" else limit))
+        for name, limit in pairs
+    ]

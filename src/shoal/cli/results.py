@@ -85,9 +85,12 @@ def describe_evaluation(evaluation: "Evaluation") -> str:
     for one in evaluation.summaries:
         title = printable(f"{one.recipe}, at {quality.length(one.tokens)}")
         parts.append(f"{title}\n{table(**vars(quality.by_task(one)))}")
+        if one.fidelity:
+            parts.append(table(**vars(quality.fidelity_by_task(one))))
     if evaluation.attribution:
         parts.append(table(**vars(quality.attribution(evaluation))))
-    parts += [table(**vars(quality.overview(evaluation))), _paragraphs(quality.remarks(evaluation))]
+    parts += [table(**vars(overview)) for overview in quality.overviews(evaluation)]
+    parts.append(_paragraphs(quality.remarks(evaluation)))
     return "\n\n".join(parts)
 
 
