@@ -75,7 +75,7 @@ class Speed(_message.Message):
     def __init__(self, row_s: _Optional[float] = ..., pair_s: _Optional[float] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("member", "speeds", "shares", "links", "draining", "stored", "removed", "steps")
+    __slots__ = ("member", "speeds", "shares", "links", "draining", "stored", "removed", "steps", "audits", "drafted_tokens", "accepted_tokens")
     class SpeedsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,13 @@ class Heartbeat(_message.Message):
         key: str
         value: Tally
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
+    class AuditsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: AuditCounts
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[AuditCounts, _Mapping]] = ...) -> None: ...
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SPEEDS_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +112,9 @@ class Heartbeat(_message.Message):
     STORED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    AUDITS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     member: Member
     speeds: _containers.MessageMap[str, Speed]
     shares: _containers.RepeatedCompositeFieldContainer[Share]
@@ -113,7 +123,22 @@ class Heartbeat(_message.Message):
     stored: _containers.RepeatedCompositeFieldContainer[BlockKey]
     removed: _containers.RepeatedCompositeFieldContainer[BlockKey]
     steps: _containers.MessageMap[str, Tally]
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., speeds: _Optional[_Mapping[str, Speed]] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., links: _Optional[_Mapping[str, LinkStatus]] = ..., draining: bool = ..., stored: _Optional[_Iterable[_Union[BlockKey, _Mapping]]] = ..., removed: _Optional[_Iterable[_Union[BlockKey, _Mapping]]] = ..., steps: _Optional[_Mapping[str, Tally]] = ...) -> None: ...
+    audits: _containers.MessageMap[str, AuditCounts]
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., speeds: _Optional[_Mapping[str, Speed]] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., links: _Optional[_Mapping[str, LinkStatus]] = ..., draining: bool = ..., stored: _Optional[_Iterable[_Union[BlockKey, _Mapping]]] = ..., removed: _Optional[_Iterable[_Union[BlockKey, _Mapping]]] = ..., steps: _Optional[_Mapping[str, Tally]] = ..., audits: _Optional[_Mapping[str, AuditCounts]] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+
+class AuditCounts(_message.Message):
+    __slots__ = ("answers", "flipped_answers", "sure_tokens", "flipped_tokens")
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    FLIPPED_ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    SURE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FLIPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    answers: int
+    flipped_answers: int
+    sure_tokens: int
+    flipped_tokens: int
+    def __init__(self, answers: _Optional[int] = ..., flipped_answers: _Optional[int] = ..., sure_tokens: _Optional[int] = ..., flipped_tokens: _Optional[int] = ...) -> None: ...
 
 class BlockKey(_message.Message):
     __slots__ = ("form", "digest")
@@ -177,20 +202,22 @@ class Demand(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ..., has_pictures: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class Placement(_message.Message):
-    __slots__ = ("recipe", "decode", "decode_share", "prefill", "prefill_share", "indexed_tokens")
+    __slots__ = ("recipe", "decode", "decode_share", "prefill", "prefill_share", "indexed_tokens", "note")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
     DECODE_SHARE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SHARE_FIELD_NUMBER: _ClassVar[int]
     INDEXED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     recipe: str
     decode: Peer
     decode_share: Share
     prefill: Peer
     prefill_share: Share
     indexed_tokens: int
-    def __init__(self, recipe: _Optional[str] = ..., decode: _Optional[_Union[Peer, _Mapping]] = ..., decode_share: _Optional[_Union[Share, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., prefill_share: _Optional[_Union[Share, _Mapping]] = ..., indexed_tokens: _Optional[int] = ...) -> None: ...
+    note: str
+    def __init__(self, recipe: _Optional[str] = ..., decode: _Optional[_Union[Peer, _Mapping]] = ..., decode_share: _Optional[_Union[Share, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., prefill_share: _Optional[_Union[Share, _Mapping]] = ..., indexed_tokens: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("sums",)
@@ -256,7 +283,7 @@ class TrafficReport(_message.Message):
     def __init__(self, visits: _Optional[_Iterable[_Union[Visit, _Mapping]]] = ..., watched_s: _Optional[float] = ..., step_costs: _Optional[_Mapping[str, StepCost]] = ..., decode_tokens: _Optional[int] = ..., usual_tokens: _Optional[int] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("workers", "links", "scheduler", "usage", "recent_usage", "step_costs")
+    __slots__ = ("workers", "links", "scheduler", "usage", "recent_usage", "step_costs", "audit")
     class UsageEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -278,19 +305,46 @@ class ClusterStatus(_message.Message):
         key: str
         value: StepCost
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StepCost, _Mapping]] = ...) -> None: ...
+    class AuditEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: RecipeAudit
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[RecipeAudit, _Mapping]] = ...) -> None: ...
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     RECENT_USAGE_FIELD_NUMBER: _ClassVar[int]
     STEP_COSTS_FIELD_NUMBER: _ClassVar[int]
+    AUDIT_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     links: _containers.RepeatedCompositeFieldContainer[LinkStatus]
     scheduler: SchedulerStatus
     usage: _containers.ScalarMap[str, float]
     recent_usage: _containers.ScalarMap[str, float]
     step_costs: _containers.MessageMap[str, StepCost]
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[LinkStatus, _Mapping]]] = ..., scheduler: _Optional[_Union[SchedulerStatus, _Mapping]] = ..., usage: _Optional[_Mapping[str, float]] = ..., recent_usage: _Optional[_Mapping[str, float]] = ..., step_costs: _Optional[_Mapping[str, StepCost]] = ...) -> None: ...
+    audit: _containers.MessageMap[str, RecipeAudit]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[LinkStatus, _Mapping]]] = ..., scheduler: _Optional[_Union[SchedulerStatus, _Mapping]] = ..., usage: _Optional[_Mapping[str, float]] = ..., recent_usage: _Optional[_Mapping[str, float]] = ..., step_costs: _Optional[_Mapping[str, StepCost]] = ..., audit: _Optional[_Mapping[str, RecipeAudit]] = ...) -> None: ...
+
+class RecipeAudit(_message.Message):
+    __slots__ = ("answers", "flipped_answers", "sure_tokens", "flipped_tokens", "lower_bound", "budget", "note")
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    FLIPPED_ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    SURE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FLIPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOWER_BOUND_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    answers: int
+    flipped_answers: int
+    sure_tokens: int
+    flipped_tokens: int
+    lower_bound: float
+    budget: float
+    note: str
+    def __init__(self, answers: _Optional[int] = ..., flipped_answers: _Optional[int] = ..., sure_tokens: _Optional[int] = ..., flipped_tokens: _Optional[int] = ..., lower_bound: _Optional[float] = ..., budget: _Optional[float] = ..., note: _Optional[str] = ...) -> None: ...
 
 class SchedulerStatus(_message.Message):
     __slots__ = ("pid", "waiting_requests", "index", "index_problem", "waiting_for")

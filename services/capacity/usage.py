@@ -31,6 +31,8 @@ class Usage:
     wait_decode_s: float = 0.0
     wait_memory_s: float = 0.0
     prefill_queue_s: float = 0.0  # in which any request waited for a prefill worker
+    drafted_tokens: float = 0.0  # by speculation
+    accepted_tokens: float = 0.0
 
     def since(self, earlier: "Usage") -> "Usage":
         pairs = zip(astuple(self), astuple(earlier), strict=True)
@@ -49,6 +51,11 @@ class Usage:
         self.wait_decode_s = core.waited_s[Wait.FOR_DECODE]
         self.wait_memory_s = core.waited_s[Wait.FOR_MEMORY]
         self.prefill_queue_s = core.prefill_queue_s
+
+    @property
+    def acceptance(self) -> float | None:
+        """The share of drafted tokens that were accepted, if any were drafted."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
 
     def copy(self) -> "Usage":
         return replace(self)

@@ -104,6 +104,7 @@ def plan_service(
         cache_gib=settings.cache_gib,
         host_cache_bytes=host_cache_bytes(settings, device),
         deepen_after_hits=settings.deepen_after_hits,
+        audit_share=settings.audit_share,
         threads=share.threads,
         borrowed_threads=share.borrowed_threads,
         gpu_share=share.gpu,

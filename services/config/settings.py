@@ -89,6 +89,9 @@ class Settings(Section):
     )
     deepen_after_hits: int = Field(2, ge=0, description="hits that make a prefix hot; 0: never")
     deterministic: bool = Field(False, description="use no deepened blocks, for any request")
+    audit_share: float = Field(
+        0.01, ge=0, le=1, description="share of answers that idle workers check against exact"
+    )
     threads: int | None = Field(None, ge=1, le=1024, description="a worker's threads, per rank")
     block_size: Literal[16, 32, 64, 128] = Field(16, description="tokens in a block")
     chunk_tokens: int | None = Field(None, ge=1, description="prompt tokens in one step")

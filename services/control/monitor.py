@@ -19,6 +19,8 @@ class Monitor:
 
     def hear(self, beat: pb.Heartbeat) -> None:
         self._tallies.add({kind: tally.sums for kind, tally in beat.steps.items()})
+        self._usage.drafted_tokens += beat.drafted_tokens
+        self._usage.accepted_tokens += beat.accepted_tokens
 
     def tick(self, now_s: float) -> None:
         usage = self._update(now_s)

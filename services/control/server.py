@@ -41,6 +41,7 @@ class SchedulerServicer(stubs.SchedulerServicer):
         self._monitor = Monitor(core)
         self._members: dict[str, pb.Member] = {}
         self._links: dict[str, dict[str, pb.LinkStatus]] = {}  # by decode worker, then prefill
+        self._logged_notes: set[str] = set()
         self._undecided: dict[str, asyncio.Future[pb.Placement | ShoalError]] = {}
 
     async def Join(self, beats: AsyncIterator[pb.Heartbeat], context: rpc.Context) -> None:
@@ -114,6 +115,9 @@ class SchedulerServicer(stubs.SchedulerServicer):
                 index_problem=self._hints.complaint,
             ),
         )
+        notes = self._core.replaced_defaults()
+        for recipe, record in self._core.fidelity.records.items():
+            status.audit[recipe].CopyFrom(wire.write_audit(record, notes.get(recipe, "")))
         self._monitor.describe(status, time.monotonic())
         return status
 
@@ -162,10 +166,19 @@ class SchedulerServicer(stubs.SchedulerServicer):
         self._core.fleet.hear(name, wire.read_heartbeat(beat), time.monotonic())
         self._hints.update(name, wire.read_keys(beat.stored), wire.read_keys(beat.removed))
         self._monitor.hear(beat)
+        if beat.audits:
+            self._core.fidelity.hear(name, wire.read_audits(beat))
+            self._log_replacements()
         self._links[name] = dict(beat.links)
         for link in self._links[name].values():
             link.decode = self._members[name].peer.address
         self._decide()
+
+    def _log_replacements(self) -> None:
+        for note in self._core.replaced_defaults().values():
+            if note not in self._logged_notes:
+                self._logged_notes.add(note)
+                logger.warning("%s", note)
 
     def _decide(self) -> None:
         for name, decision in self._core.decide(time.monotonic()).items():

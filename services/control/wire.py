@@ -8,6 +8,7 @@ from shoal.services.capacity.autoscaler import Traffic
 from shoal.services.capacity.sizing import Visit
 from shoal.services.kv_cache.keys import Key
 from shoal.services.scheduler.costs import Speed
+from shoal.services.scheduler.fidelity import AuditCounts, RecipeRecord
 from shoal.services.scheduler.messages import TOO_SLOW, Demand, Heartbeat, Member, Placement, Share
 
 
@@ -32,6 +33,19 @@ def read_heartbeat(beat: pb.Heartbeat) -> Heartbeat:
 
 def _shortest(link: pb.LinkStatus) -> int | None:
     return None if link.transport == "none" else link.handoff_from_tokens or TOO_SLOW
+
+
+def read_audits(beat: pb.Heartbeat) -> dict[str, AuditCounts]:
+    return {
+        recipe: AuditCounts(one.answers, one.flipped_answers, one.sure_tokens, one.flipped_tokens)
+        for recipe, one in beat.audits.items()
+    }
+
+
+def write_audit(record: RecipeRecord, note: str) -> pb.RecipeAudit:
+    return pb.RecipeAudit(
+        **asdict(record.total), lower_bound=record.lower_bound, budget=record.budget, note=note
+    )
 
 
 def read_keys(keys: Iterable[pb.BlockKey]) -> list[Key]:

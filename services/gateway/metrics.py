@@ -137,6 +137,30 @@ class _Fleet:
         for cause in ("prefill", "decode", "memory"):
             waits.add_metric([self._model, cause], usage[f"wait_{cause}_s"])
         yield waits
+        for name, meaning, field in (
+            ("spec_decode_num_draft_tokens", "Tokens that speculation drafted", "drafted_tokens"),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens that stood", "accepted_tokens"),
+        ):
+            counter = CounterMetricFamily(f"shoal_{name}", meaning, labels=[_MODEL])
+            counter.add_metric([self._model], usage[field])
+            yield counter
+        yield from self._audit(status["audit"])
+
+    def _audit(self, audits: Mapping[str, Mapping[str, Any]]) -> Iterator[Metric]:
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        for kind, name, meaning, field in (
+            (counter, "answers", "Answers replayed under exact", "answers"),
+            (counter, "flipped_answers", "Of those, the ones with a flip", "flipped_answers"),
+            (counter, "sure_tokens", "Their tokens of which exact was sure", "sure_tokens"),
+            (counter, "flipped_tokens", "Of those, the ones that flipped", "flipped_tokens"),
+            (gauge, "flip_lower_bound", "On the share of answers with a flip", "lower_bound"),
+            (gauge, "default_replaced", "Whether a safer recipe serves in its place", "note"),
+        ):
+            family = kind(f"shoal_audit_{name}", meaning, labels=[_MODEL, "recipe"])
+            for recipe, audit in sorted(audits.items()):
+                value = bool(audit[field]) if field == "note" else audit[field]
+                family.add_metric([self._model, recipe], float(value))
+            yield family
 
     def _gauge(self, name: str, meaning: str, value: float) -> Metric:
         family = GaugeMetricFamily(f"shoal_{name}", meaning, labels=[_MODEL])

@@ -63,7 +63,12 @@ class Overseer:
             "default_recipe": offer.default_recipe,
             **cluster,
             "scaling": self._describe_scaling(),
-            "recent": {"window_s": RECENT_S, **self._watcher.summary(), **asdict(usage.pools())},
+            "recent": {
+                "window_s": RECENT_S,
+                **self._watcher.summary(),
+                **asdict(usage.pools()),
+                "draft_acceptance": usage.acceptance,
+            },
             "verdict": asdict(verdict),
         }
 

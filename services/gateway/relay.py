@@ -63,6 +63,9 @@ class Relay:
             if work.tiles and not booking.placement.HasField("prefill"):
                 raise UnavailableError("pictures need a prefill worker, and none is available")
             work.placement.CopyFrom(booking.placement)
+            if booking.placement.note:
+                attempts.moved(booking.placement.recipe)
+                errand.watch.note = booking.placement.note
             work.answer[:] = attempts.answer
             if attempts.answer:  # they came with the first token
                 work.ClearField("prompt_logprobs")

@@ -54,6 +54,10 @@ class Attempts:
             avoid=self._avoid,
         )
 
+    def moved(self, recipe: str) -> None:
+        """The scheduler has replaced the recipe, and does so only at a first attempt."""
+        self._recipes = [recipe]
+
     def heard(self, token: int, recipe: str, deep_tokens: int) -> None:
         """Later attempts must rebuild the cache that the first token came from."""
         if not self.answer:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from shoal.services.errors import OverloadedError, ShoalError, UnavailableError
 from shoal.services.kv_cache.keys import Overlap
 from shoal.services.scheduler.fairness import FairQueue
+from shoal.services.scheduler.fidelity import Fidelity
 from shoal.services.scheduler.fleet import Fleet
 from shoal.services.scheduler.messages import Demand, Member, Placement, Policy
 from shoal.services.scheduler.placement import Estimate, Placer, Ticket, Wait
@@ -36,6 +37,7 @@ class _Lane:
 class _Waiting:
     plan: Estimate
     lane: _Lane
+    note: str
     passed_tokens: int = 0  # of decode memory, taken by others while it waited for some
 
 
@@ -47,6 +49,7 @@ class Scheduler:
     def __init__(self, policy: Policy, epoch: str, now_s: float) -> None:
         """`epoch` must differ each time that the scheduler starts."""
         self.fleet = Fleet(policy, epoch, now_s)
+        self.fidelity = Fidelity([name for name in policy.recipes if name != "exact"])
         self.tickets: dict[str, Ticket] = {}
         self.history: deque[Ticket] = deque(maxlen=HISTORY)  # first attempts, as admitted
         self.answered_tokens = 0
@@ -81,6 +84,15 @@ class Scheduler:
         """Counts the requests that lacked this at the last decision."""
         return sum(count for lacked, count in self._blocked if lacked is cause)
 
+    def replaced_defaults(self) -> dict[str, str]:
+        """Returns a sentence on each tier's default recipe that the audit has had replaced."""
+        notes: dict[str, str] = {}
+        for tier in dict.fromkeys([*self.policy.tiers.values(), *self._tiers.values()]):
+            recipe = tier.default_recipe
+            if safer := self.fidelity.replacement(recipe, tier.recipes):
+                notes.setdefault(recipe, self.fidelity.explain(recipe, safer))
+        return notes
+
     def enrol(self, tenant: str, tier: Tier, now_s: float) -> None:
         """One that is new, or has moved to another tier, starts with its allowances full."""
         if self._tiers.get(tenant) != tier:
@@ -107,6 +119,10 @@ class Scheduler:
     def submit(self, demand: Demand, overlap: Overlap, now_s: float) -> str:
         """Refuses the request now, or returns the name under which it will be decided."""
         self._admitted += 1
+        note = ""
+        if safer := self._replacement(demand):
+            note = self.fidelity.explain(demand.recipes[0], safer)
+            demand = replace(demand, recipes=(safer,))
         ticket = Ticket(f"{self._epoch}-{self._admitted}", demand, overlap, now_s)
         plan, wait_s = self._plan(ticket, now_s)
         if not demand.retry:
@@ -117,7 +133,7 @@ class Scheduler:
         short = demand.prompt_tokens <= self.policy.short_prompt_tokens
         lane = _Lane(short, plan.local, plan.size, demand.retry, demand.insist, demand.suspect)
         self._lanes[lane].add(ticket, demand.tenant, self._tier(demand).weight, plan.work_s)
-        self._waiting[ticket] = _Waiting(plan, lane)
+        self._waiting[ticket] = _Waiting(plan, lane, note)
         self.tickets[ticket.name] = ticket
         self._reserved[demand.tenant] += demand.max_tokens
         return ticket.name
@@ -179,7 +195,7 @@ class Scheduler:
                 starved.append(waiting)
             else:
                 self._place(ticket, choice, now_s)
-                decisions[ticket.name] = choice
+                decisions[ticket.name] = replace(choice, note=waiting.note)
                 for passed in starved:
                     passed.passed_tokens += choice.decode_share.tokens
                 if self._lanes[lane]:
@@ -195,6 +211,19 @@ class Scheduler:
 
     def _tier(self, demand: Demand) -> Tier:
         return self._tiers[demand.tenant]
+
+    def _replacement(self, demand: Demand) -> str | None:
+        """A later attempt keeps its recipe, since it may have to rebuild an answer's cache."""
+        tier = self._tier(demand)
+        if demand.retry or tuple(demand.recipes) != (tier.default_recipe,):
+            return None
+        if not demand.has_pictures:
+            return self.fidelity.replacement(tier.default_recipe, tier.recipes)
+        # Only a prefill worker reads pictures, so it must have the recipe and run all of them.
+        able = [name for name in tier.recipes if not self.policy.recipes[name].is_thin]
+        safer = self.fidelity.replacement(tier.default_recipe, able)
+        offered = (safer in worker.member.recipes for worker in self.fleet.ready("prefill"))
+        return safer if any(offered) else None
 
     def _urgency(self, ticket: Ticket, now_s: float) -> float:
         waited_s = now_s - ticket.arrived_s + ticket.demand.retry * _RETRY_HEAD_START_S

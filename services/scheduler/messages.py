@@ -90,3 +90,4 @@ class Placement:
     prefill: str | None = None  # None where the decode worker prefills, exactly
     prefill_share: Share | None = None
     indexed_tokens: int = 0  # that the index said the prefilling worker had cached
+    note: str = ""  # why the recipe is not the one that was asked for

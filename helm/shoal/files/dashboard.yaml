@@ -56,3 +56,12 @@
     preempted: sum(rate(shoal_num_preemptions_total{SCOPE}[5m]))
     handoff failed: sum(rate(shoal_handoff_failures_total{SCOPE}[5m]))
     decode worker failed: sum(rate(shoal_decode_failures_total{SCOPE}[5m]))
+- title: Audited answers with a flip
+  unit: percentunit
+  series:
+    "{{recipe}}": max by (recipe) (increase(shoal_audit_flipped_answers_total{SCOPE}[1d]) / increase(shoal_audit_answers_total{SCOPE}[1d]))
+    "{{recipe}}, at least": max by (recipe) (shoal_audit_flip_lower_bound{SCOPE})
+- title: Drafted tokens accepted
+  unit: percentunit
+  series:
+    accepted: max(rate(shoal_spec_decode_num_accepted_tokens_total{SCOPE}[5m]) / rate(shoal_spec_decode_num_draft_tokens_total{SCOPE}[5m]))

@@ -42,6 +42,10 @@ class Presence:
         self.draining = False
         self.changed = asyncio.Event()  # the next heartbeat should not wait
         self.meters = meters
+        self.audits: dict[str, pb.AuditCounts] = {}  # since the start, by recipe
+        # Returns the tokens that speculation has drafted since the start, and those accepted.
+        self.speculation: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        self._told_speculation = 0, 0
         self._timer = timer
 
     @contextmanager
@@ -55,6 +59,8 @@ class Presence:
 
     def heartbeat(self) -> pb.Heartbeat:
         stored, removed = self.catalog.news(_KEYS_IN_A_BEAT)
+        drafted_before, accepted_before = self._told_speculation
+        drafted, accepted = self._told_speculation = self.speculation()
         return pb.Heartbeat(
             speeds={name: pb.Speed(**asdict(meter.speed)) for name, meter in self.meters.items()},
             shares=self.shares.values(),
@@ -63,6 +69,9 @@ class Presence:
             stored=[pb.BlockKey(form=form, digest=digest) for form, digest in stored],
             removed=[pb.BlockKey(form=form, digest=digest) for form, digest in removed],
             steps={kind: pb.Tally(sums=sums) for kind, sums in self._timer.news().items()},
+            audits=self.audits,
+            drafted_tokens=drafted - drafted_before,
+            accepted_tokens=accepted - accepted_before,
         )
 
 

@@ -68,6 +68,7 @@ class WorkerSetup:
     decode_model: DecodeModel | None = None
     cells: HeadShards = field(default_factory=HeadShards)
     agreed_gpu_bytes: int | None = None
+    audit_share: float = 0.0  # of the answers that did not run exactly
 
     def ranks(self, role: Role) -> int:
         """Every size below is of one of them, unless it says otherwise."""

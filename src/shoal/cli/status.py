@@ -18,6 +18,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _FEW_WORKERS = 12
 _LACKED = {"prefill": "a prefill worker", "decode": "a place in a batch", "memory": "cache memory"}
 _POOL_HEADER = "pool", "workers", "busy", "batch", "running", "waiting", "pinned", "cached MB"
+_AUDIT_HEADER = "audited", "answers flipped", "at least", "budget", "sure tokens flipped"
 _WORKER_HEADER = (
     "worker", "address", "pid", "device", "threads", "blocks pinned", "running", "waiting",
     "shallow", "deep", "cached MB",
@@ -76,12 +77,19 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
     ]
     if narrow := state["decode_model"]:
         head.append(f"Answers are written by the narrower {narrow}")
+    head += [
+        textwrap.fill(f"Warning: {one['note']}", 100)
+        for one in state["audit"].values()
+        if one["note"]
+    ]
     if scaling["reason"] or scaling["autoscale"]:
         who = "Autoscaling" if scaling["autoscale"] else "Scaling"
         head.append(f"{who}: {scaling['reason'] or 'no change yet'}")
     parts = ["\n".join(head), table(_POOL_HEADER, (_pool_row(state, role) for role in ROLES))]
     parts += [f"{_latencies(state['recent'])}\n{_traffic(state['recent'])}"]
     parts += [textwrap.fill(state["verdict"]["advice"], 100)]
+    if audited := sorted(name for name, audit in state["audit"].items() if audit["answers"]):
+        parts.append(table(_AUDIT_HEADER, (_audit_row(n, state["audit"][n]) for n in audited)))
     if not brief or len(state["workers"]) <= _FEW_WORKERS:
         parts.append(table(_WORKER_HEADER, map(_worker_row, state["workers"])))
     if state["links"] and not brief:
@@ -138,7 +146,19 @@ def _traffic(recent: dict[str, Any]) -> str:
     if recipes := recent["recipes"]:
         shares = (f"{name} {count / recent['requests']:.0%}" for name, count in recipes.items())
         parts.append(f"served by {', '.join(shares)}")
+    if recent["draft_acceptance"] is not None:
+        parts.append(f"{recent['draft_acceptance']:.0%} of drafts accepted")
     return "; ".join(parts)
+
+
+def _audit_row(recipe: str, audit: dict[str, Any]) -> list[object]:
+    return [
+        recipe,
+        f"{audit['flipped_answers']} of {audit['answers']}",
+        f"{audit['lower_bound']:.1%}",
+        f"{audit['budget']:.0%}" if "budget" in audit else "none",
+        f"{audit['flipped_tokens']} of {audit['sure_tokens']}",
+    ]
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:
