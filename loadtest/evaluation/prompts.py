@@ -24,6 +24,6 @@ def _render(tokenizer: Tokenizer, chat: Mapping[str, Any]) -> list[int]:
     request = ChatBody.parse(json.dumps(chat).encode()).request()
     check_tools(request.tools)
     offered = tools_on_offer(request)
-    turns, tools = dialect_of(tokenizer).conversation("messages", request.messages, offered)
+    turns, tools = dialect_of(tokenizer).conversation(request.messages, offered)
     thinking = request.enable_thinking if request.HasField("enable_thinking") else None
     return tokenizer.encode_chat(turns, tools, thinking=thinking)
