@@ -3,7 +3,6 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +22,30 @@ def tokenizer_files(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in paths}
 
 
+def load_renderer() -> Callable[..., Any]:
+    """Returns what `apply_chat_template` renders with, which needs no torch."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template
+
+
 class Tokenizer:
+    """It can be pickled, and a process that unpickles it does not import torch."""
+
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
         try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend: Any = self._inner.backend_tokenizer
+            inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: Any = inner.backend_tokenizer
+            inner.encode("")  # sets the back end up as every call would, with no truncation
         except Exception as error:  # each back end raises its own types
             raise ShoalError(f"no usable tokenizer in {folder}: {first_line(error)}") from error
-        self.longest_token_chars = max(map(len, self._inner.get_vocab()))
-        self._added: dict[int, Any] = self._inner.added_tokens_decoder
+        self.longest_token_chars = max(map(len, inner.get_vocab()))
+        self._templates: str | dict[str, str] = inner.chat_template or ""
+        self._special_names = dict(inner.special_tokens_map)
+        self._byte_of = _bytes_by_character(self._backend)
+        self._added: dict[int, Any] = inner.added_tokens_decoder
         self._controls = {
             token: added
             for token, added in self._added.items()
@@ -43,21 +55,20 @@ class Tokenizer:
         normalised = any(added.normalized for added in self._controls.values())
         # Where a normaliser may make a control token of other characters, any text may hold one.
         self._suspect = re.compile("" if normalised and self._backend.normalizer else names)
-        self._wants_parts = hasattr(self._inner, "image_token")
+        self._wants_parts = hasattr(inner, "image_token")
         self._break = secrets.token_hex(16)
 
     @property
     def chat_template(self) -> str:
-        return str(self._inner.chat_template or "")
+        return str(self._templates)
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._inner.chat_template)
+        return bool(self._templates)
 
     def encode(self, text: str, *, whole: bool = True) -> list[int]:
         """A `whole` text gets the tokens that the model expects around one, such as BOS."""
-        tokens: list[int] = self._inner.encode(text, add_special_tokens=whole, verbose=False)
-        return tokens
+        return self._encoded([text], whole)
 
     def encode_chat(
         self,
@@ -80,16 +91,20 @@ class Tokenizer:
         offered = self._defused(list(tools), False) or None
         asked = {} if thinking is None else {"enable_thinking": thinking}
         try:
-            text = self._inner.apply_chat_template(
-                defused, offered, tokenize=False, add_generation_prompt=True, **asked
+            [text], _ = load_renderer()(
+                conversations=[defused],
+                tools=offered,
+                chat_template=self._template(has_tools=bool(tools)),
+                add_generation_prompt=True,
+                **self._special_names | asked,
             )
             text = rewrite(text)
+        except MemoryError:
+            raise
         except Exception as error:  # a template may raise whatever it likes
             reason = shortened(first_line(error).replace(self._break, ""), 300)
             raise InvalidRequestError(f"messages: the chat template says: {reason}") from error
-        # The template writes its own BOS.
-        parts = self._inner(text.split(self._break), add_special_tokens=False, verbose=False)
-        return [token for part in parts["input_ids"] for token in part]
+        return self._encoded(text.split(self._break), whole=False)  # the template writes its BOS
 
     def encode_request(self, text: str) -> list[int]:
         """A user's turn, or for a model without a chat template the text and a blank line."""
@@ -130,14 +145,15 @@ class Tokenizer:
             return bytes.fromhex(lone[1])
         return piece.replace("\u2581", " ").encode()
 
-    @cached_property
-    def _byte_of(self) -> dict[str, bytes]:
-        """Empty unless the vocabulary is written with a character for each byte."""
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
+    def _encoded(self, texts: list[str], whole: bool) -> list[int]:
+        """Unlike a single text, a batch lets other threads run meanwhile."""
+        parts = self._backend.encode_batch_fast(texts, add_special_tokens=whole)
+        return [token for part in parts for token in part.ids]
 
-        if "ByteLevel" not in repr(self._backend.decoder):
-            return {}
-        return {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
+    def _template(self, has_tools: bool) -> str:
+        if isinstance(named := self._templates, str):
+            return named
+        return named["tool_use" if has_tools and "tool_use" in named else "default"]
 
     def _defused(self, value: Any, only_special: bool) -> Any:
         if isinstance(value, Mapping):
@@ -154,6 +170,15 @@ class Tokenizer:
         ]
         parts = zip([0, *cuts], [*cuts, len(value)], strict=True)
         return self._break.join(value[start:end] for start, end in parts)
+
+
+def _bytes_by_character(backend: Any) -> dict[str, bytes]:
+    """It is empty unless the vocabulary is written with a character for each byte."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if "ByteLevel" not in repr(backend.decoder):
+        return {}
+    return {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
 
 
 def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import base64
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from functools import partial
 
 import aiohttp
 from yarl import URL
@@ -15,7 +16,11 @@ _TIMEOUT_S = 10  # for all of a request's
 _ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"", b"%0D": b""}
 
 
-async def fetch_all(media: Iterable[tuple[str, Media]], origins: Collection[str]) -> None:
+async def fetch_all(
+    media: Iterable[tuple[str, Media]],
+    origins: Collection[str],
+    on_a_thread: Callable[[Callable[[], bytes]], Awaitable[bytes]],
+) -> None:
     """Each comes with its field's name."""
     left_bytes, deadline_s = BODY_BYTES, asyncio.get_running_loop().time() + _TIMEOUT_S
     for field, one in media:
@@ -24,7 +29,7 @@ async def fetch_all(media: Iterable[tuple[str, Media]], origins: Collection[str]
             continue
         url = getattr(one, source)
         if url[:5].lower() == "data:":
-            data = await asyncio.to_thread(_inline, field, url)
+            data = await on_a_thread(partial(_inline, field, url))
         else:
             try:
                 async with asyncio.timeout_at(deadline_s):

@@ -10,15 +10,18 @@ from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Usage
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import ShoalError, UnavailableError
 from shoal.services.gateway.answers import Answer, Gatherer
-from shoal.services.gateway.media import MediaReader, size_of
+from shoal.services.gateway.checks import check_options
+from shoal.services.gateway.media import pixel_bytes
+from shoal.services.gateway.media_reader import MediaReader
 from shoal.services.gateway.offer import Offer
+from shoal.services.gateway.offload import Offload
+from shoal.services.gateway.prompts import check_counts
 from shoal.services.gateway.reception import Call
 from shoal.services.gateway.relay import Errand, Relay
 from shoal.services.gateway.scheduler_link import SchedulerLink
 from shoal.services.gateway.seats import Seats
 from shoal.services.gateway.watch import Watch
 from shoal.services.gateway.work import Planner, Work
-from shoal.services.waiting import aside_unless_small
 
 # Holds one request's answers at most, which bounds what a client that stops reading can cost.
 _Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
@@ -33,10 +36,11 @@ class Frontend:
         relay: Relay,
         seats: Seats,
         media: MediaReader,
+        offload: Offload,
     ) -> None:
         self.offer = offer
         self.tokenizer = tokenizer
-        self._planner = Planner(offer, tokenizer)
+        self.offload = offload
         self._media = media
         self._scheduler = scheduler
         self._relay = relay
@@ -66,7 +70,7 @@ class Frontend:
         self._inboxes.add(inbox)
         try:
             works = await self._plan(request, call, default_max_tokens)
-            samples, dialect = max(request.n, 1), self._planner.prompts.dialect
+            samples, dialect = max(request.n, 1), self.offload.planner.prompts.dialect
             call.usage.prompt_tokens = sum(len(work.request.tokens) for work in works[::samples])
             with self._seats.taken(call.tenant.name, len(works) - 1):
                 answers, unfinished = [], len(works)
@@ -82,7 +86,8 @@ class Frontend:
                     if answer.finish_reason:  # at a stop string, which its worker cannot see
                         continue
                     if token.prompt_logprobs:
-                        reply = await asyncio.to_thread(answer.reply_to, token)
+                        replying = partial(answer.reply_to, token)
+                        reply = await self.offload.call(call.tenant.name, replying)
                     else:
                         reply = answer.reply_to(token)
                     call.usage.completion_tokens += 1
@@ -124,9 +129,18 @@ class Frontend:
     async def _plan(
         self, request: GenerateRequest, call: Call, max_tokens: int | None
     ) -> list[Work]:
-        decoded = await self._media.decode(request)
-        planning = partial(self._planner.plan, request, call.tenant, max_tokens, decoded)
-        return await aside_unless_small(planning, size_of(request, decoded))
+        tenant = call.tenant
+        check_counts(request)
+        check_options(request, self.offer)
+        decoded = await self._media.decode(request, tenant.name)
+        planning = partial(
+            Planner.plan,
+            request=request,
+            tenant=tenant,
+            default_max_tokens=max_tokens,
+            decoded=decoded,
+        )
+        return await self.offload.read(tenant.name, planning, request, pixel_bytes(decoded))
 
     def _start(
         self, index: int, work: Work, call: Call, deadline_s: float, inbox: _Inbox

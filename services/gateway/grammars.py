@@ -1,6 +1,8 @@
 """Writes what an answer must keep to as one grammar, in llguidance's form of Lark."""
 
 import json
+import math
+from typing import Any
 
 from llguidance import regex_to_lark
 
@@ -16,6 +18,10 @@ _FORMS = ("json_schema", "regex", "choice")
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Forced text would be tokenised, and so become a control token wherever it spelt one.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, and needs it to fit int64
+_OUTWARD = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_VALUES = ("const", "enum", "default", "examples")  # keywords that hold no schema
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 
 Rules = dict[str, str]
 
@@ -54,7 +60,32 @@ def _answer(request: GenerateRequest, form: str) -> Rules:
 def _schema(schema: Json, lenient: bool) -> str:
     """A lenient one overlooks the keywords that cannot be enforced."""
     options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return f"%json {json.dumps(_narrowed(schema) | {'x-guidance': options})}"
+
+
+def _narrowed(schema: Any) -> Any:
+    """Moves inward any bound that llguidance would refuse or round, such as those of int64."""
+    if isinstance(schema, list):
+        return [*map(_narrowed, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    narrowed = dict(schema)
+    for key, value in schema.items():
+        if key in _OUTWARD and type(value) in (int, float):
+            narrowed[key] = _within(value, _OUTWARD[key])
+        elif key in _BY_NAME and isinstance(value, dict):
+            narrowed[key] = {name: _narrowed(one) for name, one in value.items()}
+        elif key not in _VALUES:
+            narrowed[key] = _narrowed(value)
+    return narrowed
+
+
+def _within(bound: float, outward: int) -> float:
+    if bound * outward > _LARGEST_BOUND:
+        return _LARGEST_BOUND * outward
+    if abs(bound) <= _LARGEST_BOUND and float(bound) * outward > bound * outward:
+        return int(math.nextafter(bound, -outward * math.inf))
+    return bound
 
 
 def _with_calls(

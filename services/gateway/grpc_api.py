@@ -71,12 +71,12 @@ class GrpcApi(stubs.InferenceServicer):
                 raise DeadlineError("the deadline passed while waiting for the client") from error
 
     async def Tokenize(self, request: TokenizeRequest, context: rpc.Context) -> TokenizeReply:
-        async with self._call("Tokenize", context):
-            return await self._tokenizing.tokenize(request)
+        async with self._call("Tokenize", context) as call:
+            return await self._tokenizing.tokenize(request, call.tenant.name)
 
     async def Detokenize(self, request: DetokenizeRequest, context: rpc.Context) -> DetokenizeReply:
-        async with self._call("Detokenize", context):
-            return await self._tokenizing.detokenize(request)
+        async with self._call("Detokenize", context) as call:
+            return await self._tokenizing.detokenize(request, call.tenant.name)
 
     @asynccontextmanager
     async def _call(self, method: str, context: rpc.Context) -> AsyncIterator[Call]:

@@ -1,65 +1,27 @@
 """Conversations with images and videos in them."""
 
-import asyncio
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from shoal.proto.inference_pb2 import GenerateRequest, Media, Message, TokenizeRequest, Tool
-from shoal.services.engine.spec import VisionSpec
+from shoal.proto.inference_pb2 import Media, Message, Tool
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError
 from shoal.services.gateway import limits
-from shoal.services.gateway.fetching import fetch_all
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.tools import Dialect
 from shoal.services.media import layout
-from shoal.services.media.allowance import Allowance
 
 Decoded = Mapping[str, layout.Shown]
 """A request's media, by their fields' names."""
 
-_AT_ONCE = 2  # files that are being decoded, since that takes much memory
+
+def pixel_bytes(decoded: Decoded) -> int:
+    return sum(len(tile) for one in decoded.values() for tile in one.tiles)
 
 
-class MediaReader:
-    def __init__(self, offer: Offer) -> None:
-        self._offer = offer
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "media")
-
-    async def decode(self, request: GenerateRequest | TokenizeRequest) -> Decoded:
-        """A file at a time, so that requests take turns."""
-        media = [*_media_in("messages", request.messages)]
-        for at, prompt in enumerate(getattr(request, "batch", ())):
-            media += _media_in(f"batch.{at}.messages", prompt.messages)
-        if not media:
-            return {}
-        if (vision := self._offer.vision) is None:
-            raise InvalidRequestError(f"{media[0][0]}: this model is served for text alone")
-        field, most = (
-            ("messages", limits.TILES) if request.messages else ("batch", limits.TILES_IN_ALL)
-        )
-        limits.require_at_most(field, len(media), most, "images and videos")
-        await fetch_all(media, self._offer.media_origins)
-        decoded, allowance, tiles = {}, Allowance(), 0
-        try:
-            for name, one in media:
-                reading = self._threads.submit(_read, name, one, vision, allowance)
-                decoded[name] = await asyncio.wrap_future(reading)
-                tiles += len(decoded[name].tiles)
-                limits.require_at_most(name, tiles, most, "tiles and frames so far")
-        finally:
-            allowance.is_withdrawn = True
-        return decoded
-
-
-def size_of(request: GenerateRequest | TokenizeRequest, decoded: Decoded) -> int:
-    return request.ByteSize() + sum(len(tile) for one in decoded.values() for tile in one.tiles)
-
-
-def _media_in(field: str, messages: Sequence[Message]) -> Iterator[tuple[str, Media]]:
+def media_in(field: str, messages: Sequence[Message]) -> Iterator[tuple[str, Media]]:
     for index, message in enumerate(messages):
         for at, one in enumerate(message.media):
             yield f"{field}.{index}.media.{at}", one
@@ -74,8 +36,10 @@ def illustrated_chat(
     offer: Offer,
     decoded: Decoded,
 ) -> layout.Illustrated:
-    assert offer.vision is not None
-    mark, shown = secrets.token_hex(16), [decoded[name] for name, _ in _media_in(field, messages)]
+    if offer.vision is None:
+        first, _ = next(media_in(field, messages))
+        raise InvalidRequestError(f"{first}: this model is served for text alone")
+    mark, shown = secrets.token_hex(16), [decoded[name] for name, _ in media_in(field, messages)]
     marked = [_marked(f"{field}.{at}", message, mark) for at, message in enumerate(messages)]
     limits.require_at_most(field, sum(len(one.tiles) for one in shown), limits.TILES, "tiles")
     turns, _ = dialect.conversation(marked, tools)
@@ -105,18 +69,3 @@ def _marked(field: str, message: Message, mark: str) -> Message:
     kinds = [f"{mark}{one.WhichOneof('source')}" for one in message.media]
     pieces = map(str.__add__, texts_of(message), [*kinds, ""])
     return Message(role="user", name=message.name, content="".join(pieces))
-
-
-def _read(field: str, media: Media, vision: VisionSpec, allowance: Allowance) -> layout.Shown:
-    if not (media.image or media.video):
-        raise InvalidRequestError(f"{field}: it is empty")
-    try:
-        from shoal.services.media.images import read_image
-
-        if media.image:
-            return read_image(field, media.image, vision, allowance, not media.low_detail)
-        from shoal.services.media.videos import read_video
-
-        return read_video(field, media.video, vision, allowance)
-    except ImportError as error:
-        raise InvalidRequestError(f"{field}: the gateway lacks shoal[media] ({error})") from error

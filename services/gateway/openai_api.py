@@ -26,7 +26,6 @@ from shoal.services.gateway.openai_bodies import (
 from shoal.services.gateway.openai_replies import ChatReplies, CompletionReplies, Json, Replies
 from shoal.services.gateway.reception import REQUEST_ID, Call, Reception, request_id_in
 from shoal.services.gateway.tokenizing import Tokenizing
-from shoal.services.waiting import aside_unless_small
 
 B = TypeVar("B", bound=Body)
 
@@ -41,6 +40,7 @@ class OpenAiApi:
         self._frontend = frontend
         self._tokenizing = tokenizing
         self._offer = frontend.offer
+        self._offload = frontend.offload
         self._started = int(time.time())
 
     def add_to(self, app: web.Application) -> None:
@@ -62,27 +62,31 @@ class OpenAiApi:
         return _whole(model if name else {"object": "list", "data": [model]})
 
     async def _tokenize(self, http: web.Request) -> web.Response:
-        async with self._call(http, TokenizeBody) as (body, _):
-            request = await aside_unless_small(body.request, http.content.total_bytes)
-            reply = await self._tokenizing.tokenize(request)
+        async with self._call(http, TokenizeBody) as (body, call):
+            tenant = call.tenant.name
+            request = await self._offload.call(tenant, body.request, http.content.total_bytes)
+            reply = await self._tokenizing.tokenize(request, tenant)
         tokens = list(reply.token_ids)
         return _whole({"tokens": tokens, "count": len(tokens), "max_model_len": reply.context})
 
     async def _detokenize(self, http: web.Request) -> web.Response:
-        async with self._call(http, DetokenizeBody) as (body, _):
-            return _whole({"prompt": (await self._tokenizing.detokenize(body.request())).text})
+        async with self._call(http, DetokenizeBody) as (body, call):
+            tenant = call.tenant.name
+            request = await self._offload.call(tenant, body.request, http.content.total_bytes)
+            return _whole({"prompt": (await self._tokenizing.detokenize(request, tenant)).text})
 
     async def _generate(self, http: web.Request, form: type[GenerationBody]) -> web.StreamResponse:
         events = web.StreamResponse(headers=_STREAM_HEADERS)
         try:
             async with self._call(http, form) as (body, call):
-                request = await aside_unless_small(body.request, http.content.total_bytes)
+                offload = partial(self._offload.call, call.tenant.name)
+                request = await offload(body.request, http.content.total_bytes)
                 replies = self._replies(body, call)
                 most = _COMPLETION_MAX_TOKENS if isinstance(body, CompletionBody) else None
                 if not body.stream:
                     answers = await self._frontend.generate(request, call, None, most)
                     size = sum(answer.ByteSize() for answer in answers) // 8
-                    return await aside_unless_small(lambda: _whole(replies.whole(answers)), size)
+                    return await offload(lambda: _whole(replies.whole(answers)), size)
                 with suppress(ConnectionError):  # the client left
                     await self._stream(http, events, request, call, replies, most)
                     if body.stream_options and body.stream_options.include_usage:
@@ -116,7 +120,9 @@ class OpenAiApi:
                 if not events.prepared:  # until the first token, a failure can set the status
                     await events.prepare(http)
                 if reply.prompt_logprobs:
-                    chunk = await asyncio.to_thread(replies.chunk, reply)
+                    chunk = await self._offload.call(
+                        call.tenant.name, partial(replies.chunk, reply)
+                    )
                 else:
                     chunk = replies.chunk(reply)
                 await events.write(_event(chunk))
@@ -129,7 +135,9 @@ class OpenAiApi:
         ) as call:
             async with asyncio.timeout(self._offer.patience_s):
                 raw = await read_body(http)
-                body = await aside_unless_small(partial(form.parse, raw), len(raw))
+                body = await self._offload.call(
+                    call.tenant.name, partial(form.parse, raw), len(raw)
+                )
                 with body.naming_errors():
                     yield body, call
 

@@ -1,12 +1,12 @@
 """Turns a prompt of any kind into tokens, refusing quickly what cannot fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt
+from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt, TokenizeRequest, Tool
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
-from shoal.services.gateway.checks import check_tokens
+from shoal.services.gateway.checks import check_tokens, check_tools
 from shoal.services.gateway.media import Decoded, illustrated_chat
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.tools import Request, dialect_of, tools_on_offer
@@ -25,39 +25,45 @@ class Prompts:
         self._limit = f"the context is {offer.context} tokens, and the answer needs at least one"
 
     def of(self, request: GenerateRequest, decoded: Decoded) -> list[Illustrated]:
-        if _kind(request, "") != "batch":
-            asked: list[tuple[GenerateRequest | Prompt, str]] = [(request, "")]
-        else:
-            asked = [(one, f"batch.{at}.") for at, one in enumerate(request.batch)]
+        _kind(request, "")
         prompts, tiles = [], 0
-        for one, within in asked:
+        for within, one in prompts_in(request):
+            assert not isinstance(one, TokenizeRequest)
             prompts.append(self._fitting(one, request, within, decoded))
             tiles += len(prompts[-1].tiles) * max(request.n, 1)
             field = "batch" if request.batch else "n"
             limits.require_at_most(field, tiles, limits.TILES_IN_ALL, "tiles over the answers")
         return prompts
 
+    def tokens(self, request: TokenizeRequest, decoded: Decoded) -> list[int]:
+        if request.prompt and request.messages:
+            raise InvalidRequestError("prompt: cannot be given together with messages")
+        if request.messages:
+            check_tools(request.tools)
+            tokens = self.chat("messages", request.messages, request, decoded).tokens
+            vision, known = self._offer.vision, range(self._offer.vocabulary)
+            return [t if t in known else vision.placeholder for t in tokens] if vision else tokens
+        whole = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return self.text("prompt", request.prompt, whole)
+
     def text(self, field: str, text: str, whole: bool = True) -> list[int]:
-        self._refuse_if_far_too_long(field, text)
+        self._refuse_if_far_too_long(field, {field: text})
         return self._tokenizer.encode(text, whole=whole)
 
     def chat(
         self, field: str, messages: Sequence[Message], request: Request, decoded: Decoded
     ) -> Illustrated:
-        limits.require_at_most(field, len(messages), limits.MESSAGES, "messages")
         calls = sum(len(message.tool_calls) for message in messages)
         limits.require_at_most(field, calls, limits.MESSAGES, "tool calls")
-        texts = []
         for index, message in enumerate(messages):
             if message.role not in _ROLES:
                 role, known = quoted(message.role), ", ".join(_ROLES)
                 raise InvalidRequestError(f"{field}.{index}.role: {role} is not one of {known}")
-            texts += [message.content, *(one.name + one.arguments for one in message.tool_calls)]
         has_media = any(message.media for message in messages)
-        if not any(texts) and not has_media:
+        if not has_media and not any(one.content or one.tool_calls for one in messages):
             raise InvalidRequestError(f"{field}: their content is empty")
-        self._refuse_if_far_too_long(field, "".join(texts))
         tokenizer, tools = self._tokenizer, tools_on_offer(request)
+        self._refuse_if_far_too_long(field, dict(_texts(field, messages, tools)))
         if has_media:
             return illustrated_chat(
                 field, messages, tools, self.dialect, tokenizer, self._offer, decoded
@@ -89,16 +95,46 @@ class Prompts:
             check_tokens(field, tokens, self._offer)
         return read
 
-    def _refuse_if_far_too_long(self, field: str, text: str) -> None:
-        """Without the cost of tokenising it all."""
-        context, tokenizer = self._offer.context, self._tokenizer
+    def _refuse_if_far_too_long(self, field: str, texts: dict[str, str]) -> None:
+        """Takes the texts by their fields, and spares the cost of tokenising them all."""
+        context, tokenizer, text = self._offer.context, self._tokenizer, "".join(texts.values())
         sample = text[: _SAMPLE_CHARS * context]
         if len(text) > context * tokenizer.longest_token_chars or (
             len(text) > 2 * len(sample) and len(tokenizer.encode(sample)) > 1.1 * context
         ):
+            longest = max(texts, key=lambda name: len(texts[name]))
+            most = f"; {longest} has {len(texts[longest])}" if longest != field else ""
             raise InvalidRequestError(
-                f"{field}: {len(text)} characters are too many; {self._limit}"
+                f"{field}: {len(text)} characters are too many; {self._limit}{most}"
             )
+
+
+def prompts_in(request: Request) -> list[tuple[str, Request | Prompt]]:
+    """Returns each prompt, after what the names of its fields begin with."""
+    if isinstance(request, GenerateRequest) and request.batch:
+        return [(f"batch.{at}.", one) for at, one in enumerate(request.batch)]
+    return [("", request)]
+
+
+def check_counts(request: Request) -> None:
+    """This comes before anything goes through the prompts or their messages."""
+    if isinstance(request, GenerateRequest):
+        limits.require_at_most("batch", len(request.batch), limits.ANSWERS, "prompts")
+    for within, one in prompts_in(request):
+        limits.require_at_most(f"{within}messages", len(one.messages), limits.MESSAGES, "messages")
+
+
+def _texts(
+    field: str, messages: Sequence[Message], tools: Sequence[Tool]
+) -> Iterator[tuple[str, str]]:
+    """Yields, with its field, every text of a client's that the template is given."""
+    for index, tool in enumerate(tools):
+        yield f"tools.{index}", tool.name + tool.description + tool.parameters
+    for index, message in enumerate(messages):
+        for name in ("content", "name", "tool_call_id"):
+            yield f"{field}.{index}.{name}", getattr(message, name)
+        for at, call in enumerate(message.tool_calls):
+            yield f"{field}.{index}.tool_calls.{at}", call.id + call.name + call.arguments
 
 
 def _kind(prompt: GenerateRequest | Prompt, within: str) -> str:

@@ -1,7 +1,7 @@
 """The gateway's two listeners."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ from shoal.services.gateway.frontend import Frontend
 from shoal.services.gateway.grpc_api import GrpcApi
 from shoal.services.gateway.http_api import HttpApi
 from shoal.services.gateway.limits import BODY_BYTES
-from shoal.services.gateway.media import MediaReader
+from shoal.services.gateway.media_reader import MediaReader
 from shoal.services.gateway.metrics import Metrics
+from shoal.services.gateway.offload import Offload
 from shoal.services.gateway.openai_api import OpenAiApi
 from shoal.services.gateway.overseer import Overseer, Scaling
 from shoal.services.gateway.reception import Reception
@@ -26,6 +27,7 @@ from shoal.services.gateway.scheduler_link import SchedulerLink
 from shoal.services.gateway.seats import Seats
 from shoal.services.gateway.tokenizing import Tokenizing
 from shoal.services.gateway.watch import Watcher
+from shoal.services.gateway.work import Planner
 from shoal.services.http_server import LAST_WORDS_S, allow_many_connections, serve_http
 from shoal.services.network import Channels, Locate
 from shoal.services.tls import ServerTls
@@ -76,13 +78,15 @@ async def serve_gateway(
         watcher = Watcher(Metrics(offer.model, offer.recipes))
         most = _OPEN_FOR_EACH_ADMITTED * offer.max_requests
         seats = Seats(lambda: most * max(scaling.counts["decode"], 1))
-        media = MediaReader(offer)
-        frontend = Frontend(offer, tokenizer, scheduler, Relay(scheduler, lines), seats, media)
+        offload = stack.enter_context(closing(Offload(offer, Planner(offer, tokenizer))))
+        media = stack.enter_context(closing(MediaReader(offer, offload)))
+        relay = Relay(scheduler, lines)
+        frontend = Frontend(offer, tokenizer, scheduler, relay, seats, media, offload)
         overseer = Overseer(offer, scheduler, watcher, scaling)
         behind_both = (
             Reception(door, seats, watcher, tracer),
             frontend,
-            Tokenizing(offer, tokenizer, media),
+            Tokenizing(offer, tokenizer, media, offload),
         )
 
         application = HttpApi(door, frontend, overseer).application(bool(tls and tls.is_mutual))

@@ -9,7 +9,6 @@ from shoal.proto.inference_pb2 import GenerateRequest, TokenSpan
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
-from shoal.services.gateway.checks import check_options
 from shoal.services.gateway.grammars import grammar_of
 from shoal.services.gateway.media import Decoded, texts_of
 from shoal.services.gateway.offer import Offer
@@ -45,9 +44,8 @@ class Planner:
         default_max_tokens: int | None,
         decoded: Decoded,
     ) -> list[Work]:
-        """In the order of the answers."""
+        """Returns it in the order of the answers. The request must have passed `check_options`."""
         offer = self._offer
-        check_options(request, offer)
         recipes, common = self._recipes(request, tenant), self._common(request, tenant)
         is_scored = request.HasField("prompt_logprobs")
         common.deterministic = request.deterministic or offer.deterministic

@@ -8,10 +8,9 @@ MOST_PIXELS = 4 * 10**9  # in its images and in all its videos' frames
 class Allowance:
     def __init__(self) -> None:
         self._left = MOST_PIXELS
-        self.is_withdrawn = False  # by any thread, once nobody waits for the result
 
     def require(self, field: str, pixels: int) -> None:
-        if pixels > self._left or self.is_withdrawn:
+        if pixels > self._left:
             raise InvalidRequestError(
                 f"{field}: a request's images and frames may have {MOST_PIXELS:,} pixels in all"
             )

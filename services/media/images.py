@@ -62,7 +62,7 @@ def _decoded(field: str, data: bytes, allowance: Allowance) -> Image.Image:
         allowance.spend(field, stored.width * stored.height)
         stored.load()
         return _upright(_on_white(stored), stored)
-    except InvalidRequestError:
+    except (InvalidRequestError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise too_large from error

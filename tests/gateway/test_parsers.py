@@ -14,6 +14,7 @@ from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.errors import InvalidRequestError, UnknownModelError
 from shoal.services.gateway import limits
+from shoal.services.gateway.checks import check_options
 from shoal.services.gateway.openai_bodies import (
     ChatBody,
     CompletionBody,
@@ -66,6 +67,7 @@ def plan(tiny, tokenizer):
     planner, tenant = Planner(service.offer, tokenizer), service.access.tenant(None)
 
     def check(request):
+        check_options(request, service.offer)
         for work in (one.request for one in planner.plan(request, tenant, None, {})):
             assert 0 < len(work.tokens) < len(work.tokens) + work.max_tokens <= 2048
             assert all(0 <= token < 49152 for token in (*work.tokens, *work.penalties.logit_bias))

@@ -126,13 +126,9 @@ def test_a_video_is_turned_and_mirrored_as_a_player_would(degrees, mirrored):
     assert [level > 128 for level in tile] == [level > 128 for level in expected.tobytes()]
 
 
-def test_a_requests_files_share_one_allowance_which_ends_with_it():
+def test_a_requests_files_share_one_allowance():
     allowance, clip = Allowance(), filmed(GREYS)
     allowance.spend("", MOST_PIXELS - 2 * 40 * 64 * 48 + 1)
     watched(clip, allowance)
     with pytest.raises(InvalidRequestError, match="4,000,000,000 pixels in all"):
-        watched(clip, allowance)
-    allowance = Allowance()
-    allowance.is_withdrawn = True
-    with pytest.raises(InvalidRequestError):
         watched(clip, allowance)

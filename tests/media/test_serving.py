@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
@@ -15,6 +16,7 @@ from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_stri
 from shoal.proto.inference_pb2 import TokenizeRequest
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.encoder import Pictures
+from shoal.services.gateway import media_reader
 from shoal.services.media.allowance import Allowance
 from shoal.services.media.videos import read_video
 from shoal.services.recipes.presets import preset
@@ -233,3 +235,11 @@ def test_eval_asks_about_generated_clips(model, tmp_path):
     for summary in json.loads((tmp_path / "e.json").read_text())["summaries"]:
         assert summary["tasks"]["video"]["questions"] == 8
         assert summary["tasks"]["video"]["kl"]["value"] > 0.01
+
+
+def test_decoding_a_file_has_a_budget(service, monkeypatch):
+    monkeypatch.setattr(media_reader, "_MEMORY_BYTES", 2**26)
+    large = saved(Image.new("1", (7000, 7000)))
+    code, details = failure_of(service.generate, messages=chat(image=large))
+    assert code == "INVALID_ARGUMENT"
+    assert details.startswith("messages.0.media.0: decoding it takes more than its budget")

@@ -1,36 +1,46 @@
-"""Keeps answers within their grammars. All the work is on threads apart from the model's."""
+"""Keeps answers within their grammars. Each has a sandbox, so none can harm the worker."""
 
 import asyncio
-import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.errors import InvalidRequestError, shortened
+from shoal.services.sandbox.budget import MIB, Budget
+from shoal.services.sandbox.pool import Sandbox, SandboxPool
+from shoal.services.workers.decode.masks import SIMPLIFY, Masker
 
-_LIMITS = LLParserLimits(verbose_errors=False)
-# What an error says of our own grammar's text and options, which no client wrote or can change.
-_OUR_GRAMMAR = re.compile(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*|^ *\^+$|<non-verbose/>|Enable '.*")
+_CPU_S = 1  # for compiling, and again for each mask
+_REPLAY_S = 0.001  # more for each token that an earlier attempt made
+_MEMORY_BYTES = 256 * MIB  # for the whole answer
 
 
 class GrammarMatcher:
     """One answer's place in its grammar."""
 
     def __init__(
-        self, matcher: LLMatcher, field: str, vocabulary: int, threads: ThreadPoolExecutor
+        self, sandbox: Sandbox[Masker], field: str, vocabulary: int, threads: ThreadPoolExecutor
     ) -> None:
-        self._matcher = matcher
+        self._sandbox = sandbox
         self._field = field
         self._vocabulary = vocabulary
         self._threads = threads
         self._mask: Future[Tensor] = Future()
+
+    async def begin(self, lark: str, scope: bytes | None, answer: Sequence[int]) -> None:
+        """Compiles the grammar, and makes the mask for the token after `answer`."""
+        compiling = partial(Masker.begin, lark=lark, field=self._field, scope=scope)
+        bits = await self._sandbox.run(compiling, self._budget("compiling"))
+        if answer:
+            replaying = partial(Masker.advance, tokens=list(answer))
+            bits = await self._sandbox.run(replaying, self._budget("following", len(answer)))
+        self._mask.set_result(self._flags(bits))
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Starts on the mask for the token after these. The last mask must be complete."""
@@ -38,20 +48,28 @@ class GrammarMatcher:
 
     def allowed(self, patience_s: float) -> Tensor | None:
         """A flag for each token; None if that is not known in time, or the grammar has failed."""
-        done = wait([self._mask], patience_s).done
-        return self._mask.result() if done and not self._mask.exception() else None
+        mask = self._mask
+        is_known = wait([mask], patience_s).done and not mask.cancelled() and not mask.exception()
+        return mask.result() if is_known else None
 
     async def ready(self) -> None:
         await asyncio.wrap_future(self._mask)
 
+    def close(self) -> None:
+        """Ends the work on any mask. A step that is still running finds that it has failed."""
+        self._sandbox.close()
+
     def _mask_after(self, tokens: list[int]) -> Tensor:
-        matcher = self._matcher
-        matcher.consume_tokens(tokens)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            reason = shortened(" ".join(_OUR_GRAMMAR.sub("", matcher.get_error()).split()), 300)
-            raise InvalidRequestError(f"{self._field}: cannot be enforced: {reason}")
-        flags = np.unpackbits(bits, count=self._vocabulary, bitorder="little")
+        advancing = partial(Masker.advance, tokens=tokens)
+        return self._flags(self._sandbox.call(advancing, self._budget("following")))
+
+    def _budget(self, work: str, replayed_tokens: int = 0) -> Budget:
+        cpu_s = _CPU_S + _REPLAY_S * replayed_tokens
+        return Budget(cpu_s, _MEMORY_BYTES, f"{self._field}: {work} it", SIMPLIFY)
+
+    def _flags(self, bits: bytes) -> Tensor:
+        packed = np.frombuffer(bits, np.uint8)
+        flags = np.unpackbits(packed, count=self._vocabulary, bitorder="little")
         return torch.from_numpy(flags.view(np.bool_))
 
 
@@ -60,26 +78,25 @@ class Grammars:
         self, folder: Path, vocabulary: int, end_tokens: Collection[int], most_answers: int
     ) -> None:
         self._vocabulary = vocabulary
-        # One for each answer, so that a slow grammar holds up no other.
+        # One waits for each answer's sandbox, so that a slow grammar holds up no other.
         self._threads = ThreadPoolExecutor(most_answers, "grammar")
-        # Now, since no other thread can run while it loads.
-        self._tokenizer: LLTokenizer | None = None
-        with suppress(OSError, ValueError):
-            definition = (folder / "tokenizer.json").read_text("utf-8")
-            self._tokenizer = LLTokenizer(definition, vocabulary, sorted(end_tokens) or None)
+        definition = b""
+        with suppress(OSError):
+            definition = (folder / "tokenizer.json").read_bytes()
+        self._pool = SandboxPool(partial(Masker, definition, vocabulary, sorted(end_tokens)))
 
-    async def guide(self, grammar: pb.Grammar, answer: Sequence[int]) -> GrammarMatcher:
-        """With its first mask ready. `answer` is what earlier attempts made."""
-        matcher = await asyncio.wrap_future(self._threads.submit(self._compile, grammar))
-        guide = GrammarMatcher(matcher, grammar.field, self._vocabulary, self._threads)
-        guide.advance(answer)
-        await guide.ready()
+    async def guide(
+        self, grammar: pb.Grammar, answer: Sequence[int], scope: pb.Scope | None = None
+    ) -> GrammarMatcher:
+        """Returns a matcher with its first mask ready, which the caller closes.
+
+        `answer` is what earlier attempts made. `scope` says whose turn the compiling takes, and
+        with which requests the result may be shared.
+        """
+        async with self._pool.opening(scope.owner if scope else "") as sandbox:
+            guide = GrammarMatcher(sandbox, grammar.field, self._vocabulary, self._threads)
+            await guide.begin(grammar.lark, scope.root if scope else None, answer)
         return guide
 
-    def _compile(self, grammar: pb.Grammar) -> LLMatcher:
-        if self._tokenizer is None:
-            raise InvalidRequestError(
-                f"{grammar.field}: this needs a usable tokenizer.json, which the model lacks"
-            )
-        definition = LLMatcher.grammar_from_lark(grammar.lark)
-        return LLMatcher(self._tokenizer, definition, log_level=0, limits=_LIMITS)
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,36 @@
+"""Decodes a file of either kind. The gateway does this in a sandbox."""
+
+from shoal.services.engine.spec import VisionSpec
+from shoal.services.errors import InvalidRequestError
+from shoal.services.media.allowance import Allowance
+from shoal.services.media.layout import Shown
+
+
+class FileReader:
+    def __init__(self) -> None:
+        """Loads the libraries, which are optional."""
+        self._problem = ""
+        try:
+            import num2words  # noqa: F401
+
+            from shoal.services.media import images, videos
+        except ImportError as error:
+            self._problem = f"the gateway lacks shoal[media] ({error})"
+        else:
+            self._read_image, self._read_video = images.read_image, videos.read_video
+
+    def read(
+        self,
+        field: str,
+        kind: str,
+        data: bytes,
+        vision: VisionSpec,
+        allowance: Allowance,
+        is_detailed: bool,
+    ) -> tuple[Shown, Allowance]:
+        """Returns the allowance too, since the caller's is in another process."""
+        if self._problem:
+            raise InvalidRequestError(f"{field}: {self._problem}")
+        if kind == "image":
+            return self._read_image(field, data, vision, allowance, is_detailed), allowance
+        return self._read_video(field, data, vision, allowance), allowance

@@ -1,0 +1,166 @@
+"""A request that is within the stated sizes, and still costly, hurts only itself."""
+
+import json
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest
+from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.errors import InvalidRequestError
+from shoal.services.gateway.grammars import grammar_of
+from shoal.services.gateway.tools import Dialect
+from shoal.services.workers.decode import grammar, masks
+from support.models import ANSWER, TOKENS
+from support.processes import alive
+from support.services import LocalService, tokens_of, wait_until
+
+USER = {"role": "user", "content": "a"}
+LINKS = {f"{at}": {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}
+CHAIN = {"$ref": "#/$defs/0", "$defs": LINKS | {"5000": {"type": "string"}}}
+HUGE = "<|im_end|>" + "1" * 10**6
+# Too many messages for a thread, and few enough tokens for the context.
+LONG_CHAT = [{"role": role, "content": "é"} for role in ("user", "assistant") * 140]
+
+
+def sandboxes():
+    """Returns the fork servers of this process, and what they have forked."""
+    found = alive(psutil.Process().children(recursive=True))
+    return [one for one in found if any("fork_server" in word for word in one.cmdline())]
+
+
+@cache
+def masker_of(folder):
+    return masks.Masker((folder / "tokenizer.json").read_bytes(), 49152, [2])
+
+
+def refusal_of(service, **fields):
+    status, body, _ = service.http("/v1/chat/completions", {"messages": [USER], **fields})
+    assert status == 400
+    return body["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("guided_json", CHAIN, "compiling it takes more than its budget of 1 s"),
+        ("guided_regex", "a?" * 130_000, "compiling it takes more than its budget of 1 s"),
+        ("guided_regex", "(.*a.{30}|.*e.{30}){20}", "cannot be enforced: it is too complex; use"),
+        ("guided_regex", r"[^\s\S]", "cannot be enforced: no text matches it"),
+    ],
+    ids=["a chain of references", "optional parts", "many states", "no match"],
+)
+def test_a_costly_grammar_is_refused_in_plain_words_and_a_stream_goes_on(
+    small, expected, field, value, cause
+):
+    stream = small.stream(token_ids=TOKENS[:9], max_tokens=100, ignore_eos=True)
+    first = next(stream)
+    assert refusal_of(small, **{field: value}, seed=1).startswith(f"{field}: {cause}")
+    *replies, last = [first, *stream]
+    assert (tokens_of(replies)[:8], last.report.retries) == (expected(TOKENS[:9]), 0)
+
+
+def test_compiling_ends_when_the_client_leaves(small, monkeypatch):
+    monkeypatch.setattr(grammar, "_CPU_S", 120)
+    monkeypatch.setattr(grammar, "_MEMORY_BYTES", 2**32)
+    small.generate(prompt="a", regex="a")
+    before = {one: one.cpu_times().user for one in sandboxes()}
+
+    def busy():
+        return [one for one in sandboxes() if one.cpu_times().user > before.get(one, 0) + 0.2]
+
+    call = small.stream(prompt="a", regex="a?" * 130_000)
+    wait_until(busy)
+    compiling = busy()
+    call.cancel()
+    wait_until(lambda: not alive(compiling), timeout_s=10)
+
+
+@pytest.mark.parametrize(
+    ("kind", "least", "most", "inside", "outside"),
+    [
+        ("integer", -(2**63), 2**63 - 1, -9 * 10**18, 2**63),
+        ("integer", 0, 2**64 - 1, 9 * 10**18, 2**64),
+        ("integer", 1 - 10**18, 10**18 - 1, 9 * 10**17, 10**18),  # which are not doubles
+        ("number", -3.4028235e38, 3.4028235e38, -12.5, 10**39),
+    ],
+)
+def test_the_bounds_of_machine_types_are_kept(tiny, tokenizer, kind, least, most, inside, outside):
+    properties = {"enum": {"type": kind, "minimum": least, "maximum": most}}
+    request = GenerateRequest(json_schema=json.dumps({"properties": properties}))
+    lark = grammar_of(request, Dialect(False), tokenizer).lark
+    masker = masker_of(tiny.folder)
+    masker.begin(lark, "schema", None)
+    masker.advance(tokenizer.encode(json.dumps({"enum": inside})))
+    masker.begin(lark, "schema", None)
+    with pytest.raises(InvalidRequestError):
+        masker.advance(tokenizer.encode(json.dumps({"enum": outside})))
+
+
+def test_a_constant_is_not_taken_for_a_bound(tokenizer):
+    request = GenerateRequest(json_schema='{"const": {"maximum": 1e+30}}')
+    assert '{"maximum": 1e+30}' in grammar_of(request, Dialect(False), tokenizer).lark
+
+
+def test_a_grammar_is_compiled_once_for_each_scope(tiny, tokenizer, monkeypatch):
+    masker, compiled, real = masker_of(tiny.folder), [], masks.LLMatcher
+
+    class Counting:
+        grammar_from_lark = real.grammar_from_lark
+
+        def __new__(cls, *given, **named):
+            compiled.append(scope)
+            return real(*given, **named)
+
+    monkeypatch.setattr(masks, "LLMatcher", Counting)
+    firsts = set()
+    for scope in (b"one", b"one", b"other", b"one"):
+        firsts.add(masker.begin('start: "ab"', "regex", scope))
+        masker.advance(tokenizer.encode("a"))
+    assert (compiled, len(firsts)) == ([b"one", b"other"], 1)
+
+
+@pytest.mark.parametrize(
+    ("message", "field"),
+    [
+        ({"name": HUGE}, "name"),
+        ({"role": "tool", "tool_call_id": HUGE}, "tool_call_id"),
+        ({"tool_calls": [{"id": HUGE, "function": {"name": "f"}}]}, "tool_calls.0"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_every_text_that_the_template_is_given_counts_toward_the_length(small, message, field):
+    refusal = refusal_of(small, messages=[USER, USER | message])
+    assert re.match(rf"messages: \d+ characters are too many; .*; messages.1.{field} has", refusal)
+
+
+def test_tools_count_toward_the_length(small):
+    refusal = refusal_of(small, tools=[{"function": {"name": "f", "description": "1" * 200_000}}])
+    assert re.match(r"messages: \d+ characters are too many; .*; tools.0 has", refusal)
+
+
+def test_a_prompt_is_the_same_from_a_sandbox(small, tokenizer, expected, monkeypatch):
+    tokens = tokenizer.encode_chat(LONG_CHAT)
+    monkeypatch.setattr(type(tokenizer), "encode_chat", None)  # but only in this process
+    assert small.stub.Tokenize(TokenizeRequest(messages=LONG_CHAT)).token_ids == tokens
+    assert small.generate(messages=LONG_CHAT, **ANSWER).token_ids == expected(tokens)
+
+
+def test_a_template_that_a_request_makes_slow_is_stopped(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    loops = "{% for a in messages %}{% for b in messages %}{% for c in messages %}"
+    (folder / "chat_template.jinja").write_text(loops + "{% endfor %}" * 3 + "Hello")
+    with LocalService(open_checkpoint(str(folder)), prefill=0) as service:
+        refusal = refusal_of(service, messages=[USER] * 8000)
+        assert refusal.startswith("messages: rendering and tokenising it takes more than its")
+        assert service.generate(messages=[USER], **ANSWER).token_ids
+
+
+def test_sandboxes_are_without_torch(small):
+    small.generate(messages=LONG_CHAT, regex="a")
+    assert len(sandboxes()) > 2  # the gateway's fork server, the worker's, and a child
+    assert not any("libtorch" in Path(f"/proc/{one.pid}/maps").read_text() for one in sandboxes())
