@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 from shoal.services.calibration.calibration import Effort, Order, calibrate
-from shoal.services.calibration.judging import BUDGETS
+from shoal.services.calibration.judging import BUDGETS, Budget
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.device import open_device
 from shoal.services.engine.tokenizer import Tokenizer
@@ -112,8 +112,12 @@ def expected(tiny):
 
 @pytest.fixture(scope="session")
 def profile(checkpoint, private_cache):
-    """A real calibration, on less text than usual. Services that tests start find it cached."""
-    order = Order(Effort(tokens=4096, trial_tokens=1024, texts=3), BUDGETS)
+    """A real calibration, on less text than usual. Services that tests start find it cached.
+
+    `fast` is held only to a KL, so that tests have a recipe that splits below the model's cliff.
+    """
+    effort = Effort(tokens=4096, trial_tokens=1024, texts=2, answer_tokens=24)
+    order = Order(effort, {"balanced": BUDGETS["balanced"], "fast": Budget(kl=0.15)})
     device, folder = open_device(dtype="float32"), cached_folder(checkpoint)
     made = calibrate(checkpoint, device, order, Profile({}), folder, silently)
     save_profile(made, folder, checkpoint)

@@ -1,17 +1,15 @@
 """Makes a model's profile, or adds to it: fits the fill maps, and chooses and measures recipes."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from shoal.services.calibration import corpus, notebook, surveys
 from shoal.services.calibration.fitting import fit_maps
-from shoal.services.calibration.judging import Budget, Judge
+from shoal.services.calibration.judging import BUDGETS, Budget, FlipJudge, KlJudge, Trials
 from shoal.services.calibration.search import PRECISIONS, Search, candidate_splits
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.device import Device
@@ -22,38 +20,39 @@ from shoal.services.errors import ShoalError
 from shoal.services.evaluation.examiner import Examiner
 from shoal.services.evaluation.lab import Lab, bytes_needed, load_decoder
 from shoal.services.evaluation.needles import split_sentences
-from shoal.services.evaluation.questions import ANSWER_TOKENS, Question
+from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question
 from shoal.services.evaluation.sources import library_code, library_prose
-from shoal.services.evaluation.trials import Trial, trials_on_one_text
+from shoal.services.evaluation.trials import everyday_trials, prose_trials
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting
-from shoal.services.recipes.profile import Profile
+from shoal.services.recipes.profile import Profile, Quality
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.stages import Stage
 
 _CACHE_BYTES = 2 * GIB
-_FIRST_SEED = 2**40  # far from the seeds that evaluations report on
 _CHARS_PER_TOKEN = 8  # generous
 _MEASURED = ("pop", "minference")  # presets that need a survey, and no map
 _SURVEYED = 2  # texts
-_PRICED_AT = 2  # times the trials' length, since a recipe also serves longer prompts
+_PROSE_TOKENS = 2048  # or a quarter of the longest trial, if that is more
+_PROSE_EVERY = 4  # everyday documents, there is one of prose
 
 
 @dataclass(frozen=True)
 class Effort:
     tokens: int  # of text, for fitting and holding out
-    trial_tokens: int
-    texts: int = 4  # each has two questions and two continuations
+    trial_tokens: int  # in the longest trial
+    texts: int = 14  # everyday documents, of five questions each
     # For each budget, after the lowest split is found. Only many texts can tell neighbours apart.
     tries: int = 0
+    answer_tokens: int = ANSWER_TOKENS
 
     @classmethod
     def usual(cls, spec: ModelSpec, trial_tokens: int, thorough: bool = False) -> "Effort":
         """A map has `hidden` inputs, so a wider model needs more text."""
         tokens = max(16 * spec.hidden, 2 * corpus.FEWEST_TOKENS)
         if thorough:
-            return cls(3 * tokens, trial_tokens, texts=12, tries=24)
+            return cls(3 * tokens, trial_tokens, texts=70, tries=24)
         return cls(tokens, trial_tokens)
 
 
@@ -67,6 +66,7 @@ class Order:
     maps: Sequence[MapKey] = ()  # to have, though none of its recipes may need them
     text: str | None = None  # without it, the model writes its own
     prompts: Mapping[str, Sequence[Question]] = field(default_factory=dict)  # by budget, its own
+    recheck: bool = False  # the base's balanced is tried, and replaced only if it fails
 
 
 def calibrate(
@@ -100,7 +100,7 @@ class _Calibration:
         if order.text is not None:
             self._documents = corpus.documents(self._tokenizer, order.text, order.effort.tokens)
         spec = checkpoint.spec
-        splits = [*candidate_splits(spec), None] if order.budgets else []
+        splits = [*candidate_splits(spec), None] if order.budgets or order.recheck else []
         self._candidates = [
             Recipe(split, precision) for split in splits for precision in PRECISIONS
         ]
@@ -114,8 +114,8 @@ class _Calibration:
 
     def run(self) -> Profile:
         order, base, spec = self._order, self._base, self._checkpoint.spec
-        maps, texts = self._maps(), self._trials()
-        prompts = [trials[0].question.prompt for trials in texts]
+        maps, prose = self._maps(), self._prose()
+        prompts = [document.prompts[0] for document in prose]
         importance, patterns = base.importance, tuple[str, ...]()
         if "pop" in order.presets:
             ends = [prompt[-corpus.DOCUMENT_TOKENS :] for prompt in prompts]
@@ -126,6 +126,8 @@ class _Calibration:
                 patterns = surveys.head_patterns(self._decoder, prompts[:_SURVEYED], advance)
         recipes = {name: one for name, one in base.recipes.items() if name not in base.quality}
         recipes.pop("exact", None)
+        if order.recheck:
+            recipes["balanced"] = base.recipes["balanced"]
         recipes |= {name: preset(name, spec.layers, importance, patterns) for name in order.presets}
 
         model, tried = self._decoder.model, [*self._candidates, *recipes.values()]
@@ -134,27 +136,47 @@ class _Calibration:
         )
         own_kl = {}
         for name, questions in order.prompts.items():
-            tokens = sum(len(question.prompt) for question in questions) // len(questions)
-            own = [[Trial(question)] for question in questions]
-            with self._judging("Trying recipes on your prompts", lab, own) as judge:
-                recipes[name] = self._search(judge, order.budgets[name], tokens // _PRICED_AT)
-                own_kl[name] = judge.quality(recipes[name]).kl
-        with self._judging("Trying recipes", lab, texts) as judge:
-            for name, budget in order.budgets.items():
-                if name not in order.prompts:
-                    recipes[name] = self._search(judge, budget, order.effort.trial_tokens)
-            # The trials are text, on which a recipe for pictures would seem to lose nothing.
-            quality = {
-                name: replace(judge.quality(recipe), own_kl=own_kl.get(name))
-                for name, recipe in recipes.items()
-                if not recipe.prunes_pictures
-            }
+            own = [Document(len(question.prompt), [question]) for question in questions]
+            with self._stage("Trying recipes on your prompts", None) as advance:
+                judge = KlJudge(*self._trials(lab, own, advance))
+                recipes[name] = self._cheapest([judge], order.budgets[name], own)
+                own_kl[name] = judge.kl(recipes[name])
+        chosen, quality = self._judged(lab, recipes, prose)
+        quality |= {name: replace(quality[name], own_kl=kl) for name, kl in own_kl.items()}
 
-        recipes = {"exact": EXACT, **base.recipes, **recipes}
+        recipes = {"exact": EXACT, **base.recipes, **chosen}
         kept = {*base.maps, *order.maps, *maps_needed(recipes.values())}
-        covered = base.covered_tokens or order.effort.trial_tokens
-        maps = {key: maps[key] for key in kept}
-        return Profile(recipes, maps, {**base.quality, **quality}, covered, importance)
+        return Profile(
+            recipes,
+            {key: maps[key] for key in kept},
+            {**base.quality, **quality},
+            base.covered_tokens or order.effort.trial_tokens,
+            importance,
+            base.needs_recheck and not order.recheck,
+        )
+
+    def _judged(
+        self, lab: Lab, given: Mapping[str, Recipe], prose: Sequence[Document]
+    ) -> tuple[dict[str, Recipe], dict[str, Quality]]:
+        """Returns the given recipes with one for each budget, and what the trials show of them."""
+        order, recipes, everyday = self._order, dict(given), self._everyday()
+        budgets = {name: one for name, one in order.budgets.items() if name not in order.prompts}
+        held = {*budgets, "balanced"} if order.recheck else {*budgets}
+        with self._stage("Trying recipes", None) as advance:
+            kl = KlJudge(*self._trials(lab, prose, advance))
+            flips = FlipJudge(*self._trials(lab, everyday, advance))
+            if order.recheck and not flips.passes(recipes["balanced"], BUDGETS["balanced"]):
+                budgets["balanced"] = BUDGETS["balanced"]
+            for name, budget in budgets.items():
+                recipes[name] = self._cheapest([kl, flips], budget, everyday)
+            quality = {}
+            for name, recipe in recipes.items():
+                if recipe == EXACT:
+                    quality[name] = Quality(0.0)
+                elif not recipe.prunes_pictures:  # on text, it would seem to lose nothing
+                    counts = flips.fidelity(recipe, is_sample_enough=name not in held)
+                    quality[name] = Quality(kl.kl(recipe), flips=counts)
+        return recipes, quality
 
     def _maps(self) -> dict[MapKey, FillMap]:
         maps = {**notebook.saved_maps(self._scratch, self._checkpoint), **self._base.maps}
@@ -171,30 +193,40 @@ class _Calibration:
             written = corpus.write_text(self._decoder, self._tokenizer, tokens, advance)
         return corpus.documents(self._tokenizer, written, tokens)
 
-    def _trials(self) -> list[list[Trial]]:
-        """In the user's text where enough of it is left that the maps were not fitted on."""
+    def _everyday(self) -> list[Document]:
+        effort = self._order.effort
+        longest = min(effort.trial_tokens, self._checkpoint.spec.context - effort.answer_tokens)
+        return everyday_trials(self._tokenizer, effort.texts, longest, effort.answer_tokens)
+
+    def _prose(self) -> list[Document]:
+        """Uses the user's text where enough of it is left that the maps were not fitted on."""
         effort = self._order.effort
         fitted = {sentence for one in self._documents for sentence in split_sentences(one)}
         prose = [one for one in split_sentences(self._order.text or "") if one not in fitted]
-        chars = _CHARS_PER_TOKEN * effort.trial_tokens
+        tokens = max(min(effort.trial_tokens, _PROSE_TOKENS), effort.trial_tokens // 4)
+        chars = _CHARS_PER_TOKEN * tokens
         if sum(map(len, prose)) < chars:
             text = library_prose(for_calibration=True)
             prose = split_sentences(f"{text} {library_code()[: max(chars - len(text), 0)]}")
-        seeds = range(_FIRST_SEED, _FIRST_SEED + effort.texts)
-        tokens = min(effort.trial_tokens, self._checkpoint.spec.context - ANSWER_TOKENS)
-        return [trials_on_one_text(self._tokenizer, tokens, seed, prose) for seed in seeds]
+        return prose_trials(self._tokenizer, -(-effort.texts // _PROSE_EVERY), tokens, prose)
 
-    @contextmanager
-    def _judging(self, title: str, lab: Lab, texts: list[list[Trial]]) -> Iterator[Judge]:
+    def _trials(
+        self, lab: Lab, documents: Sequence[Document], advance: Callable[[int], None]
+    ) -> tuple[Trials, notebook.Notebook]:
         examiner = Examiner(lab, self._tokenizer, self._checkpoint.end_tokens)
-        with self._stage(title, None) as advance:
-            notes = notebook.Notebook(self._scratch, _digest(texts))
-            yield Judge(lab, examiner, texts, notes, advance)
+        notes = notebook.Notebook(self._scratch, _digest(documents))
+        return Trials(lab, examiner, documents, advance), notes
 
-    def _search(self, judge: Judge, budget: Budget, tokens: int) -> Recipe:
-        passes = partial(judge.passes, budget=budget)
-        search = Search(self._checkpoint.spec, _PRICED_AT * tokens, passes)
-        return search.cheapest(self._order.effort.tries)
+    def _cheapest(
+        self, judges: Sequence[KlJudge | FlipJudge], budget: Budget, documents: Sequence[Document]
+    ) -> Recipe:
+        """Recipes are priced at the documents' mean length."""
+
+        def passes(recipe: Recipe) -> bool:
+            return all(judge.passes(recipe, budget) for judge in judges)
+
+        tokens = sum(document.tokens for document in documents) // len(documents)
+        return Search(self._checkpoint.spec, tokens, passes).cheapest(self._order.effort.tries)
 
 
 def _digest(task: object) -> str:

@@ -1,110 +1,217 @@
-"""Measures what recipes lose against `exact`, on calibration's trials."""
+"""Measures what recipes lose against `exact` on calibration's trials, and holds them to budgets.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+A budget of one flipped answer in a hundred cannot be shown by the few dozen answers that a quick
+calibration has time for. So close calls are counted too: answers in which a token that `exact` was
+sure of loses over half of its lead on the runner-up. A flip is the loss of all of it, and is a few
+times rarer.
+"""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from operator import add
+
+import torch
 from torch import Tensor
 
-from shoal.services.calibration.notebook import Notebook, Tally
+from shoal.services.calibration.notebook import Notebook
 from shoal.services.evaluation.examiner import Examiner, Reference
+from shoal.services.evaluation.flips import SURE
 from shoal.services.evaluation.lab import Lab
-from shoal.services.evaluation.trials import Trial, mean_kl
-from shoal.services.recipes.profile import Quality
+from shoal.services.evaluation.questions import Document
+from shoal.services.evaluation.trials import mean_kl
+from shoal.services.recipes.profile import Fidelity
 from shoal.services.recipes.recipe import EXACT, Recipe
 
-_FEWEST_FACTS = 4  # that `exact` must recall, for the trials to say anything about facts
-_HOPELESS = 2.5  # times the KL budget, over the texts so far
+_CLOSE_CALL = 0.5  # of a sure token's lead
+_HOPELESS = 2.5  # times the KL budget, over the documents so far
+_FIRST_LOOK = 2  # documents, which show whether `exact` is sure of anything
+_SAMPLE_EVERY = 4  # documents, for a recipe that is only described and has no budget
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What a recipe may lose.
+    """What a recipe may lose. None sets no bound.
 
-    The shares are of the facts that `exact` recalls. They are rounded to the nearest fact, or one
-    close call among a few would decide the split.
+    The shares are of the trials' answers, rounded down, and come on top of what rounding does.
     """
 
-    kl: float
-    asked: float = 0.15
-    unasked: float = 1.0
+    kl: float | None = None
+    flipped_answers: float | None = None
+    close_calls: float = 1.0
 
 
-BUDGETS = {"balanced": Budget(kl=0.03, unasked=0.15), "fast": Budget(kl=0.15)}
+# On real traffic, balanced is meant to flip at most 1 answer in 100, and fast 1 in 10.
+BUDGETS = {
+    "balanced": Budget(flipped_answers=0.003, close_calls=0.03),
+    "fast": Budget(flipped_answers=0.07, close_calls=0.25),
+}
 
 
-class Judge:
+@dataclass(frozen=True)
+class Tally:
+    """Counts over some answers."""
+
+    answers: int = 0
+    flipped_answers: int = 0
+    close_calls: int = 0
+    sure_tokens: int = 0
+    flipped_tokens: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(add, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
+class SureTokens:
+    """What is needed of `exact`'s logits for one answer. All of them would take gigabytes."""
+
+    places: Tensor
+    tokens: Tensor
+    leads: Tensor  # of each token's logit over the runner-up's
+
+    @classmethod
+    def of(cls, exact_logits: Tensor) -> "SureTokens":
+        """Takes logits [places, vocabulary]."""
+        probabilities, tokens = exact_logits.float().softmax(-1).max(-1)
+        places = (probabilities > SURE).nonzero().flatten()
+        return cls(places, tokens[places], _leads(exact_logits[places], tokens[places]))
+
+    def tally(self, logits: Tensor) -> Tally:
+        """Counts what a recipe's logits for the same answer do to these tokens."""
+        own = logits[self.places]
+        flipped = int((own.argmax(-1) != self.tokens).sum())
+        is_close = bool((_leads(own, self.tokens) < _CLOSE_CALL * self.leads).any())
+        return Tally(1, int(flipped > 0), int(is_close), len(self.places), flipped)
+
+
+def _leads(logits: Tensor, tokens: Tensor) -> Tensor:
+    logits, column = logits.float(), tokens[:, None]
+    return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
+
+
+class Trials:
+    """Puts documents' questions to recipes. `advance` is told of each document that is read."""
+
     def __init__(
         self,
         lab: Lab,
         examiner: Examiner,
-        texts: Sequence[Sequence[Trial]],
-        notebook: Notebook,
+        documents: Sequence[Document],
         advance: Callable[[int], None],
     ) -> None:
-        """The trials on one text open alike. `advance` is told of each text that is prefilled."""
+        self.documents = documents
         self._lab = lab
         self._examiner = examiner
-        self._texts = texts
-        self._notebook = notebook
         self._advance = advance
-        self._references: dict[int, list[Reference]] = {}
-        self._continuations = sum(not trial.values for text in texts for trial in text)
 
-    def quality(self, recipe: Recipe) -> Quality:
-        known, kept = self._total(EXACT, len(self._texts)), self._total(recipe, len(self._texts))
-        kl = round(max(kept.kl, 0) / self._continuations, 4)
-        return Quality(kl, known.asked, kept.asked, known.unasked, kept.unasked)
+    def references(self, index: int) -> Iterator[Reference]:
+        """Yields `exact`'s answers to one document."""
+        reading = self._lab.read(self.documents[index].prompts, EXACT)
+        for question in self.documents[index].questions:
+            yield self._examiner.reference(reading.sequel(question.prompt), question)
+        self._advance(1)
+
+    def led(self, index: int, recipe: Recipe, answers: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """Yields the recipe's logits as it is led through each answer."""
+        reading = self._lab.read(self.documents[index].prompts, recipe)
+        for question, answer in zip(self.documents[index].questions, answers, strict=True):
+            yield reading.sequel(question.prompt, question.keep).logits(answer[:-1])
+        self._advance(1)
+
+
+class FlipJudge:
+    """Counts flips and close calls. A document is read only when a verdict depends on it."""
+
+    def __init__(self, trials: Trials, notebook: Notebook) -> None:
+        self._trials = trials
+        self._notebook = notebook
+        self._exact: dict[int, list[tuple[Sequence[int], SureTokens]]] = {}
+        self._harm = [0] * len(trials.documents)  # close calls of the last recipe to read each
 
     def passes(self, recipe: Recipe, budget: Budget) -> bool:
-        """It stops as soon as the budget is spent."""
-        known = self._total(EXACT, len(self._texts))
-        has_facts = any(trial.values for trial in self._texts[0])
-        if has_facts and recipe.split and min(known.asked, known.unasked) < _FEWEST_FACTS:
+        """Stops once the budget is spent, and starts where the last recipe did worst."""
+        if budget.flipped_answers is None or recipe == EXACT:
+            return True
+        if self._is_blind:
             return False
-        for count in range(1, len(self._texts) + 1):
-            exact, own = self._total(EXACT, count), self._total(recipe, count)
-            share = min(_HOPELESS * count / len(self._texts), 1)
-            if (
-                own.kl > share * budget.kl * self._continuations
-                or exact.asked - own.asked > round(budget.asked * known.asked)
-                or exact.unasked - own.unasked > round(budget.unasked * known.unasked)
-            ):
+        answers = sum(len(document.questions) for document in self._trials.documents)
+        flips, close_calls = budget.flipped_answers * answers, budget.close_calls * answers
+        for index in sorted(range(len(self._harm)), key=lambda index: -self._harm[index]):
+            own = self._tally(recipe, index)
+            self._harm[index] = own.close_calls
+            if own.close_calls:  # every flip is one
+                floor = self._tally(EXACT, index)
+                flips -= max(own.flipped_answers - floor.flipped_answers, 0)
+                close_calls -= max(own.close_calls - floor.close_calls, 0)
+            if min(flips, close_calls) < 0:
                 return False
         return True
 
-    def _total(self, recipe: Recipe, texts: int) -> Tally:
-        for index in range(len(self._notebook.tallies(recipe)), texts):
-            self._notebook.add(recipe, self._tally(recipe, index))
-        return sum(self._notebook.tallies(recipe)[:texts], Tally())
+    def fidelity(self, recipe: Recipe, is_sample_enough: bool) -> Fidelity:
+        """A sample has a few of the documents, the longest among them."""
+        count = len(self._harm)
+        indices = range(count - 1, -1, -_SAMPLE_EVERY if is_sample_enough else -1)
+        if self._is_blind:
+            indices = range(min(count, _FIRST_LOOK))
+        total = sum((self._tally(recipe, index) for index in indices), Tally())
+        longest = max(self._trials.documents[index].tokens for index in indices)
+        return Fidelity(longest, *astuple(total))
+
+    @cached_property
+    def _is_blind(self) -> bool:
+        """Where `exact` is sure of next to nothing, the lack of flips shows nothing."""
+        first = range(min(len(self._harm), _FIRST_LOOK))
+        total = sum((self._tally(EXACT, index) for index in first), Tally())
+        return total.sure_tokens < total.answers
 
     def _tally(self, recipe: Recipe, index: int) -> Tally:
-        if index not in self._references:
-            self._references[index] = self._exact(self._texts[index])
-        references = self._references[index]
-        found = [logits for _, logits in references]
-        if recipe != EXACT:
-            found = self._logits(recipe, self._texts[index], references)
-        tally = Tally()
-        for trial, (_, exact), logits in zip(self._texts[index], references, found, strict=True):
-            kept = list(map(min, trial.recalled(exact), trial.recalled(logits)))
-            tally += Tally(0, kept[0], sum(kept[1:])) if kept else Tally(mean_kl(exact, logits))
+        """For `exact` this is the floor: it reads an answer at once, and so rounds differently."""
+        if (noted := self._notebook.find(recipe, index)) is not None:
+            return Tally(*map(int, noted))
+        if index not in self._exact:
+            found = self._trials.references(index)
+            self._exact[index] = [(answer, SureTokens.of(logits)) for answer, logits in found]
+        answers, sure = zip(*self._exact[index], strict=True)
+        led = zip(self._trials.led(index, recipe, answers), sure, strict=True)
+        tally = sum((tokens.tally(logits) for logits, tokens in led), Tally())
+        self._notebook.add(recipe, index, astuple(tally))
         return tally
 
-    def _exact(self, trials: Sequence[Trial]) -> list[Reference]:
-        questions = [trial.question for trial in trials]
-        reading = self._lab.read([question.prompt for question in questions], EXACT)
-        references = [self._examiner.reference(reading.sequel(q.prompt), q) for q in questions]
-        self._advance(1)
-        return references
 
-    def _logits(
-        self, recipe: Recipe, trials: Sequence[Trial], references: Sequence[Reference]
-    ) -> list[Tensor]:
-        questions = [trial.question for trial in trials]
-        reading = self._lab.read([question.prompt for question in questions], recipe)
-        found = [
-            reading.sequel(question.prompt, question.keep).logits(answer[:-1])
-            for question, (answer, _) in zip(questions, references, strict=True)
-        ]
-        self._advance(1)
-        return found
+class KlJudge:
+    """Measures KL divergence from `exact`, in nats for each token."""
+
+    def __init__(self, trials: Trials, notebook: Notebook) -> None:
+        self._trials = trials
+        self._notebook = notebook
+        self._exact: dict[int, list[Reference]] = {}
+
+    def passes(self, recipe: Recipe, budget: Budget) -> bool:
+        """Stops once the budget is spent, or is sure to be."""
+        if budget.kl is None or recipe == EXACT:
+            return True
+        count, spent = len(self._trials.documents), 0.0
+        for index in range(count):
+            spent += self._kl(recipe, index)
+            if spent > budget.kl * min(_HOPELESS * (index + 1), count):
+                return False
+        return True
+
+    def kl(self, recipe: Recipe) -> float:
+        """Returns the mean over all of the documents."""
+        if recipe == EXACT:
+            return 0.0
+        count = len(self._trials.documents)
+        return round(max(sum(self._kl(recipe, index) for index in range(count)), 0) / count, 4)
+
+    def _kl(self, recipe: Recipe, index: int) -> float:
+        if (noted := self._notebook.find(recipe, index)) is not None:
+            return noted[0]
+        if index not in self._exact:
+            self._exact[index] = list(self._trials.references(index))
+        answers, exact = zip(*self._exact[index], strict=True)
+        led = zip(self._trials.led(index, recipe, answers), exact, strict=True)
+        kl = sum(mean_kl(true, logits) for logits, true in led) / len(answers)
+        self._notebook.add(recipe, index, [kl])
+        return kl

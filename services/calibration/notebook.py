@@ -5,9 +5,8 @@ It is scratch work: one that cannot be read, or that was for another task, is be
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from shoal.services.engine.checkpoint import Checkpoint
@@ -20,35 +19,23 @@ from shoal.services.recipes.recipe import Recipe
 FOLDER = "unfinished"  # within the profile's
 
 
-@dataclass(frozen=True)
-class Tally:
-    """Sums over some trials."""
-
-    kl: float = 0.0
-    asked: int = 0  # facts that both `exact` and the recipe recalled
-    unasked: int = 0
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.kl + other.kl, self.asked + other.asked, self.unasked + other.unasked)
-
-
 class Notebook:
+    """Holds a few numbers for each recipe and document of one set of trials."""
+
     def __init__(self, folder: Path, name: str) -> None:
         """`name` must differ for any two sets of trials."""
         self._path = folder / f"{name}.json"
-        self._tallies: dict[str, list[Tally]] = {}
+        self._notes: dict[str, Sequence[float]] = {}
         with suppress(ShoalError, ValueError, TypeError, AttributeError):
             stored = json.loads(read_text(self._path)).items()
-            self._tallies = {recipe: [Tally(*one) for one in own] for recipe, own in stored}
+            self._notes = {key: [float(number) for number in own] for key, own in stored}
 
-    def tallies(self, recipe: Recipe) -> list[Tally]:
-        """One for each of the first few texts."""
-        return self._tallies.get(repr(recipe), [])
+    def find(self, recipe: Recipe, document: int) -> Sequence[float] | None:
+        return self._notes.get(f"{document} {recipe!r}")
 
-    def add(self, recipe: Recipe, tally: Tally) -> None:
-        self._tallies[repr(recipe)] = [*self.tallies(recipe), tally]
-        plain = {name: list(map(astuple, own)) for name, own in self._tallies.items()}
-        write_atomically(self._path, json.dumps(plain).encode())
+    def add(self, recipe: Recipe, document: int, numbers: Sequence[float]) -> None:
+        self._notes[f"{document} {recipe!r}"] = numbers
+        write_atomically(self._path, json.dumps(self._notes).encode())
 
 
 def saved_maps(folder: Path, checkpoint: Checkpoint) -> dict[MapKey, FillMap]:

@@ -21,6 +21,7 @@ from shoal.services.errors import (
     UnauthenticatedError,
     first_line,
 )
+from shoal.services.files import write_atomically
 from shoal.services.network import cluster_secret
 
 T = TypeVar("T")
@@ -53,10 +54,22 @@ class ControllerLink:
     async def wants_profile(self, name: str) -> bool:
         return bool(json.loads(await self._call("GET", f"profiles/{name}")))
 
+    async def profile_files(self, name: str) -> list[str]:
+        """Returns the names of the files of the profile that the controller has, if it has one."""
+        return list(json.loads(await self._call("GET", f"profiles/{name}/files")))
+
+    async def fetch_profile(self, folder: Path) -> None:
+        """Copies the controller's profile, if it has one, into the folder of the same name."""
+        for file in await self.profile_files(folder.name):
+            data = await self._call("GET", f"profiles/{folder.name}/files/{file}", _BULK_TIMEOUT_S)
+            await asyncio.to_thread(write_atomically, folder / Path(file).name, data)
+
     async def send_profile(self, folder: Path) -> None:
         with ExitStack() as files:
             form = aiohttp.FormData()
-            for path in await asyncio.to_thread(lambda: sorted(folder.iterdir())):
+            for path in await asyncio.to_thread(
+                lambda: sorted(filter(Path.is_file, folder.iterdir()))
+            ):
                 form.add_field("file", files.enter_context(path.open("rb")), filename=path.name)
             await self._call("PUT", f"profiles/{folder.name}", _BULK_TIMEOUT_S, data=form)
 
@@ -93,9 +106,19 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 
 def supply_profile(url: str, folder: Path, make: Callable[[], None]) -> None:
-    """`make` writes the profile in `folder`, whose name the controller must be waiting for."""
+    """`make` writes the profile in `folder`, whose name the controller must be waiting for.
+
+    A profile that the controller has, and wants rechecked, is put in the folder first.
+    """
     link = ControllerLink(url)
-    if asyncio.run(patiently(lambda: link.wants_profile(folder.name))):
+
+    async def is_wanted() -> bool:
+        # A controller that knows nothing of rechecks fails this call, so its successor is awaited.
+        await link.profile_files(folder.name)
+        return await link.wants_profile(folder.name)
+
+    if asyncio.run(patiently(is_wanted)):
+        asyncio.run(patiently(lambda: link.fetch_profile(folder)))
         make()
         asyncio.run(patiently(lambda: link.send_profile(folder)))
     print("The controller has its profile")

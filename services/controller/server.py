@@ -27,7 +27,13 @@ from shoal.services.gateway.access import Door
 from shoal.services.gateway.http_errors import errors_as_json
 from shoal.services.gateway.overseer import Scaling
 from shoal.services.network import Locate
-from shoal.services.recipes.profile import INDEX, load_profile, save_profile
+from shoal.services.recipes.profile import (
+    INDEX,
+    load_profile,
+    needs_recheck,
+    profile_files,
+    save_profile,
+)
 
 _LOCATE_TIMEOUT_S = 2
 _PIECE_BYTES = 2**20
@@ -65,6 +71,10 @@ class ControllerApi:
     def lacks_profile(self) -> bool:
         return self._profile is not None and not (self._profile / INDEX).exists()
 
+    def wants_profile(self) -> bool:
+        """Tells whether the calibration job has work to do: a first profile, or a recheck."""
+        return self.lacks_profile() or (self._profile is not None and needs_recheck(self._profile))
+
     def application(self) -> web.Application:
         app = web.Application(middlewares=[errors_as_json, self._admit])
         app.router.add_get("/live", self._live)
@@ -73,6 +83,8 @@ class ControllerApi:
         app.router.add_put("/scale", self._scale)
         app.router.add_get("/profiles/{name}", self._is_profile_wanted)
         app.router.add_put("/profiles/{name}", self._take_profile)
+        app.router.add_get("/profiles/{name}/files", self._profile_files)
+        app.router.add_get("/profiles/{name}/files/{file}", self._profile_file)
         return app
 
     @web.middleware
@@ -114,10 +126,19 @@ class ControllerApi:
 
     async def _is_profile_wanted(self, http: web.Request) -> web.Response:
         self._folder_for(http)
-        return web.json_response(self.lacks_profile())
+        return web.json_response(self.wants_profile())
+
+    async def _profile_files(self, http: web.Request) -> web.Response:
+        return web.json_response([path.name for path in profile_files(self._folder_for(http))])
+
+    async def _profile_file(self, http: web.Request) -> web.FileResponse:
+        for path in profile_files(self._folder_for(http)):
+            if path.name == http.match_info["file"]:
+                return web.FileResponse(path)
+        raise UnavailableError("the profile has no such file")
 
     async def _take_profile(self, http: web.Request) -> web.Response:
-        """One that is here is never replaced, since workers may have it already."""
+        """One that is fit to serve is never replaced, since workers may have it already."""
         folder, checkpoint = self._folder_for(http), self.checkpoint
         if checkpoint is None:
             raise self._not_yet()
@@ -127,7 +148,7 @@ class ControllerApi:
                 profile = await asyncio.to_thread(load_profile, Path(received), checkpoint)
             except ShoalError as error:
                 raise InvalidRequestError(str(error)) from error
-        if self.lacks_profile():
+        if self.wants_profile():
             await asyncio.to_thread(save_profile, profile, folder, checkpoint)
         return web.json_response(False)
 

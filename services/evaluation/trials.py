@@ -1,75 +1,50 @@
-"""Prompts on which calibration compares a recipe with `exact`, in one pass and without generating.
-
-Some ask for one buried fact. The model is then led through an answer that gives that fact and goes
-on to recite the others. Repair can find the first from the question; the others survive only if
-the fill is good enough. The rest stop short in the same text, and are led through what follows.
-"""
+"""The prompts on which calibration compares a recipe with `exact`."""
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.evaluation.needles import (
-    KINDS,
-    THINGS,
-    WORDS,
-    Fact,
-    Needle,
-    make_value,
-    needle_of,
-)
-from shoal.services.evaluation.questions import ANSWER_TOKENS, Question
+from shoal.services.evaluation.everyday import KINDS, everyday_document
+from shoal.services.evaluation.needles import bury
+from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question
 
-_QUESTION_TOKENS = 32  # at most
+_FIRST_SEED = 2**40  # far from the seeds that evaluations report on
+_FIRST_KIND = KINDS.index("records")  # even a weak model copies from these and the next kinds
+_SHORTEST_TOKENS = 1024
+_CLOSING_TOKENS = 32  # at most, in which a chat template ends the user's turn
 _CUTS = 2
-_FACTS = ("number", "word", "uuid", "number")
 
 
-@dataclass(frozen=True)
-class Trial:
-    question: Question
-    values: Sequence[slice] = ()  # where each fact's value stands in the continuation
-
-    @classmethod
-    def of(cls, needle: Needle, tokenizer: Tokenizer) -> "Trial":
-        answer: list[int] = []
-        values = []
-        for index, fact in enumerate(needle.facts):
-            if index:
-                answer += tokenizer.encode(f". {fact.lead}", whole=False)
-            start = len(answer)
-            answer += tokenizer.encode(f" {fact.value}", whole=False)
-            values.append(slice(start, len(answer)))
-        return cls(Question("multi-key", needle.prompt(tokenizer), continuation=answer), values)
-
-    def recalled(self, logits: Tensor) -> list[bool]:
-        """For each fact, whether greedy decoding would have written its value."""
-        greedy, answer = logits.argmax(-1).tolist(), self.question.continuation
-        return [greedy[value] == list(answer[value]) for value in self.values]
+def everyday_trials(
+    tokenizer: Tokenizer, count: int, longest: int, answer_tokens: int
+) -> list[Document]:
+    """Returns documents of each kind in turn, whose lengths rise in equal ratios to `longest`."""
+    ratio = min(_SHORTEST_TOKENS / longest, 1 / 2) ** (1 / max(count - 1, 1))
+    documents = []
+    for index in range(count):
+        kind = KINDS[(_FIRST_KIND + index) % len(KINDS)]
+        tokens = round(longest * ratio ** (count - 1 - index))
+        whole = everyday_document(tokenizer, kind, tokens, _FIRST_SEED + index).questions
+        documents.append(Document(tokens, [replace(q, answer_tokens=answer_tokens) for q in whole]))
+    return documents
 
 
-def trials_on_one_text(
-    tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[str]
-) -> list[Trial]:
-    """One question asks for a number and one for a UUID: a model has one way to write each."""
-    rng = random.Random(seed)
-    words = rng.sample(WORDS, len(WORDS))
-    facts = [
-        Fact(f"{KINDS[kind]} for the {thing}", make_value(kind, rng, words))
-        for kind, thing in zip(_FACTS, rng.sample(THINGS, len(_FACTS)), strict=True)
-    ]
-    needle = needle_of(tokenizer, facts, tokens, rng, prose)
-    other = Needle(needle.text, [*needle.facts[2:], *needle.facts[:2]])
-    text = needle.prompt(tokenizer)[:-_QUESTION_TOKENS]
-    cuts = range(len(text) - ANSWER_TOKENS, 0, -ANSWER_TOKENS)[:_CUTS]
-    return [
-        *(Trial.of(one, tokenizer) for one in (needle, other)),
-        *(Trial(Question("prose", text[:c], continuation=text[c:][:ANSWER_TOKENS])) for c in cuts),
-    ]
+def prose_trials(
+    tokenizer: Tokenizer, count: int, tokens: int, prose: Sequence[str]
+) -> list[Document]:
+    """Returns texts made of these sentences, each cut in a few places, with what follows a cut."""
+    documents = []
+    for seed in range(_FIRST_SEED, _FIRST_SEED + count):
+        sentences = bury(tokenizer, [], tokens, random.Random(seed), prose)
+        text = tokenizer.encode_request(" ".join(sentences))[:-_CLOSING_TOKENS][:tokens]
+        cuts = range(len(text) - ANSWER_TOKENS, 0, -ANSWER_TOKENS)[:_CUTS]
+        asked = [Question("prose", text[:c], continuation=text[c:][:ANSWER_TOKENS]) for c in cuts]
+        documents.append(Document(tokens, asked))
+    return documents
 
 
 def mean_kl(exact_logits: Tensor, logits: Tensor) -> float:

@@ -1,7 +1,8 @@
 """What calibration found for one model, and its folder on disk.
 
 The folder holds `profile.json` and the safetensors file that it names. The JSON is written
-last, in one step, so a reader sees either the old profile or the new one.
+last, in one step, so a reader sees either the old profile or the new one. A profile of format
+version 1 is migrated as it is read, and is copied to a subfolder before anything is saved over it.
 """
 
 import hashlib
@@ -19,24 +20,39 @@ from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError, first_line
 from shoal.services.files import cache_folder, read_text, write_atomically
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
-from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.recipes.recipe import EXACT, FAR_BEYOND, Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "profile.json"
+VERSION_1_FOLDER = "version-1"
 
 _STORED_AS = {"fused": "fill", "layerwise": "inputs"}
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """The flips that a recipe made as it was led through `exact`'s answers to everyday prompts."""
+
+    prompt_tokens: int  # in the longest prompt
+    answers: int
+    flipped_answers: int
+    close_calls: int  # answers in which a sure token lost over half of its lead
+    sure_tokens: int
+    flipped_tokens: int
 
 
 @dataclass(frozen=True)
 class Quality:
     """How far a recipe strayed from `exact` on calibration's own held-out prompts."""
 
-    kl: float  # in nats for each token that follows the prompt
-    asked: int  # buried facts that the question asked for, and that `exact` recalled
-    asked_recalled: int
-    unasked: int  # the same, for facts that the prompt gave no reason to look for
-    unasked_recalled: int
+    kl: float  # in nats for each token of prose that follows the prompt
+    # Buried facts that `exact` recalled, and that the recipe did. Only version 1 counted these.
+    asked: int = 0
+    asked_recalled: int = 0
+    unasked: int = 0
+    unasked_recalled: int = 0
     own_kl: float | None = None  # on the user's prompts, for a recipe that was chosen on those
+    flips: Fidelity | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,18 @@ class Profile:
     quality: Mapping[str, Quality] = field(default_factory=dict)
     covered_tokens: int | None = None  # the longest prompts that the recipes were tried on
     importance: tuple[float, ...] = ()  # of each layer to prefill, where that has been measured
+    needs_recheck: bool = False  # balanced was chosen without counting flips, and must not serve
+
+    def trusted_tokens(self, name: str) -> int | None:
+        """Returns the longest prompt that this recipe may serve, or None if there is no limit."""
+        if self.recipes[name] == EXACT:
+            return None
+        if name != "balanced":
+            return self.covered_tokens and FAR_BEYOND * self.covered_tokens
+        if self.needs_recheck:
+            return 0
+        flips = self.quality[name].flips if name in self.quality else None
+        return flips.prompt_tokens if flips else self.covered_tokens
 
     def digest(self) -> str:
         """Of everything in it that changes a block."""
@@ -96,7 +124,9 @@ def save_profile(profile: Profile, folder: Path, checkpoint: Checkpoint) -> None
         "quality": {name: asdict(quality) for name, quality in profile.quality.items()},
         "covered_tokens": profile.covered_tokens,
         "layer_importance": profile.importance,
+        "needs_recheck": profile.needs_recheck,
     }
+    _keep_version_1(folder)
     replaced = _maps_named_in(folder)
     write_atomically(_maps_path(folder, digest), data)
     write_atomically(folder / INDEX, json.dumps(index, indent=2).encode() + b"\n")
@@ -108,10 +138,12 @@ def load_profile(folder: Path, checkpoint: Checkpoint) -> Profile:
     text = read_text(folder / INDEX)
     try:
         index = json.loads(text)
+        if index["format_version"] == 1:
+            index = _migrated(index)
         if index["format_version"] != FORMAT_VERSION:
             raise ShoalError(
                 f"the profile in {folder} has format version {index['format_version']!r}; "
-                f"this Shoal reads {FORMAT_VERSION}"
+                f"this Shoal reads 1 and {FORMAT_VERSION}"
             )
         if index["fingerprint"] != checkpoint.fingerprint:
             raise ShoalError(
@@ -124,6 +156,42 @@ def load_profile(folder: Path, checkpoint: Checkpoint) -> Profile:
         raise ShoalError(
             f"the profile in {folder} is damaged ({problem}); run `shoal calibrate` again"
         ) from error
+
+
+def profile_files(folder: Path) -> list[Path]:
+    """Returns the files that make up the profile in this folder, if any, with the index last."""
+    maps = _maps_named_in(folder)
+    return [maps, folder / INDEX] if maps and maps.exists() else []
+
+
+def needs_recheck(folder: Path) -> bool:
+    """Tells from the index alone whether the profile's balanced has yet to be tried for flips."""
+    try:
+        index = json.loads(read_text(folder / INDEX))
+        return bool((_migrated(index) if index["format_version"] == 1 else index)["needs_recheck"])
+    except (ShoalError, ValueError, TypeError, KeyError, AttributeError):
+        return False  # whoever loads it is told what is wrong
+
+
+def _migrated(index: dict[str, Any]) -> dict[str, Any]:
+    """Turns an index of format version 1 into one of version 2."""
+    is_shortcut = EXACT.changed(index["recipes"].get("balanced", {})) != EXACT
+    return index | {"format_version": 2, "needs_recheck": is_shortcut}
+
+
+def _keep_version_1(folder: Path) -> None:
+    """The copy is a whole profile, which the release that made it can still serve."""
+    files = profile_files(folder)
+    if files and json.loads(read_text(folder / INDEX)).get("format_version") == 1:
+        for path in files:
+            write_atomically(folder / VERSION_1_FOLDER / path.name, path.read_bytes())
+
+
+def _quality(fields: dict[str, Any]) -> Quality:
+    flips = Fidelity(**fields["flips"]) if fields.get("flips") else None
+    if flips and any(type(count) is not int or count < 0 for count in asdict(flips).values()):
+        raise ValueError("a count under flips is not a whole number")
+    return replace(Quality(**fields), flips=flips)
 
 
 def _parse(index: dict[str, Any], folder: Path, spec: ModelSpec) -> Profile:
@@ -140,9 +208,10 @@ def _parse(index: dict[str, Any], folder: Path, spec: ModelSpec) -> Profile:
     profile = Profile(
         {"exact": EXACT, **recipes},
         _maps_in(safetensors.torch.load(data), spec),
-        {name: Quality(**fields) for name, fields in index["quality"].items()},
+        {name: _quality(fields) for name, fields in index["quality"].items()},
         covered,
         tuple(map(float, index.get("layer_importance", ()))),
+        bool(index["needs_recheck"]) and "balanced" in recipes,
     )
     for name, recipe in recipes.items():
         recipe.check_fit(spec)

@@ -12,6 +12,11 @@ def test_calibration_puts_balanced_above_the_cliff_and_fast_below_it(profile):
     assert fast.split <= 16 < balanced.split
     assert set(profile.maps) == {("fused", fast.split), ("fused", balanced.split)}
     assert profile.quality["balanced"].kl < profile.quality["fast"].kl
+    faithful, lossy = profile.quality["balanced"].flips, profile.quality["fast"].flips
+    assert (faithful.answers, faithful.flipped_answers, faithful.close_calls) == (10, 0, 0)
+    assert 0 < lossy.flipped_answers <= lossy.close_calls
+    assert faithful.sure_tokens == lossy.sure_tokens > 50
+    assert (profile.trusted_tokens("balanced"), profile.trusted_tokens("fast")) == (1024, 4096)
 
 
 def test_ridge_recovers_an_affine_map_and_leaves_its_bias_unpenalised():

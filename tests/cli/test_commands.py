@@ -40,9 +40,9 @@ def test_calibrating_on_the_users_text_and_benchmarking_the_result(tiny, tmp_pat
     folder, results = tmp_path / "profile", tmp_path / "results.json"
     done = shoal("calibrate", tiny.name, "--text", *texts, "--out", folder, "--dtype=bfloat16")
     assert done.returncode == 0, done.stderr
-    # Random weights recall nothing, so nothing shows that any layer could be skipped.
-    assert "No split was shown to meet the budget of fast" in done.stdout
-    assert load_profile(folder, tiny).recipes["fast"].split is None
+    # Random weights are sure of nothing, so nothing shows that any shortcut is safe.
+    assert "Nothing cheaper was shown to meet the budget of fast" in done.stdout
+    assert load_profile(folder, tiny).recipes["fast"] == EXACT
 
     sizes = "--tokens=1500", "--rounds=2", "--questions=4", "--question-tokens=400"
     done = shoal(

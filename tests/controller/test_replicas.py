@@ -8,7 +8,7 @@ from hashlib import sha256
 
 import pytest
 
-from shoal.services.controller.link import ControllerLink
+from shoal.services.controller.link import ControllerLink, supply_profile
 from shoal.services.controller.messages import Introduction
 from shoal.services.controller.server import ControllerApi, Service
 from shoal.services.engine.tokenizer import tokenizer_files
@@ -20,6 +20,7 @@ from shoal.services.http_server import serve_http
 from shoal.services.recipes.profile import load_profile, save_profile
 from support.faults import HOST
 from support.models import ANSWER, SHALLOW
+from support.profiles import save_version_1
 from support.services import Caller, LocalService, failure_of, wait_until
 
 SECRET = "known to every part"
@@ -116,3 +117,28 @@ def test_only_the_right_profile_from_the_right_sender_is_kept(tiny, tmp_path, mo
 
     asyncio.run(converse())
     assert load_profile(kept, tiny).digest() == SHALLOW.digest()
+
+
+def test_the_job_is_given_a_profile_of_version_1_to_recheck(tiny, tmp_path):
+    kept, jobs = (tmp_path / name / "wanted" for name in ("kept", "job"))
+    old = replace(SHALLOW, recipes=SHALLOW.recipes | {"balanced": SHALLOW.recipes["fast"]})
+    save_version_1(old, kept, tiny)
+    (kept / "notes.txt").write_text("not part of the profile")
+    api = ControllerApi(SECRET.encode(), kept, lambda: True)
+    api.checkpoint, given = tiny, []
+
+    def recheck():
+        given.append(load_profile(jobs, tiny))
+        save_profile(replace(given[0], needs_recheck=False), jobs, tiny)
+
+    async def converse():
+        async with serve_http(api.application(), HOST, 0) as url:
+            with pytest.raises(LostError, match="no such file"):
+                await ControllerLink(url)._call("GET", "profiles/wanted/files/notes.txt")
+            for _ in range(2):
+                await asyncio.to_thread(supply_profile, url, jobs, recheck)
+
+    asyncio.run(converse())
+    assert [(one.digest(), one.needs_recheck) for one in given] == [(old.digest(), True)]
+    assert not load_profile(kept, tiny).needs_recheck
+    assert load_profile(kept / "version-1", tiny).needs_recheck

@@ -9,8 +9,16 @@ import torch
 
 from shoal.services.errors import ShoalError
 from shoal.services.recipes.fill import FillMap
-from shoal.services.recipes.profile import Profile, Quality, load_profile, save_profile
+from shoal.services.recipes.profile import (
+    Fidelity,
+    Profile,
+    Quality,
+    load_profile,
+    needs_recheck,
+    save_profile,
+)
 from shoal.services.recipes.recipe import EXACT, Recipe
+from support.profiles import save_version_1
 
 FAST = Recipe(2, "int8", tail=128, repair_share=0.1, repair_min=64, repair_max=512)
 QUALITY = Quality(kl=0.25, asked=8, asked_recalled=7, unasked=20, unasked_recalled=9)
@@ -46,6 +54,35 @@ def test_format_version_1_opens(tiny, tmp_path):
     assert torch.equal(profile.maps["fused", 2].weight, tensors["fill.2.weight"])
 
 
+def test_only_a_balanced_of_version_1_that_takes_a_shortcut_needs_a_recheck(tiny, tmp_path):
+    for balanced, is_needed in ((FAST, True), (EXACT, False)):
+        old = replace(made(), recipes=made().recipes | {"balanced": balanced}, covered_tokens=500)
+        save_version_1(old, tmp_path, tiny)
+        for _ in range(2):  # saving it as version 2 does not make it trusted
+            profile = load_profile(tmp_path, tiny)
+            assert profile.needs_recheck == needs_recheck(tmp_path) == is_needed
+            assert profile.trusted_tokens("balanced") == (0 if is_needed else None)
+            assert (profile.recipes, profile.trusted_tokens("fast")) == (old.recipes, 2000)
+            save_profile(profile, tmp_path, tiny)
+
+
+def test_saving_over_version_1_keeps_a_whole_copy_of_it(tiny, tmp_path):
+    save_version_1(made(), tmp_path, tiny)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    for value in (2.0, 3.0):
+        save_profile(made(value), tmp_path, tiny)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "version-1").iterdir()} == files
+
+
+def test_balanced_is_trusted_to_the_length_at_which_its_flips_were_counted(tiny, tmp_path):
+    quality = {"balanced": Quality(0.01, flips=Fidelity(3000, 70, 0, 1, 2000, 0))}
+    recipes = made().recipes | {"balanced": FAST}
+    save_profile(Profile(recipes, made().maps, quality, covered_tokens=500), tmp_path, tiny)
+    profile = load_profile(tmp_path, tiny)
+    assert profile.quality == quality
+    assert [*map(profile.trusted_tokens, recipes)] == [None, 2000, 3000]
+
+
 def test_saving_again_replaces_the_profile_and_nothing_else(folder, tiny):
     (folder / "notes.txt").write_text("mine")
     save_profile(made(2.0), folder, tiny)
@@ -75,7 +112,8 @@ def test_a_profile_for_other_weights_is_refused(folder, tiny):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format_version": 2}, "has format version 2; this Shoal reads 1"),
+        ({"format_version": 3}, "has format version 3; this Shoal reads 1 and 2"),
+        ({"quality": {"fast": {"kl": 0, "flips": {"answers": 1}}}}, "is damaged"),
         ({"maps_sha256": "../../elsewhere"}, "is damaged"),
         ({"recipes": {"fast": {"split": 3}}}, "fast needs a fused map for layer 3"),
         ({"recipes": {"fast": {"split": 2, "tail": 0}}}, "tail must be"),

@@ -4,6 +4,7 @@ import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,9 +30,9 @@ from shoal.services.recipes.recipe import (
 if TYPE_CHECKING:
     from shoal.services.calibration.calibration import Order
     from shoal.services.engine.checkpoint import Checkpoint
-    from shoal.services.recipes.profile import Profile
+    from shoal.services.recipes.profile import Fidelity, Profile
 
-_COVERED_TOKENS = {"cpu": 2048, "cuda": 8192}
+_COVERED_TOKENS = {"cpu": 8192, "cuda": 32768}
 _FEWEST_TOKENS = 512
 
 
@@ -44,13 +45,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         dest="covered",
         type=_covered,
         metavar="N",
-        help="tokens in the prompts that recipes are tried on, or `model` for its whole context "
-        "(default: 2048, or 8192 on a GPU)",
+        help="tokens in the longest prompt that recipes are tried on, or `model` for its whole "
+        "context (default: its context, up to 8192, or 32768 on a GPU)",
     )
     parser.add_argument(
         "--thorough", action="store_true", help="use more text and try many more recipes"
     )
     more = parser.add_argument_group("to add to a profile, which is made first if there is none")
+    more.add_argument(
+        "--recheck", action="store_true", help="try balanced again, and replace it if it fails"
+    )
     more.add_argument(
         "--add", type=_presets, action="extend", default=[], metavar="NAME,NAME",
         help=f"presets: all (those for text), or some of {', '.join(PRESET_NAMES)}",
@@ -81,6 +85,7 @@ def run(arguments: Namespace) -> None:
         raise ShoalError("--controller needs --out")
     from shoal.services.controller.link import supply_profile
 
+    arguments.recheck = True  # if the controller has a profile to start from
     supply_profile(arguments.controller, arguments.out, partial(_calibrate, arguments))
 
 
@@ -106,12 +111,19 @@ def _calibrate(arguments: Namespace) -> None:
     notebook.discard(folder)
 
     print(_described(profile, checkpoint.spec.layers))
-    for name in order.budgets:
+    if order.recheck:
+        has_passed = profile.recipes["balanced"] == base.recipes["balanced"]
+        print(f"balanced {'passed its trials' if has_passed else 'failed, and was replaced'}.")
+    for name in [*order.budgets, *["balanced"] * order.recheck]:
         if profile.recipes[name] == EXACT:
             print(f"Nothing cheaper was shown to meet the budget of {name}, so it is exact.")
         elif profile.recipes[name].split is None:
             print(f"No split was shown to meet the budget of {name}, so it runs every layer.")
     print(f"It covers prompts of {profile.covered_tokens} tokens.")
+    if profile.needs_recheck:
+        print("balanced has yet to be tried for flips: use --recheck, or leave it to `serve`.")
+    elif "balanced" in profile.recipes and (trusted := profile.trusted_tokens("balanced")):
+        print(f"balanced serves prompts of up to {trusted} tokens, and exact any longer ones.")
     print(f"Wrote {folder} in {time.monotonic() - started_s:.0f} s")
 
 
@@ -119,7 +131,8 @@ def _base(arguments: Namespace, folder: Path, checkpoint: "Checkpoint") -> "Prof
     """What is kept of the profile in the folder. A new search keeps the recipes that were added."""
     from shoal.services.recipes.profile import INDEX, Profile, load_profile
 
-    if (folder / INDEX).exists() and (arguments.add or arguments.split or arguments.max_kl):
+    extends = arguments.add or arguments.split or arguments.max_kl or arguments.recheck
+    if extends and (folder / INDEX).exists():
         return load_profile(folder, checkpoint)
     with suppress(ShoalError):
         old = load_profile(folder, checkpoint)
@@ -132,14 +145,19 @@ def _order(
     arguments: Namespace, checkpoint: "Checkpoint", base: "Profile", text: str | None, usual: int
 ) -> "Order":
     from shoal.services.calibration.calibration import Effort, Order
-    from shoal.services.calibration.judging import BUDGETS, Budget
+    from shoal.services.calibration.judging import BUDGETS
     from shoal.services.engine.tokenizer import Tokenizer
     from shoal.services.evaluation.files import read_prompts
 
     spec, name = checkpoint.spec, arguments.name or "custom"
-    tokens = arguments.covered or min(base.covered_tokens or usual, spec.context)
+    recheck = arguments.recheck and "balanced" in base.recipes
+    if recheck:
+        usual = max(usual, base.covered_tokens or 0, base.trusted_tokens("balanced") or 0)
+    else:
+        usual = base.covered_tokens or usual
+    tokens = arguments.covered or min(usual, spec.context)
     tokens = spec.context if tokens == "model" else tokens
-    if arguments.covered and base.covered_tokens and base.covered_tokens < tokens:
+    if arguments.covered and not recheck and (base.covered_tokens or tokens) < tokens:
         tell("The length covered will not rise: that takes a run with nothing to add.")
     if tokens > spec.context:
         raise ShoalError(f"--max-context: {tokens} is more than the model's {spec.context} tokens")
@@ -147,7 +165,7 @@ def _order(
         raise ShoalError(f"--split: there is no layer {top}; the last is {spec.layers - 1}")
     budgets = {} if "exact" in base.recipes else dict(BUDGETS)
     if arguments.max_kl is not None:
-        budgets[name] = Budget(arguments.max_kl)
+        budgets[name] = replace(BUDGETS["fast"], kl=arguments.max_kl)
     prompts = {}
     if arguments.prompts:
         own, tokenizer = read_prompts(arguments.prompts), Tokenizer(checkpoint.folder)
@@ -155,7 +173,8 @@ def _order(
         _require_fitting(prompts[name], base.covered_tokens or tokens)
     maps = [(kind, layer) for layer in arguments.split for kind in ("fused", "layerwise")]
     effort = Effort.usual(spec, max(tokens, _FEWEST_TOKENS), arguments.thorough)
-    return Order(effort, budgets, arguments.add, maps, text, prompts)
+    presets = [one for one in arguments.add if not (recheck and one in base.recipes)]
+    return Order(effort, budgets, presets, maps, text, prompts, recheck)
 
 
 def _require_fitting(questions: Sequence[Question], covered: int) -> None:
@@ -174,22 +193,28 @@ def _require_fitting(questions: Sequence[Question], covered: int) -> None:
 
 
 def _described(profile: "Profile", layers: int) -> str:
-    def facts(recalled: int, known: int) -> str:
-        return f"{recalled} of {known}" if known else ""
+    def counts(flips: "Fidelity | None") -> list[str]:
+        if flips is None:
+            return ["", "", ""]
+        return [
+            f"{flips.flipped_answers} of {flips.answers}",
+            str(flips.close_calls),
+            f"{flips.flipped_tokens} of {flips.sure_tokens}",
+        ]
 
     rows = [
         [
             name,
             f"{profile.recipes[name].split or layers} of {layers}",
             _traits(profile.recipes[name]),
-            facts(quality.asked_recalled, quality.asked),
-            facts(quality.unasked_recalled, quality.unasked),
+            *counts(quality.flips),
             f"{quality.kl:.3f}"
             + ("" if quality.own_kl is None else f"; {quality.own_kl:.3f} on your prompts"),
         ]
         for name, quality in profile.quality.items()
     ]
-    shown = table(["recipe", "layers", "with", "asked facts", "other facts", "KL"], rows)
+    header = "recipe", "layers", "with", "answers flipped", "close calls", "tokens flipped", "KL"
+    shown = table(header, rows)
     if others := [name for name, recipe in profile.recipes.items() if recipe.prunes_pictures]:
         shown += f"\nTo measure {' and '.join(others)}, run `shoal eval --tasks video`."
     return shown
@@ -199,6 +224,8 @@ def _traits(recipe: Recipe) -> str:
     traits = [str(recipe.precision)]
     if recipe.split is not None:
         traits += [f"tail {recipe.tail}", f"repair {recipe.repair_share:.0%}"]
+    if recipe.decode_repair:
+        traits.append("checked")
     if recipe.sparsity != "none":
         level = recipe.threshold if recipe.sparsity == "flashprefill" else recipe.density
         traits.append(f"{recipe.sparsity} {level}")

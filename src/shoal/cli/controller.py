@@ -42,7 +42,9 @@ def run(arguments: Namespace) -> None:
     from shoal.cluster.controller import run_controller
 
     cores = {role: getattr(arguments, f"{role}_cores") for role in ROLES}
-    running = partial(run_controller, source, cores, partial(profile_for, source.settings))
+    # The head's pod has neither the memory nor a GPU for trials.
+    finding = partial(profile_for, source.settings, may_recheck=False)
+    running = partial(run_controller, source, cores, finding)
     asyncio.run(until_signalled(lambda until: running()))
 
 

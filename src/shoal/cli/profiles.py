@@ -1,5 +1,6 @@
 """Finds the profile that a service needs, calibrating first for whatever it lacks."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from shoal.services.config.loading import without_settings
 from shoal.services.config.settings import Settings
 from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.errors import ShoalError
+from shoal.services.files import read_text, require_writable
 from shoal.services.logs import tell
 from shoal.services.recipes.fill import maps_needed
 from shoal.services.recipes.profile import (
@@ -19,14 +21,19 @@ from shoal.services.recipes.profile import (
     Profile,
     cached_folder,
     load_profile,
+    needs_recheck,
     require_recipe,
+    save_profile,
 )
 from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES, Recipe
 from shoal.services.scheduler.tenants import AUTO
 
 
-def profile_for(settings: Settings, checkpoint: Checkpoint) -> Profile:
-    """Holds just the recipes that the service is to offer. A preset must be named to be one."""
+def profile_for(settings: Settings, checkpoint: Checkpoint, may_recheck: bool = True) -> Profile:
+    """Holds just the recipes that the service is to offer. A preset must be named to be one.
+
+    A `balanced` that was never tried for flips is tried first, or else is served as `exact`.
+    """
     customs, own_folder = settings.custom_recipes, settings.profile is not None
     folder = settings.profile.expanduser() if settings.profile else cached_folder(checkpoint)
     profile = Profile(dict.fromkeys(CALIBRATED_NAMES, EXACT))
@@ -48,6 +55,8 @@ def profile_for(settings: Settings, checkpoint: Checkpoint) -> Profile:
     if lacking or not is_stored:
         options = [f"--add={','.join(lacking)}"] if lacking else []
         profile = _calibrated(settings, checkpoint, folder, options)
+    if profile.needs_recheck and "balanced" in (*(settings.recipes or ["balanced"]), *bases):
+        profile = _rechecked(settings, checkpoint, folder, profile, may_recheck)
     made = _custom_recipes(settings, profile, checkpoint)
     if layers := {layer for _, layer in maps_needed(made.values()) - profile.maps.keys()}:
         options = [f"--split={','.join(map(str, sorted(layers)))}"]
@@ -86,6 +95,38 @@ def _custom_recipes(
     return made
 
 
+def _rechecked(
+    settings: Settings, checkpoint: Checkpoint, folder: Path, profile: Profile, may_recheck: bool
+) -> Profile:
+    """A folder that the user named is never written to, so its copy in the cache is rechecked."""
+    place = folder
+    if settings.profile is not None:
+        digest = hashlib.sha256(read_text(folder / INDEX).encode()).hexdigest()
+        place = cached_folder(checkpoint).with_name(f"rechecked-{digest[:16]}")
+        if (place / INDEX).exists() and not needs_recheck(place):
+            return load_profile(place, checkpoint)
+    if not may_recheck:
+        return _with_exact_default(profile, folder, "this process does not calibrate")
+    try:
+        require_writable(place)
+    except ShoalError as error:
+        return _with_exact_default(profile, folder, str(error))
+    if place != folder:
+        save_profile(profile, place, checkpoint)
+    tell("This profile's balanced was never tried for flips; trying it, once")
+    return _run_calibration(settings, checkpoint, place, ["--recheck", f"--out={place}"])
+
+
+def _with_exact_default(profile: Profile, folder: Path, reason: str) -> Profile:
+    tell(
+        f"balanced will run as exact: it was never tried for flips, and {reason}. "
+        f"Run `shoal calibrate --recheck` with {folder}, or a copy of it, as --out."
+    )
+    quality = {name: one for name, one in profile.quality.items() if name != "balanced"}
+    recipes = {**profile.recipes, "balanced": EXACT}
+    return replace(profile, recipes=recipes, quality=quality, needs_recheck=False)
+
+
 def _calibrated(
     settings: Settings, checkpoint: Checkpoint, folder: Path, options: Sequence[str]
 ) -> Profile:
@@ -99,6 +140,12 @@ def _calibrated(
         "These weights have no profile yet" if is_first else "The profile lacks a recipe or a map"
     )
     tell(f"{lack}; calibrating, once")
+    return _run_calibration(settings, checkpoint, folder, options)
+
+
+def _run_calibration(
+    settings: Settings, checkpoint: Checkpoint, folder: Path, options: Sequence[str]
+) -> Profile:
     device = settings.device if settings.ray is None else "auto"  # the GPUs may be elsewhere
     # A process of its own gives back all its memory, on the GPU too, before workers start.
     command = [sys.executable, "-P", "-m", "shoal", "calibrate", *options]

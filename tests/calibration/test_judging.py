@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from shoal.services.calibration.judging import BUDGETS, FlipJudge, SureTokens, Tally, Trials
+from shoal.services.calibration.notebook import Notebook
+from shoal.services.evaluation.examiner import Examiner
+from shoal.services.evaluation.flips import count_flips
+from shoal.services.evaluation.questions import Document, Question
+from shoal.services.evaluation.trials import everyday_trials
+from shoal.services.recipes.recipe import EXACT, Recipe
+from support.methods import lab_of
+from support.models import SHALLOW
+
+CLEAN, CLOSE, FLIPPED = Tally(5, 0, 0, 99, 0), Tally(5, 0, 1, 99, 0), Tally(5, 1, 1, 99, 1)
+RECIPE = Recipe(precision="int8")
+
+
+def test_flips_are_counted_as_an_evaluation_counts_them():
+    torch.manual_seed(0)
+    exact = 6 * torch.randn(200, 50)
+    logits = exact + 2 * torch.randn(200, 50)
+    tally, flips = SureTokens.of(exact).tally(logits), count_flips(exact, logits)
+    assert (tally.sure_tokens, tally.flipped_tokens) == (flips.sure_tokens, flips.flipped_tokens)
+    assert 0 < tally.flipped_tokens < tally.sure_tokens < 200
+
+
+@pytest.mark.parametrize(("lead", "flips", "close_calls"), [(2.1, 0, 0), (1.9, 0, 1), (-1, 1, 1)])
+def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_lead(lead, flips, close_calls):
+    sure = SureTokens.of(torch.tensor([[4.0, 0, -9], [0.5, 0, -9]]))
+    tally = sure.tally(torch.tensor([[lead, 0, -9], [0, 5, -9]]))
+    assert tally == Tally(1, flips, close_calls, 1, flips)
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "floor", "passes"),
+    [
+        ("balanced", [CLOSE] * 2, [], True),
+        ("balanced", [CLOSE] * 3, [], False),
+        ("balanced", [FLIPPED], [], False),
+        ("balanced", [FLIPPED], [FLIPPED], True),
+        ("balanced", [FLIPPED], [CLEAN, FLIPPED], False),
+        ("fast", [FLIPPED] * 4, [], True),
+        ("fast", [FLIPPED] * 5, [], False),
+    ],
+)
+def test_budgets_over_70_answers_excuse_only_what_rounding_does(name, own, floor, passes, tmp_path):
+    """The notebook has every count, as after an interruption, so no model is needed."""
+    notebook, documents = Notebook(tmp_path, "notes"), [Document(9, [Question("", [])] * 5)] * 14
+    for recipe, tallies in ((RECIPE, own), (EXACT, floor)):
+        for index, tally in enumerate([*tallies, *[CLEAN] * 14][:14]):
+            notebook.add(recipe, index, [*vars(tally).values()])
+    judge = FlipJudge(Trials(None, None, documents, print), Notebook(tmp_path, "notes"))
+    assert judge.passes(RECIPE, BUDGETS[name]) == passes
+
+
+def test_a_model_that_is_sure_of_nothing_gets_no_shortcut(tiny, tokenizer, tmp_path):
+    lab, read = lab_of(tiny, SHALLOW), []
+    documents = everyday_trials(tokenizer, 6, 600, answer_tokens=8)
+    trials = Trials(lab, Examiner(lab, tokenizer, ()), documents, read.append)
+    judge = FlipJudge(trials, Notebook(tmp_path, "notes"))
+    assert not judge.passes(SHALLOW.recipes["fast"], BUDGETS["fast"])
+    assert judge.passes(EXACT, BUDGETS["balanced"])
+    assert len(read) == 4  # two documents, each answered and then read again
+
+
+def test_trials_rise_to_the_longest_length_through_every_kind(tokenizer):
+    documents = everyday_trials(tokenizer, 7, 2048, answer_tokens=8)
+    lengths = [max(map(len, document.prompts)) for document in documents]
+    assert (lengths[0], lengths[3], lengths[-1]) == (1024, 1448, 2048)
+    assert len({document.questions[0].task for document in documents}) == 7
