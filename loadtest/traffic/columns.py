@@ -43,7 +43,7 @@ class Columns:
     tenant: str | None = None
 
     @property
-    def is_mooncake(self) -> bool:
+    def has_mooncakes_names(self) -> bool:
         return (_plain(self.time), _plain(self.prompt)) == ("timestamp", "inputlength")
 
     @property

@@ -14,6 +14,9 @@ _SPREADSHEET_DAYS = 36526, 73050  # this century, as a spreadsheet counts
 _DATE_IN_DIGITS = re.compile(r"20\d{12}")
 _NO_DATE = re.compile(r"\d\d?:[\d:.,]+ ?([ap]m|z|utc|[+-][\d:]+)?", re.IGNORECASE)
 _HALF_A_DAY_S = 12 * 3600
+_EITHER = "seconds or milliseconds"  # until the whole file has been read
+_LEAST_GAP_MS = 10  # between requests, on average; Mooncake's published traces have about 300
+_DOUBTFUL_GAP_S = 60
 
 
 class Times:
@@ -30,14 +33,19 @@ class Times:
         self._date_order = date_order
         self._clock: str | None = None  # how the first row told its time
         self._assumed_seconds = False
+        self._has_fractions = False
+        self._has_hashes = False
         self._last_s = 0.0
 
     def read(self, cell: object, row: dict[str, Any], columns: Columns) -> float:
+        """Returns seconds, or a number that `unit_s` must still be asked about."""
         if columns.time is None:
             clock, time_s = "no time", 0.0
         elif (value := self._number(cell)) is not None:
             unit = self._unit_of(value, columns)
-            clock, time_s = f"a number of {unit}", value * UNITS_S[unit]
+            clock, time_s = f"a number of {unit}", value * UNITS_S.get(unit, 1)
+            self._has_fractions |= value != int(value)
+            self._has_hashes |= columns.hashes is not None
         else:
             clock, time_s = "a date", self._moment_s(str(cell), row.get(columns.date or ""))
         self._clock = self._clock or clock
@@ -49,6 +57,22 @@ class Times:
     def missing(self) -> bool:
         return self._clock == "no time"
 
+    def unit_s(self, requests: Sequence[Planned]) -> float:
+        """Returns what the times of these, which are in order, must yet be multiplied by.
+
+        Mooncake writes whole milliseconds beside hash ids, and guidellm seconds, under one name.
+        """
+        span = requests[-1].at_s - requests[0].at_s
+        if self._clock != f"a number of {_EITHER}" or not span:
+            return 1
+        if self._has_fractions and not self._has_hashes:
+            return 1
+        is_plausible = span >= _LEAST_GAP_MS * (len(requests) - 1)
+        if self._has_hashes and not self._has_fractions and is_plausible:
+            self._assumed_seconds = False
+            return UNITS_S["ms"]
+        raise ValueError(f"its times may be {_EITHER}; give --time-unit s or --time-unit ms")
+
     def review(self, requests: Sequence[Planned]) -> list[str]:
         """Notes on the times of these, which are in order."""
         first_s, last_s = requests[0].at_s, requests[-1].at_s
@@ -57,6 +81,9 @@ class Times:
             raise ValueError("its times may be a spreadsheet's count of days; give --time-unit")
         if self.missing:
             return ["no column has a name for times, such as time or timestamp"]
+        is_sparse = last_s - first_s > _DOUBTFUL_GAP_S * max(len(requests) - 1, 1)
+        if self._assumed_seconds and is_sparse and not self._has_fractions:
+            return ["times are taken to be seconds; if they are not, give --time-unit"]
         minutes = [one.at_s / 60 for one in requests]
         shared = self._clock == "a date" and len(set(minutes)) < len(minutes)
         if shared and all(minute.is_integer() for minute in minutes):
@@ -70,9 +97,9 @@ class Times:
 
     def _unit_of(self, value: float, columns: Columns) -> str:
         epoch = next((unit for unit, floor in _EPOCH_FLOORS.items() if value >= floor), None)
-        unit = self._unit or columns.time_unit or epoch or ("ms" if columns.is_mooncake else None)
+        unit = self._unit or columns.time_unit or epoch
         self._assumed_seconds = unit is None
-        return unit or "s"
+        return unit or (_EITHER if columns.has_mooncakes_names else "s")
 
     def _moment_s(self, text: str, date: object) -> float:
         if not _NO_DATE.fullmatch(text):

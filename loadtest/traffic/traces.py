@@ -41,6 +41,8 @@ def read_trace(path: Path, most: int, reading: Reading | None = None) -> Load:
         failed = f", only {reader.empty:,} with no prompt or no output" if reader.empty else ""
         raise ShoalError(f"{path} has no requests{failed}")
     try:
+        if (unit_s := reader.times.unit_s(requests)) != 1:
+            requests = [replace(one, at_s=one.at_s * unit_s) for one in requests]
         notes = [*reader.notes, *reader.times.review(requests)]
     except ValueError as error:
         raise ShoalError(f"{path}: {error}") from error

@@ -36,6 +36,15 @@ def dated(*times):
     return "TIMESTAMP;ContextTokens;GeneratedTokens\r\n" + "".join(rows)
 
 
+def stamped(*times, **more):
+    """Under the names that both Mooncake and guidellm use, last row first."""
+    rows = [
+        {"timestamp": time, "input_length": p, "output_length": o, **more}
+        for time, (_, p, o) in zip(times, EXPECTED, strict=True)
+    ]
+    return "".join(json.dumps(row) + "\n\n" for row in reversed(rows))
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -56,10 +65,8 @@ def dated(*times):
         + "1700001200500,300,1500",
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,a,1200,30,0,b\n5.5,a,77,0,0,b\n5.75,a,2000,4,0,b\n1205.5,a,300,1500,0,b\n",
-        "".join(
-            json.dumps({"timestamp": 1000 * at_s, "input_length": p, "output_length": o}) + "\n\n"
-            for at_s, p, o in reversed(EXPECTED)
-        ),
+        stamped(0, 750, 1200500, hash_ids=[]),
+        stamped(0, 0.75, 1200.5),
         dated(
             "2023-11-16 23:50:00.0000000", "2023-11-16 23:50:00.7500000", "2023-11-17 00:10:00.5"
         ),
@@ -111,12 +118,29 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
             {"decimal_mark": ","},
         ),
         (dated(45246, 45246 + 0.75 / 86400, 45247), "count of days", {"time_unit": "days"}),
+        (stamped(0, 750, 2000), "seconds or milliseconds; give --time-unit", {"time_unit": "ms"}),
+        (stamped(0, 0.75, 2, hash_ids=[]), "give --time-unit", {"time_unit": "s"}),
     ],
 )
 def test_an_ambiguous_trace_is_refused_until_a_flag_settles_it(read, content, message, remedy):
     with pytest.raises(ShoalError, match=message):
         read(content)
     assert plain(read(content, **remedy))[:2] == EXPECTED[:2]
+
+
+def test_guidellms_seconds_are_not_taken_for_mooncakes_milliseconds(read):
+    rows = "".join(f"{time},100,10\n" for time in (0, 0.75, 1.5, 3.25))
+    assert read("timestamp,input_length,output_length\n" + rows).rate == pytest.approx(3 / 3.25)
+
+
+def test_whole_numbers_too_close_to_be_milliseconds_are_asked_about(read):
+    with pytest.raises(ShoalError, match="give --time-unit"):
+        read(stamped(0, 1, 3, hash_ids=[]))
+
+
+def test_whole_numbers_far_apart_are_said_to_be_taken_for_seconds(read):
+    assert "taken to be seconds" in read(HEADER + "0,9,9\n750,9,9\n").notes[0]
+    assert not read(HEADER + "0,9,9\n750,9,9\n", time_unit="s").notes
 
 
 @pytest.mark.parametrize(
