@@ -58,6 +58,7 @@ class Tuning:
     targets: Targets
     split: bool
     best_split: Candidate | None  # None with one worker
+    exact_split: Candidate | None = None  # the best that runs what `colocated` runs
     colocated: Candidate
     advice: str
     bottleneck: Verdict
@@ -76,12 +77,19 @@ def conclude(gauge: Gauge, survey: Survey, wanted_rate: float | None, notes: lis
     """A split must be clearly better, since a colocated service is exact and simpler."""
     conditions, readings = gauge.conditions, survey.readings
     colocated = _candidate(survey.colocated, readings[survey.colocated])
-    layout = survey.best_split
-    split = _candidate(layout, readings[layout]) if layout else None
+    split, exact, withheld = (
+        _candidate(layout, readings[layout]) if layout else None
+        for layout in (survey.best_split, survey.exact_split, survey.withheld)
+    )
     best = colocated
     if split and split.rate >= (wanted_rate or 0):
         needed = colocated.rate < (wanted_rate or 0)
         best = split if needed or split.goodput > PRECISION * colocated.goodput else colocated
+    advice = [_advice(best, split, colocated, wanted_rate)]
+    if best is split and best.recipe != "exact":
+        advice += [_like_for_like(exact, colocated), _loss(conditions.costs, best.recipe)]
+    if withheld and withheld.goodput > PRECISION * best.goodput:
+        advice.append(_on_request(conditions.costs, withheld))
     return Tuning(
         name=gauge.script.load.name,
         workers=best.layout.workers,
@@ -90,8 +98,9 @@ def conclude(gauge: Gauge, survey: Survey, wanted_rate: float | None, notes: lis
         targets=conditions.targets,
         split=best is split,
         best_split=split,
+        exact_split=exact,
         colocated=colocated,
-        advice=_advice(conditions.costs, best, split, colocated, wanted_rate),
+        advice=" ".join(filter(None, advice)),
         bottleneck=_bottleneck(gauge, best),
         heat_map=_heat_map(survey),
         values=helm_values(conditions, best.layout),
@@ -129,7 +138,7 @@ def _candidate(layout: Layout, reading: Reading) -> Candidate:
 
 
 def _advice(
-    costs: Costs, best: Candidate, split: Candidate | None, colocated: Candidate, rate: float | None
+    best: Candidate, split: Candidate | None, colocated: Candidate, rate: float | None
 ) -> str:
     if not best.goodput:
         return "No layout meets the targets, at any rate. Loosen them, or lower --attainment."
@@ -144,12 +153,41 @@ def _advice(
             f"{fewest}Do not split: with {best.layout}, goodput is {shown(best.goodput)} "
             f"requests a second{against}."
         )
-    quality = costs.quality.get(best.recipe)
+    against = f", against {shown(colocated.goodput)} colocated" * (best.recipe == "exact")
     return (
         f"{fewest}Split: with {best.layout}, goodput is {shown(best.goodput)} requests a "
-        f"second, against {shown(colocated.goodput)} colocated."
-    ) + (
-        f" The recipe {quality}. To rule it out, list the others with --recipes." if quality else ""
+        f"second{against}."
+    )
+
+
+def _like_for_like(exact: Candidate | None, colocated: Candidate) -> str:
+    """Says how much of a gain is the split's own, since colocated workers run only `exact`."""
+    if exact is None:
+        return (
+            f"Colocated workers give {shown(colocated.goodput)}, but they run exact; to compare "
+            "like with like, add exact to --recipes."
+        )
+    both = (
+        f"under exact, the best split gives {shown(exact.goodput)}, against "
+        f"{shown(colocated.goodput)} colocated."
+    )
+    if exact.goodput > PRECISION * colocated.goodput:
+        return f"Splitting pays by itself: {both}"
+    return f"Splitting alone does not pay: {both} The gain is the recipe's, which needs a split."
+
+
+def _loss(costs: Costs, recipe: str) -> str:
+    quality = costs.quality.get(recipe)
+    return (
+        f"The recipe {quality}. To rule it out, list the others with --recipes." if quality else ""
+    )
+
+
+def _on_request(costs: Costs, withheld: Candidate) -> str:
+    loss = f", and {quality}" if (quality := costs.quality.get(withheld.recipe)) else ""
+    return (
+        f"With {withheld.layout}, goodput would be {shown(withheld.goodput)}, but that recipe is "
+        f"not the default{loss}. To allow it, list it in --recipes."
     )
 
 

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,12 +30,22 @@ class Survey:
     readings: dict[Layout, Reading]
     best_split: Layout | None
     colocated: Layout
+    exact_split: Layout | None  # which is like for like with `colocated`
+    withheld: Layout | None  # the best split among the recipes that may not be chosen
 
 
 def survey(
-    gauge: Gauge, workers: int, each: Each[Any], rate: float = 0, known: Layout | None = None
+    gauge: Gauge,
+    workers: int,
+    each: Each[Any],
+    rate: float = 0,
+    known: Layout | None = None,
+    allowed: Collection[str] = (),
 ) -> Survey:
-    """`known` is a layout that sustains `rate`, which whatever is chosen must do too."""
+    """Tries every recipe, and chooses among those `allowed`, or all if none is named.
+
+    `known` is a layout that sustains `rate`, which whatever is chosen must do too.
+    """
     chunk, *other_chunks = chunk_sizes(gauge)
     recipes = list(gauge.conditions.costs.recipes) if workers > 1 else []
     starts = [Layout(1, workers - 1, recipe, chunk) for recipe in recipes]
@@ -52,19 +62,40 @@ def survey(
         enough = [layout for layout in layouts if readings[layout].rate >= rate] or list(layouts)
         return _preferred({layout: readings[layout].goodput for layout in enough}, recipes, chunk)
 
-    best = None
-    if recipes:
-        best = choose([layout for layout in readings if layout.prefill])
-        others = [replace(best, chunk_tokens=size) for size in other_chunks]
-        found = each(partial(gauge.highest, guess=readings[best].rate), others)
-        readings |= dict(zip(others, found, strict=True))
-        best = choose([best, *others])
-    return Survey(estimates, readings, best, choose([one for one in readings if not one.prefill]))
+    def best_split(names: Collection[str]) -> Layout | None:
+        splits = [layout for layout in readings if layout.prefill and layout.recipe in names]
+        return choose(splits) if splits else None
+
+    allowed = allowed or recipes
+    finalists = dict.fromkeys(filter(None, [best_split(allowed), best_split(["exact"])]))
+    others = {
+        replace(one, chunk_tokens=size): readings[one].rate
+        for one in finalists
+        for size in other_chunks
+    }
+    readings |= dict(zip(others, each(partial(_highest, gauge), [*others.items()]), strict=True))
+    return Survey(
+        estimates,
+        readings,
+        best_split(allowed),
+        choose([one for one in readings if not one.prefill]),
+        best_split(["exact"]),
+        best_split({*recipes} - {*allowed}),
+    )
 
 
-def fewest_workers(gauge: Gauge, rate: float, each: Each[Any]) -> Layout:
+def most_searches(gauge: Gauge, allowed: Collection[str], has_rate: bool) -> int:
+    """Returns the most items that `survey`, after any `fewest_workers`, gives to `each`."""
+    recipes, chunks = gauge.conditions.costs.recipes, len(chunk_sizes(gauge))
+    finalists = 1 + ("exact" in recipes and any(name != "exact" for name in allowed))
+    return has_rate * (1 + len(allowed)) + len(recipes) + chunks + finalists * (chunks - 1)
+
+
+def fewest_workers(
+    gauge: Gauge, rate: float, each: Each[Any], allowed: Collection[str] = ()
+) -> Layout:
     chunk = chunk_sizes(gauge)[0]
-    kinds = [Layout(1, 1, recipe, chunk) for recipe in gauge.conditions.costs.recipes]
+    kinds = [Layout(1, 1, recipe, chunk) for recipe in allowed or gauge.conditions.costs.recipes]
     found = each(partial(_smallest, gauge, rate), [Layout(0, 1, "exact", chunk), *kinds])
     if not any(found):
         raise ShoalError(
@@ -104,6 +135,10 @@ def _preferred(goodputs: dict[Layout, float], recipes: Sequence[str], chunk: int
         return exactness, goodputs[layout] * (PRECISION if layout.chunk_tokens == chunk else 1)
 
     return max(near, key=merit)
+
+
+def _highest(gauge: Gauge, guessed: tuple[Layout, float]) -> Reading:
+    return gauge.highest(*guessed)
 
 
 def _climb(gauge: Gauge, kind: Layout) -> tuple[dict[Layout, float], dict[Layout, Reading]]:

@@ -15,6 +15,7 @@ from shoal.loadtest.tuning.datasheets import SHEETS
 from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.loadtest.tuning.results import conclude, helm_values
 from shoal.loadtest.tuning.sources import _cached_path
+from shoal.loadtest.units import rate as shown
 from shoal.services.capacity.model import Targets
 from shoal.services.config.settings import Settings
 from shoal.services.errors import ShoalError
@@ -68,6 +69,29 @@ def test_a_lossy_recipe_is_chosen_only_where_it_pays_and_then_with_its_loss():
     assert (long.split, long.best_split.recipe, long.bottleneck.limit) == (True, "fast", "prefill")
     assert "The recipe loses much" in long.advice
     assert short.best_split.recipe == "exact"
+
+
+def test_a_recipes_gain_is_not_credited_to_the_split():
+    tuning = tuned(gauge_of((5000, 2), targets=Targets(30, 10)), 2)
+    fast, exact, colocated = tuning.best_split, tuning.exact_split, tuning.colocated
+    assert (fast.recipe, exact.recipe, exact.prefill) == ("fast", "exact", 1)
+    assert exact.goodput < colocated.goodput < fast.goodput
+    assert tuning.advice.count("against") == 1
+    assert (
+        f"Splitting alone does not pay: under exact, the best split gives {shown(exact.goodput)}, "
+        f"against {shown(colocated.goodput)} colocated."
+    ) in tuning.advice
+
+
+def test_the_searches_are_counted_beforehand():
+    gauge, allowed, items = gauge_of((5000, 10), settings={}), ["exact", "fast"], []
+
+    def counting(work, given):
+        items.extend(given)
+        return one_by_one(work, given)
+
+    search.survey(gauge, 2, counting, allowed=allowed)
+    assert search.most_searches(gauge, allowed, has_rate=False) == len(items) == 9
 
 
 @pytest.mark.parametrize(

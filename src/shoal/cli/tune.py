@@ -97,12 +97,18 @@ def run(arguments: Namespace) -> None:
     gauge, notes = gauge_for(
         costs, settings, traffic.timed(load, arguments, None), arguments.attainment
     )
-    with stage("Searching", None) as advance, search.on_every_core(advance) as each:
-        if arguments.rate is None:
-            found = search.survey(gauge, arguments.workers, each)
+    allowed, rate = _allowed(arguments, costs), arguments.rate
+    total = search.most_searches(gauge, allowed, has_rate=rate is not None)
+    with (
+        stage(f"Running {total} searches", total) as advance,
+        search.on_every_core(advance) as each,
+    ):
+        if rate is None:
+            found = search.survey(gauge, arguments.workers, each, allowed=allowed)
         else:
-            known = search.fewest_workers(gauge, arguments.rate, each)
-            found = search.survey(gauge, known.workers, each, arguments.rate, known)
+            known = search.fewest_workers(gauge, rate, each, allowed)
+            found = search.survey(gauge, known.workers, each, rate, known, allowed)
+        advance(total)  # some may have proved needless
         tuning = conclude(gauge, found, arguments.rate, notes)
     try:
         if arguments.confirm_s and costs.source == "measured" and tuning.best.goodput:
@@ -126,6 +132,18 @@ def _settings(arguments: Namespace) -> Settings:
 
     threads = own_threads(settings, max(arguments.workers or 2, 2))
     return flags.settings_from(arguments, recipe=AUTO, threads=threads)
+
+
+def _allowed(arguments: Namespace, costs: "Costs") -> list[str]:
+    """Returns the recipes that may be advised: `exact` and the default, unless others are named."""
+    if arguments.recipes:
+        return list(costs.recipes)
+    try:
+        default = flags.settings_from(arguments).recipe
+    except ShoalError:  # the settings offer only other recipes, and so ask for them
+        return list(costs.recipes)
+    faithful = ("exact", Settings.model_fields["recipe"].default if default == AUTO else default)
+    return [name for name in costs.recipes if name in faithful] or list(costs.recipes)[:1]
 
 
 def _has_costs(arguments: Namespace) -> bool:
