@@ -65,11 +65,15 @@ class Spread:
     p50: float
     p90: float
     p99: float
+    samples: int | None = None
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:
     known = sorted(value for value in values if value is not None)
-    return Spread(fmean(known), *(percentile(known, share) for share in _SHARES)) if known else None
+    if not known:
+        return None
+    p50, p90, p99 = (percentile(known, share) for share in _SHARES)
+    return Spread(fmean(known), p50, p90, p99, len(known))
 
 
 class Gaps:
@@ -85,11 +89,12 @@ class Gaps:
 
     def spread(self) -> Spread | None:
         bins, count = sorted(self._counts), self._counts.total()
+        if not count:
+            return None
         upto = dict(zip(bins, accumulate(self._counts[at] for at in bins), strict=True))
         found = (next(at for at in bins if upto[at] >= share * count) for share in _SHARES)
-        return (
-            Spread(self._total_s / count, *(math.exp(at / _BINS) for at in found)) if bins else None
-        )
+        p50, p90, p99 = (math.exp(at / _BINS) for at in found)
+        return Spread(self._total_s / count, p50, p90, p99, count)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,23 @@ _HEARTBEAT_S = 0.2  # after which workers have told of their last steps
 _MOST_TENANTS = 20
 
 
+@dataclass(frozen=True)
+class Step:
+    """One load test of a sweep."""
+
+    rate: float
+    passed: bool
+    is_queue_growing: bool
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Sweep:
+    attainment: float  # that a step needs to pass
+    highest_rate: float | None  # that passed
+    steps: list[Step]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     format_version: Literal[1] = 1
@@ -48,6 +65,7 @@ class Run:
     tenants: dict[str, Summary]
     notes: list[str]
     warnings: list[str]
+    sweep: Sweep | None = None  # of which this run is the best step
     requests: list[Outcome]
 
 

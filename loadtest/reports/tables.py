@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.loadtest.load.outcomes import Spread, Summary
-from shoal.loadtest.load.runs import Run
+from shoal.loadtest.load.runs import Run, Sweep
 from shoal.loadtest.tuning.results import Cell, Tuning
 from shoal.loadtest.units import rate, seconds
 from shoal.services.capacity.model import Targets
 
 _MOST_ERRORS = 5
+_SAMPLES_NEEDED = {"p50": 2, "p90": 10, "p99": 100}  # so that one can lie beyond it
 _PHASE_NAMES = {
     "queue_s": "queue",
     "prefill_s": "prefill",
@@ -40,16 +41,17 @@ def figures(run: Run) -> dict[str, str]:
         "Load": (f"{run.concurrency} at a time" if run.concurrency else offered)
         + f"; {'interrupted' if run.interrupted else 'done'} after {seconds(summary.duration_s)}",
         "Targets": describe_targets(run.targets),
+        "Highest rate": _highest_rate(run.sweep) if run.sweep else "",
         "Goodput": f"{rate(summary.goodput)} requests a second; {summary.attainment:.1%} met both",
         "Requests": ", ".join(
             [f"{summary.ok:,} answered", *(f"{n:,} {s}" for s, n in statuses.items() if n)]
         ),
         "Throughput": f"{rate(summary.throughput)} requests and "
         f"{rate(summary.output_tokens_per_s)} output tokens a second",
-        "First token": _percentiles(summary.ttft_s),
-        "Between tokens": _percentiles(summary.tbt_s, ", of each request's mean"),
-        "Every gap": _percentiles(run.gaps_s),
-        "Whole request": _percentiles(summary.total_s),
+        "First token": _percentiles(summary.ttft_s, summary),
+        "Between tokens": _percentiles(summary.tbt_s, summary, ", of each request's mean"),
+        "Every gap": _percentiles(run.gaps_s, summary),
+        "Whole request": _percentiles(summary.total_s, summary),
         "Mean by phase": ", ".join(phases),
         "Cache hits": ""
         if summary.hit_rate is None
@@ -88,6 +90,23 @@ def by_tenant(run: Run) -> Table:
     return Table(["tenant", *_BRIEF], rows)
 
 
+def sweep_steps(sweep: Sweep) -> Table:
+    rows = []
+    for step in sorted(sweep.steps, key=lambda step: step.rate):
+        cause = "targets missed" if step.summary.attainment < sweep.attainment else "queue grew"
+        rows.append([rate(step.rate), *_brief(step.summary), "passed" if step.passed else cause])
+    return Table(["rate", *_BRIEF, "result"], rows)
+
+
+def _highest_rate(sweep: Sweep) -> str:
+    within = f"within the targets for {100 * sweep.attainment:g}% of requests"
+    failed = min((step.rate for step in sweep.steps if not step.passed), default=0)
+    if sweep.highest_rate is None:
+        return f"none was {within}, down to {rate(failed)} requests a second"
+    above = f"{rate(failed)} was too many" if failed else "no higher rate was tried"
+    return f"{rate(sweep.highest_rate)} requests a second {within}; {above}"
+
+
 def describe_targets(targets: Targets) -> str:
     return f"first token in {seconds(targets.ttft_s)}, then {seconds(targets.tbt_s)} between tokens"
 
@@ -116,7 +135,7 @@ def candidates(tuning: Tuning) -> Table:
             seconds(one.ttft_p90_s),
             seconds(one.tbt_p90_s),
         ]
-        for one in (tuning.best_split, tuning.colocated)
+        for one in dict.fromkeys([tuning.best_split, tuning.exact_split, tuning.colocated])
         if one is not None
     ]
     return Table(["simulated", "chunk", "goodput", "at rate", "first p90", "between p90"], rows)
@@ -151,20 +170,30 @@ _BRIEF = "requests", "met both", "goodput", "first p50", "first p90", "between p
 
 
 def _brief(summary: Summary) -> list[str]:
-    ttft, tbt = summary.ttft_s, summary.tbt_s
+    ttft, tbt = _supported(summary.ttft_s, summary), _supported(summary.tbt_s, summary)
     return [
         f"{summary.requests:,}",
         f"{summary.attainment:.0%}",
         rate(summary.goodput),
-        seconds(ttft.p50 if ttft else None),
-        seconds(ttft.p90 if ttft else None),
-        seconds(tbt.p50 if tbt else None),
+        seconds(ttft.get("p50")),
+        seconds(ttft.get("p90")),
+        seconds(tbt.get("p50")),
     ]
 
 
-def _percentiles(spread: Spread | None, of_what: str = "") -> str:
+def _supported(spread: Spread | None, summary: Summary) -> dict[str, float]:
+    """Returns the percentiles that have samples enough. Uncounted, those are the answers."""
+    if spread is None:
+        return {}
+    samples = spread.samples or summary.ok
+    return {name: getattr(spread, name) for name, n in _SAMPLES_NEEDED.items() if samples >= n}
+
+
+def _percentiles(spread: Spread | None, summary: Summary, of_what: str = "") -> str:
     if spread is None:
         return ""
-    return (
-        f"p50 {seconds(spread.p50)}, p90 {seconds(spread.p90)}, p99 {seconds(spread.p99)}{of_what}"
-    )
+    supported = _supported(spread, summary)
+    shown = ", ".join(f"{name} {seconds(value)}" for name, value in supported.items())
+    lacking = next((name for name in _SAMPLES_NEEDED if name not in supported), None)
+    why = f"; {lacking} needs {_SAMPLES_NEEDED[lacking]} samples" if lacking else ""
+    return f"{shown or seconds(spread.mean)}{of_what}{why}"

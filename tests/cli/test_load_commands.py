@@ -3,6 +3,7 @@ import signal
 import subprocess
 
 import pytest
+import yaml
 
 from shoal.cli.main import main
 from shoal.loadtest.records import write_record
@@ -105,6 +106,33 @@ def test_tuning_measures_real_workers_and_confirms_with_real_load(tiny, tmp_path
     assert (deployed["max_context"], deployed["recipe"]) == (1024, winner["recipe"])
 
 
+@pytest.mark.parametrize(
+    ("asked", "recipe"), [("--workers=2", "exact"), ("--workers=2 --recipes=exact,fast", "fast")]
+)
+def test_a_lossier_recipe_is_written_to_the_values_only_if_asked_for(tmp_path, asked, recipe):
+    costs, trace, values = (tmp_path / name for name in ("costs.json", "t.csv", "values.yaml"))
+    write_record(costs, COSTS)
+    trace.write_text("prompt_tokens,output_tokens\n" + "5000,2\n" * 100)
+    given = f"--costs={costs}", f"--trace={trace}", "--chunk-tokens=512", "--confirm-s=0"
+    targets = "--ttft-target-s=30", "--tbt-target-s=10"
+    done = shoal("tune", "m", *asked.split(), *given, *targets, "--values", values)
+    assert yaml.safe_load(values.read_text())["settings"]["recipe"] == recipe
+    said = " ".join(done.stdout.split())
+    assert ("Do not split" in said) == ("list it in --recipes" in said) == (recipe == "exact")
+    assert "Running 3 searches: 100%" in done.stderr
+
+
+def test_a_sweep_saves_each_step_and_fails_if_none_passes(service, tmp_path):
+    path, hopeless = tmp_path / "a.json", ("--ttft-target-s=1e-9", "--tbt-target-s=100")
+    brief = *SMALL[:2], "--requests=3", "--rate=320"
+    done = shoal("loadtest", *service.ports, "--sweep", *brief, *hopeless, "--json", path)
+    assert done.returncode == 3, done.stderr
+    found = json.loads(path.read_text())
+    assert [step["rate"] for step in found["sweep"]["steps"]] == [320, 160, 80, 40, 20]
+    assert (found["offered_rate"], found["sweep"]["highest_rate"]) == (pytest.approx(20), None)
+    assert done.stdout.count("targets missed") == 5
+
+
 def test_an_estimate_needs_only_the_models_shape(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny.folder / "config.json").read_bytes())
     arguments = (
@@ -128,6 +156,7 @@ def test_an_estimate_needs_only_the_models_shape(tiny, tmp_path):
         ("loadtest --requests 2000000", "the limit is 1,000,000 requests"),
         ("loadtest --url ftp://127.0.0.1", "--url: give one such as"),
         ("loadtest --concurrency 2 --arrivals ramp", "takes no --arrivals"),
+        ("loadtest --concurrency 2 --sweep", "--sweep sets the rate"),
         ("tune m --workers 5000", "the limit is 1024"),
         ("tune other --workers 2 --costs {costs}", "is for 'm', not 'other'"),
         ("tune m --workers 2 --costs {costs} --recipes slow", "no costs for 'slow'"),

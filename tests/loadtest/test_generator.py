@@ -183,4 +183,6 @@ def test_gaps_keep_their_percentiles():
     gaps = Gaps()
     for step in range(1, 1001):
         gaps.add(step / 1000)
-    assert list(vars(gaps.spread()).values()) == pytest.approx([0.5005, 0.5, 0.9, 0.99], rel=0.005)
+    assert list(vars(gaps.spread()).values()) == pytest.approx(
+        [0.5005, 0.5, 0.9, 0.99, 1000], rel=0.005
+    )

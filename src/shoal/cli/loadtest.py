@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from shoal.cli import flags, results, traffic
 from shoal.cli.progress import live_line
 from shoal.loadtest.traffic.arrivals import stretched
 from shoal.loadtest.traffic.planned import Load
+from shoal.loadtest.units import rate as shown
 from shoal.loadtest.units import seconds
 from shoal.services.capacity.model import Targets
 from shoal.services.config.yaml_file import read_mapping
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 GATE_FAILED = 3
 _WORKLOAD_REQUESTS = 100
 _MOST_BY_DEFAULT = 100_000
+_STEP_S, _FEWEST_IN_A_STEP, _MOST_IN_A_STEP = 30, 20, 20_000  # of a sweep
+_SWEEP_ATTAINMENT = 0.9
 _TEMPLATE_TOKENS = {False: 2, True: 64}  # that a server may add, by whether it is a chat
 
 
@@ -43,6 +46,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     pace.add_argument("--time-scale", **number, metavar="X", help="multiplies a trace's times")
     pace.add_argument("--concurrency", type=flags.positive, metavar="N", help="keep so many open")
+    group.add_argument(
+        "--sweep", action="store_true",
+        help="find the highest rate within the targets, starting from --rate, in steps of "
+        f"--duration-s (default: {_STEP_S})",
+    )  # fmt: skip
     duration: dict[str, Any] = {"type": flags.duration(flags.above_zero)}
     group.add_argument("--duration-s", **duration, metavar="S", help="send nothing after this")
     group.add_argument(
@@ -76,7 +84,7 @@ def run(arguments: Namespace) -> None:
     results.check_outputs(arguments, ["json", "html"], [arguments.trace, arguments.keys])
     trial = _trial(arguments)
     allow_many_connections()
-    if (done := asyncio.run(_until_signalled(trial))) is None:
+    if (done := asyncio.run(_until_signalled(trial, arguments))) is None:
         raise KeyboardInterrupt
 
     try:
@@ -87,6 +95,9 @@ def run(arguments: Namespace) -> None:
         raise KeyboardInterrupt
     if not done.summary.ok:
         raise ShoalError("no request was answered")
+    if done.sweep and done.sweep.highest_rate is None:
+        print("shoal: no rate that was tried is within the targets", file=sys.stderr)
+        raise SystemExit(GATE_FAILED)
     for name in ("goodput", "attainment"):
         least, got = getattr(arguments, f"min_{name}"), getattr(done.summary, name)
         if least is not None and got < least:
@@ -115,6 +126,10 @@ def _trial(arguments: Namespace) -> "Trial":
         raise ShoalError("--concurrency sends a request as another ends, so it takes no --arrivals")
     if arguments.time_scale and not arguments.trace:
         raise ShoalError("--time-scale needs --trace; for a workload, give --rate")
+    if arguments.sweep and (arguments.concurrency or arguments.time_scale):
+        raise ShoalError("--sweep sets the rate, so it takes no --concurrency or --time-scale")
+    if arguments.sweep and (arguments.arrivals == "ramp" or arguments.requests == 1):
+        raise ShoalError("--sweep needs a steady rate, so it takes no ramp or lone request")
     manner = Manner(
         arguments.model,
         arguments.recipe,
@@ -124,10 +139,12 @@ def _trial(arguments: Namespace) -> "Trial":
         tls=flags.tls_from(arguments),
     )
     count = _WORKLOAD_REQUESTS
-    if arguments.duration_s:
+    if arguments.sweep:
+        count = _MOST_IN_A_STEP
+    elif arguments.duration_s:
         open_loop = math.ceil(min(arguments.duration_s * (arguments.rate or 1), 1e12))
         count = _MOST_BY_DEFAULT if arguments.concurrency else open_loop
-    load = traffic.load_from(arguments, count, _MOST_BY_DEFAULT)
+    load = traffic.load_from(arguments, count, count if arguments.sweep else _MOST_BY_DEFAULT)
     server = _server(arguments, manner)
     return Trial(
         server,
@@ -149,11 +166,23 @@ def _paced(load: Load, arguments: Namespace, server: "Server") -> Load:
             load, notes=[*load.notes, "the server's context is unknown; see --max-context"]
         )
     load = replace(load, name=arguments.name or load.name)
-    if arguments.concurrency:
+    if arguments.concurrency or arguments.sweep:
         return load
     load = stretched(traffic.timed(load, arguments, arguments.rate), arguments.time_scale or 1)
     until_s = arguments.duration_s or math.inf
     return load.with_requests([one for one in load.requests if one.at_s <= until_s])
+
+
+def _step(trial: "Trial", arguments: Namespace, rate: float, targets: Targets | None) -> "Trial":
+    """Returns a sweep's load test at this rate, which takes the first of the trial's requests."""
+    lasting = math.ceil(min((arguments.duration_s or _STEP_S) * rate, _MOST_IN_A_STEP))
+    requests = trial.load.requests[: arguments.requests or max(lasting, _FEWEST_IN_A_STEP)]
+    if len(requests) < 2:
+        raise ShoalError("--sweep needs at least two requests")
+    trial = replace(trial, load=traffic.timed(trial.load.with_requests(requests), arguments, rate))
+    if targets is None:
+        return trial
+    return replace(trial, ttft_target_s=targets.ttft_s, tbt_target_s=targets.tbt_s)
 
 
 def _server(arguments: Namespace, manner: "Manner") -> "Server":
@@ -179,29 +208,46 @@ def _keys(path: Path | None) -> dict[str, str]:
     return {tenant: key.strip() for tenant, key in keys.items() if key.strip()}
 
 
-async def _until_signalled(trial: "Trial") -> "Run | None":
-    from shoal.loadtest.load.runs import run_load
+async def _until_signalled(trial: "Trial", arguments: Namespace) -> "Run | None":
+    from shoal.loadtest.load.sweeps import sweep
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with live_line() as show:
+        if not arguments.sweep:
+            return await _watched(trial, stop, show)
+
+        async def run_at(rate: float, targets: Targets | None) -> "Run | None":
+            step = _step(trial, arguments, rate, targets)
+            return await _watched(step, stop, lambda text: show(f"{shown(rate)} a second: {text}"))
+
+        given = arguments.min_attainment
+        attainment = _SWEEP_ATTAINMENT if given is None else given
+        return await sweep(run_at, arguments.rate or 1, attainment, stop)
+
+
+async def _watched(
+    trial: "Trial", stop: asyncio.Event, show: Callable[[str], None]
+) -> "Run | None":
+    from shoal.loadtest.load.runs import run_load
+
     open_ones: list[Outcome] = []
     seen = ended = good = errors = 0
-    with live_line() as show:
 
-        def progress(outcomes: Sequence["Outcome"], targets: Targets) -> None:
-            nonlocal open_ones, seen, ended, good, errors
-            known, seen = [*open_ones, *outcomes[seen:]], len(outcomes)
-            open_ones = [one for one in known if one.status == "unfinished"]
-            ended += len(known) - len(open_ones)
-            good += sum(one.is_good(targets) for one in known)
-            errors += sum(bool(one.error) for one in known)
-            latest = next((one.ttft_s for one in reversed(outcomes) if one.ttft_s), None)
-            total = "" if trial.concurrency and trial.until_s else f" of {len(trial.load.requests)}"
-            show(
-                f"{seen}{total} sent, {len(open_ones)} open, {good} of {ended} good, "
-                f"{errors} errors, first token {seconds(latest)}"
-            )
+    def progress(outcomes: Sequence["Outcome"], targets: Targets) -> None:
+        nonlocal open_ones, seen, ended, good, errors
+        known, seen = [*open_ones, *outcomes[seen:]], len(outcomes)
+        open_ones = [one for one in known if one.status == "unfinished"]
+        ended += len(known) - len(open_ones)
+        good += sum(one.is_good(targets) for one in known)
+        errors += sum(bool(one.error) for one in known)
+        latest = next((one.ttft_s for one in reversed(outcomes) if one.ttft_s), None)
+        total = "" if trial.concurrency and trial.until_s else f" of {len(trial.load.requests)}"
+        show(
+            f"{seen}{total} sent, {len(open_ones)} open, {good} of {ended} good, "
+            f"{errors} errors, first token {seconds(latest)}"
+        )
 
-        show("trying the server")
-        return await run_load(trial, progress, stop)
+    show("trying the server")
+    return await run_load(trial, progress, stop)

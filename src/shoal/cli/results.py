@@ -45,6 +45,8 @@ def describe_run(run: "Run") -> str:
     from shoal.loadtest.reports import tables
 
     parts = [printable(run.name) + "\n" + _labelled(tables.figures(run))]
+    if run.sweep:
+        parts.append(table(**vars(tables.sweep_steps(run.sweep))))
     if run.tenants:
         parts.append(table(**vars(tables.by_tenant(run))))
     return "\n\n".join(filter(None, [*parts, _paragraphs(tables.remarks(run))]))
