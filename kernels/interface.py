@@ -84,6 +84,12 @@ class PagedAttention(Protocol):
     def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         """The most that any row of a batch of one sequence attends to each key: [heads, keys]."""
 
+    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
+        """Add each row's attention weights, squared and summed over the heads, to `out`.
+
+        It is float32, [rows, keys], and as wide as the batch's longest sequence.
+        """
+
 
 Forward = Callable[[Tensor, PagedAttention], Tensor]
 """Runs rows through a model."""

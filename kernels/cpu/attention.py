@@ -100,6 +100,13 @@ class NativeAttention:
         self._calls.peaks(*arguments, heads, pages.shape[3], window, out.data_ptr())
         return out
 
+    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
+        heads, keys = queries.shape[1], max(rows.positions[-1] for rows in self._batch) + 1
+        if out.shape != (self._rows, keys) or out.dtype != torch.float32 or not out.is_contiguous():
+            raise ValueError(f"{out.dtype} sums {tuple(out.shape)} do not fit the batch")
+        arguments = self._arguments(queries, pages, heads)
+        self._calls.add_key_weights(*arguments, heads, pages.shape[3], out.data_ptr(), keys)
+
     @cached_property
     def _stretches(self) -> "array[int]":
         return array("i", stretches_of(self._batch))

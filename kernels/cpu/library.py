@@ -50,6 +50,7 @@ _SIGNATURES = {
     "write_pages": (None, *_ROWS, c_int, c_int, c_int64),
     "attend": (None, *_ROWS, c_int, c_int, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p),
     "peaks": (None, *_ROWS, c_int, c_int, c_int, c_void_p),
+    "add_key_weights": (None, *_ROWS, c_int, c_int, c_void_p, c_int),
     "only_arithmetic": (c_int64, c_int),
     "only_reading": (None, c_void_p, c_int),
 }

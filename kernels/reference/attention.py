@@ -59,6 +59,14 @@ class ReferenceAttention:
         keys = gather(pages, rows.blocks, rows.positions[-1] + 1)[:, 0]
         return _weights(self.rotate(queries), keys, self._positions, 0, window, None).amax(1)
 
+    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
+        rotated, first = self.rotate(queries), 0
+        for rows in self._batch:
+            own = slice(first, first := first + len(rows.positions))
+            keys = gather(pages, rows.blocks, rows.positions[-1] + 1)[:, 0]
+            weights = _weights(rotated[own], keys, self._positions[own], 0, None, None)
+            out[own, : len(keys)] += weights.square_().sum(0)
+
 
 def _weights(
     queries: Tensor,

@@ -13,6 +13,7 @@ from shoal.kernels.interface import STRETCH, SequenceSlice, stretches_of
 from shoal.kernels.paging import Paging, pack, unpack
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.decode import FEWEST_KEYS, decode_attention, join_parts
+from shoal.kernels.triton.key_weights import weigh_keys
 from shoal.kernels.triton.peaks import score_keys
 from shoal.kernels.triton.prefill import list_kept, prefill_attention
 from shoal.kernels.triton.rope import turn_queries, write_rows
@@ -146,6 +147,18 @@ class TritonAttention(SingleRows):
         score_keys[heads, tiles](*given, None, sums, **shape)
         score_keys[heads, tiles](*given, sums.logsumexp(1), peaks, **shape)
         return peaks
+
+    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
+        rows, heads, _ = queries.shape
+        given = self.rotate(queries), pages, *self._paging, self._longest
+        tile = self._tiling(queries).decode
+        group = max(next_power_of_2(heads // pages.shape[3]), tile.rows)
+        shape = {"HEADS": heads, "PADDED_GROUP": group, "TILE_KEYS": tile.columns}
+        shape |= self._shape(pages) | tile.launch
+        tiles = cdiv(self._longest, tile.columns)
+        sums = queries.new_empty((rows, tiles, heads), dtype=torch.float32)
+        weigh_keys[rows, tiles](*given, None, sums, **shape)
+        weigh_keys[rows, tiles](*given, sums.logsumexp(1), out, **shape)
 
     def rotate(self, queries: Tensor) -> Tensor:
         rows, heads, _ = queries.shape

@@ -107,6 +107,16 @@ def check_peaks(backend, positions, window=None, **shape):
     assert window is None or peaks[:, : positions[0] - window + 1].max() < 1e-20
 
 
+def check_key_weights(backend, positions, **shape):
+    scene = Scene(backend, positions, **shape)
+    size = len(scene.queries), max(own[-1] for own in positions) + 1
+    sums, twin_sums = (torch.full(size, 0.5, device=scene.pages.device) for _ in range(2))
+    scene.kernel.add_key_weights(scene.queries, scene.pages, sums)
+    scene.twin.add_key_weights(scene.queries, scene.pages, twin_sums)
+    assert (twin_sums.amax(1) > 0.5).all()
+    scene.assert_close(sums, twin_sums)
+
+
 _MIXED = BATCHES["a mixed batch"]
 _LONG_MIXED = [[700], range(250, 400), [3, 70, 71, 300, 450]]
 CASES = {
@@ -130,5 +140,7 @@ CASES = {
     "peaks within a window": partial(check_peaks, positions=range(300, 332), window=70),
     "peaks of one row": partial(check_peaks, positions=[70], dim=24),
     "peaks of many rows": partial(check_peaks, positions=range(3, 300, 2), heads=(2, 1)),
+    "key weights": partial(check_key_weights, positions=[[0], range(254, 259), [40]]),
+    "key weights, in a group of five": partial(check_key_weights, positions=[[70]], heads=(5, 1)),
 }
 """Each takes a back end, and optionally `dtype`."""

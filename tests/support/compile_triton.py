@@ -62,6 +62,7 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
     batch.attend(queries, pages, kept=empty(heads, 2, 1, dtype=torch.bool))
     yield "sparse"
     batch.peaks(queries, pages)
+    batch.add_key_weights(queries, pages, empty(21, 20, dtype=torch.float32))
     yield "probe"
     single = kernels.plan_attention(rows[1:], 16, empty(head_dim // 2, dtype=torch.float32))
     batch.write(kv, Int8Pages.of(pages))

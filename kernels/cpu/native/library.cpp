@@ -6,6 +6,7 @@
 
 #include "decode.h"
 #include "hardware.h"
+#include "key_weights.h"
 #include "prefill.h"
 #include "project.h"
 
@@ -117,6 +118,16 @@ EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t ro
                    window};
     ptrdiff_t keys = batch->positions[batch->row_starts[1] - 1] + 1;
     team.run(heads, [&](int head) { Flash<T>::peaks(a, head, out + head * keys); });
+  });
+}
+
+// Never recorded.
+EXPORT void add_key_weights(const Batch* batch, Type type, const void* queries, int64_t row_step,
+                            const void* pages, int heads, int kv_heads, float* out, int keys) {
+  with_type(type, [&](auto t) {
+    using T = decltype(t);
+    Strided<T> rows{static_cast<const T*>(queries), row_step};
+    add_key_weights<T>({*batch, rows, static_cast<const T*>(pages), heads, kv_heads}, out, keys);
   });
 }
 
