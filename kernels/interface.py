@@ -91,8 +91,8 @@ class PagedAttention(Protocol):
         """
 
 
-Forward = Callable[[Tensor, PagedAttention], Tensor]
-"""Runs rows through a model."""
+Forward = Callable[[Tensor, PagedAttention], Sequence[Tensor]]
+"""Runs rows through a model, and returns its output and whatever else it kept on the way."""
 
 PlanAttention = Callable[[Sequence[SequenceSlice], int, Tensor], PagedAttention]
 """Takes the block size, and RoPE's frequencies [head_dim / 2] in float32 on the device."""

@@ -57,12 +57,17 @@ def _one_document(rig: Rig, service: Service, seed: int) -> dict[str, Answer]:
 
     def ask(recipe: str) -> Answer:
         tokens = document + rig.prompt(_QUESTION_TOKENS, next(seeds))
-        request = GenerateRequest(token_ids=tokens, recipe=recipe, max_tokens=1, cache_salt=salt)
+        request = GenerateRequest(token_ids=tokens, recipe=recipe, max_tokens=1)
+        request.cache_salt = f"{salt} {recipe}"  # or it would go on from the exact blocks
         return service.ask(request)
 
     answers = {_COLD: ask("exact"), "exact, cached": ask("exact")}
     for name, recipe in rig.profile.recipes.items():
-        if recipe.split is not None:
+        if recipe.stays_warm:
+            ask(name)
+            _await_deepening(service)  # by when the index knows of the warm blocks too
+            answers[f"{name}, warm"] = ask(name)
+        elif recipe.split is not None:
             ask(name)
             answers[f"{name}, shallow"] = ask(name)
             ask(name)  # the second hit, which makes the prefix hot

@@ -33,6 +33,8 @@ class Rig:
     rounds: int
     prose: Sequence[str]  # sentences to bury the facts in; empty for generated ones
     traces: Sequence[Load] = ()
+    # `settings` has no drafts: most parts time answers that run on into loops, which would flatter.
+    speculative_tokens: int = 0
 
     def prompt(self, tokens: int, seed: int) -> list[int]:
         """Just so many tokens, which end in a question."""

@@ -13,7 +13,16 @@ from shoal.loadtest import benchmarks, caching, isolation, scheduling
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import running_service, threads_alone
 from shoal.loadtest.soak import soak
-from shoal.loadtest.speed import bandwidth, decoding, goodput, growth, kernels, lengths, overhead
+from shoal.loadtest.speed import (
+    answering,
+    bandwidth,
+    decoding,
+    goodput,
+    growth,
+    kernels,
+    lengths,
+    overhead,
+)
 from shoal.loadtest.speed.contenders import Contender, contest, paused
 from shoal.loadtest.speed.sizes import CONTESTS, Sizes
 from shoal.loadtest.studies import accuracy, planning, relaying, scale
@@ -82,6 +91,8 @@ def _run_all(rig: Rig | None, work: Workload, stage: Stage, results: Results, sa
             "overhead": partial(overhead.overhead, rig),
             "growth": partial(growth.growth, rig, max(work.sizes.lengths)),
             "kernels": partial(kernels.kernels, rig),
+            "answers": partial(answering.answers, rig),
+            "speculation": partial(answering.speculation, rig),
             "prefix": partial(caching.prefix, rig),
             "capacity": partial(caching.capacity, rig),
             "affinity": partial(caching.affinity, rig),

@@ -241,7 +241,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "dropped", "note", "handoff_kib", "retries", "request_id", "decode_model", "visual_tokens", "encoder_s")
+    __slots__ = ("recipe", "transport", "queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s", "cached_tokens", "filled_tokens", "repaired_tokens", "dropped_tokens", "deepened_tokens", "mended_tokens", "warm_tokens", "dropped", "note", "handoff_kib", "retries", "request_id", "decode_model", "visual_tokens", "encoder_s")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     QUEUE_S_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +255,7 @@ class Report(_message.Message):
     DROPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DEEPENED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MENDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WARM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_KIB_FIELD_NUMBER: _ClassVar[int]
@@ -276,6 +277,7 @@ class Report(_message.Message):
     dropped_tokens: int
     deepened_tokens: int
     mended_tokens: int
+    warm_tokens: int
     dropped: _containers.RepeatedCompositeFieldContainer[TokenSpan]
     note: str
     handoff_kib: int
@@ -284,7 +286,7 @@ class Report(_message.Message):
     decode_model: str
     visual_tokens: int
     encoder_s: float
-    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ..., decode_model: _Optional[str] = ..., visual_tokens: _Optional[int] = ..., encoder_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, recipe: _Optional[str] = ..., transport: _Optional[str] = ..., queue_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., handoff_s: _Optional[float] = ..., first_token_s: _Optional[float] = ..., decode_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., filled_tokens: _Optional[int] = ..., repaired_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., deepened_tokens: _Optional[int] = ..., mended_tokens: _Optional[int] = ..., warm_tokens: _Optional[int] = ..., dropped: _Optional[_Iterable[_Union[TokenSpan, _Mapping]]] = ..., note: _Optional[str] = ..., handoff_kib: _Optional[int] = ..., retries: _Optional[int] = ..., request_id: _Optional[str] = ..., decode_model: _Optional[str] = ..., visual_tokens: _Optional[int] = ..., encoder_s: _Optional[float] = ...) -> None: ...
 
 class TokenSpan(_message.Message):
     __slots__ = ("start", "end")

@@ -755,16 +755,37 @@ class PrefillJob(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ..., tiles: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class SequenceChunk(_message.Message):
-    __slots__ = ("tokens", "start", "blocks", "bands")
+    __slots__ = ("tokens", "start", "blocks", "bands", "checked_rows")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BANDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_ROWS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     start: int
     blocks: _containers.RepeatedScalarFieldContainer[int]
     bands: _containers.RepeatedCompositeFieldContainer[Band]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., bands: _Optional[_Iterable[_Union[Band, _Mapping]]] = ...) -> None: ...
+    checked_rows: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., bands: _Optional[_Iterable[_Union[Band, _Mapping]]] = ..., checked_rows: _Optional[int] = ...) -> None: ...
+
+class Repair(_message.Message):
+    __slots__ = ("split", "positions", "blocks", "copies")
+    class CopiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    split: int
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    copies: _containers.ScalarMap[int, int]
+    def __init__(self, split: _Optional[int] = ..., positions: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., copies: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Band(_message.Message):
     __slots__ = ("start", "stop", "blocks", "dropped", "first")
@@ -781,9 +802,11 @@ class Band(_message.Message):
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., dropped: _Optional[int] = ..., first: _Optional[int] = ...) -> None: ...
 
 class DecodeStep(_message.Message):
-    __slots__ = ("chunks", "cache_only")
+    __slots__ = ("chunks", "cache_only", "repairs")
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CACHE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    REPAIRS_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[SequenceChunk]
     cache_only: bool
-    def __init__(self, chunks: _Optional[_Iterable[_Union[SequenceChunk, _Mapping]]] = ..., cache_only: bool = ...) -> None: ...
+    repairs: _containers.RepeatedCompositeFieldContainer[Repair]
+    def __init__(self, chunks: _Optional[_Iterable[_Union[SequenceChunk, _Mapping]]] = ..., cache_only: bool = ..., repairs: _Optional[_Iterable[_Union[Repair, _Mapping]]] = ...) -> None: ...

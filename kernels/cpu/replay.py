@@ -1,6 +1,7 @@
 """Decode steps of a few rows as one native call, since Python would take a fifth of their time."""
 
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class _Tape:
             weakref.finalize(self, library.calls.discard, self._address)
             self._out = forward(self._hidden, batch)
 
-    def __call__(self, hidden: Tensor, batch: NativeAttention) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: NativeAttention) -> Sequence[Tensor]:
         self._hidden.copy_(hidden)
         self._batch.become(batch)
         self._calls.replay(self._address)
@@ -41,7 +42,7 @@ class Replayed:
         self._library = library
         self._tapes: dict[int, _Tape | None] = {}
 
-    def __call__(self, hidden: Tensor, batch: PagedAttention) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: PagedAttention) -> Sequence[Tensor]:
         rows = hidden.shape[0]
         if rows > _MOST_ROWS or not isinstance(batch, NativeAttention):
             return self._forward(hidden, batch)
@@ -49,6 +50,6 @@ class Replayed:
             new = _Tape(self._forward, hidden, batch, self._library)
             replayed = new(hidden, batch)
             out = self._forward(hidden, batch)  # last, so that the cache is right either way
-            self._tapes[rows] = new if torch.equal(replayed, out) else None
+            self._tapes[rows] = new if all(map(torch.equal, replayed, out)) else None
             return out
         return (self._tapes[rows] or self._forward)(hidden, batch)

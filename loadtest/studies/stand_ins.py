@@ -128,6 +128,7 @@ def _plan(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> Plan:
         "handoff": "always",
         "max_context": costs.context,
         "host_cache_gib": 0,
+        "speculative_tokens": 0,
         "host": _HOST,
         "tiers": {},
         "tenants": {},

@@ -32,7 +32,11 @@ def confirm_finalists(
         load, layout = _opening(gauge, finalist.rate, span_s), finalist.layout
         settings = settings_for(gauge.conditions, layout)
         with (
-            running_service(settings.model_copy(update={"threads": tuning.costs.threads})) as real,
+            running_service(
+                settings.model_copy(
+                    update={"threads": tuning.costs.threads, "speculative_tokens": 0}
+                )
+            ) as real,
             stage(f"Real load on {layout}", len(load.requests)) as advance,
         ):
             confirmations.append(confirm(gauge.conditions, layout, load, real.grpc, advance))

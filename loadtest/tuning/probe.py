@@ -70,6 +70,7 @@ def probe_settings(settings: Settings) -> Settings:
         "max_workers": None,
         "deterministic": False,
         "deepen_after_hits": 2,
+        "speculative_tokens": 0,  # the simulator makes one token in a step
     }
     return settings.model_copy(update={**fixed, **plain, "tbt_target_s": None, "redis": None})
 

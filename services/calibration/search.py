@@ -15,6 +15,8 @@ PRECISIONS: tuple[Precision, ...] = ("int8", "full")
 _THRESHOLDS = (0.3, 0.1, 0.03, 0.0)  # the last is dense
 _STARTS = ((1, 1, 0, 1), (1, 1, 0, 3), (2, 2, 1, 3))  # places in those lists, tried in turn
 
+_DECODE_REPAIR = 256  # rows for each token, which is more than an answer asks for
+
 _KEPT_SHARES = {0.3: 0.1, 0.1: 0.2, 0.03: 0.35}  # of the far keys, with the cost of choosing
 _NEAR_TOKENS = 5 * SPARSE_GRID
 _PROBE_ROWS = 64
@@ -53,6 +55,7 @@ class Search:
     def __init__(self, spec: ModelSpec, tokens: int, passes: Callable[[Recipe], bool]) -> None:
         """Recipes are priced for prompts of `tokens`."""
         self._passes = passes
+        self._can_check = not (spec.window or spec.recurrence)
         self._failed: list[Point] = []
         self._splits = [*candidate_splits(spec), None]
         lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _THRESHOLDS
@@ -94,6 +97,7 @@ class Search:
         if self._splits[split] is not None:
             changes |= {"split": self._splits[split], "tail": _TAILS[tail], "repair_min": 128}
             changes["repair_share"] = _REPAIR_SHARES[share]
+            changes["decode_repair"] = _DECODE_REPAIR if self._can_check else 0
         if _THRESHOLDS[threshold]:
             changes |= {"sparsity": "flashprefill", "threshold": _THRESHOLDS[threshold]}
         return EXACT.changed(changes)

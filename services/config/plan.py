@@ -80,9 +80,6 @@ def plan_service(
     settings: Settings, checkpoint: Checkpoint, profile: Profile, nodes: list[Node]
 ) -> Plan:
     require_servable(settings, checkpoint)
-    for name, recipe in profile.recipes.items():
-        if settings.most_ranks > 1 and recipe.decode_repair:
-            raise ShoalError(f"recipes: the recipe {name} has decode_repair, which needs one rank")
     share, narrow = share_out(settings, nodes), settings.decode_model
     device = share.device
     dtype: str = settings.dtype
@@ -106,6 +103,7 @@ def plan_service(
         deepen_after_hits=settings.deepen_after_hits,
         audit_share=settings.audit_share,
         threads=share.threads,
+        speculative_tokens=settings.speculative_tokens,
         borrowed_threads=share.borrowed_threads,
         gpu_share=share.gpu,
         network=Network(
@@ -141,6 +139,11 @@ def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> O
         deterministic=settings.deterministic,
         max_requests=settings.max_requests,
         covered_tokens=worker.profile.covered_tokens,
+        trusted_tokens={
+            name: tokens
+            for name in worker.profile.recipes
+            if (tokens := worker.profile.trusted_tokens(name)) is not None
+        },
         pruning=tuple(name for name, recipe in dropping.items() if not recipe.is_thin),
         hiding=tuple(name for name, recipe in dropping.items() if recipe.is_thin),
         thin=tuple(name for name, recipe in worker.profile.recipes.items() if recipe.is_thin),

@@ -88,7 +88,7 @@ class Settings(Section):
         None, ge=0, le=2**20, description="host memory that each such cache spills to"
     )
     deepen_after_hits: int = Field(2, ge=0, description="hits that make a prefix hot; 0: never")
-    deterministic: bool = Field(False, description="use no deepened blocks, for any request")
+    deterministic: bool = Field(False, description="use no deepened or warm blocks at all")
     audit_share: float = Field(
         0.01, ge=0, le=1, description="share of answers that idle workers check against exact"
     )
@@ -96,6 +96,9 @@ class Settings(Section):
     block_size: Literal[16, 32, 64, 128] = Field(16, description="tokens in a block")
     chunk_tokens: int | None = Field(None, ge=1, description="prompt tokens in one step")
     max_batch: int = Field(64, ge=1, description="requests in one decode step")
+    speculative_tokens: int = Field(
+        7, ge=0, le=64, description="most tokens drafted for a request in one step; 0: none"
+    )
     max_requests: int = Field(256, ge=1, description="requests admitted for each decode worker")
     short_prompt_tokens: int = Field(256, ge=0, description="the longest prompt with no handoff")
     handoff: Literal["auto", "always"] = Field("auto", description="auto: unless the link is slow")

@@ -27,6 +27,7 @@ class PagedCache:
         shape = (spec.planes + spare_pages, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
         self._planes = empty_pool(shape, device.dtype, device.place)
         self.layers = self._planes[: spec.planes]
+        self.spare = self._planes[spec.planes :]
 
     @property
     def block_bytes(self) -> int:
@@ -48,6 +49,11 @@ class PagedCache:
     def write(self, blocks: Sequence[int], layers: range, pages: Tensor) -> None:
         """The reverse of `read`."""
         self.scatter(self._ids(blocks, layers), pages.flatten(0, 1))
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copies every page of these blocks, the spare ones too."""
+        planes = range(len(self._planes))
+        self.write(targets, planes, self.read(sources, planes))
 
     def gather(self, ids: Sequence[int]) -> Tensor:
         """A copy of these rows of `as_bytes`: [ids, page_words]."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from shoal.kernels.interface import Linear, PagedAttention, PlainAttention, SequenceSlice
 from shoal.kernels.upload import upload
 from shoal.services.engine.bands import Band
+from shoal.services.engine.key_weights import CheckedRows, WatchedQueries, key_weights
 from shoal.services.engine.model import LayerHook, Model
 from shoal.services.engine.rope import Rotation, Turned
 from shoal.services.engine.sampling import Sampling, sample_batch
@@ -30,6 +31,8 @@ class SequenceChunk:
     show: Callable[[int, Tensor], None] | None = None  # given the first row's position
     bands: Sequence[Band] = ()  # in place of `blocks`, where the layers' tables differ
     state: State = field(default_factory=State)  # as of `start`; running the chunk moves it on
+    sampled_rows: int = 1  # with `sampling`, logits are wanted after so many of the last tokens
+    is_checked: bool = False  # and so is what those rows attend to
 
     @property
     def end(self) -> int:
@@ -40,7 +43,17 @@ class SequenceChunk:
         return next(own, Band(layers, self.blocks))
 
 
-Run = Callable[[Model, Sequence[SequenceChunk], LayerHook | None, bool], Tensor]
+@dataclass(frozen=True)
+class Output:
+    """What a step gives for its sampled rows, in order. It is valid until the next step."""
+
+    logits: Tensor | None = None
+    key_weights: Tensor | None = None  # only of the checked chunks' rows
+
+
+Run = Callable[
+    [Model, Sequence[SequenceChunk], LayerHook | None, bool], tuple[Tensor, Tensor | None]
+]
 
 
 class Decoder:
@@ -50,58 +63,85 @@ class Decoder:
         self.head = head
         self._run = run or run_chunks
         self._repeats = run is None and model.spec.recurrence is None
-        layers = range(model.spec.layers)
-        self._every_logit = model.device.kernels.repeatable(
-            lambda hidden, batch: head(model.run(hidden, batch, layers))
-        )
+
+        def every_row(hidden: Tensor, batch: PagedAttention) -> list[Tensor]:
+            watched = WatchedQueries(model.spec)
+            hidden = model.run(hidden, batch, range(model.spec.layers), watch=watched)
+            return [head(hidden), *watched.queries]
+
+        self._every_row = model.device.kernels.repeatable(every_row)
 
     @torch.inference_mode()
     def step(self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None) -> list[int]:
         """Run the chunks, and return the next token of each one that has `sampling`."""
         draws = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling is not None]
-        logits, noise = self.next_logits(chunks, watch), self.model.device.kernels.exponential_noise
+        logits = self.forward(chunks, watch).logits
+        noise = self.model.device.kernels.exponential_noise
         return [] if logits is None else sample_batch(logits, draws, noise).tolist()
 
     @torch.inference_mode()
-    def next_logits(
-        self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None
-    ) -> Tensor | None:
-        """Run the chunks. A row for each one that has `sampling`, valid until the next run."""
+    def forward(self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None) -> Output:
+        """Runs the chunks through every layer."""
+        model, device = self.model, self.model.device
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
-        rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
-        device = self.model.device
+        rows = [
+            row
+            for chunk, end in zip(chunks, ends, strict=True)
+            if chunk.sampling
+            for row in range(end - chunk.sampled_rows, end)
+        ]
         is_plain = self._repeats and watch is None and not any(chunk.bands for chunk in chunks)
         if is_plain and len(rows) == ends[-1]:
-            return self._every_logit(_embed(self.model, chunks), _plan(self.model, chunks))
+            logits, *queries = self._every_row(_embed(model, chunks), _plan(model, chunks))
+            return Output(logits, weigh_checked(model, chunks, queries))
         cache_only = not rows and not any(chunk.show for chunk in chunks)
-        hidden = self._run(self.model, chunks, watch, cache_only)
+        hidden, weights = self._run(model, chunks, watch, cache_only)
         for chunk, end in zip(chunks, ends, strict=True):
             if chunk.show is not None:
-                for at, part in enumerate(hidden[end - len(chunk.tokens) : end].split(_SHOWN_ROWS)):
+                own = hidden[end - len(chunk.tokens) : end]
+                for at, part in enumerate(own.split(_SHOWN_ROWS)):
                     chunk.show(chunk.start + at * _SHOWN_ROWS, self.head(part))
         if not rows:
             device.synchronize()
-            return None
-        return self.head(hidden.index_select(0, upload(rows, device.place)))
+            return Output()
+        return Output(self.head(hidden.index_select(0, upload(rows, device.place))), weights)
 
     @torch.inference_mode()
     def logits(self, chunk: SequenceChunk, watch: LayerHook | None = None) -> Tensor:
         """The logits after each of the chunk's tokens."""
-        return self.head(self._run(self.model, [chunk], watch, False)).float()
+        return self.head(self._run(self.model, [chunk], watch, False)[0]).float()
 
 
 def run_chunks(
     model: Model, chunks: Sequence[SequenceChunk], watch: LayerHook | None, cache_only: bool
-) -> Tensor:
-    """Through every layer. Returns as `Model.run` does."""
+) -> tuple[Tensor, Tensor | None]:
+    """Returns what `Model.run` does for all the layers, and the checked rows' key weights."""
     hidden, top = _embed(model, chunks), model.spec.layers
     edges = sorted({0, top} | {band.layers.start for chunk in chunks for band in chunk.bands})
     scan = Carried([(chunk.state, range(chunk.start, chunk.end)) for chunk in chunks])
+    watched = WatchedQueries(model.spec)
+    if any(chunk.is_checked for chunk in chunks):
+        assert watch is None
+        watch = watched
     for layers in starmap(range, pairwise(edges)):
         batch = _plan(model, chunks) if len(edges) == 2 else _plan_bands(model, chunks, layers)
         last = cache_only and layers.stop == top
         hidden = model.run(hidden, batch, layers, scan=scan, watch=watch, cache_only=last)
-    return hidden
+    return hidden, weigh_checked(model, chunks, watched.queries)
+
+
+def weigh_checked(
+    model: Model, chunks: Sequence[SequenceChunk], queries: Sequence[Tensor]
+) -> Tensor | None:
+    """Returns the key weights of the checked chunks' sampled rows, if there are any."""
+    rows: list[int] = []
+    slices = []
+    for chunk, end in zip(chunks, accumulate(len(own.tokens) for own in chunks), strict=True):
+        if chunk.is_checked:
+            rows += range(end - chunk.sampled_rows, end)
+            positions = range(chunk.end - chunk.sampled_rows, chunk.end)
+            slices.append(SequenceSlice(positions, chunk.blocks))
+    return key_weights(model, CheckedRows(rows, slices), queries) if rows else None
 
 
 def _embed(model: Model, chunks: Sequence[SequenceChunk]) -> Tensor:

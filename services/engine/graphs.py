@@ -15,6 +15,7 @@ from torch import Tensor
 from shoal.kernels.paging import pack, packed_size, unpack
 from shoal.kernels.upload import staged
 from shoal.services.engine.decoder import Decoder
+from shoal.services.engine.key_weights import WatchedQueries, watched_layers
 from shoal.services.engine.sampling import Sampling, sample_batch
 from shoal.services.engine.streams import Download, Recorder
 
@@ -54,6 +55,13 @@ class DecodeGraphs:
         self._numbers = torch.zeros(size, dtype=torch.int32, device=place)
         shape = max_batch, model.spec.vocabulary
         self._logits = torch.empty(shape, dtype=model.device.dtype, device=place)
+        self.most_rows = max_batch
+        spec = model.spec
+        # The watched layers' queries, for checked decoding. The next step overwrites them.
+        self.queries = [
+            self._logits.new_empty(max_batch, spec.heads, spec.head_dim)
+            for _ in watched_layers(spec)
+        ]
         self._sizes = recorded_sizes(max_batch)
         recorder = Recorder(place)
         # The largest goes first, so that the others fit in its memory.
@@ -90,5 +98,8 @@ class DecodeGraphs:
         room, model = self._room, self._decoder.model
         tokens = self._numbers.index_select(0, self._numbers[2 * room : 2 * room + rows])
         batch = model.plan_singles(unpack(self._numbers[3 * room :], room, rows))
-        hidden = model.run(model.look_up(tokens), batch, range(model.spec.layers))
+        watched = WatchedQueries(model.spec)
+        hidden = model.run(model.look_up(tokens), batch, range(model.spec.layers), watch=watched)
+        for kept, queries in zip(self.queries, watched.queries, strict=True):
+            kept[:rows].copy_(queries)
         self._logits[:rows].copy_(self._decoder.head(hidden))

@@ -34,8 +34,14 @@ class PenaltyState:
         self._counts: Tensor | None = None  # of each token: in the prompt, and in the answer
         self._counted = 0
 
-    def steer(self, logits: Tensor, tokens: Sequence[int], allowed: Tensor | None) -> Tensor:
-        """Of one row, after `tokens`. `allowed` is a grammar's mask."""
+    def steer(
+        self,
+        logits: Tensor,
+        tokens: Sequence[int],
+        allowed: Tensor | None,
+        draft: Sequence[int] = (),
+    ) -> Tensor:
+        """Of one row, after `tokens` and then `draft`. `allowed` is a grammar's mask."""
         own, place = self._penalties, logits.device
         logits = logits.to(torch.float32, copy=True)
         if own.logit_bias:
@@ -43,11 +49,15 @@ class PenaltyState:
             logits.index_add_(0, upload(list(own.logit_bias), place), biases)
         if own.repetition_penalty != 1 or own.presence_penalty or own.frequency_penalty:
             in_prompt, in_answer = self._count(tokens, logits)
+            if draft:
+                in_answer = in_answer.index_add(
+                    0, upload(draft, place), logits.new_ones(len(draft))
+                )
             factor = own.repetition_penalty
             lowered = torch.where(logits > 0, logits / factor, logits * factor)
             logits = torch.where(in_prompt + in_answer > 0, lowered, logits)
             logits -= own.frequency_penalty * in_answer + own.presence_penalty * (in_answer > 0)
-        if self._end_tokens and len(tokens) - self._prompt_length < own.min_tokens:
+        if self._end_tokens and len(tokens) + len(draft) - self._prompt_length < own.min_tokens:
             logits.index_fill_(0, upload(self._end_tokens, place), _TOO_SOON)
         if allowed is not None:
             logits.masked_fill_(~sent(allowed, place), -math.inf)

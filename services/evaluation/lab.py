@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from shoal.kernels.interface import SequenceSlice
 from shoal.services.engine.bands import Band
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.checkpoint import Checkpoint
@@ -22,11 +22,14 @@ from shoal.services.engine.state import State
 from shoal.services.engine.weights import Weights
 from shoal.services.evaluation.questions import shared_length
 from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.kv_cache.transfer.parts import seam_pages
+from shoal.services.recipes.attended import attended_by_row
+from shoal.services.recipes.checking import CHECKED_ROWS, Checker, Repair, filled_flags
 from shoal.services.recipes.loading import layer_bytes
-from shoal.services.recipes.mending import Mender
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Outcome, Prompt
 from shoal.services.recipes.recipe import EXACT, SPARSE_GRID, Recipe
+from shoal.services.recipes.seams import run_repairs, write_seams
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 
 _BLOCK_SIZE = 16
@@ -35,6 +38,7 @@ _BLOCK_SIZE = 16
 class Sequel:
     """What follows a prompt that has been prefilled. Valid until the cache is used for another."""
 
+    @torch.inference_mode()
     def __init__(self, decoder: Decoder, prompt: Prompt, outcome: Outcome) -> None:
         """Takes the decode worker's first step."""
         recipe, tokens, model = prompt.recipe, prompt.tokens, decoder.model
@@ -42,7 +46,7 @@ class Sequel:
         self._decoder = decoder
         self._prompt = prompt
         self._bands: list[Band] = []
-        self._mender = None
+        self._checker = None
         self.memories = prompt.final_memories  # from which each answer starts
         self._state, self._state_at = State(dict(self.memories)), -1
         first, start = recipe.opening_rows(len(tokens)), recipe.decode_start(len(tokens))
@@ -50,9 +54,19 @@ class Sequel:
             upper = range(recipe.split, model.spec.layers)
             self._bands = [Band(upper, prompt.blocks, outcome.shallow, first)]
         if recipe.decode_repair and outcome.left:
-            self._mender = Mender(model, recipe, prompt.blocks, outcome.left, self._seams)
-        opening = [self._feed(tokens[:first], 0)] if first else []
-        decoder.step([*opening, replace(self._feed(tokens[start:], start), sampling=Sampling())])
+            assert prompt.seams is not None
+            write_seams(model, SequenceSlice(range(len(tokens)), prompt.blocks), prompt.seams)
+            self._checker = Checker(recipe, filled_flags(len(tokens), outcome.left))
+        self.mended = 0  # rows that checks have repaired
+        opening = [self._chunk(tokens[:first], 0)] if first else []
+        if self._checker is None:
+            decoder.step(
+                [*opening, replace(self._chunk(tokens[start:], start), sampling=Sampling())]
+            )
+            return
+        if recipe.is_thin:
+            decoder.step([*opening, self._chunk(tokens[start:], start)])
+        self._checked_logits(self._checker, tokens[-1:], len(tokens) - 1)
 
     @torch.inference_mode()
     def logits(self, answer: Sequence[int], known: int = 0) -> Tensor:
@@ -64,25 +78,37 @@ class Sequel:
         if self.memories and known != self._state_at:  # recurrent layers cannot go back
             self._state = State(dict(self.memories))
             if known:
-                self._decoder.step([self._feed(tokens[:known], last)])
+                self._decoder.step([self._chunk(tokens[:known], last)])
         tokens, start, self._state_at = tokens[known:], last + known, len(tokens)
-        if self._mender is None:
-            return self._decoder.logits(self._feed(tokens, start))
-        rows = []
-        for position, token in enumerate(tokens, start):
-            watch = partial(self._mender.watch, row=0, position=position)
-            rows.append(self._decoder.logits(self._feed([token], position), watch))
-            self._mender.mend()
-        return torch.cat(rows)
+        if self._checker is None:
+            return self._decoder.logits(self._chunk(tokens, start))
+        return self._checked_logits(self._checker, tokens, start)
 
-    def _feed(self, tokens: Sequence[int], start: int) -> SequenceChunk:
+    def _checked_logits(self, checker: Checker, tokens: Sequence[int], start: int) -> Tensor:
+        """Keeps each step's rows up to the first that calls for a repair, as a worker does."""
+        kept: list[Tensor] = []
+        while len(kept) < len(tokens):
+            some, position = tokens[len(kept) :][:CHECKED_ROWS], start + len(kept)
+            chunk = replace(self._chunk(some, position), sampling=Sampling())
+            output = self._decoder.forward(
+                [replace(chunk, sampled_rows=len(some), is_checked=True)]
+            )
+            assert output.logits is not None
+            assert output.key_weights is not None
+            thresholds = [checker.threshold] * len(some)
+            attended = attended_by_row(output.key_weights, output.logits, thresholds)
+            for row, logits in enumerate(output.logits.to(torch.float32, copy=True)):
+                if rows := checker.take_repair(position + row, attended[row]):
+                    run_repairs(self._decoder.model, [Repair(checker.split, rows, chunk.blocks)])
+                    self.mended += len(rows)
+                    break
+                kept.append(logits)
+        return torch.stack(kept)
+
+    def _chunk(self, tokens: Sequence[int], start: int) -> SequenceChunk:
         return SequenceChunk(
             tokens, start, self._prompt.blocks, bands=self._bands, state=self._state
         )
-
-    def _seams(self, rows: Sequence[int]) -> Tensor:
-        assert self._prompt.seams is not None
-        return self._prompt.seams[list(rows)]
 
 
 class Reading:
@@ -147,7 +173,8 @@ class Lab:
 def load_decoder(checkpoint: Checkpoint, device: Device, tokens: int) -> tuple[Loader, Decoder]:
     """With a cache of so many tokens."""
     loader = Loader(Weights(checkpoint.folder), checkpoint.spec, device)
-    cache = PagedCache(checkpoint.spec, blocks_for(tokens, _BLOCK_SIZE), _BLOCK_SIZE, device)
+    spec, blocks = checkpoint.spec, blocks_for(tokens, _BLOCK_SIZE)
+    cache = PagedCache(spec, blocks, _BLOCK_SIZE, device, seam_pages(spec))
     return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
 
 

@@ -1,7 +1,7 @@
 """What a service serves."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoal.services.engine.spec import VisionSpec
 from shoal.services.errors import UnknownModelError, quoted
@@ -24,6 +24,8 @@ class Offer:
     deterministic: bool
     max_requests: int  # that the scheduler admits for each decode worker
     covered_tokens: int | None = None  # by calibration
+    # The longest prompt for each recipe that has a limit.
+    trusted_tokens: Mapping[str, int] = field(default_factory=dict)
     pruning: tuple[str, ...] = ()  # recipes that drop tokens, except those to be kept
     hiding: tuple[str, ...] = ()  # recipes that drop tokens, and can keep none
     thin: tuple[str, ...] = ()  # recipes that leave some of the prompt to a decode worker

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateRequest, TokenSpan
@@ -15,7 +16,6 @@ from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import Prompts
 from shoal.services.kv_cache import keys
 from shoal.services.recipes.protection import Spelling
-from shoal.services.recipes.recipe import FAR_BEYOND
 from shoal.services.scheduler.attempts import Attempts
 from shoal.services.scheduler.messages import Demand
 from shoal.services.scheduler.tenants import AUTO, Tenant
@@ -63,7 +63,12 @@ class Planner:
             demand = Demand(tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s)
             demand = replace(demand, local=is_scored, batch=batch, has_pictures=bool(tiles))
             is_local = "exact" not in offer.recipes
-            if note := "" if tiles and is_local else self._why_exact(recipes, len(tokens)):
+            trusted, note = self._trusted(recipes, len(tokens))
+            if trusted:
+                demand = replace(demand, recipes=trusted)
+            elif tiles and is_local:
+                note = ""
+            else:
                 demand = replace(demand, recipes=("exact",), local=is_local)
             for sample in range(max(request.n, 1)):
                 own = pb.DecodeRequest(tokens=tokens, max_tokens=most, keep=keep, tiles=tiles)
@@ -75,13 +80,15 @@ class Planner:
         _check_logprobs(request, works)
         return works
 
-    def _why_exact(self, recipes: Sequence[str], prompt_tokens: int) -> str:
-        covered = self._offer.covered_tokens
-        if covered is None or prompt_tokens <= FAR_BEYOND * covered or recipes == ("exact",):
-            return ""
-        return (
-            f"the prompt is over {FAR_BEYOND} times the {covered} tokens that calibration "
-            "covered, so it took the recipe exact; see `shoal calibrate --max-context`"
+    def _trusted(self, recipes: Sequence[str], tokens: int) -> tuple[tuple[str, ...], str]:
+        """Returns the recipes that calibration trusts with so long a prompt, or why none is."""
+        longest = [self._offer.trusted_tokens.get(name, tokens) for name in recipes]
+        # The list goes from the most exact down, and a lossier recipe must not take one's place.
+        if trusted := tuple(recipes[: len([*takewhile(lambda most: tokens <= most, longest)])]):
+            return trusted, ""
+        return (), (
+            f"calibration trusts {recipes[0]} with prompts of up to {longest[0]} tokens, so this "
+            "one took the recipe exact; see `shoal calibrate --max-context`"
         )
 
     def _protected(

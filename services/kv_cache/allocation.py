@@ -39,6 +39,7 @@ class Allocation:
         self._manager = manager
         self._released = released
         self.users = 1
+        self.before_release: Callable[[], None] | None = None  # called when the last user has gone
         hits = need.hits(manager)
         self.skipped = need.skipped  # leading places, whose entries in the table mean nothing
         self._borrowed = {key: index for index, key in enumerate(hits, need.skipped)}
@@ -93,12 +94,44 @@ class Allocation:
             del self._borrowed[key]
         self._manager.unpin(unwanted)
 
-    def publish(self, index: int, key: Key, owner: Owner) -> None:
+    def publish(self, index: int, key: Key, owner: Owner, filled: bytes = b"") -> None:
         """Shares one of our blocks, which must never be written to again."""
         manager = self._manager
         if index in self._own and key not in manager.entries and manager.make_allowance(owner, 1):
-            manager.put(key, [self._own.pop(index)], owner)
+            manager.put(key, [self._own.pop(index)], owner, filled)
             self._borrowed[key] = index
+
+    def supersede(self, index: int, key: Key, owner: Owner, filled: bytes) -> None:
+        """Publishes a block in place of the cached one of this key, unless that is in use."""
+        older = self._manager.entries.get(key)
+        if index in self._own and older is not None and not older.pins:
+            self._manager.discard([key])
+        self.publish(index, key, owner, filled)
+
+    def borrowed(self) -> dict[int, Key]:
+        """Returns the keys of the table's cached blocks by their places, once it has settled."""
+        return {index: key for key, index in self._borrowed.items()}
+
+    def shared_places(self) -> set[int]:
+        """Returns the places in the table whose blocks must not be written to."""
+        return set(self._borrowed.values()).difference(self._own)
+
+    def take_over(self, key: Key) -> bool:
+        """Takes a borrowed block out of the cache as our own, if nobody else has it pinned."""
+        if self._manager.entries[key].pins > 1:
+            return False
+        self._own[self._borrowed.pop(key)] = self._manager.withdraw(key).slots[0]
+        return True
+
+    def replace(self, index: int) -> tuple[int, int]:
+        """Puts a new block in a borrowed one's place, and returns both, for the caller to copy.
+
+        The borrowed one stays pinned until `settle`.
+        """
+        (taken,), evicted = self._manager.take(1)
+        borrowed, self.blocks[index], self._own[index] = self.blocks[index], taken, taken
+        self.evicted += evicted
+        return borrowed, taken
 
     def skip(self, places: int) -> None:
         """Returns the blocks of the table's first places, which no step may read any more."""
@@ -117,6 +150,9 @@ class Allocation:
     def unpin(self) -> None:
         self.users -= 1
         if self.users == 0:
+            if self.before_release is not None:
+                self.before_release()
+                self.before_release = None
             self._manager.give_back(list(self._own.values()))
             self._manager.unpin(sorted(self._borrowed, key=self._borrowed.__getitem__))
             self._released()

@@ -23,6 +23,7 @@ class Entry:
     owner: Owner
     pins: int = 1
     hits: int = 0
+    filled: bytes = b""  # in a warm block with filled rows, a flag for each row
 
 
 class BlockManager:
@@ -71,11 +72,11 @@ class BlockManager:
             self._evict(next(iter(idle)))
         return self._slots_of[owner.name] <= most
 
-    def put(self, key: Key, slots: Sequence[int], owner: Owner) -> None:
+    def put(self, key: Key, slots: Sequence[int], owner: Owner, filled: bytes = b"") -> None:
         """Turns slots that were taken into an entry, which the caller then has pinned."""
         if key in self.entries:
             raise ValueError("the key is cached already")
-        self.entries[key] = Entry(key, slots, owner)
+        self.entries[key] = Entry(key, slots, owner, filled=filled)
         self._slots_of[owner.name] += len(slots)
         self._notice(key, +1)
 
@@ -100,14 +101,19 @@ class BlockManager:
         for key in keys:
             self._evict(key)
 
+    def withdraw(self, key: Key) -> Entry:
+        """The reverse of `put`, for an entry that the caller alone has pinned."""
+        entry = self.entries.pop(key)
+        self._slots_of[entry.owner.name] -= len(entry.slots)
+        self._notice(key, -1)
+        return entry
+
     def _leave_idle(self, entry: Entry) -> None:
         del self._idle[entry.key], self._idle_of[entry.owner.name][entry.key]
         self.idle_slots -= len(entry.slots)
 
     def _evict(self, key: Key) -> Entry:
-        entry = self.entries.pop(key)
+        entry = self.withdraw(key)
         self._leave_idle(entry)
-        self._slots_of[entry.owner.name] -= len(entry.slots)
         self._free.give_back(entry.slots)
-        self._notice(key, -1)
         return entry

@@ -35,7 +35,7 @@ class HandoffState:
 
     def announced(self, index: int, form: str, first_layer: int) -> int | None:
         """The layer from which to read the block, or None if we have it or can do without."""
-        if index < self.allocation.skipped:
+        if index < self.allocation.hits:
             return None
         self._unmodified.pop(index, None)
         if form != PRIVATE and index < len(self._digests):

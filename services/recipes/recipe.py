@@ -19,13 +19,16 @@ TEXT_PRESETS = (
 )  # fmt: skip
 PRESET_NAMES = (*TEXT_PRESETS, "sharp", "sharp-spread")
 FIRST_ROWS = 4  # always run at full depth: their activations are outliers, which no map predicts
-FAR_BEYOND = 4  # times the length that calibration covered; a longer prompt is prefilled exactly
+FAR_BEYOND = 4  # times the length that calibration covered, for any recipe but balanced
 SPARSE_GRID = 64  # the kernels' stretch
 WINDOW, LINES, BLOCKS = "w", "l", "b"  # MInference's patterns
 
 _DENSE_TOKENS = 128  # at the end of a prompt, at least
 _LEAST = {"split": 1, "tail": 1, "repair_min": 0, "repair_max": 0, "decode_repair": 0}
-_OF_A_SPLIT = ("fill", "tail", "repair_share", "repair_min", "choose", "exits", "decode_repair")
+_OF_A_SPLIT = (
+    "fill", "tail", "repair_share", "repair_min", "choose", "exits", "decode_repair",
+    "check_threshold",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Recipe:
     choose: Literal["probe", "lower", "debiased", "random", "sharp", "spread"] = "probe"
     exits: tuple[int, ...] = ()  # at each of these layers, half the repaired rows are filled anew
     decode_repair: int = 0  # rows that decode may repair for each token that it makes
+    check_threshold: float = 0.02  # the attention to a filled row at which decode repairs it
     sparsity: Literal["none", "flashprefill", "minference"] = "none"
     threshold: float = 0.1  # flashprefill keeps keys that score this share of the best
     density: float = 0.25  # minference keeps this share of the keys
@@ -97,12 +101,19 @@ class Recipe:
             parts.append(f"minference {self.density} {zlib.crc32(repr(self.patterns).encode()):x}")
         if self.cache != "full":
             parts.append(f"{self.cache} cache")
+        if self.decode_repair:
+            parts.append("with seams")
         return "/".join(parts)
 
     @property
     def deep_form(self) -> str:
         """Of blocks whose upper layers were computed, not filled."""
         return f"{self.form}/deep"
+
+    @cached_property
+    def warm_form(self) -> str:
+        """Of the blocks that a decode worker keeps after an answer, with their repairs."""
+        return f"{self.form}/warm {zlib.crc32(repr(self).encode()):x}"
 
     @property
     def state_form(self) -> str:
@@ -135,9 +146,13 @@ class Recipe:
         return self.split is not None and not self.is_thin and not self.drops
 
     @property
-    def is_shared_in_decode(self) -> bool:
-        """Decode writes to the prompt's blocks under the others."""
-        return not self.drops and not self.decode_repair
+    def stays_warm(self) -> bool:
+        """Whether a later turn may start from the blocks that an earlier one has left.
+
+        Rows that were repaired for one question do not serve the next, unless decode checks it.
+        """
+        repairs_once = self.deepens and not self.decode_repair
+        return self.form != EXACT.form and not self.drops and not repairs_once
 
     def repair_rows(self, prompt_tokens: int) -> int:
         return min(max(round(self.repair_share * prompt_tokens), self.repair_min), self.repair_max)

@@ -1,7 +1,8 @@
 """Chooses a request's workers, weighing what they have cached against what they have to do."""
 
+import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
@@ -70,8 +71,9 @@ class Placer:
         decodes = self._fleet.ready("decode")
         if not decodes:
             return Estimate(recipe, 0, 0, self._size(tokens), 1, local=True)
-        worker = self._best_decode(ticket, decodes, EXACT.form)
-        share = self._local_share(ticket, worker)
+        forms = self._reusable_forms(ticket, recipe)
+        worker = self._best_decode(ticket, decodes, *forms)
+        share = self._local_share(ticket, worker, self._local_hit(ticket, worker, forms))
         wait_s = _wait_s(worker, share.work_s, share.size, now_s)
         return Estimate(recipe, share.work_s, wait_s, share.size, len(decodes), local=True)
 
@@ -84,12 +86,15 @@ class Placer:
             return self._hand_off(ticket, plan, prefills) if free else Wait.FOR_PREFILL
         if self._awaits_prefill(ticket, plan.recipe, now_s):
             return Wait.FOR_PREFILL
-        decodes = self._nearly_done(ticket, plan.recipe) or self._with_room(ticket, EXACT)
-        if not decodes:
+        holders = self._nearly_done(ticket, plan.recipe)
+        if not (decodes := holders or self._with_room(ticket, EXACT)):
             return self._lack_of_room()
-        decode = self._best_decode(ticket, decodes, EXACT.form)
-        share, indexed = self._local_share(ticket, decode), self._local_hit(ticket, decode)
-        return Placement("exact", decode.name, share, indexed_tokens=indexed)
+        forms = self._reusable_forms(ticket, plan.recipe) if holders else [EXACT.form]
+        decode = self._best_decode(ticket, decodes, *forms)
+        indexed = self._local_hit(ticket, decode, forms)
+        name = plan.recipe if indexed > ticket.cached(decode, EXACT.form) else "exact"
+        share = self._local_share(ticket, decode, indexed)
+        return Placement(name, decode.name, share, indexed_tokens=indexed)
 
     def remember(self, ticket: Ticket, placement: Placement) -> None:
         form = (self._policy.recipes[placement.recipe] if placement.prefill else EXACT).form
@@ -107,7 +112,8 @@ class Placer:
             prefill, share = self._best_prefill(ticket, plan.recipe, prefills)
             name = prefill.name
             if linked := [d for d in decodes if (d.links.get(name) or worth + 1) <= worth]:
-                decode = self._best_decode(ticket, linked, recipe.form, recipe.deep_form)
+                warm = self._reusable_forms(ticket, plan.recipe) if recipe.stays_warm else ()
+                decode = self._best_decode(ticket, linked, recipe.form, recipe.deep_form, *warm)
                 held = Share(ticket.name, self._held_tokens(ticket, decode, recipe, skipped))
                 work = Share(ticket.name, share.tokens, share.work_s, plan.size)
                 indexed = ticket.cached(prefill, recipe.form)
@@ -120,20 +126,50 @@ class Placer:
         places = (len(d.shares) < self._policy.max_batch for d in self._fleet.ready("decode"))
         return Wait.FOR_MEMORY if any(places) else Wait.FOR_DECODE
 
-    def _nearly_done(self, ticket: Ticket, recipe: str) -> list[Worker]:
-        """Decode workers for which the prompt is short, given what they have cached.
+    def _reusable_forms(self, ticket: Ticket, name: str) -> list[str]:
+        """Returns the forms of the blocks from which a decode worker could go on by itself."""
+        recipe = self._policy.recipes[name]
+        if not recipe.stays_warm or ticket.demand.insist or self._policy.window:
+            return [EXACT.form]
+        return [EXACT.form, recipe.warm_form, *([] if recipe.split else [recipe.form])]
 
-        That holds only for an exact prompt, since a hit must not change the answer. Nor does it
-        hold past a sliding window, where a worker that has a prompt's end lacks its start, or with
-        recurrent layers, whose state a decode worker does not keep.
+    def _nearly_done(self, ticket: Ticket, name: str) -> list[Worker]:
+        """Returns the decode workers that have so much of the prompt that they should finish it.
+
+        A shortcut must never be slower than `exact`, so that is also so wherever computing the
+        rest exactly beats a handoff. None should if the answer must not depend on the cache. Nor
+        can one past a sliding window, where a worker that has a prompt's end lacks its start, or
+        with recurrent layers, whose state a decode worker does not keep.
         """
-        needed = ticket.demand.prompt_tokens - self._policy.short_prompt_tokens
-        held = ticket.overlap.get(EXACT.form, {})
-        if self._policy.recipes[recipe].form != EXACT.form or not held or needed <= 0:
+        policy, recipe = self._policy, self._policy.recipes[name]
+        tokens, forms = ticket.demand.prompt_tokens, self._reusable_forms(ticket, name)
+        is_exact = recipe.form == EXACT.form
+        if tokens <= policy.short_prompt_tokens or not any(map(ticket.overlap.get, forms)):
             return []
-        if self._skipped(ticket, EXACT) or self._policy.is_recurrent:
+        if self._skipped(ticket, EXACT) or policy.is_recurrent:
             return []
-        return [d for d in self._with_room(ticket, EXACT) if held.get(d.name, 0) >= needed]
+        if ticket.demand.insist and not is_exact:
+            return []
+        # An exact prompt gains no time from a handoff, which serves to spare the streams.
+        handoff_s = 0 if is_exact else self._handoff_s(ticket, recipe)
+
+        def should_finish(hit: int) -> bool:
+            is_short = tokens - hit <= policy.short_prompt_tokens
+            return hit > 0 and (is_short or self._local_s(ticket, hit) < handoff_s)
+
+        decodes = self._with_room(ticket, EXACT)
+        return [one for one in decodes if should_finish(self._local_hit(ticket, one, forms))]
+
+    def _handoff_s(self, ticket: Ticket, recipe: Recipe) -> float:
+        """Returns the time that an idle prefill worker with the best cache would take."""
+        if (speed := self._fleet.speeds.get(("prefill", recipe.pace))) is None:
+            return math.inf
+        hit, deep = (
+            max(ticket.overlap.get(form, {}).values(), default=0)
+            for form in (recipe.form, recipe.deep_form)
+        )
+        tokens = ticket.demand.prompt_tokens
+        return prefill_s(speed, recipe, self._policy.layers, tokens, hit, min(deep, hit))
 
     def _is_short(self, ticket: Ticket, recipe: str) -> bool:
         if ticket.demand.has_pictures:
@@ -216,11 +252,14 @@ class Placer:
         return [worker for worker in ahead if 0 < len(worker.shares) < _MOST_FOLLOWERS]
 
     def _best_decode(
-        self, ticket: Ticket, decodes: list[Worker], form: str, deep_form: str = ""
+        self, ticket: Ticket, decodes: list[Worker], form: str, *others: str
     ) -> Worker:
         if avoid := ticket.demand.avoid:
             decodes = [worker for worker in decodes if worker.name not in avoid] or decodes
-        held = {**ticket.overlap.get(deep_form, {}), **self._holders(ticket, form)}
+        held = dict(self._holders(ticket, form))
+        for other in others:
+            for name, tokens in ticket.overlap.get(other, {}).items():
+                held[name] = max(held.get(name, 0), tokens)
         costs = [worker.load - _RECOMPUTE_WEIGHT * held.get(worker.name, 0) for worker in decodes]
         return decodes[costs.index(min(costs))]
 
@@ -238,19 +277,22 @@ class Placer:
 
     def _held_tokens(self, ticket: Ticket, decode: Worker, recipe: Recipe, skipped: int = 0) -> int:
         prompt = held_tokens(recipe, self._policy.layers, ticket.demand.prompt_tokens)
-        shared = ticket.cached(decode, recipe.form) if recipe.is_shared_in_decode else 0
+        shared = 0 if recipe.drops else ticket.cached(decode, recipe.form)
         return prompt - max(shared, skipped) + ticket.demand.answer_tokens
 
-    def _local_hit(self, ticket: Ticket, decode: Worker) -> int:
-        return 0 if self._policy.is_recurrent else ticket.cached(decode, EXACT.form)
+    def _local_hit(self, ticket: Ticket, decode: Worker, forms: Sequence[str]) -> int:
+        return 0 if self._policy.is_recurrent else max(ticket.cached(decode, f) for f in forms)
 
-    def _local_share(self, ticket: Ticket, decode: Worker) -> Share:
-        tokens = ticket.demand.prompt_tokens
-        cached = self._local_hit(ticket, decode)
+    def _local_s(self, ticket: Ticket, hit: int) -> float:
         speed = self._fleet.speeds["decode", EXACT.pace]
-        work_s = prefill_s(speed, EXACT, self._policy.layers, tokens, cached)
-        held = self._held_tokens(ticket, decode, EXACT)
-        return Share(ticket.name, held, work_s, self._size(tokens - cached))
+        return prefill_s(speed, EXACT, self._policy.layers, ticket.demand.prompt_tokens, hit)
+
+    def _local_share(self, ticket: Ticket, decode: Worker, hit: int) -> Share:
+        held, size = (
+            self._held_tokens(ticket, decode, EXACT),
+            self._size(ticket.demand.prompt_tokens - hit),
+        )
+        return Share(ticket.name, held, self._local_s(ticket, hit), size)
 
     def _size(self, tokens: int) -> int:
         bounds = (self._policy.chunk_tokens * 4**size for size in range(SIZES - 1))

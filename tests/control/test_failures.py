@@ -24,13 +24,13 @@ QUICK = {"heartbeat_timeout_s": 2, "transport": "grpc", "chunk_tokens": 100}
 @pytest.fixture
 def slow_steps(monkeypatch):
     """So that an answer is still running when the test acts."""
-    real = Decoder.next_logits
+    real = Decoder.forward
 
     def slow(*arguments):
         time.sleep(0.005)
         return real(*arguments)
 
-    monkeypatch.setattr(Decoder, "next_logits", slow)
+    monkeypatch.setattr(Decoder, "forward", slow)
 
 
 def fail(service, worker, how):
@@ -156,9 +156,9 @@ def test_a_restarted_scheduler_learns_its_state_while_streams_go_on(tiny, expect
 
 
 def test_a_request_that_breaks_every_step_fails_alone(tiny, expected, monkeypatch):
-    real, poison, tries = Decoder.next_logits, 12345, []
+    real, poison, tries = Decoder.forward, 12345, []
 
-    def poisoned(decoder, feeds, watch):
+    def poisoned(decoder, feeds, watch=None):
         if any(poison in feed.tokens for feed in feeds):
             tries.append(len(feeds))
             raise RuntimeError("bad input")
@@ -166,7 +166,7 @@ def test_a_request_that_breaks_every_step_fails_alone(tiny, expected, monkeypatc
         return real(decoder, feeds, watch)
 
     with LocalService(tiny, prefill=0) as service:
-        monkeypatch.setattr(Decoder, "next_logits", poisoned)
+        monkeypatch.setattr(Decoder, "forward", poisoned)
         bystander = service.stream(**LONG_ANSWER)
         first = next(bystander)
         code, message = failure_of(service.generate, token_ids=[poison, 5])

@@ -130,7 +130,7 @@ def test_a_tenant_caches_no_more_than_its_cap(tiny, expected):
 
 
 def test_a_higher_tier_takes_a_place_in_a_full_queue_and_goes_first(tiny, monkeypatch):
-    stepping, order = gate_before(monkeypatch, Decoder, "next_logits"), []
+    stepping, order = gate_before(monkeypatch, Decoder, "forward"), []
     options = {"prefill": 0, "max_batch": 1, "max_requests": 4, "tiers": TIERS, "tenants": TENANTS}
 
     def ask(key):
@@ -172,7 +172,7 @@ def test_a_client_that_stops_reading_holds_nothing_on_the_workers(tiny, api):
 
 
 def test_a_draining_gateway_refuses_new_requests_and_finishes_the_others(tiny, monkeypatch):
-    stepping = gate_before(monkeypatch, Decoder, "next_logits")
+    stepping = gate_before(monkeypatch, Decoder, "forward")
     with LocalService(tiny, prefill=0) as service:
         stepping.shut()
         stream = service.stream(prompt="a", **ANSWER)

@@ -23,7 +23,7 @@ class Layer:
         self.runs += 1
         heads = self._between(self._qkv(hidden)).unflatten(1, (4, 16))
         batch.write(heads[:, 2:].unflatten(1, (2, 1)), self.pages)
-        return batch.attend(heads[:, :2], self.pages)
+        return batch.attend(heads[:, :2], self.pages), heads
 
 
 def compare(library, between=lambda x: x):
@@ -35,7 +35,7 @@ def compare(library, between=lambda x: x):
         rows = [SequenceSlice([step * 5], range(8)), SequenceSlice([60 - step], [11, 9, 8, 10])]
         rows = rows if step % 3 == 0 else [rows[step % 2]]
         hidden = torch.randn(len(rows), 32)
-        assert torch.equal(replayed(hidden, plan(rows)), plain(hidden, plan(rows)))
+        assert all(map(torch.equal, replayed(hidden, plan(rows)), plain(hidden, plan(rows))))
     assert torch.equal(recorded.pages, plain.pages)
     return recorded.runs
 

@@ -67,11 +67,25 @@ def test_a_burst_with_one_cold_prefix_shares_a_worker_up_to_a_point(cluster):
     assert placed == 16 * ["p1"] + 2 * ["p2"]
 
 
-@pytest.mark.parametrize(("recipe", "prefill"), [("exact", None), ("fast", "p1")])
-def test_only_an_exact_prompt_becomes_short_by_what_a_decode_worker_has(cluster, recipe, prefill):
-    placement = cluster.place(4000, recipes=[recipe], overlap={("d2", EXACT.form): 3900})
-    assert (placement.prefill, placement.recipe) == (prefill, recipe)
-    assert prefill or placement.decode == "d2"
+@pytest.mark.parametrize(
+    ("recipe", "form", "held", "insist", "ran", "prefill"),
+    [
+        ("exact", EXACT.form, 3900, False, "exact", None),
+        ("exact", EXACT.form, 3500, False, "exact", "p1"),
+        ("fast", EXACT.form, 3900, False, "exact", None),
+        ("fast", EXACT.form, 3900, True, "fast", "p1"),
+        ("fast", RECIPES["fast"].warm_form, 3900, False, "fast", None),
+        ("fast", RECIPES["fast"].warm_form, 3900, True, "fast", "p1"),
+        ("fast", RECIPES["fast"].warm_form, 3500, False, "fast", None),  # sooner than a handoff
+        ("fast", RECIPES["fast"].warm_form, 2000, False, "fast", "p1"),
+    ],
+)
+def test_a_decode_worker_finishes_a_prompt_that_it_nearly_has(
+    cluster, recipe, form, held, insist, ran, prefill
+):
+    placement = cluster.place(4000, recipes=[recipe], overlap={("d2", form): held}, insist=insist)
+    assert (placement.recipe, placement.prefill) == (ran, prefill)
+    assert insist or placement.decode == "d2"
 
 
 def test_a_handoff_uses_only_a_link_that_is_worth_it(cluster):

@@ -12,6 +12,7 @@ from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import load_engine
 
 REPAIRED = Recipe(1, tail=40, repair_share=0.1)
+CHECKED = replace(REPAIRED, decode_repair=32)
 SPARSE = Recipe(sparsity="flashprefill", threshold=0.9)
 METHODS = {
     "published": replace(REPAIRED, fill="layerwise", choose="lower"),

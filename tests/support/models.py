@@ -14,6 +14,7 @@ from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.weights import Weights
+from shoal.services.kv_cache.transfer.parts import seam_pages
 from shoal.services.recipes.fill import FillMap
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
@@ -128,8 +129,9 @@ def load_engine(checkpoint, device=None):
     """A loader and a decoder whose cache starts full of NaN."""
     device = device or open_device(dtype="float32")
     loader = Loader(Weights(checkpoint.folder), checkpoint.spec, device)
-    paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device)
+    paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device, seam_pages(checkpoint.spec))
     paged.layers.fill_(torch.nan)
+    paged.spare.fill_(torch.nan)
     return loader, Decoder(Model(loader, device.kernels.linear, paged), loader.head())
 
 

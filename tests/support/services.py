@@ -174,6 +174,20 @@ class LocalService(Caller):
     def local(self, role):
         return [part.server for part in self._parts if part.name == role]
 
+    def wait_for_index(self):
+        """Until the scheduler has heard what the decode workers have cached."""
+
+        async def told(presence):
+            while presence.catalog.has_news:
+                await asyncio.sleep(0.01)
+            presence.changed.set()  # which the heartbeat after the news clears
+            while presence.changed.is_set():
+                await asyncio.sleep(0.01)
+
+        self.wait_for_rest()
+        for one in self.local("decode"):
+            self.run(told(one.worker.presence))
+
     def busy(self, role):
         """The one worker of this role that has a request."""
         [worker] = [w for w in self.local(role) if w.worker.presence.shares]

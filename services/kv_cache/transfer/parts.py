@@ -17,6 +17,7 @@ from shoal.services.recipes.recipe import Recipe
 class Part:
     pages: range  # as attention and repair read them, on either worker
     sent: range  # on the prefill worker; other than `pages` where they are packed
+    is_int8: bool
 
     @property
     def is_packed(self) -> bool:
@@ -37,12 +38,18 @@ class Parts:
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
         seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
         parts, free = [], seams.stop
-        for layers in (range(split), range(split, top)):
-            count = packed_pages(len(layers), spec.head_dim, number_bytes)
-            spare = range(free, free + (count if is_int8 else len(layers)))
-            parts.append(Part(layers, spare if is_int8 or cells.in_prefill_page > 1 else layers))
+        # Seams stay in full precision, since a repair is to be better than the fill.
+        for pages, in_8_bits in (
+            (range(split), is_int8),
+            (range(split, top), is_int8),
+            (seams, False),
+        ):
+            count = packed_pages(len(pages), spec.head_dim, number_bytes)
+            spare = range(free, free + (count if in_8_bits else len(pages)))
+            sent = spare if in_8_bits or cells.in_prefill_page > 1 else pages
+            parts.append(Part(pages, sent, in_8_bits))
             free = spare.stop
-        return cls(parts[0], parts[1], Part(seams, seams))
+        return cls(*parts)
 
     def between(self, first_layer: int, has_upper: bool) -> list[Part]:
         """Those of an extent."""

@@ -64,13 +64,19 @@ class BlockPool:
     async def grow(
         self, allocation: Allocation, count: int, preempt: Callable[[], Allocation]
     ) -> None:
-        """Goes before all who wait. `preempt` ends a request and returns its blocks, or raises."""
+        await self.make_room(count, preempt)
+        allocation.grow(count)
+
+    async def make_room(self, count: int, preempt: Callable[[], Allocation]) -> None:
+        """Returns once so many blocks are available, which the caller must take at once.
+
+        It goes before all who wait. `preempt` ends a request and returns its blocks, or raises.
+        """
         with self._in_line(0, patience=0):
             while self.manager.available < count:
                 victim = preempt()
                 while victim.users and self.manager.available < count:
                     await self._changed.wait()
-            allocation.grow(count)
 
     def notify(self) -> None:
         """Blocks may have become available."""

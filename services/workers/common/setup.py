@@ -63,6 +63,7 @@ class WorkerSetup:
     step_timeout_s: float
     drain_timeout_s: float
     end_tokens: frozenset[int]
+    speculative_tokens: int = 0
     borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
     stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
     decode_model: DecodeModel | None = None

@@ -26,12 +26,12 @@ class DecodeCache:
     def __init__(self, cache: PagedCache, pool: BlockPool, host_tier: Store | None) -> None:
         self._cache = cache
         self._pool = pool
+        self.manager = pool.manager
         self._host_tier = host_tier
         self._copier = ThreadPoolExecutor(1, "host tier")
         self._stream = CopyStream(cache.layers.device)
-        self._computing: dict[
-            Key, Allocation
-        ] = {}  # prompts' blocks that this worker is yet to publish
+        # The prompts' blocks that this worker has yet to publish.
+        self._computing: dict[Key, Allocation] = {}
         self._published = asyncio.Event()
 
     def used_bytes(self) -> tuple[int, int]:
@@ -55,6 +55,18 @@ class DecodeCache:
     ) -> None:
         await self._pool.grow(allocation, count, preempt)
         await self._swap(allocation, ())
+
+    async def unshare(
+        self, allocation: Allocation, places: Sequence[int], preempt: Callable[[], Allocation]
+    ) -> list[tuple[int, int]]:
+        """Makes these places of the table writable. Returns the blocks to copy, from and to."""
+        allocation.settle()
+        borrowed = allocation.borrowed()
+        in_use = [index for index in places if not allocation.take_over(borrowed[index])]
+        await self._pool.make_room(len(in_use), preempt)
+        copies = [allocation.replace(index) for index in in_use]
+        allocation.evicted.clear()  # too few to be worth a trip to the host tier
+        return copies
 
     def confirm(self, handoff: HandoffState, owner: Owner) -> None:
         handoff.confirmed(owner)

@@ -127,18 +127,15 @@ class Handoffs:
     def _arrivals(
         self, wanted: Mapping[Part, Collection[int]], layout: HandoffLayout, held: Sequence[int]
     ) -> list[pb.Arrival]:
-        is_int8 = layout.recipe.cache == "int8"
-        if not is_int8 and layout.cells.in_decode_page == 1:
-            return []
         return [
             pb.Arrival(
                 pages=layout.page_ids(held, some, part.pages),
                 blocks=len(some),
                 sent=len(part.sent),
-                is_int8=is_int8,
+                is_int8=part.is_int8,
             )
             for part, blocks in wanted.items()
-            if part != layout.parts.seams
+            if part.is_int8 or layout.cells.in_decode_page > 1
             for some in batches([*blocks], self._cache.block_bytes)
         ]
 

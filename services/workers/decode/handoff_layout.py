@@ -2,17 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from torch import Tensor
-
-from shoal.kernels.upload import upload
 from shoal.services.engine.bands import Band, Fold
 from shoal.services.engine.model import Model
 from shoal.services.kv_cache.blocks import blocks_for
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
 from shoal.services.kv_cache.transfer.parts import Parts
-from shoal.services.recipes.mending import Mender
 from shoal.services.recipes.recipe import FIRST_ROWS, Recipe
 from shoal.services.recipes.repair import RUN
 
@@ -50,19 +45,6 @@ class HandoffLayout:
     def state_blocks(self, held: Sequence[int], count: int) -> Sequence[int]:
         """Where the recurrent state arrives. The answer may use them afterwards."""
         return held[blocks_for(self.prompt_tokens, self.model.cache.block_size) :][:count]
-
-    def mender(self, held: Sequence[int], filled: Sequence[range]) -> Mender | None:
-        if not self.recipe.decode_repair or not filled:
-            return None
-        return Mender(self.model, self.recipe, held, filled, partial(self._seams, held))
-
-    def _seams(self, held: Sequence[int], rows: Sequence[int]) -> Tensor:
-        model, size = self.model, self.model.cache.block_size
-        first = rows[0] // size
-        pages = model.cache.read(held[first : rows[-1] // size + 1], self.parts.seams.pages)
-        seams = pages.flatten(1).view(model.device.dtype)[:, : size * model.spec.hidden]
-        places = upload([row - first * size for row in rows], seams.device)
-        return seams.reshape(-1, model.spec.hidden).index_select(0, places)
 
     @property
     def _fold(self) -> Fold | None:

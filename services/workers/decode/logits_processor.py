@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from shoal.kernels.upload import upload
@@ -27,7 +28,7 @@ class LogitsProcessor:
             dict(own.logit_bias),
             own.min_tokens,
         )
-        self._steerer = PenaltyState(penalties, len(request.tokens), request.end_tokens)
+        self._penalties = PenaltyState(penalties, len(request.tokens), request.end_tokens)
         self._prompt_logprobs: list[TokenLogprobs] = []
         if request.HasField("prompt_logprobs"):
             first = Candidate(token_id=request.tokens[0])
@@ -48,12 +49,18 @@ class LogitsProcessor:
             scored = _scored(logits[: len(following)], following, self._request.prompt_logprobs)
             self._prompt_logprobs[position + 1 :] = scored
 
-    def steer(self, logits: Tensor, tokens: Sequence[int]) -> Tensor | None:
-        """None if the grammar has yet to say what may follow."""
+    def steer(self, logits: Tensor, tokens: Sequence[int], draft: Sequence[int]) -> Tensor | None:
+        """Takes the rows after `tokens` and after each token of the draft.
+
+        Returns None if the grammar has yet to say what may follow.
+        """
         allowed = None
         if self.guide is not None and (allowed := self.guide.allowed(_MASK_PATIENCE_S)) is None:
             return None
-        return self._steerer.steer(logits, tokens, allowed)
+        steer = self._penalties.steer
+        return torch.stack(
+            [steer(own, tokens, allowed, draft[:row]) for row, own in enumerate(logits)]
+        )
 
     def chose(self, token: pb.Token, logits: Tensor) -> None:
         """Adds what was asked for to the token, given the logits as the model made them."""

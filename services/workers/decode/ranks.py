@@ -21,6 +21,8 @@ from shoal.services.errors import ShoalError
 from shoal.services.kv_cache.transfer.endpoint import Endpoint
 from shoal.services.kv_cache.transfer.head_shards import as_cells
 from shoal.services.network import Channel, Network
+from shoal.services.recipes.checking import Repair
+from shoal.services.recipes.seams import run_repairs
 from shoal.services.waiting import all_to_the_end
 from shoal.services.workers.common.opening import open_engine
 from shoal.services.workers.common.ranks import Duties, Follower
@@ -34,7 +36,7 @@ _FOLLOWER = "another rank of the decode worker"
 @torch.inference_mode()
 def lead(
     model: Model, chunks: Sequence[SequenceChunk], watch: LayerHook | None, cache_only: bool
-) -> Tensor:
+) -> tuple[Tensor, Tensor | None]:
     """In place of `run_chunks`."""
     step = pb.DecodeStep(cache_only=cache_only)
     for chunk in chunks:
@@ -48,29 +50,57 @@ def lead(
             )
             for band in chunk.bands
         ]
-        step.chunks.add(tokens=chunk.tokens, start=chunk.start, blocks=chunk.blocks, bands=bands)
+        own = step.chunks.add(tokens=chunk.tokens, start=chunk.start, blocks=chunk.blocks)
+        own.bands.extend(bands)
+        own.checked_rows = chunk.sampled_rows if chunk.is_checked else 0
     model.device.group.broadcast(step.SerializeToString())
     return _run(model, chunks, watch, cache_only)
 
 
+def lead_repairs(model: Model, repairs: Sequence[Repair]) -> None:
+    """In place of `run_repairs`."""
+    step = pb.DecodeStep()
+    for repair in repairs:
+        own = step.repairs.add(split=repair.split, positions=repair.positions, blocks=repair.blocks)
+        own.copies.update({target: source for source, target in repair.copies})
+    model.device.group.broadcast(step.SerializeToString())
+    run_repairs(model, repairs)
+
+
 @torch.inference_mode()
 def _follow(model: Model, described: bytes) -> None:
-    step, chunks = pb.DecodeStep.FromString(described), []
-    for chunk in step.chunks:
-        bands = [Band(range(b.start, b.stop), [*b.blocks], b.dropped, b.first) for b in chunk.bands]
-        chunks.append(SequenceChunk([*chunk.tokens], chunk.start, [*chunk.blocks], bands=bands))
-    _run(model, chunks, None, step.cache_only)
+    step = pb.DecodeStep.FromString(described)
+    if step.repairs:
+        run_repairs(model, [_repair_of(repair) for repair in step.repairs])
+    else:
+        _run(model, [_chunk_of(chunk) for chunk in step.chunks], None, step.cache_only)
+
+
+def _repair_of(repair: pb.Repair) -> Repair:
+    copies = [(source, target) for target, source in repair.copies.items()]
+    return Repair(repair.split, [*repair.positions], [*repair.blocks], copies)
+
+
+def _chunk_of(chunk: pb.SequenceChunk) -> SequenceChunk:
+    return SequenceChunk(
+        [*chunk.tokens],
+        chunk.start,
+        [*chunk.blocks],
+        bands=[Band(range(b.start, b.stop), [*b.blocks], b.dropped, b.first) for b in chunk.bands],
+        sampled_rows=chunk.checked_rows,
+        is_checked=chunk.checked_rows > 0,
+    )
 
 
 def _run(
     model: Model, chunks: Sequence[SequenceChunk], watch: LayerHook | None, cache_only: bool
-) -> Tensor:
+) -> tuple[Tensor, Tensor | None]:
     """No rank may still be writing to a block when the leader gives that to another request."""
-    hidden = run_chunks(model, chunks, watch, cache_only)
+    output = run_chunks(model, chunks, watch, cache_only)
     if cache_only:  # or else a sum has come after the last write
         model.device.synchronize()
         model.device.group.wait_for_all()
-    return hidden
+    return output
 
 
 async def open_receivers(

@@ -17,6 +17,7 @@ from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.kv_cache.catalog import Catalog
 from shoal.services.recipes.recipe import EXACT
+from shoal.services.recipes.seams import run_repairs
 from shoal.services.tracing import open_tracer
 from shoal.services.workers.common.membership import Presence, Worker, WorkerServicer, health_of
 from shoal.services.workers.common.opening import checked_weights, open_host_tier
@@ -27,10 +28,12 @@ from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.decode.attempt import Attempt, DecodeWorker
 from shoal.services.workers.decode.caching import DecodeCache
+from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.grammar import Grammars
 from shoal.services.workers.decode.handoff import Handoffs
 from shoal.services.workers.decode.links import Links
-from shoal.services.workers.decode.ranks import lead, open_part, prepare_follower
+from shoal.services.workers.decode.ranks import lead, lead_repairs, open_part, prepare_follower
+from shoal.services.workers.decode.runner import DecodeRunner
 from shoal.services.workers.decode.servicer import DecodeServicer
 from shoal.services.workers.decode.steps import DecodeStep
 
@@ -60,13 +63,21 @@ async def _serving(
     if narrow := setup.decode_model:
         weights = checked_weights(narrow.source, narrow.spec, narrow.fingerprint, "decode")
         decoder = load_narrow(weights, narrow.spec, model)
-    decoder.step(
-        [SequenceChunk([0], 0, [0], Sampling(1.0, 0.5))]
-    )  # compiles the kernels for single rows
+    # The first step compiles the kernels for single rows.
+    decoder.step([SequenceChunk([0], 0, [0], Sampling(1.0, 0.5))])
     graphs = None
     if is_plain and loader.device.kernels.plan_singles is not None:
         graphs = DecodeGraphs(decoder, setup.max_batch, setup.context)
-    step = DecodeStep(decoder, meter, timer, setup.chunk_tokens, setup.max_batch, graphs, full)
+    core = DecodeCore(
+        setup.spec.layers,
+        setup.block_size,
+        setup.chunk_tokens,
+        setup.max_batch,
+        setup.speculative_tokens,
+        can_run_ahead=graphs is not None,
+    )
+    runner = DecodeRunner(decoder, full, lead_repairs if ranks.followers else run_repairs, graphs)
+    step = DecodeStep(core, runner, meter, timer)
     steps = StepLoop(step, partial(ranks.check, loader.device.synchronize), timer, step.running)
     catalog = Catalog()
     presence = Presence(catalog, {EXACT.pace: meter}, timer)
@@ -80,10 +91,10 @@ async def _serving(
     server, address = setup.network.listen(host, port)
     folder, vocabulary = find_weights(setup.model), setup.spec.vocabulary
     grammars = Grammars(folder, vocabulary, setup.end_tokens, setup.max_batch)
-    machinery = DecodeWorker(setup, model, cached, steps, links, handoffs, grammars)
+    parts = DecodeWorker(setup, model, cached, steps, links, handoffs, grammars)
 
     def answering(request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
-        return Attempt(machinery, request, timeout_s).tokens()
+        return Attempt(parts, request, timeout_s).tokens()
 
     status = WorkerServicer(
         setup, presence, pool, cached.used_bytes, pool.manager.total * cache.block_bytes, ranks.pids

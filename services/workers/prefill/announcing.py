@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shoal.kernels.interface import SequenceSlice
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report, TokenSpan
 from shoal.services.engine.state import packed_state
@@ -12,6 +13,7 @@ from shoal.services.kv_cache.store import batches
 from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
 from shoal.services.kv_cache.transfer.parts import Parts
 from shoal.services.recipes.prompt import Outcome, Prompt
+from shoal.services.recipes.seams import write_seams
 from shoal.services.workers.prefill.caching import PromptCache
 from shoal.services.workers.prefill.job import PrefillJob
 
@@ -60,7 +62,7 @@ class Announcer:
             summary.MergeFrom(Report(dropped_tokens=outcome.shallow, dropped=left))
         else:
             summary.filled_tokens = outcome.shallow
-            announcement.filled.extend(left if recipe.decode_repair else ())
+            announcement.filled.extend(left)
         announcement.summary.CopyFrom(summary)
         return announcement
 
@@ -77,20 +79,28 @@ class Announcer:
     def _announcement(self, prompt: Prompt, extents: Sequence[pb.Extent]) -> pb.Announcement:
         cached, model = self.cached, self.cached.prefiller.models[prompt.recipe.precision]
         parts = Parts.of(prompt.recipe, model.spec, model.device.dtype.itemsize, self.cells)
-        wrapping = Wrapping(cached.cache, prompt.recipe.cache == "int8", self.cells.in_prefill_page)
         for extent in extents:
             for part in parts.between(extent.first_layer, not extent.lacks_upper):
                 if part is not parts.seams and not part.is_packed:
                     continue
+                wrapping = Wrapping(cached.cache, part.is_int8, self.cells.in_prefill_page)
                 for indexes in batches(extent.indexes, cached.cache.block_bytes):
-                    blocks = [prompt.blocks[at] for at in indexes]
                     if part is parts.seams:
-                        pages = cached.seam_pages(prompt, indexes)
-                    else:
+                        self._lay_out_seams(prompt, indexes)
+                    if part.is_packed:
+                        blocks = [prompt.blocks[at] for at in indexes]
                         pages = wrapping.wrap(cached.cache.read(blocks, part.pages))
-                    cached.cache.write(blocks, part.sent, pages)
+                        cached.cache.write(blocks, part.sent, pages)
                 model.device.synchronize()
         return pb.Announcement(extents=extents, pool_blocks=cached.cache.blocks)
+
+    def _lay_out_seams(self, prompt: Prompt, indexes: Sequence[int]) -> None:
+        """The blocks must be consecutive in the table."""
+        prefiller, size = self.cached.prefiller, self.cached.cache.block_size
+        rows = range(indexes[0] * size, min((indexes[-1] + 1) * size, len(prompt.tokens)))
+        seams = prefiller.seams_of(prompt)[rows.start : rows.stop]
+        model = prefiller.models[prompt.recipe.precision]
+        write_seams(model, SequenceSlice(rows, prompt.blocks), seams)
 
     def _extent(
         self, prompt: Prompt, indexes: Sequence[int], form: str, first_layer: int = 0

@@ -21,10 +21,11 @@ _WITHOUT_A_MODEL = ("scheduler", "simulation")
 _ON_TRACES = ("ratios", "autoscaling", "scaling")
 _PARTS = (
     *_USUAL, "prefix", "capacity", "affinity", "streams", "link", "soak", "simulator", "stand-ins",
-    "gateway", *_ON_TRACES, *_WITHOUT_A_MODEL, *bench_speed.PARTS,
+    "gateway", "answers", "speculation", *_ON_TRACES, *_WITHOUT_A_MODEL, *bench_speed.PARTS,
 )  # fmt: skip
 _TRACE_REQUESTS = 5000
 _ANSWER_ROOM = 32
+_TURNS_ROOM = 900
 _FEWEST_TOKENS = 512  # for the parts that need a handoff
 
 
@@ -126,8 +127,10 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
     for name, used_by in users.items():
         if used_by & set(parts) and getattr(arguments, name) > most:
             raise ShoalError(f"--{name.replace('_', '-')}: at most {most} fit in the context")
+    if "answers" in parts and arguments.tokens > context - _TURNS_ROOM:
+        raise ShoalError(f"--tokens: with later turns, at most {context - _TURNS_ROOM} fit")
     return Rig(
-        settings,
+        settings.model_copy(update={"speculative_tokens": 0}),
         checkpoint,
         profile_for(settings, checkpoint),  # now, so that the start that is timed is a warm one
         Tokenizer(checkpoint.folder),
@@ -136,4 +139,5 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
         arguments.rounds,
         split_sentences(text or ""),
         traces,
+        settings.speculative_tokens,
     )

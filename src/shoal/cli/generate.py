@@ -58,7 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--cache-salt", metavar="TEXT", help="share blocks only within this salt")
     parser.add_argument(
-        "--deterministic", action="store_true", help="use no deepened blocks, and no late repair"
+        "--deterministic", action="store_true", help="use no deepened or warm blocks"
     )
     parser.add_argument(
         "--keep", action="append", metavar="TEXT", help="that pruning must not drop"

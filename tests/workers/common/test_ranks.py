@@ -22,13 +22,13 @@ from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
 from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.protection import Spelling
 from shoal.services.workers.decode.server import serve_decode
-from support.methods import METHODS, REPAIRED, greedy, lab_of, profile_of
+from support.methods import CHECKED, METHODS, REPAIRED, greedy, lab_of, profile_of
 from support.models import ANSWER, FAMILIES, TOKENS, Oracle, save_tiny_model
 from support.ranks import launch
 from support.services import LocalService, wait_until
 
 FIRST, SECOND = TOKENS[:401], TOKENS[:340] + TOKENS[-70:]
-RECIPES = {"fused": REPAIRED} | {
+RECIPES = {"fused": REPAIRED, "checked": replace(CHECKED, cache="int8")} | {
     name: METHODS[name]
     for name in ("published", "thin", "speed", "minference", "combined", "int8-cache-prune")
 }
@@ -63,6 +63,7 @@ def test_any_sizes_answer_as_one_process_does(
                 assert list(reply.token_ids) == greedy(lab, recipe, prompt, keep=keep), method
                 assert reply.report.transport == transport
                 assert reply.report.cached_tokens >= least_cached
+                assert bool(reply.report.mended_tokens) == bool(recipe.decode_repair)
 
         def answer(prompt):
             return list(service.generate(token_ids=prompt, **ANSWER).token_ids)
@@ -111,14 +112,13 @@ def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
         ("qwen2", {"decode_tp": 3}, "decode_tp: the model's 2 key-value heads cannot be shared"),
         ("qwen3_5", {"prefill_tp": 2}, "prefill_tp: a model with recurrent layers"),
         ("qwen2", {"decode_tp": 2, "decode_model": "m"}, "decode_tp: a decode_model cannot"),
-        ("qwen2", {"prefill_tp": 2, "recipe": "adept"}, "the recipe adept has decode_repair"),
         ("qwen2", {"prefill_tp": 2, "decode_tp": 2}, "each of the 4 ranks needs a GPU .* are 3"),
     ],
 )
 def test_what_cannot_be_split_is_refused(tiny_of, model, changes, cause):
     model = tiny_of(model)
     settings = Settings(model=model.name, **{"recipe": "exact"} | changes)
-    offered = profile_of(model.spec, {"adept": METHODS["adept"]} if "recipe" in changes else {})
+    offered = profile_of(model.spec, {})
     with pytest.raises(ShoalError, match=cause):
         plan_service(settings, model, offered, [Node(8, 3)])
 

@@ -19,11 +19,15 @@ from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.streams import Download
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
+from shoal.services.recipes.seams import run_repairs
 from shoal.services.workers.common.pool import BlockPool
 from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.common.timer import StepTimer
+from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.job import DecodeJob
+from shoal.services.workers.decode.runner import DecodeRunner
+from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.steps import DecodeStep
 from support.models import BLOCKS, TOKENS, load_engine
 from support.services import LocalService
@@ -66,11 +70,16 @@ def launched(monkeypatch):
 def step(tiny):
     decoder = load_engine(tiny, device_with_graphs())[1]
     meter = Speedometer(decoder.model, 16, 64)
-    return DecodeStep(decoder, meter, StepTimer(), 16, 4, DecodeGraphs(decoder, 4, 64))
+    core = DecodeCore(tiny.spec.layers, 16, 16, 4, 0, can_run_ahead=True)
+    runner = DecodeRunner(decoder, decoder, run_repairs, DecodeGraphs(decoder, 4, 64))
+    return DecodeStep(core, runner, meter, StepTimer())
 
 
 def job_of(prompt, blocks, count, end_tokens=()):
-    return DecodeJob([*prompt], blocks, 0, len(prompt) + count, Sampling(), end_tokens, None, None)
+    sequence = DecodeSequence(
+        [*prompt], blocks, 0, len(prompt) + count, 16 * len(blocks), end_tokens
+    )
+    return DecodeJob(sequence, Sampling())
 
 
 def test_jobs_that_come_and_go_get_the_tokens_of_plain_steps(step, expected, launched):
@@ -86,7 +95,7 @@ def test_jobs_that_come_and_go_get_the_tokens_of_plain_steps(step, expected, lau
     for call in range(30):
         jobs += [arrivals[call]] if call in arrivals else []
         for job, progress in step(jobs).items():
-            sent[job] += [progress.update.id] if progress.update else []
+            sent[job] += [token.id for token in progress.update]
             if progress.last:
                 jobs.remove(job)
     assert list(sent.values()) == [answers[0], answers[1][:5], answers[2][:1], answers[3][:5]]
@@ -122,6 +131,7 @@ def test_a_service_that_runs_ahead_answers_alike_through_preemption(tiny, launch
     """Both fit at first, and then outgrow the pool."""
     monkeypatch.setattr("shoal.services.workers.common.opening.open_device", device_with_graphs)
     prompts, options = [TOKENS[:240], TOKENS[300:540]], {"max_context": 1024, "max_batch": 3}
+    options["speculative_tokens"] = 0
 
     def ask(prompt):
         return service.generate(token_ids=prompt, max_tokens=300, ignore_eos=True)

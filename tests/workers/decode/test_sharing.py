@@ -15,13 +15,13 @@ TOKEN_GIB = 2**-20
 @pytest.fixture
 def fed(monkeypatch):
     """For each step, the tokens that each request ran."""
-    steps, real = [], Decoder.next_logits
+    steps, real = [], Decoder.forward
 
-    def counted(decoder, feeds, watch):
+    def counted(decoder, feeds, watch=None):
         steps.append([len(feed.tokens) for feed in feeds])
         return real(decoder, feeds, watch)
 
-    monkeypatch.setattr(Decoder, "next_logits", counted)
+    monkeypatch.setattr(Decoder, "forward", counted)
     return steps
 
 
@@ -39,7 +39,7 @@ def test_a_chats_next_turn_reuses_the_last_answer_and_needs_no_handoff(tiny, exp
 
 
 def test_running_requests_hold_one_copy_of_their_prefix(tiny, monkeypatch):
-    stepping = gate_before(monkeypatch, Decoder, "next_logits")
+    stepping = gate_before(monkeypatch, Decoder, "forward")
     with LocalService(tiny) as service:
         service.generate(token_ids=TOKENS[:641], max_tokens=1)
         stepping.shut()
@@ -53,7 +53,7 @@ def test_running_requests_hold_one_copy_of_their_prefix(tiny, monkeypatch):
 
 def test_a_colocated_worker_also_computes_a_cold_prefix_once(tiny, expected, fed, monkeypatch):
     prompts = [TOKENS[:640] + TOKENS[start : start + 20] for start in (700, 800, 900)]
-    stepping = gate_before(monkeypatch, Decoder, "next_logits")
+    stepping = gate_before(monkeypatch, Decoder, "forward")
     with LocalService(tiny, prefill=0, chunk_tokens=64) as service:
         stepping.shut()
         fed.clear()
@@ -65,15 +65,15 @@ def test_a_colocated_worker_also_computes_a_cold_prefix_once(tiny, expected, fed
 
 
 def test_a_prompt_is_scored_in_small_chunks_only_beside_a_stream(tiny, monkeypatch):
-    chunks, real = [], Decoder.next_logits
+    chunks, real = [], Decoder.forward
 
-    def counted(decoder, feeds, watch):
+    def counted(decoder, feeds, watch=None):
         chunks.extend(len(feed.tokens) for feed in feeds)
         return real(decoder, feeds, watch)
 
     scored = {"token_ids": TOKENS[:600], "prompt_logprobs": 0, "max_tokens": 1}
     with LocalService(tiny, prefill=0, chunk_tokens=512) as service:
-        monkeypatch.setattr(Decoder, "next_logits", counted)
+        monkeypatch.setattr(Decoder, "forward", counted)
         service.generate(**scored)
         assert max(chunks) == 512
         stream = service.stream(token_ids=TOKENS[:9], max_tokens=2000, ignore_eos=True)

@@ -35,7 +35,7 @@ def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, 
                 expected = oracle.greedy(prompt, 8)
                 if method != "exact":
                     keep = Spelling(tokenizer, prompt).protected([], [])
-                    expected = greedy(lab, replace(recipe, decode_repair=0), prompt, keep=keep)
+                    expected = greedy(lab, recipe, prompt, keep=keep)
                 assert (reply.report.recipe, list(reply.token_ids)) == (method, expected)
                 assert reply.report.transport == "nixl"
                 assert reply.report.cached_tokens >= least_cached

@@ -42,7 +42,9 @@ def service(request, tiny, offered):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_miss_and_a_hit_answer_as_the_recipe_does_alone(service, alone, name):
     miss, hit, again = (
-        service.generate(token_ids=prompt, recipe=name, cache_salt=name, **ANSWER)
+        service.generate(
+            token_ids=prompt, recipe=name, cache_salt=name, deterministic=True, **ANSWER
+        )
         for prompt in (FIRST, SECOND, FIRST)
     )
     assert [miss.report.recipe, miss.report.cached_tokens] == [name, 0]
@@ -62,7 +64,7 @@ def test_recipes_share_a_batch_whatever_their_lengths(service, alone):
 
     with ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(ask, *zip(*asks, strict=True)))
-    assert answers == [alone(name, prompt, decode_repair=0) for name, prompt in asks]
+    assert answers == [alone(name, prompt) for name, prompt in asks]
 
 
 @pytest.mark.parametrize("name", ["speed", "prune"])
@@ -74,22 +76,13 @@ def test_an_answer_outgrows_the_blocks_of_a_prompt_with_dropped_tokens(service, 
 def test_dropping_and_eight_bits_move_less(service):
     def cost(name):
         service.wait_for_rest()
-        options = {"recipe": name, "cache_salt": "costs", "ignore_eos": True}
+        options = {"recipe": name, "cache_salt": f"costs {name}", "ignore_eos": True}
         moved = service.generate(token_ids=TOKENS[:1600], max_tokens=1, **options).report
         return moved.handoff_kib
 
     whole = cost("exact")
     assert cost("speed") == pytest.approx(3 / 4 * whole, rel=0.03)
     assert cost("int8-cache") <= whole / 2  # a quarter and the scales, in whole pages
-
-
-def test_decode_repairs_within_its_budget_unless_told_to_be_deterministic(service, alone):
-    options = {"token_ids": FIRST, "recipe": "adept", "max_tokens": 12, "ignore_eos": True}
-    mended, fixed = service.generate(**options), service.generate(**options, deterministic=True)
-    assert 0 < mended.report.mended_tokens <= 12 * METHODS["adept"].decode_repair
-    assert fixed.report.mended_tokens == 0
-    assert list(fixed.token_ids) == alone("adept", FIRST, 12, decode_repair=0)
-    assert fixed.token_ids != mended.token_ids
 
 
 def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service, tokenizer):
@@ -139,5 +132,5 @@ def test_a_prompt_far_beyond_calibration_is_served_exactly_and_told_so(tiny, off
         assert service.status()["covered_tokens"] == 100
     assert (near.report.recipe, near.report.note) == ("published", "")
     assert far.report.recipe == "exact"
-    assert "over 4 times the 100 tokens that calibration covered" in far.report.note
+    assert "trusts published with prompts of up to 400 tokens" in far.report.note
     assert list(far.token_ids) == alone("exact", TOKENS[:401])

@@ -1,0 +1,56 @@
+"""Finds which cached tokens a step's rows attend to, for checked decoding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.interface import SequenceSlice
+from shoal.kernels.upload import upload
+from shoal.services.engine.model import LayerView, Model
+from shoal.services.engine.spec import ModelSpec
+
+# The heads that look things up are few, and lie between these depths. Watching only some of the
+# layers there misses most of what an answer copies.
+_WATCHED_DEPTHS = 0.53, 0.87
+
+
+def watched_layers(spec: ModelSpec) -> range:
+    lowest, end = (round(depth * spec.layers) for depth in _WATCHED_DEPTHS)
+    return range(min(lowest, end - 1), end)
+
+
+class WatchedQueries:
+    """A layer hook that keeps the queries of the watched layers, lowest first."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._layers = watched_layers(spec)
+        self.queries: list[Tensor] = []
+
+    def __call__(self, view: LayerView) -> None:
+        if view.index in self._layers:
+            self.queries.append(view.queries)
+
+
+@dataclass(frozen=True)
+class CheckedRows:
+    """The rows of a batch whose attention is wanted."""
+
+    rows: Sequence[int]  # their places in the batch
+    slices: Sequence[SequenceSlice]  # where the same rows sit in their sequences
+
+
+def key_weights(model: Model, checked: CheckedRows, queries: Sequence[Tensor]) -> Tensor:
+    """Returns attention weights [rows, keys], squared and summed over heads and watched layers.
+
+    Squaring lets the few heads that look something up outvote the many that attend a little to
+    everything. `queries` are the watched layers', for the whole batch.
+    """
+    place, batch = model.device.place, model.plan(checked.slices)
+    keys = max(own.positions[-1] for own in checked.slices) + 1
+    sums = torch.zeros(len(checked.rows), keys, device=place)
+    rows = upload(checked.rows, place)
+    for layer, own in zip(watched_layers(model.spec), queries, strict=True):
+        batch.add_key_weights(own.index_select(0, rows), model.cache.layers[layer], sums)
+    return model.device.group.all_reduce(sums)

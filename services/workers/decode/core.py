@@ -1,0 +1,190 @@
+"""Plans a decode worker's steps and applies their results, with no tensors, I/O or clock.
+
+A sequence gives a step any number of rows, and keeps those up to the first that fails. A row fails
+if it follows a wrong guess in a draft, or if it attends to filled rows that must be repaired first.
+What is kept is therefore what steps of one row would have given.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shoal.services.recipes.checking import CHECKED_ROWS, Repair
+from shoal.services.scheduler.chunking import paced_budget, plan_chunks
+from shoal.services.scheduler.costs import Speed
+from shoal.services.workers.decode.plan import Event, Plan, Result, SequencePlan, SequenceResult
+from shoal.services.workers.decode.sequence import DecodeSequence
+from shoal.services.workers.decode.speculation import DraftCost
+
+# Of a chunk. Only a decode worker scores a prompt, however long, and its streams wait meanwhile.
+_SCORING_SHARE = 1 / 8
+
+
+class DecodeCore:
+    def __init__(
+        self,
+        layers: int,
+        block_size: int,
+        chunk_tokens: int,
+        max_batch: int,
+        speculative_tokens: int,
+        can_run_ahead: bool = False,
+    ) -> None:
+        self.layers = layers
+        self._block_size = block_size
+        self._chunk_tokens = chunk_tokens
+        self._max_batch = max_batch
+        self._speculative_tokens = speculative_tokens
+        self._can_run_ahead = can_run_ahead
+        self._draft_cost = DraftCost()
+        self._sequences: dict[int, DecodeSequence] = {}
+        self.stream_step_s = 0.0  # the latest step with no prompt in it
+        self.drafted_tokens = 0  # since the worker started
+        self.accepted_tokens = 0
+
+    def plan(
+        self, sequences: Sequence[DecodeSequence], speed: Speed, running: Plan | None = None
+    ) -> Plan:
+        """Plans a step for the sequences, which come oldest first.
+
+        While another step is `running`, the plan either runs ahead of it or is empty.
+        """
+        self._sequences = {sequence.id: sequence for sequence in sequences}
+        batch = sequences[: self._max_batch]
+        streams = [sequence for sequence in batch if sequence.remaining == 1]
+        prompts = [sequence for sequence in batch if sequence.remaining > 1]
+        drafts = {sequence: self._draft(sequence, len(streams)) for sequence in streams}
+        if self._can_run_ahead and not any(drafts.values()) and all(map(_is_plain, batch)):
+            return _plan_ahead(batch, running)
+        if running is not None:
+            return Plan()
+        budget = self._prompt_budget(streams, prompts, speed)
+        chunks = plan_chunks([sequence.remaining for sequence in prompts], budget)
+        counts = dict.fromkeys(batch, 1) | dict(zip(prompts, chunks, strict=True))
+        going = [sequence for sequence in batch if counts[sequence]]
+        return Plan(
+            [_plan_rows(one, counts[one], drafts.get(one, ())) for one in going],
+            [
+                Repair(one.checker.split, one.repair, one.blocks, one.copies)
+                for one in going
+                if one.checker and one.repair
+            ],
+        )
+
+    def apply(self, result: Result) -> list[Event]:
+        """Returns an event for each planned sequence that has not been withdrawn since."""
+        plan = result.plan
+        if all(rows.is_stream for rows in plan.sequences) and not plan.repairs:
+            drafted = sum(len(rows.draft) for rows in plan.sequences)
+            self._draft_cost.note(len(plan.sequences), drafted, result.duration_s)
+            self.stream_step_s = result.duration_s
+        return [
+            self._apply(self._sequences[rows.id], rows, outcome)
+            for rows, outcome in zip(plan.sequences, result.sequences, strict=True)
+            if rows.id in self._sequences
+        ]
+
+    def _apply(
+        self, sequence: DecodeSequence, rows: SequencePlan, outcome: SequenceResult
+    ) -> Event:
+        sequence.mended += len(sequence.repair)
+        sequence.repair, sequence.copies, sequence.opening = (), (), 0
+        self.drafted_tokens += len(rows.draft)
+        first_checked, first_drawn = rows.end - rows.checked_rows, rows.end - rows.drawn_rows
+        sequence.computed = min(first_checked, first_drawn)
+        released: list[int] = []
+        reason, must_wait = "", False
+        for position in range(sequence.computed, rows.end):
+            if sequence.checker and position >= first_checked:
+                attended = outcome.attended[position - first_checked]
+                if repair := sequence.checker.take_repair(position, attended):
+                    sequence.repair = repair
+                    must_wait = bool(sequence.blocks_to_unshare(self._block_size))
+                    break
+            if position >= first_drawn and not outcome.drawn:
+                must_wait = True
+                break
+            sequence.computed += 1
+            if position >= first_drawn:
+                released.append(outcome.drawn[len(released)])
+                reason = _append(sequence, released[-1])
+                if released != [*rows.draft[: len(released)]]:
+                    break
+                self.accepted_tokens += 1
+                if reason:
+                    break
+        must_wait |= len(sequence.tokens) > sequence.room
+        event = Event(sequence.id, released, finish_reason=reason, must_wait=must_wait)
+        if released:
+            event, sequence.mended = replace(event, mended=sequence.mended), 0
+        return event
+
+    def _draft(self, sequence: DecodeSequence, streams: int) -> Sequence[int]:
+        if sequence.drafter is None or sequence.opening:
+            return ()
+        most = min(self._speculative_tokens, sequence.spare_tokens)
+        return sequence.drafter.draft(most, self._draft_cost.least_chance(streams))
+
+    def _prompt_budget(
+        self, streams: Sequence[DecodeSequence], prompts: Sequence[DecodeSequence], speed: Speed
+    ) -> int:
+        targets_s = [sequence.tbt_target_s for sequence in streams if sequence.tbt_target_s]
+        if not targets_s or not prompts:
+            is_scoring = any(sequence.scores_prompt for sequence in prompts)
+            share = _SCORING_SHARE if is_scoring and streams else 1
+            return max(int(share * self._chunk_tokens), 1)
+        furthest = max(sequence.computed for sequence in prompts)
+        token_s = self.layers * speed.span_s(furthest, furthest + 1)
+        return paced_budget(self._chunk_tokens, min(targets_s), self.stream_step_s, token_s)
+
+
+def _plan_rows(sequence: DecodeSequence, count: int, draft: Sequence[int]) -> SequencePlan:
+    """Plans at most `count` of the sequence's known tokens, and the draft that follows them."""
+    start, end, checked = sequence.computed, sequence.computed + count, 0
+    if start < sequence.narrow_from:
+        end = min(end, sequence.narrow_from)
+    if (checker := sequence.checker) and checker.has_filled_rows:
+        first_checked = max(checker.first_checked, start)
+        end = min(end, first_checked + CHECKED_ROWS)
+        checked = max(end + len(draft) - first_checked, 0)
+    return SequencePlan(
+        sequence.id,
+        start,
+        sequence.tokens[start:end],
+        sequence.blocks,
+        draft,
+        drawn_rows=1 + len(draft) if end == len(sequence.tokens) else 0,
+        checked_rows=checked,
+        opening=sequence.opening,
+        is_narrow=start >= sequence.narrow_from,
+    )
+
+
+def _is_plain(sequence: DecodeSequence) -> bool:
+    """Whether the sequence's next step can be planned before this one's token is known."""
+    is_checked = sequence.repair or (sequence.checker and sequence.checker.has_filled_rows)
+    is_stream = sequence.remaining == 1 and not sequence.opening
+    return is_stream and sequence.can_run_ahead and not is_checked
+
+
+def _plan_ahead(batch: Sequence[DecodeSequence], running: Plan | None) -> Plan:
+    """A sequence that ends unforeseen has one more token made, which is dropped."""
+    rows = {one.id: row for row, one in enumerate(running.sequences)} if running else {}
+    plans = []
+    for sequence in batch:
+        plan = _plan_rows(sequence, 1, ())
+        if sequence.id not in rows:
+            plans.append(plan)
+        elif sequence.spare_tokens > 0:
+            row = rows[sequence.id]
+            plans.append(replace(plan, start=plan.start + 1, tokens=(), follows_row=row))
+    return Plan(plans, runs_ahead=True)
+
+
+def _append(sequence: DecodeSequence, token: int) -> str:
+    """Returns the reason for which the answer ends with this token, if it does."""
+    sequence.tokens.append(token)
+    if sequence.drafter is not None:
+        sequence.drafter.append(token)
+    if token in sequence.end_tokens:
+        return "stop"
+    return "length" if len(sequence.tokens) == sequence.max_length else ""

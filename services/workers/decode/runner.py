@@ -1,0 +1,188 @@
+"""Executes a decode worker's plans on the device."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.upload import upload
+from shoal.services.engine.decoder import Decoder, Output, SequenceChunk, weigh_checked
+from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
+from shoal.services.engine.model import Model
+from shoal.services.engine.sampling import sample_batch
+from shoal.services.engine.state import unpacked_state
+from shoal.services.engine.streams import Download
+from shoal.services.recipes.attended import attended_by_row
+from shoal.services.recipes.checking import Attended, Repair
+from shoal.services.workers.decode.job import DecodeJob
+from shoal.services.workers.decode.plan import Plan, Result, SequencePlan, SequenceResult
+
+Jobs = Mapping[int, DecodeJob]
+"""By their sequences' ids."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A step that the device may still be running."""
+
+    plan: Plan
+    jobs: Sequence[DecodeJob]
+    tokens: Download
+    at_s: float
+
+
+class DecodeRunner:
+    def __init__(
+        self,
+        decoder: Decoder,
+        full: Decoder,
+        run_repairs: Callable[[Model, Sequence[Repair]], None],
+        graphs: DecodeGraphs | None = None,
+    ) -> None:
+        """Under OverFill `decoder` is the narrow model. Otherwise it is `full`."""
+        self._decoder = decoder
+        self._full = full
+        self._run_repairs = run_repairs
+        self._graphs = graphs
+        self._collected_s = 0.0
+        # The latest step's drawn rows as the model made them, for jobs with a logits processor.
+        self.logits: dict[int, Tensor] = {}
+
+    @torch.inference_mode()
+    def execute(self, plan: Plan, jobs: Jobs) -> Result:
+        started_s = time.monotonic()
+        if plan.repairs:
+            self._run_repairs(self._full.model, plan.repairs)
+        for rows in plan.sequences:
+            self._take_state(jobs[rows.id])
+        output = self._forward(plan, jobs)
+        drawn, attended = self._draw(plan, jobs, output.logits), _attended(plan, jobs, output)
+        results = [
+            SequenceResult(drawn.get(rows.id, ()), [*islice(attended, rows.checked_rows)])
+            for rows in plan.sequences
+        ]
+        return Result(plan, results, time.monotonic() - started_s)
+
+    def launch(self, plan: Plan, jobs: Jobs) -> Launch:
+        """Queues a plan that runs ahead, and does not wait for it."""
+        assert self._graphs is not None
+        at_s, own = time.monotonic(), [jobs[rows.id] for rows in plan.sequences]
+        return Launch(plan, own, self._graphs.launch(_inputs(plan, jobs)), at_s)
+
+    def collect(self, launch: Launch) -> Result:
+        results = [SequenceResult([token]) for token in launch.tokens.wait()]
+        started_s, self._collected_s = max(launch.at_s, self._collected_s), time.monotonic()
+        return Result(launch.plan, results, self._collected_s - started_s)
+
+    def _take_state(self, job: DecodeJob) -> None:
+        spec, cache = self._full.model.spec, self._full.model.cache
+        if job.state_blocks:
+            pages = cache.read(job.state_blocks, range(spec.planes))
+            job.state.memories = unpacked_state(spec, range(spec.layers), pages)
+            job.state_blocks = ()
+
+    def _forward(self, plan: Plan, jobs: Jobs) -> Output:
+        chunks = [_chunk(rows, jobs[rows.id]) for rows in plan.sequences]
+        openings = [_opening(rows, jobs[rows.id]) for rows in plan.sequences if rows.opening]
+        graphs = self._graphs
+        only_streams = all(rows.is_stream for rows in plan.sequences) and not openings
+        if graphs and only_streams and not any(chunk.bands for chunk in chunks):
+            inputs = _inputs(plan, jobs)
+            if len(inputs) <= graphs.most_rows:
+                logits = graphs.next_logits(inputs)
+                return Output(logits, weigh_checked(self._decoder.model, chunks, graphs.queries))
+        if self._full is self._decoder:
+            return self._decoder.forward([*chunks, *openings])
+        pairs = [*zip(plan.sequences, chunks, strict=True)]
+        if of_prompts := [chunk for rows, chunk in pairs if not rows.is_narrow] + openings:
+            self._full.forward(of_prompts)
+        narrow = [chunk for rows, chunk in pairs if rows.is_narrow]
+        return self._decoder.forward(narrow) if narrow else Output()
+
+    def _draw(self, plan: Plan, jobs: Jobs, logits: Tensor | None) -> dict[int, list[int]]:
+        """Returns the tokens by sequence. One whose grammar is not ready has none."""
+        self.logits, drawing = {}, [rows for rows in plan.sequences if rows.drawn_rows]
+        if logits is None or not drawing:
+            return {}
+        logits = _last_rows(plan, logits, attrgetter("drawn_rows"))
+        steered, first, waiting = logits, 0, set()
+        if any(jobs[rows.id].processor for rows in drawing):
+            steered = logits.to(torch.float32, copy=True)
+        for rows in drawing:
+            job, own = jobs[rows.id], slice(first, first := first + rows.drawn_rows)
+            if job.processor is None:
+                continue
+            self.logits[rows.id] = logits[own]
+            if (made := job.processor.steer(logits[own], job.sequence.tokens, rows.draft)) is None:
+                job.state.memories = job.state.marks[rows.end - 1]  # the last row is run again
+                waiting.add(rows.id)
+            else:
+                steered[own] = made
+        draws = [
+            (jobs[rows.id].sampling, position + 1)
+            for rows in drawing
+            for position in range(rows.end - rows.drawn_rows, rows.end)
+        ]
+        noise = self._decoder.model.device.kernels.exponential_noise
+        tokens = iter(sample_batch(steered, draws, noise).tolist())
+        drawn = {rows.id: [*islice(tokens, rows.drawn_rows)] for rows in drawing}
+        return {key: own for key, own in drawn.items() if key not in waiting}
+
+
+def _chunk(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
+    processor, sampled_rows = job.processor, max(rows.drawn_rows, rows.checked_rows)
+    may_go_back = rows.drawn_rows and processor and processor.guide
+    job.state.marks = {rows.end - 1: {}} if may_go_back else {}
+    return SequenceChunk(
+        [*rows.tokens, *rows.draft],
+        rows.start,
+        rows.blocks,
+        job.sampling if sampled_rows else None,
+        processor.score_prompt if processor and processor.scores_prompt else None,
+        job.bands,
+        job.state,
+        sampled_rows,
+        is_checked=rows.checked_rows > 0,
+    )
+
+
+def _opening(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
+    return SequenceChunk(job.sequence.tokens[: rows.opening], 0, rows.blocks, bands=job.bands)
+
+
+def _inputs(plan: Plan, jobs: Jobs) -> list[DecodeInput]:
+    """To a recorded step, each row of a draft is one more stream on the same blocks."""
+    inputs = []
+    for rows in plan.sequences:
+        tokens: list[int | Sampled] = [*rows.tokens, *rows.draft]
+        if rows.follows_row is not None:
+            tokens = [Sampled(rows.follows_row)]
+        for position, token in enumerate(tokens, rows.start):
+            inputs.append(DecodeInput(token, position, rows.blocks, jobs[rows.id].sampling))
+    return inputs
+
+
+def _last_rows(plan: Plan, logits: Tensor, count: Callable[[SequencePlan], int]) -> Tensor:
+    """Picks so many of each sequence's last rows. A replay has rows that are checked only."""
+    kept, end = [], 0
+    for rows in plan.sequences:
+        end += max(rows.drawn_rows, rows.checked_rows)
+        kept += [*range(end - count(rows), end)]
+    return logits if len(kept) == end else logits.index_select(0, upload(kept, logits.device))
+
+
+def _attended(plan: Plan, jobs: Jobs, output: Output) -> Iterator[Attended]:
+    """Yields what each checked row attends to, in the plan's order."""
+    thresholds = [
+        checker.threshold
+        for rows in plan.sequences
+        if (checker := jobs[rows.id].sequence.checker)
+        for _ in range(rows.checked_rows)
+    ]
+    if output.key_weights is not None and output.logits is not None:
+        logits = _last_rows(plan, output.logits, attrgetter("checked_rows"))
+        yield from attended_by_row(output.key_weights, logits, thresholds)

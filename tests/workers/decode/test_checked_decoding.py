@@ -1,0 +1,161 @@
+"""Checked decoding, drafts and warm conversations in a whole service.
+
+The fill is noise, so an answer shows just which rows were repaired, and when.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from shoal.services.engine.decoder import Decoder
+from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.workers.decode.core import DecodeCore
+from shoal.services.workers.decode.speculation import Drafter
+from support.methods import CHECKED, METHODS, greedy, lab_of, profile_of
+from support.models import TOKENS
+from support.services import LocalService
+
+PROMPT = TOKENS[:777]
+RECIPES = {
+    "checked": CHECKED,
+    "thin": replace(METHODS["thin"], decode_repair=32),
+    "thrifty": replace(CHECKED, decode_repair=1),
+    "sparse": METHODS["flashprefill"],
+    "unchecked": replace(CHECKED, decode_repair=0),
+}
+
+
+@pytest.fixture(scope="module")
+def offered(tiny):
+    return profile_of(tiny.spec, RECIPES)
+
+
+@pytest.fixture(scope="module")
+def lab(tiny, offered):
+    return lab_of(tiny, offered)
+
+
+@pytest.fixture(scope="module")
+def service(tiny, offered):
+    options = {"recipe": "checked", "deepen_after_hits": 0, "short_prompt_tokens": 100}
+    with LocalService(tiny, offered, **options) as running:
+        yield running
+        running.wait_for_rest()
+
+
+@pytest.fixture
+def ask(service, request):
+    def generate(prompt=PROMPT, **options):
+        usual = {"max_tokens": 40, "ignore_eos": True, "cache_salt": request.node.name}
+        return service.generate(token_ids=prompt, **usual | options)
+
+    return generate
+
+
+@pytest.mark.parametrize("name", ["checked", "thin", "thrifty"])
+def test_repairs_change_the_answer_as_they_do_in_one_process(ask, lab, name):
+    reply, recipe = ask(recipe=name), RECIPES[name]
+    assert list(reply.token_ids) == greedy(lab, recipe, PROMPT, 40)
+    assert list(reply.token_ids) != greedy(lab, replace(recipe, decode_repair=0), PROMPT, 40)
+    assert 0 < reply.report.mended_tokens <= 64 + 40 * recipe.decode_repair
+
+
+def test_requests_that_share_blocks_do_not_see_each_others_repairs(ask, lab, monkeypatch):
+    copied, real = [], Allocation.replace
+    monkeypatch.setattr(Allocation, "replace", lambda *given: copied.append(1) or real(*given))
+    prompts = [PROMPT[:700] + TOKENS[start : start + 50] for start in range(900, 1200, 50)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        replies = list(pool.map(lambda one: ask(one, deterministic=True), prompts))
+    assert [list(one.token_ids) for one in replies] == [
+        greedy(lab, CHECKED, p, 40) for p in prompts
+    ]
+    assert copied
+
+
+def test_a_grammar_binds_an_answer_that_is_checked(ask):
+    reply = ask(regex="[0-9]{12}", ignore_eos=False)
+    assert (len(reply.text), reply.text.isdigit()) == (12, True)
+    assert reply.report.mended_tokens > 0
+
+
+SAMPLED = {"temperature": 0.8, "seed": 5, "deterministic": True}
+
+
+def test_a_resumed_stream_makes_the_same_repairs_and_tokens(ask, monkeypatch):
+    expected, real, failures = ask(**SAMPLED), Decoder.forward, []
+
+    def failing(decoder, chunks, watch=None):
+        if chunks[0].start >= len(PROMPT) + 24 and not failures:
+            failures.append(1)
+            raise RuntimeError("injected")
+        return real(decoder, chunks, watch)
+
+    monkeypatch.setattr(Decoder, "forward", failing)
+    reply = ask(**SAMPLED)
+    assert (reply.report.retries, reply.token_ids) == (1, expected.token_ids)
+
+
+@pytest.mark.parametrize("name", ["exact", "checked"])
+@pytest.mark.parametrize("more", [{}, {"frequency_penalty": 0.7, "logprobs": 2}])
+def test_drafts_right_or_wrong_do_not_change_a_seeded_answer(ask, monkeypatch, name, more):
+    monkeypatch.setattr(Drafter, "draft", lambda *_: [])
+    expected, kept, real = ask(recipe=name, **SAMPLED, **more), [], DecodeCore.apply
+    guesses = [0 if at % 5 == 4 else token for at, token in enumerate(expected.token_ids)]
+
+    def apply(core, result):
+        events = real(core, result)
+        kept.extend(len(event.tokens) for event in events)
+        return events
+
+    monkeypatch.setattr(DecodeCore, "apply", apply)
+    monkeypatch.setattr(Drafter, "draft", lambda _, most, __: guesses[sum(kept) :][:most])
+    reply = ask(recipe=name, **SAMPLED, **more)
+    assert reply.token_ids == expected.token_ids
+    assert [one.chosen.logprob for one in reply.logprobs] == pytest.approx(
+        [one.chosen.logprob for one in expected.logprobs], abs=1e-3
+    )
+    assert max(kept) > 2
+
+
+def second_turn(service, ask, name, new_tokens, **options):
+    first = ask(recipe=name, **options)
+    service.wait_for_index()
+    prompt = [*PROMPT, *first.token_ids, *TOKENS[1000 : 1000 + new_tokens]]
+    return first.report, ask(prompt, recipe=name, **options).report
+
+
+@pytest.mark.parametrize("name", ["checked", "thin", "sparse"])
+def test_a_short_turn_goes_straight_to_the_last_turns_blocks_and_repairs(service, ask, name):
+    first, second = second_turn(service, ask, name, 30)
+    assert (second.recipe, second.transport, second.warm_tokens) == (name, "none", 816)
+    assert second.filled_tokens == first.filled_tokens - first.mended_tokens
+
+
+def test_a_long_turn_is_prefilled_shallow_on_top_of_them(service, ask):
+    first, second = second_turn(service, ask, "checked", 900)
+    assert (second.transport, second.warm_tokens) == ("nixl", 816)
+    assert second.filled_tokens > first.filled_tokens - first.mended_tokens + 600
+    assert second.handoff_kib < 1.5 * first.handoff_kib
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("checked", {"deterministic": True}), ("unchecked", {})]
+)
+def test_no_turn_starts_warm_if_it_must_be_repeatable_or_is_unchecked(service, ask, name, options):
+    second = second_turn(service, ask, name, 30, **options)[1]
+    assert (second.transport, second.warm_tokens) == ("nixl", 0)
+
+
+def test_a_shallow_request_that_hits_exact_blocks_runs_exactly(service, ask, lab):
+    expected = ask(recipe="exact")
+    service.wait_for_index()
+    reply = ask()
+    assert (reply.report.recipe, reply.report.transport) == ("exact", "none")
+    assert reply.token_ids == expected.token_ids
+
+
+def test_warm_blocks_are_not_shared_across_salts(service, ask):
+    ask()
+    service.wait_for_index()
+    assert ask(cache_salt="another").report.cached_tokens == 0

@@ -1,0 +1,142 @@
+"""The decode core on a toy model of integers, against one that takes a token at a time."""
+
+import random
+import zlib
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.services.recipes.checking import Attended, Checker, filled_flags
+from shoal.services.recipes.recipe import Recipe
+from shoal.services.scheduler.costs import Speed
+from shoal.services.workers.decode.core import DecodeCore
+from shoal.services.workers.decode.plan import Result, SequenceResult
+from shoal.services.workers.decode.sequence import DecodeSequence
+from shoal.services.workers.decode.speculation import Drafter
+
+RECIPE, SPEED, PROMPT, END = Recipe(1, decode_repair=4), Speed(1e-4, 1e-7), 200, 99
+# A seed, the length of the answer, and the share of it that an earlier attempt sent.
+ASKS = st.tuples(st.integers(0, 999), st.integers(1, 60), st.floats(0, 1))
+
+
+class Toy:
+    """Mostly counts upward. What a row gives depends on all the rows and repairs that it saw."""
+
+    def __init__(self, prompt):
+        self.cache = dict(enumerate(hash((at, token)) for at, token in enumerate(prompt)))
+        self.repaired = []
+
+    def row(self, position, token):
+        seen = self.cache[position - 1], token, self.repaired
+        self.cache[position] = state = zlib.crc32(repr(seen).encode())
+        drawn = (token + 1) % 20 if state % 8 else END if state % 400 == 0 else state % 20
+        return drawn, Attended([(state % PROMPT, 1.0 if state % 5 == 0 else 0.01)], 0.5)
+
+
+def checker():
+    return Checker(RECIPE, filled_flags(PROMPT, [range(4, PROMPT - 20)]))
+
+
+def one_at_a_time(prompt, count):
+    toy, rule, tokens = Toy(prompt), checker(), [*prompt]
+    while len(tokens) < PROMPT + count and tokens[-1] != END:
+        drawn, attended = toy.row(len(tokens) - 1, tokens[-1])
+        if rows := rule.take_repair(len(tokens) - 1, attended):
+            toy.repaired += rows
+        else:
+            tokens.append(drawn)
+    return tokens[PROMPT:], toy.repaired
+
+
+def execute(plan, toys, duration_s):
+    for repair in plan.repairs:
+        toys[repair.blocks[0]].repaired += repair.positions
+    results = []
+    for rows in plan.sequences:
+        own = enumerate([*rows.tokens, *rows.draft], rows.start)
+        made = [toys[rows.blocks[0]].row(*row) for row in own]
+        drawn, checked = made[len(made) - rows.drawn_rows :], made[len(made) - rows.checked_rows :]
+        results.append(SequenceResult([one[0] for one in drawn], [one[1] for one in checked]))
+    return Result(plan, results, duration_s)
+
+
+def prompt_of(seed):
+    return [(at + seed) % 20 for at in range(PROMPT - 1)] + [random.Random(seed).randrange(20)]
+
+
+def sequence_of(place, known, count):
+    most = PROMPT + count
+    sequence = DecodeSequence(known, [place], PROMPT - 1, most, most, [END])
+    return replace(sequence, drafter=Drafter(known, most), checker=checker())
+
+
+def run(core, sequences, toys, duration_s=lambda plan: 0.01):
+    """Returns each sequence's events."""
+    events, going = {one.id: [] for one in sequences}, [*sequences]
+    while going:
+        plan = core.plan(going, SPEED)
+        for event in core.apply(execute(plan, toys, duration_s(plan))):
+            events[event.id].append(event)
+            going = [one for one in going if one.id != event.id or not event.finish_reason]
+    return list(events.values())
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    asks=st.lists(ASKS, min_size=1, max_size=4),
+    chunk_tokens=st.integers(1, 40),
+    max_batch=st.integers(1, 4),
+    speculative_tokens=st.integers(0, 8),
+)
+def test_company_drafts_and_resuming_change_neither_tokens_nor_repairs(
+    asks, chunk_tokens, max_batch, speculative_tokens
+):
+    toys, sequences, expected = [], [], []
+    for place, (seed, count, resumed_share) in enumerate(asks):
+        answer, repaired = one_at_a_time(prompt_of(seed), count)
+        sent = int(resumed_share * (len(answer) - 1))
+        toys.append(Toy(prompt_of(seed)))
+        sequences.append(sequence_of(place, prompt_of(seed) + answer[:sent], count))
+        expected.append((answer[sent:], repaired))
+    core = DecodeCore(2, 16, chunk_tokens, max_batch, speculative_tokens)
+    for toy, events, (rest, repaired) in zip(
+        toys, run(core, sequences, toys), expected, strict=True
+    ):
+        assert [token for event in events for token in event.tokens] == rest
+        assert toy.repaired == repaired
+        assert sum(event.mended for event in events) == len(repaired)
+        assert events[-1].finish_reason == ("stop" if rest[-1] == END else "length")
+
+
+def drafted_with(row_s):
+    core, toys = DecodeCore(2, 16, 64, 4, 7), [Toy(prompt_of(seed)) for seed in range(20)]
+    for seed in range(20):
+        sequence = replace(sequence_of(seed, prompt_of(seed), 100), checker=None)
+        run(core, [sequence], toys, lambda plan: 1 + row_s * len(plan.sequences[0].draft))
+    return core
+
+
+def test_drafts_go_on_where_rows_are_cheap_and_stop_where_they_cost_a_step():
+    cheap, dear = drafted_with(0.05), drafted_with(1.0)
+    assert 500 < cheap.accepted_tokens < cheap.drafted_tokens
+    assert dear.drafted_tokens < cheap.drafted_tokens / 10
+
+
+def test_a_sequence_with_a_repair_in_a_shared_block_waits_for_one_of_its_own():
+    sequence = replace(sequence_of(0, prompt_of(0), 9), drafter=None, shared={2, 3, 9})
+    core = DecodeCore(2, 16, 64, 4, 0)
+    (event,) = core.apply(
+        Result(core.plan([sequence], SPEED), [SequenceResult([7], [Attended([(40, 1)], 1)])], 1)
+    )
+    assert (event.tokens, event.must_wait) == ([], True)
+    assert sequence.blocks_to_unshare(16) == [2, 3]
+
+
+def test_a_draft_continues_the_longest_match_and_stops_when_guesses_keep_failing():
+    drafter = Drafter([1, 2, 3, 4, 5, 6, 7, 3, 4, 8, 9, 1, 2, 3, 4], 999)
+    assert drafter.draft(3, 0.1) == [5, 6, 7]
+    for stranger in range(100, 140):
+        for token in (stranger, 1, 2):
+            drafter.append(token)
+    assert (drafter.draft(1, 0.01), drafter.draft(1, 0.2)) == ([139], [])
