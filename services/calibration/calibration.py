@@ -22,7 +22,7 @@ from shoal.services.evaluation.lab import Lab, bytes_needed, load_decoder
 from shoal.services.evaluation.needles import split_sentences
 from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question
 from shoal.services.evaluation.sources import library_code, library_prose
-from shoal.services.evaluation.trials import everyday_trials, prose_trials
+from shoal.services.evaluation.trials import everyday_trials, prose_trials, survey_prompts
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting
@@ -114,8 +114,8 @@ class _Calibration:
 
     def run(self) -> Profile:
         order, base, spec = self._order, self._base, self._checkpoint.spec
-        maps, prose = self._maps(), self._prose()
-        prompts = [document.prompts[0] for document in prose]
+        maps = self._maps()
+        prose, prompts = self._prose()
         importance, patterns = base.importance, tuple[str, ...]()
         if "pop" in order.presets:
             ends = [prompt[-corpus.DOCUMENT_TOKENS :] for prompt in prompts]
@@ -198,17 +198,22 @@ class _Calibration:
         longest = min(effort.trial_tokens, self._checkpoint.spec.context - effort.answer_tokens)
         return everyday_trials(self._tokenizer, effort.texts, longest, effort.answer_tokens)
 
-    def _prose(self) -> list[Document]:
-        """Uses the user's text where enough of it is left that the maps were not fitted on."""
+    def _prose(self) -> tuple[list[Document], list[list[int]]]:
+        """Returns the trials of KL, and the prompts for surveys.
+
+        They are in the user's text where enough of it is left that the maps were not fitted on.
+        """
         effort = self._order.effort
         fitted = {sentence for one in self._documents for sentence in split_sentences(one)}
         prose = [one for one in split_sentences(self._order.text or "") if one not in fitted]
         tokens = max(min(effort.trial_tokens, _PROSE_TOKENS), effort.trial_tokens // 4)
+        tokens = min(tokens, self._checkpoint.spec.context - ANSWER_TOKENS)
         chars = _CHARS_PER_TOKEN * tokens
         if sum(map(len, prose)) < chars:
             text = library_prose(for_calibration=True)
             prose = split_sentences(f"{text} {library_code()[: max(chars - len(text), 0)]}")
-        return prose_trials(self._tokenizer, -(-effort.texts // _PROSE_EVERY), tokens, prose)
+        parts = self._tokenizer, -(-effort.texts // _PROSE_EVERY), tokens, prose
+        return prose_trials(*parts), survey_prompts(*parts)
 
     def _trials(
         self, lab: Lab, documents: Sequence[Document], advance: Callable[[int], None]

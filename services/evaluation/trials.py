@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.evaluation.everyday import KINDS, everyday_document
-from shoal.services.evaluation.needles import bury
+from shoal.services.evaluation.needles import bury, make_needle
 from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question
 
 _FIRST_SEED = 2**40  # far from the seeds that evaluations report on
@@ -45,6 +45,14 @@ def prose_trials(
         asked = [Question("prose", text[:c], continuation=text[c:][:ANSWER_TOKENS]) for c in cuts]
         documents.append(Document(tokens, asked))
     return documents
+
+
+def survey_prompts(
+    tokenizer: Tokenizer, count: int, tokens: int, prose: Sequence[str]
+) -> list[list[int]]:
+    """Returns questions on buried facts, which bring out the heads that look far back."""
+    seeds = range(_FIRST_SEED, _FIRST_SEED + count)
+    return [make_needle(tokenizer, tokens, seed, prose).prompt(tokenizer) for seed in seeds]
 
 
 def mean_kl(exact_logits: Tensor, logits: Tensor) -> float:
