@@ -1,30 +1,17 @@
-import urllib.request
 from dataclasses import replace
 from functools import partial
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from shoal import admin
+from shoal.cli.status import describe
 from shoal.services.errors import ShoalError
 from shoal.services.workers.prefill.core import PrefillCore
+from support.metrics import scrape
 from support.models import ANSWER, SHALLOW, TOKENS
 from support.services import LocalService, failure_of, wait_until
 
 KEY_SHA256 = "ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb"  # of "a"
-
-
-def scrape(service):
-    """By name, followed by the values of any labels but the model's."""
-    with urllib.request.urlopen(service.url + "/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return {
-        " ".join(
-            [s.name.removeprefix("shoal_"), *(v for k, v in s.labels.items() if k != "model_name")]
-        ): s.value
-        for family in families
-        for s in family.samples
-    }
 
 
 def test_metrics_count_what_happened_and_gain_no_series(tiny):
@@ -135,3 +122,16 @@ def test_scaling_is_checked_and_with_status_needs_the_admin_key_where_there_are_
         for call in (partial(admin.scale, counts={"decode": 2}), admin.status):
             with pytest.raises(ShoalError, match="SHOAL_ADMIN_KEY"):
                 call(service.url, key="a")
+
+
+def test_speculations_acceptance_is_in_the_metrics_and_the_status(tiny):
+    """The bias makes the answer repeat one token, so that every draft of it stands."""
+    with LocalService(tiny, prefill=0) as service:
+        assert service.status()["recent"]["draft_acceptance"] is None
+        service.generate(token_ids=[5] * 40, logit_bias={5: 100}, max_tokens=40)
+        speculation = service.local("decode")[0].worker.presence.speculation
+        drafted, _ = speculation()
+        wait_until(lambda: scrape(service)["spec_decode_num_draft_tokens_total"] == drafted)
+        metrics, status = scrape(service), service.status()
+    assert 0 < metrics["spec_decode_num_accepted_tokens_total"] == drafted < 40
+    assert "100% of drafts accepted" in describe(status)

@@ -10,10 +10,12 @@ from typing import Generic, TypeVar
 
 from shoal.services.errors import ShoalError, UnavailableError, first_line
 from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.workers.common.pool import pinned_until_done
 from shoal.services.workers.common.timer import StepTimer
 
 Job = TypeVar("Job")
 Update = TypeVar("Update")
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class StepLoop(Generic[Job, Update]):
         self._still_pinned: list[Allocation] = []
         self._jobs: dict[Job, tuple[Allocation, asyncio.Queue[Progress[Update] | ShoalError]]] = {}
         self._work = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "steps")
         self._step_started_s: float | None = None
 
     @property
@@ -82,8 +85,18 @@ class StepLoop(Generic[Job, Update]):
         queue.put_nowait(error)
         return allocation
 
+    async def between_steps(self, work: Callable[[], T], allocation: Allocation) -> T:
+        """Runs work that belongs to no job on the step thread. It fails as a step would."""
+        try:
+            running = asyncio.wrap_future(self._thread.submit(work))
+            return await pinned_until_done(allocation, running)
+        except Exception as error:
+            logger.exception("a step failed")
+            await asyncio.wrap_future(self._thread.submit(self._check_device))
+            raise UnavailableError(f"a step failed: {first_line(error)}") from error
+
     async def run(self) -> None:
-        with ThreadPoolExecutor(1, "steps") as thread:
+        with self._thread as thread:
             while True:
                 await self._work.wait()
                 self._work.clear()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,7 @@ from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.attempts import GROWTH_TOKENS
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.steps import StepLoop
+from shoal.services.workers.decode.audit import Auditor
 from shoal.services.workers.decode.caching import DecodeCache
 from shoal.services.workers.decode.grammar import Grammars
 from shoal.services.workers.decode.handoff import Handoffs
@@ -44,6 +45,7 @@ class DecodeWorker:
     links: Links
     handoffs: Handoffs
     grammars: Grammars
+    auditor: Auditor
 
 
 class Attempt:
@@ -79,7 +81,9 @@ class Attempt:
             report.decode_model = self._narrow.name if self._narrow else ""
             if self._recipe.decode_repair:
                 sequence.checker = Checker(self._recipe, reuse.filled)
-            with reuse.sharing(sequence, allocation):
+            ran_exactly = report.recipe == "exact" or self._recipe.form == EXACT.form
+            auditing = nullcontext() if ran_exactly else self._worker.auditor.watching(request, job)
+            with reuse.sharing(sequence, allocation), auditing:
                 async with aclosing(self._decode(job, allocation)) as tokens:
                     first = await anext(tokens)
                     first.report.CopyFrom(_timed(report, job))

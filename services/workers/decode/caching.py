@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from shoal.services.kv_cache.handoff_state import HandoffState
 from shoal.services.kv_cache.keys import Key
 from shoal.services.kv_cache.store import Store
 from shoal.services.recipes.recipe import EXACT
+from shoal.services.waiting import cancel_all
 from shoal.services.workers.common.pool import BlockPool, pinned_until_done
 
 _WORTH_WAITING_BLOCKS = 4
@@ -33,6 +35,7 @@ class DecodeCache:
         # The prompts' blocks that this worker has yet to publish.
         self._computing: dict[Key, Allocation] = {}
         self._published = asyncio.Event()
+        self._idle_work: asyncio.Task[Any] | None = None
 
     def used_bytes(self) -> tuple[int, int]:
         on_host = self._host_tier.used_bytes if self._host_tier else 0
@@ -43,6 +46,7 @@ class DecodeCache:
         """If another request is computing what this one lacks, waits for that first."""
         while self._is_coming(need):
             await self._published.wait()
+        await self._reclaim(need.blocks)
         async with self._pool.allocate(need) as allocation:
             restored = await self._swap(allocation, need.prefix[allocation.hits :])
             for index in range(allocation.hits, allocation.hits + restored):
@@ -50,9 +54,21 @@ class DecodeCache:
             allocation.hits += restored
             yield allocation
 
+    @asynccontextmanager
+    async def allocate_idly(self, blocks: int) -> AsyncIterator[Allocation]:
+        """Lends private blocks to the calling task, and cancels it once a request lacks any."""
+        self._idle_work = asyncio.current_task()
+        try:
+            async with self._pool.allocate(AllocationRequest(blocks)) as allocation:
+                await self._swap(allocation, ())
+                yield allocation
+        finally:
+            self._idle_work = None
+
     async def grow(
         self, allocation: Allocation, count: int, preempt: Callable[[], Allocation]
     ) -> None:
+        await self._reclaim(count)
         await self._pool.grow(allocation, count, preempt)
         await self._swap(allocation, ())
 
@@ -60,6 +76,7 @@ class DecodeCache:
         self, allocation: Allocation, places: Sequence[int], preempt: Callable[[], Allocation]
     ) -> list[tuple[int, int]]:
         """Makes these places of the table writable. Returns the blocks to copy, from and to."""
+        await self._reclaim(len(places))
         allocation.settle()
         borrowed = allocation.borrowed()
         in_use = [index for index in places if not allocation.take_over(borrowed[index])]
@@ -87,6 +104,10 @@ class DecodeCache:
         for index, key in enumerate(keys, start):
             allocation.publish(index, key, owner)
         self._no_longer_coming(allocation, keys)
+
+    async def _reclaim(self, blocks: int) -> None:
+        if self._idle_work and (self._pool.waiting or self._pool.manager.available < blocks):
+            await cancel_all([self._idle_work])
 
     def _no_longer_coming(self, allocation: Allocation, keys: Sequence[Key]) -> None:
         for key in keys:

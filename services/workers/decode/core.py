@@ -163,7 +163,8 @@ def _is_plain(sequence: DecodeSequence) -> bool:
     """Whether the sequence's next step can be planned before this one's token is known."""
     is_checked = sequence.repair or (sequence.checker and sequence.checker.has_filled_rows)
     is_stream = sequence.remaining == 1 and not sequence.opening
-    return is_stream and sequence.can_run_ahead and not is_checked
+    is_shown = len(sequence.tokens) < sequence.shows_logits_to
+    return is_stream and sequence.can_run_ahead and not is_checked and not is_shown
 
 
 def _plan_ahead(batch: Sequence[DecodeSequence], running: Plan | None) -> Plan:

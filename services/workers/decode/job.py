@@ -20,3 +20,4 @@ class DecodeJob:
     state: State = field(default_factory=State)  # recurrent, as of the sequence's computed tokens
     state_blocks: Sequence[int] = ()  # that the state has arrived in, until the first step
     started_s: float | None = None
+    preferred: list[int] | None = None  # for the audit: the likeliest token at each place so far

@@ -49,7 +49,7 @@ class DecodeRunner:
         self._run_repairs = run_repairs
         self._graphs = graphs
         self._collected_s = 0.0
-        # The latest step's drawn rows as the model made them, for jobs with a logits processor.
+        # The latest step's drawn rows as the model made them, unless it ran ahead.
         self.logits: dict[int, Tensor] = {}
 
     @torch.inference_mode()
@@ -114,9 +114,9 @@ class DecodeRunner:
             steered = logits.to(torch.float32, copy=True)
         for rows in drawing:
             job, own = jobs[rows.id], slice(first, first := first + rows.drawn_rows)
+            self.logits[rows.id] = logits[own]
             if job.processor is None:
                 continue
-            self.logits[rows.id] = logits[own]
             if (made := job.processor.steer(logits[own], job.sequence.tokens, rows.draft)) is None:
                 job.state.memories = job.state.marks[rows.end - 1]  # the last row is run again
                 waiting.add(rows.id)

@@ -23,6 +23,7 @@ class DecodeSequence:
     narrow_from: int = 0  # under OverFill, the tokens before this are the full model's
     scores_prompt: bool = False
     can_run_ahead: bool = True  # False where the host must see each step's logits
+    shows_logits_to: int = 0  # it must also see them until there are so many tokens
     drafter: Drafter | None = None  # None where no drafts are to be made
     checker: Checker | None = None  # None where no row can be repaired
     shared: Collection[int] = ()  # places in the table whose blocks must not be written to

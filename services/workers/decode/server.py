@@ -1,7 +1,7 @@
 """Puts a decode worker together."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 from shoal.proto import worker_pb2 as pb
@@ -27,6 +27,7 @@ from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.decode.attempt import Attempt, DecodeWorker
+from shoal.services.workers.decode.audit import Auditor, Replayer
 from shoal.services.workers.decode.caching import DecodeCache
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.grammar import Grammars
@@ -81,6 +82,7 @@ async def _serving(
     steps = StepLoop(step, partial(ranks.check, loader.device.synchronize), timer, step.running)
     catalog = Catalog()
     presence = Presence(catalog, {EXACT.pace: meter}, timer)
+    presence.speculation = lambda: (core.drafted_tokens, core.accepted_tokens)
     pool = BlockPool(BlockManager(cache.blocks - spare, cache.block_bytes, catalog.notice))
     cached = DecodeCache(cache, pool, open_host_tier(setup, "decode", cache, catalog))
     lease_s = setup.network.heartbeat_timeout_s
@@ -91,10 +93,17 @@ async def _serving(
     server, address = setup.network.listen(host, port)
     folder, vocabulary = find_weights(setup.model), setup.spec.vocabulary
     grammars = Grammars(folder, vocabulary, setup.end_tokens, setup.max_batch)
-    parts = DecodeWorker(setup, model, cached, steps, links, handoffs, grammars)
+    replayer = Replayer(full, decoder)
+    auditor = Auditor(
+        setup.audit_share, setup.chunk_tokens, replayer, cached, steps, presence.audits
+    )
+    parts = DecodeWorker(setup, model, cached, steps, links, handoffs, grammars, auditor)
 
-    def answering(request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
-        return Attempt(parts, request, timeout_s).tokens()
+    async def answering(request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
+        with auditor.giving_way():
+            async with aclosing(Attempt(parts, request, timeout_s).tokens()) as tokens:
+                async for token in tokens:
+                    yield token
 
     status = WorkerServicer(
         setup, presence, pool, cached.used_bytes, pool.manager.total * cache.block_bytes, ranks.pids
@@ -103,7 +112,7 @@ async def _serving(
     async with open_tracer("decode", setup.network.otlp_endpoint) as tracer:
         stubs.add_DecodeServicer_to_server(DecodeServicer(presence, answering, tracer), server)
         try:
-            async with rpc.running(server, steps.run(), ranks.watch()) as loops_run:
+            async with rpc.running(server, steps.run(), auditor.run(), ranks.watch()) as loops_run:
                 capacity = pool.manager.total * setup.block_size
                 health = health_of(loops_run, steps, setup)
                 yield Worker("decode", address, capacity, presence, health, links.meet)

@@ -8,6 +8,7 @@ from shoal.services.capacity.steps import DECODE, MIXED, size_of
 from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.steps import Progress
 from shoal.services.workers.common.timer import StepTimer
+from shoal.services.workers.decode.audit import AUDITED_TOKENS
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.job import DecodeJob
 from shoal.services.workers.decode.plan import Event, Plan, Result
@@ -72,6 +73,8 @@ class DecodeStep:
         tokens = [pb.Token(id=token) for token in event.tokens]
         if tokens:
             tokens[0].mended_tokens, tokens[-1].finish_reason = event.mended, event.finish_reason
+        if tokens and job.preferred is not None and len(job.preferred) < AUDITED_TOKENS:
+            job.preferred += self._runner.logits[event.id][: len(tokens)].argmax(1).tolist()
         if job.processor is not None:
             for row, token in enumerate(tokens):
                 job.processor.chose(token, self._runner.logits[event.id][row])

@@ -29,8 +29,8 @@ from shoal.services.workers.decode.job import DecodeJob
 from shoal.services.workers.decode.runner import DecodeRunner
 from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.steps import DecodeStep
-from support.models import BLOCKS, TOKENS, load_engine
-from support.services import LocalService
+from support.models import BLOCKS, SHALLOW, TOKENS, load_engine
+from support.services import LocalService, wait_until
 
 
 def plan_singles(paging, block_size, frequencies):
@@ -145,3 +145,13 @@ def test_a_service_that_runs_ahead_answers_alike_through_preemption(tiny, launch
         logits = plain.logits(SequenceChunk([*prompt, *reply.token_ids[:-1]], 0, BLOCKS))[-300:]
         assert list(reply.token_ids) == logits.argmax(1).tolist()
     assert len(launched) >= 300
+
+
+def test_a_sampled_answer_that_is_audited_runs_ahead_only_after_its_first_64_tokens(
+    tiny, launched, monkeypatch
+):
+    monkeypatch.setattr("shoal.services.workers.common.opening.open_device", device_with_graphs)
+    with LocalService(tiny, SHALLOW, recipe="fast", audit_share=1, speculative_tokens=0) as service:
+        service.generate(token_ids=TOKENS[:200], max_tokens=70, temperature=1, ignore_eos=True)
+        wait_until(lambda: service.status()["audit"]["fast"]["answers"] == 1)
+    assert [batch[0].position for batch in launched] == list(range(263, 269))

@@ -1,0 +1,186 @@
+"""The live audit: an idle decode worker replays a share of its answers under `exact`.
+
+The replay is led through the answer that was served. A flip is a place where `exact` is sure of a
+token and the served run's own logits preferred another. What was drawn there does not count, so
+sampling, penalties and grammars cause none.
+
+Tokens wait in memory only, and for a bounded time. A replay runs in private blocks, and neither
+reads the prefix cache nor adds to it. Only counts leave the worker.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import one_hot
+
+from shoal.kernels.upload import upload
+from shoal.proto import worker_pb2 as pb
+from shoal.services.engine.decoder import Decoder, SequenceChunk
+from shoal.services.engine.state import State
+from shoal.services.errors import UnavailableError
+from shoal.services.evaluation.flips import Flips, count_flips
+from shoal.services.kv_cache.blocks import blocks_for
+from shoal.services.waiting import cancel_all
+from shoal.services.workers.common.steps import StepLoop
+from shoal.services.workers.decode.caching import DecodeCache
+from shoal.services.workers.decode.job import DecodeJob
+
+AUDITED_TOKENS = 64  # at the start of an answer
+
+_MOST_WAITING = 16  # samples; a new one pushes out the oldest
+_KEPT_S = 600  # a sample that has not been replayed by then is dropped
+_QUIET_S = 0.1  # without a request, before the worker counts as idle
+_IDLE_STEPS_PER_CHUNK = 8  # a replay takes small steps, since a request waits for one to end
+
+
+@dataclass(frozen=True, repr=False)
+class _Sample:
+    recipe: str
+    tokens: Sequence[int]  # the prompt, then the answer up to the last audited place
+    preferred: Sequence[int]  # by the served run, after each of the last tokens
+    deadline_s: float
+
+
+class Replayer:
+    """Runs tokens exactly. It is used from the step thread only."""
+
+    def __init__(self, full: Decoder, answering: Decoder) -> None:
+        """`answering` is `full`, except under OverFill, where `exact` too has a narrow model."""
+        self._full = full
+        self._answering = answering
+        self.block_size = full.model.cache.block_size
+
+    def prefill(self, chunk: SequenceChunk) -> None:
+        self._full.forward([chunk])
+
+    @torch.inference_mode()
+    def compare(self, chunk: SequenceChunk, preferred: Sequence[int]) -> Flips:
+        logits = self._answering.logits(chunk)
+        served = one_hot(upload(list(preferred), logits.device).long(), logits.shape[1])
+        return count_flips(logits, served)
+
+
+class Auditor:
+    """Used from the event loop only. It adds to `counts`, which are by recipe."""
+
+    def __init__(
+        self,
+        share: float,
+        chunk_tokens: int,
+        replayer: Replayer,
+        cached: DecodeCache,
+        steps: StepLoop[Any, Any],
+        counts: MutableMapping[str, pb.AuditCounts],
+    ) -> None:
+        self._share = share
+        self._step_tokens = max(chunk_tokens // _IDLE_STEPS_PER_CHUNK, 1)
+        self._replayer = replayer
+        self._cached = cached
+        self._steps = steps
+        self._counts = counts
+        self._seen: dict[str, int] = {}  # requests, by recipe
+        self._samples: deque[_Sample] = deque(maxlen=_MOST_WAITING)
+        self._requests = 0
+        self._quiet_from_s = 0.0
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def watching(self, request: pb.DecodeRequest, job: DecodeJob) -> Iterator[None]:
+        """Covers the decoding of a request that did not run exactly, and may keep it as a sample.
+
+        A decode worker cannot read pictures, or tell what an earlier attempt preferred.
+        """
+        recipe, sequence, start = request.placement.recipe, job.sequence, len(request.tokens)
+        if request.tiles or request.answer or not self._chooses(recipe):
+            yield
+            return
+        if request.temperature or request.HasField("penalties") or request.HasField("grammar"):
+            job.preferred, sequence.shows_logits_to = [], start + AUDITED_TOKENS
+        try:
+            yield
+        finally:  # a stop string ends an answer by cancelling it
+            answer = sequence.tokens[start : start + AUDITED_TOKENS]
+            if preferred := answer if job.preferred is None else job.preferred[: len(answer)]:
+                tokens = sequence.tokens[: start + len(preferred) - 1]
+                self._samples.append(_Sample(recipe, tokens, preferred, time.monotonic() + _KEPT_S))
+                self._changed.set()
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """No step of a replay starts while a request is in this context."""
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._quiet_from_s = time.monotonic() + _QUIET_S
+            self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            while not self._samples:
+                await self._change()
+            await self._audit(self._samples.popleft())
+
+    def _chooses(self, recipe: str) -> bool:
+        """Picks the share of a recipe's requests, evenly spaced."""
+        seen = self._seen[recipe] = self._seen.get(recipe, 0) + 1
+        return int(seen * self._share) > int((seen - 1) * self._share)
+
+    async def _audit(self, sample: _Sample) -> None:
+        """A replay that has had to give up its blocks starts again."""
+        with suppress(TimeoutError, UnavailableError):  # a failed step has been logged
+            async with asyncio.timeout(sample.deadline_s - time.monotonic()):
+                while True:
+                    replay = asyncio.create_task(self._replay(sample))
+                    try:
+                        await asyncio.wait([replay])
+                    finally:
+                        await cancel_all([replay])
+                    if not replay.cancelled():
+                        return self._count(sample.recipe, replay.result())
+
+    async def _replay(self, sample: _Sample) -> list[Flips]:
+        tokens, replayer, state, found = sample.tokens, self._replayer, State(), []
+        first = len(tokens) - len(sample.preferred)  # the prompt's last token
+        await self._idle()
+        async with self._cached.allocate_idly(blocks_for(len(tokens), replayer.block_size)) as own:
+            for rows in (*self._spans(0, first), *self._spans(first, len(tokens))):
+                chunk = SequenceChunk(tokens[rows], rows.start, own.blocks, state=state)
+                await self._idle()
+                if rows.start < first:
+                    await self._steps.between_steps(partial(replayer.prefill, chunk), own)
+                else:
+                    preferred = sample.preferred[rows.start - first : rows.stop - first]
+                    compare = partial(replayer.compare, chunk, preferred)
+                    found.append(await self._steps.between_steps(compare, own))
+        return found
+
+    def _spans(self, start: int, end: int) -> list[slice]:
+        step = self._step_tokens
+        return [slice(at, min(at + step, end)) for at in range(start, end, step)]
+
+    def _count(self, recipe: str, found: Sequence[Flips]) -> None:
+        counts = self._counts.setdefault(recipe, pb.AuditCounts())
+        counts.answers += 1
+        counts.flipped_answers += any(flips.flipped_tokens for flips in found)
+        counts.sure_tokens += sum(flips.sure_tokens for flips in found)
+        counts.flipped_tokens += sum(flips.flipped_tokens for flips in found)
+
+    async def _idle(self) -> None:
+        while self._requests or time.monotonic() < self._quiet_from_s:
+            if self._requests:
+                await self._change()
+            else:
+                await asyncio.sleep(self._quiet_from_s - time.monotonic())
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
