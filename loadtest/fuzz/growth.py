@@ -1,0 +1,120 @@
+"""Makes a request from a seed, by growing one part of a sound one in length, count or depth."""
+
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.loadtest.fuzz.samples import PROMPTS, ROUTES, Json, Route, Schema
+from shoal.proto import inference_pb2 as pb
+
+Place = tuple[Any, ...]
+"""The keys and indices that lead to a part of a request."""
+
+_UNITS = ("a", "1", " ", "\n", "a?", "(a|b)*", "(", "[", "\\", "🐟", "<|im_end|>", "a{9}", "\0")
+_MOST_DEPTH = 300  # beyond every limit, and within what Python can write
+_GRPC_REQUESTS = {"Tokenize": pb.TokenizeRequest, "Detokenize": pb.DetokenizeRequest}
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    route: Route
+    change: str
+    payload: bytes
+
+    def __str__(self) -> str:
+        return f"seed {self.seed}, {self.route.name}, {self.change} ({len(self.payload):,} bytes)"
+
+
+def case_of(seed: int, most_bytes: int) -> Case:
+    """Sizes are spread over the powers of two, and half of them over the largest few."""
+    rng = random.Random(seed)
+    choices = [(route, place) for route in ROUTES for place in _places(route.fields) if place]
+    # A flag cannot grow, and a number has less room to than the rest.
+    kinds = [type(_at(route.fields, place)) for route, place in choices]
+    weights = [{bool: 0, int: 1, float: 1}.get(kind, 4) for kind in kinds]
+    [(route, place)] = rng.choices(choices, weights)
+    size = max(int(most_bytes / 2 ** rng.uniform(0, rng.choice((7, 20)))), 2)
+    how, grown = _grown(_at(route.fields, place), size, rng, _is_typed(route, place))
+    least = {k: v for k, v in route.least.items() if not (k in PROMPTS and place[0] in PROMPTS)}
+    request = _as_sent(least | {place[0]: _with(route.fields[place[0]], place[1:], grown)})
+    return Case(seed, route, f"{'.'.join(map(str, place))}: {how}", _encoded(route, request))
+
+
+def _grown(value: Any, size: int, rng: random.Random, is_typed: bool) -> tuple[str, Any]:
+    """Returns how it was grown to about `size` bytes. What `is_typed` keeps its shape."""
+    if isinstance(value, str):
+        first, unit = rng.choice((value, "<|im_end|>")), rng.choice(_UNITS)
+        count = size // len(json.dumps(unit, ensure_ascii=False)[1:-1].encode())
+        return f"{first!r} and {count} of {unit!r}", first + unit * count
+    if isinstance(value, int | float):
+        number = type(value)(rng.choice((-1, 1)) * 2 ** rng.randrange(31 if is_typed else 200))
+        return f"{number}", number
+    count, depth = max(size // (len(json.dumps(value)) + 8), 2), min(size, _MOST_DEPTH)
+    ways = ["count"] if is_typed else ["count", "depth"]
+    if isinstance(value, dict) and "$defs" in value:
+        ways += ["chain", "doubling"]
+    how = rng.choice(ways)
+    if how == "depth":
+        nested = value
+        for _ in range(depth := rng.randint(1, depth)):
+            nested = [nested] if isinstance(value, list) else {next(iter(value)): nested}
+        return f"{depth} levels", type(value)(nested)
+    if how != "count":
+        return f"a {how} of {size // 64} references", type(value)(_linked(size // 64, how))
+    if isinstance(value, list):
+        return f"{count} times over", value * count
+    key, inner = next(iter(value.items()))
+    if is_typed and isinstance(key, str):  # a message, whose fields are fixed
+        return "as it is", value
+    return f"{count} keys", type(value)({type(key)(at): inner for at in range(count)} | value)
+
+
+def _linked(count: int, how: str) -> Json:
+    """Returns a flat schema in which each definition refers to the next, once or twice."""
+    links: list[Json] = [{"$ref": f"#/$defs/{at + 1}"} for at in range(count)]
+    if how == "doubling":
+        links = [{"allOf": [link, link]} for link in links]
+    definitions = {str(at): one for at, one in enumerate([*links, {"type": "object"}])}
+    return {"$ref": "#/$defs/0", "$defs": definitions}
+
+
+def _is_typed(route: Route, place: Place) -> bool:
+    on_the_way = (_at(route.fields, place[:end]) for end in range(len(place) + 1))
+    return not route.is_http and not any(isinstance(one, Schema) for one in on_the_way)
+
+
+def _places(value: Any) -> Iterator[Place]:
+    yield ()
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from ((key, *rest) for rest in _places(value[key]))
+
+
+def _at(value: Any, place: Place) -> Any:
+    return _at(value[place[0]], place[1:]) if place else value
+
+
+def _with(value: Any, place: Place, part: Any) -> Any:
+    if not place:
+        return part
+    changed = type(value)(value)
+    changed[place[0]] = _with(value[place[0]], place[1:], part)
+    return changed
+
+
+def _as_sent(value: Any) -> Any:
+    if isinstance(value, Schema):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        return {key: _as_sent(one) for key, one in value.items()}
+    return [*map(_as_sent, value)] if isinstance(value, list) else value
+
+
+def _encoded(route: Route, request: Json) -> bytes:
+    if route.is_http:
+        return json.dumps(request, ensure_ascii=False).encode()
+    message = _GRPC_REQUESTS.get(route.name, pb.GenerateRequest)(**request)
+    return bytes(message.SerializeToString())

@@ -1,0 +1,119 @@
+"""A sound request for each route, and a sound value for each of its fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str  # an HTTP path, or a gRPC method
+    least: Json  # the smallest request that is served
+    fields: Json  # each may be added to it
+
+    @property
+    def is_http(self) -> bool:
+        return self.name.startswith("/")
+
+
+class Schema(dict[str, Any]):
+    """A JSON object that is sent as text, once it has been grown."""
+
+
+PROMPTS = ("prompt", "messages", "token_ids", "batch")
+"""A request has just one of these."""
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "string", "pattern": "a", "maxLength": 9},
+        "b": {"type": "array", "items": {"$ref": "#/$defs/c"}, "minItems": 1},
+    },
+    "required": ["a"],
+    "$defs": {"c": {"anyOf": [{"enum": ["a"]}, {"type": "integer", "minimum": 1}]}},
+}
+_PICTURE = "data:image/gif;base64,R0lGODdhAQABAIAAAAAAAAAAACwAAAAAAQABAAAIBAABBAQAOw=="
+_USER = {"role": "user", "content": "a", "name": "a"}
+_RESULT = {"role": "tool", "content": "a", "tool_call_id": "a"}
+_SYSTEM = {"role": "system", "content": "a"}
+_SAMPLING = {
+    "model": "", "recipe": "exact", "n": 1, "max_tokens": 2, "min_tokens": 1, "stop": ["a"],
+    "stop_token_ids": [5], "ignore_eos": True, "temperature": 1.0, "top_p": 1.0, "top_k": 1,
+    "min_p": 0.5, "repetition_penalty": 1.0, "presence_penalty": 1.0, "frequency_penalty": 1.0,
+    "seed": 1, "prompt_logprobs": 1, "cache_salt": "a", "deterministic": True, "keep": ["a"],
+}  # fmt: skip
+
+_CALL = {"id": "a", "name": "f", "arguments": Schema(a=[1])}
+_MESSAGES = [_SYSTEM, {"role": "assistant", "tool_calls": [_CALL]}, _RESULT, _USER]
+_WITH_MEDIA = [_USER | {"media": [{"image_url": _PICTURE, "at": 1, "low_detail": True}]}]
+_TOOLS = [{"name": "f", "description": "a", "parameters": Schema(_SCHEMA), "strict": True}]
+_GENERATE = _SAMPLING | {
+    "prompt": "a",
+    "messages": _MESSAGES,
+    "token_ids": [5],
+    "batch": [{"prompt": "a"}, {"messages": [_USER]}, {"token_ids": [5]}],
+    "logit_bias": {5: 1.0},
+    "logprobs": 1,
+    "json_schema": Schema(_SCHEMA),
+    "regex": "a",
+    "choice": ["a"],
+    "tools": _TOOLS,
+    "tool_choice": "auto",
+    "tool_name": "f",
+    "parallel_tool_calls": False,
+    "enable_thinking": True,
+}
+_TOKENIZE = {"prompt": "a", "model": "", "add_special_tokens": True}
+
+_HTTP_CALL = {"id": "a", "function": {"name": "f", "arguments": Schema(a=[1])}}
+_HTTP_CHAT = {
+    "messages": [
+        _SYSTEM,
+        {"role": "assistant", "tool_calls": [_HTTP_CALL]},
+        _RESULT,
+        _USER | {"content": [{"type": "text", "text": "a"}]},
+    ],
+    "tools": [{"function": _TOOLS[0] | {"parameters": _SCHEMA}}],
+    "chat_template_kwargs": {"enable_thinking": True},
+}
+_HTTP_MEDIA = [_USER | {"content": [{"type": "image_url", "image_url": {"url": _PICTURE}}]}]
+_HTTP_GENERATE = _SAMPLING | {
+    "max_completion_tokens": 2,
+    "logit_bias": {"5": 1.0},
+    "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}},
+    "structured_outputs": {"regex": "a"},
+    "guided_json": _SCHEMA,
+    "guided_regex": "a",
+    "guided_choice": ["a"],
+    "stream": True,
+    "stream_options": {"include_usage": True},
+    "metadata": {"a": "a"},
+}
+_CHAT = {"messages": [_USER], "max_tokens": 2}
+_CHAT_ONLY = {"logprobs": True, "top_logprobs": 0, "tool_choice": "auto"}
+
+ROUTES = (
+    Route("Generate", _CHAT, _GENERATE),
+    Route("GenerateStream", _CHAT, _GENERATE | {"messages": _WITH_MEDIA}),
+    Route(
+        "Tokenize",
+        {"messages": [_USER]},
+        _TOKENIZE | {"messages": _MESSAGES, "tools": _TOOLS, "enable_thinking": True},
+    ),
+    Route("Detokenize", {"token_ids": [5]}, {"token_ids": [5], "model": ""}),
+    Route(
+        "/v1/completions",
+        {"prompt": "a", "max_tokens": 2, "echo": True, "logprobs": 1},
+        _HTTP_GENERATE | {"prompt": [[5], "a"], "echo": True, "logprobs": 1},
+    ),
+    Route(
+        "/v1/chat/completions",
+        _CHAT,
+        _HTTP_GENERATE | _HTTP_CHAT | _CHAT_ONLY | {"parallel_tool_calls": False},
+    ),
+    Route(
+        "/v1/tokenize", {"messages": [_USER]}, _TOKENIZE | _HTTP_CHAT | {"messages": _HTTP_MEDIA}
+    ),
+    Route("/v1/detokenize", {"tokens": [5]}, {"tokens": [5], "model": ""}),
+)

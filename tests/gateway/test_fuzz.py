@@ -1,0 +1,37 @@
+"""A short run of the fuzzer, without its limits on time."""
+
+from shoal.loadtest.fuzz.growth import case_of
+from shoal.loadtest.fuzz.run import fuzz
+from shoal.loadtest.fuzz.samples import ROUTES
+from shoal.proto import inference_pb2 as pb
+from shoal.services.gateway import openai_bodies as bodies
+from shoal.services.gateway.tokenizing import Tokenizing
+
+METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods
+BODIES = {
+    "/v1/completions": bodies.CompletionBody,
+    "/v1/chat/completions": bodies.ChatBody,
+    "/v1/tokenize": bodies.TokenizeBody,
+    "/v1/detokenize": bodies.DetokenizeBody,
+}
+
+
+def test_every_field_of_every_route_has_a_sample():
+    fields = {one.name: one.input_type.fields_by_name for one in METHODS}
+    fields |= {path: body.model_fields for path, body in BODIES.items()}
+    missing = {route.name: set(fields[route.name]) - set(route.fields) for route in ROUTES}
+    assert missing == {name: set() for name in fields}
+
+
+def test_grown_requests_are_served_or_refused_and_hurt_no_other(small):
+    outcomes = list(fuzz(small.address, small.url, (case_of(seed, 2**19) for seed in range(40))))
+    assert [f"{one.case}: {one.fault}" for one in outcomes if one.fault] == []
+    assert 0 < sum(one.is_refusal for one in outcomes) < len(outcomes)
+
+
+def test_a_server_error_is_a_fault(small, monkeypatch):
+    monkeypatch.setattr(Tokenizing, "tokenize", None)
+    cases = (case_of(seed, 8) for seed in range(1000))
+    case = next(one for one in cases if one.route.name == "Tokenize")
+    [outcome] = fuzz(small.address, small.url, [case])
+    assert outcome.fault.startswith("it ended in UNKNOWN")
