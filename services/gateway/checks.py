@@ -37,6 +37,7 @@ def check_options(request: GenerateRequest, offer: Offer) -> None:
     most = min(limits.ANSWERS, offer.max_requests)
     require_at_most("batch" if request.batch else "n", answers, most, "answers")
     require_at_most("cache_salt", len(request.cache_salt), limits.SALT_CHARS, "characters")
+    require_at_most("choice", len(request.choice), limits.GRAMMAR_CHARS, "strings")
     require_at_most("keep", len(request.keep), limits.KEEPS, "strings")
     require_at_most("stop", len(request.stop), limits.STOPS, "strings")
     if not all(0 < len(stop) <= limits.STOP_CHARS for stop in request.stop):

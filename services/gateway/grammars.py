@@ -47,7 +47,7 @@ def grammar_of(
 
 def _answer(request: GenerateRequest, form: str) -> Rules:
     given = getattr(request, form)
-    chars = len(given) + sum(map(len, request.choice[: limits.GRAMMAR_CHARS]))
+    chars = len(given) + sum(map(len, request.choice))
     limits.require_at_most(form, chars, limits.GRAMMAR_CHARS, "characters")
     if form == "json_schema":
         return {"answer": _schema(limits.json_object(form, given), lenient=False)}

@@ -60,6 +60,7 @@ class Offload:
         size = request.ByteSize()
         if size <= _ON_A_THREAD_BYTES and (weight := _weight(request, size)) <= _ON_A_THREAD_BYTES:
             return await self.call(tenant, partial(job, self.planner), weight + pixel_bytes)
+        await self.call(tenant, partial(self.planner.prompts.refuse_if_hopeless, request))
         return await self._sandboxes.run(tenant, job, self._budget(request, size, pixel_bytes))
 
     def close(self) -> None:

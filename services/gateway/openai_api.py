@@ -130,9 +130,10 @@ class OpenAiApi:
     @asynccontextmanager
     async def _call(self, http: web.Request, form: type[B]) -> AsyncIterator[tuple[B, Call]]:
         http[_ID] = request_id = request_id_in(http.headers)
-        with self._reception.receive(
-            http.path, http.headers, request_id, http.remote or ""
-        ) as call:
+        with (
+            self._reception.sweeper.after_failure(lambda: http.content.total_bytes),
+            self._reception.receive(http.path, http.headers, request_id, http.remote or "") as call,
+        ):
             async with asyncio.timeout(self._offer.patience_s):
                 raw = await read_body(http)
                 body = await self._offload.call(

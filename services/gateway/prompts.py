@@ -1,6 +1,6 @@
 """Turns a prompt of any kind into tokens, refusing quickly what cannot fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from shoal.proto.inference_pb2 import GenerateRequest, Message, Prompt, TokenizeRequest, Tool
 from shoal.services.engine.tokenizer import Tokenizer
@@ -35,6 +35,13 @@ class Prompts:
             limits.require_at_most(field, tiles, limits.TILES_IN_ALL, "tiles over the answers")
         return prompts
 
+    def refuse_if_hopeless(self, request: Request) -> None:
+        """Spares a lone prompt that is far too long the wait for a sandbox."""
+        self._refuse_if_far_too_long("prompt", {"prompt": request.prompt})
+        check_tools(request.tools)
+        texts = _texts("messages", request.messages, tools_on_offer(request))
+        self._refuse_if_far_too_long("messages", texts)
+
     def tokens(self, request: TokenizeRequest, decoded: Decoded) -> list[int]:
         if request.prompt and request.messages:
             raise InvalidRequestError("prompt: cannot be given together with messages")
@@ -53,8 +60,6 @@ class Prompts:
     def chat(
         self, field: str, messages: Sequence[Message], request: Request, decoded: Decoded
     ) -> Illustrated:
-        calls = sum(len(message.tool_calls) for message in messages)
-        limits.require_at_most(field, calls, limits.MESSAGES, "tool calls")
         for index, message in enumerate(messages):
             if message.role not in _ROLES:
                 role, known = quoted(message.role), ", ".join(_ROLES)
@@ -63,7 +68,7 @@ class Prompts:
         if not has_media and not any(one.content or one.tool_calls for one in messages):
             raise InvalidRequestError(f"{field}: their content is empty")
         tokenizer, tools = self._tokenizer, tools_on_offer(request)
-        self._refuse_if_far_too_long(field, dict(_texts(field, messages, tools)))
+        self._refuse_if_far_too_long(field, _texts(field, messages, tools))
         if has_media:
             return illustrated_chat(
                 field, messages, tools, self.dialect, tokenizer, self._offer, decoded
@@ -124,17 +129,19 @@ def check_counts(request: Request) -> None:
         limits.require_at_most(f"{within}messages", len(one.messages), limits.MESSAGES, "messages")
 
 
-def _texts(
-    field: str, messages: Sequence[Message], tools: Sequence[Tool]
-) -> Iterator[tuple[str, str]]:
-    """Yields, with its field, every text of a client's that the template is given."""
+def _texts(field: str, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, str]:
+    """Returns, by its field, every text of a client's that the template is given."""
+    calls = sum(len(message.tool_calls) for message in messages)
+    limits.require_at_most(field, calls, limits.MESSAGES, "tool calls")
+    texts = {}
     for index, tool in enumerate(tools):
-        yield f"tools.{index}", tool.name + tool.description + tool.parameters
+        texts[f"tools.{index}"] = tool.name + tool.description + tool.parameters
     for index, message in enumerate(messages):
         for name in ("content", "name", "tool_call_id"):
-            yield f"{field}.{index}.{name}", getattr(message, name)
+            texts[f"{field}.{index}.{name}"] = getattr(message, name)
         for at, call in enumerate(message.tool_calls):
-            yield f"{field}.{index}.tool_calls.{at}", call.id + call.name + call.arguments
+            texts[f"{field}.{index}.tool_calls.{at}"] = call.id + call.name + call.arguments
+    return texts
 
 
 def _kind(prompt: GenerateRequest | Prompt, within: str) -> str:

@@ -12,6 +12,7 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Usage
 from shoal.services.gateway.access import Door
 from shoal.services.gateway.seats import Seats
+from shoal.services.gateway.sweeper import Sweeper
 from shoal.services.gateway.watch import Watcher, Watches
 from shoal.services.scheduler.tenants import Tenant
 from shoal.services.tracing import CONTEXT_HEADERS, Tracer, Value
@@ -39,6 +40,7 @@ def request_id_in(headers: Mapping[str, str]) -> str:
 class Reception:
     def __init__(self, door: Door, seats: Seats, watcher: Watcher, tracer: Tracer) -> None:
         self.door = door
+        self.sweeper = Sweeper()
         self._seats = seats
         self._watcher = watcher
         self._tracer = tracer

@@ -14,6 +14,7 @@ from shoal.services.gateway.access import Door
 from shoal.services.gateway.decode_lines import DecodeLines
 from shoal.services.gateway.frontend import Frontend
 from shoal.services.gateway.grpc_api import GrpcApi
+from shoal.services.gateway.grpc_parsing import RequestParser
 from shoal.services.gateway.http_api import HttpApi
 from shoal.services.gateway.limits import BODY_BYTES
 from shoal.services.gateway.media_reader import MediaReader
@@ -98,7 +99,7 @@ async def serve_gateway(
         server, grpc_address = rpc.new_server(
             host, listeners.grpc_port, BODY_BYTES, credentials=tls.for_grpc() if tls else None
         )
-        api = GrpcApi(*behind_both)
+        api = GrpcApi(*behind_both, stack.enter_context(closing(RequestParser())))
         api.add_to(server)
         await api.update_health()
         loops = [api.keep_health_current(), *([tls.keep_current()] if tls else [])]

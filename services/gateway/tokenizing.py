@@ -11,7 +11,7 @@ from shoal.proto.inference_pb2 import (
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.checks import check_tokens
 from shoal.services.gateway.limits import require_at_most
-from shoal.services.gateway.media import Decoded, pixel_bytes
+from shoal.services.gateway.media import pixel_bytes
 from shoal.services.gateway.media_reader import MediaReader
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.offload import Offload
@@ -34,7 +34,7 @@ class Tokenizing:
         self._offer.require_model(request.model)
         check_counts(request)
         decoded = await self._media.decode(request, tenant)
-        reading = partial(tokens_of, request=request, decoded=decoded)
+        reading = partial(Planner.tokens, request=request, decoded=decoded)
         tokens = await self._offload.read(tenant, reading, request, pixel_bytes(decoded))
         return TokenizeReply(token_ids=tokens, context=self._offer.context)
 
@@ -48,7 +48,3 @@ class Tokenizing:
             return self._tokenizer.decode(tokens, special=True)
 
         return DetokenizeReply(text=await self._offload.call(tenant, decode, len(tokens)))
-
-
-def tokens_of(planner: Planner, request: TokenizeRequest, decoded: Decoded) -> list[int]:
-    return planner.prompts.tokens(request, decoded)

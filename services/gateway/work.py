@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from shoal.proto import worker_pb2 as pb
-from shoal.proto.inference_pb2 import GenerateRequest, TokenSpan
+from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest, TokenSpan
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.errors import InvalidRequestError, quoted
 from shoal.services.gateway import limits
@@ -79,6 +79,9 @@ class Planner:
                 works.append(Work(own, Attempts(demand, most, common.deterministic), note))
         _check_logprobs(request, works)
         return works
+
+    def tokens(self, request: TokenizeRequest, decoded: Decoded) -> list[int]:
+        return self.prompts.tokens(request, decoded)
 
     def _trusted(self, recipes: Sequence[str], tokens: int) -> tuple[tuple[str, ...], str]:
         """Returns the recipes that calibration trusts with so long a prompt, or why none is."""

@@ -1,10 +1,12 @@
 """A request that is within the stated sizes, and still costly, hurts only itself."""
 
+import gc
 import json
 import re
 import shutil
 from functools import cache
 from pathlib import Path
+from weakref import ref
 
 import psutil
 import pytest
@@ -12,12 +14,14 @@ import pytest
 from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest
 from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.errors import InvalidRequestError
+from shoal.services.gateway import sweeper
 from shoal.services.gateway.grammars import grammar_of
+from shoal.services.gateway.openai_bodies import ChatBody
 from shoal.services.gateway.tools import Dialect
 from shoal.services.workers.decode import grammar, masks
 from support.models import ANSWER, TOKENS
 from support.processes import alive
-from support.services import LocalService, tokens_of, wait_until
+from support.services import LocalService, failure_of, tokens_of, wait_until
 
 USER = {"role": "user", "content": "a"}
 LINKS = {f"{at}": {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}
@@ -164,3 +168,29 @@ def test_sandboxes_are_without_torch(small):
     small.generate(messages=LONG_CHAT, regex="a")
     assert len(sandboxes()) > 2  # the gateway's fork server, the worker's, and a child
     assert not any("libtorch" in Path(f"/proc/{one.pid}/maps").read_text() for one in sandboxes())
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (GenerateRequest(messages=[{}]).SerializeToString() * 4_000_000, "parsing it takes more"),
+        (b"\xff", "it is not a valid GenerateRequest"),
+    ],
+    ids=["millions of messages", "not protobuf"],
+)
+def test_a_grpc_request_that_cannot_be_parsed_cheaply_is_refused(small, data, cause):
+    call = small.channel.unary_unary("/shoal.v1.Inference/Generate")
+    code, details = failure_of(call, request=data)
+    assert (code, details.startswith(f"request: {cause}")) == ("INVALID_ARGUMENT", True)
+
+
+def test_a_large_body_that_was_refused_is_freed(small, monkeypatch):
+    bodies, real = [], ChatBody.request
+    monkeypatch.setattr(ChatBody, "request", lambda one: bodies.append(ref(one)) or real(one))
+    monkeypatch.setattr(sweeper, "_WORTH_SWEEPING_BYTES", len(HUGE))
+    gc.disable()
+    try:
+        refusal_of(small, messages=[USER | {"name": HUGE}])
+        wait_until(lambda: bodies[0]() is None)
+    finally:
+        gc.enable()
