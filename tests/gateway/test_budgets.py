@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import shutil
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from weakref import ref
@@ -31,10 +32,14 @@ HUGE = "<|im_end|>" + "1" * 10**6
 LONG_CHAT = [{"role": role, "content": "é"} for role in ("user", "assistant") * 140]
 
 
-def sandboxes():
-    """Returns the fork servers of this process, and what they have forked."""
-    found = alive(psutil.Process().children(recursive=True))
-    return [one for one in found if any("fork_server" in word for word in one.cmdline())]
+def sandboxes(fact=lambda process: process.cpu_times().user):
+    """Returns a fact about each fork server of this process, and each process that they forked."""
+    found = {}
+    for one in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):  # it has ended meanwhile
+            if any("fork_server" in word for word in one.cmdline()):
+                found[one] = fact(one)
+    return found
 
 
 @cache
@@ -71,11 +76,11 @@ def test_a_costly_grammar_is_refused_in_plain_words_and_a_stream_goes_on(
 def test_compiling_ends_when_the_client_leaves(small, monkeypatch):
     monkeypatch.setattr(grammar, "_CPU_S", 120)
     monkeypatch.setattr(grammar, "_MEMORY_BYTES", 2**32)
-    small.generate(prompt="a", regex="a")
-    before = {one: one.cpu_times().user for one in sandboxes()}
+    small.generate(messages=LONG_CHAT, regex="a")  # starts the fork servers, which stay
+    before = sandboxes()
 
     def busy():
-        return [one for one in sandboxes() if one.cpu_times().user > before.get(one, 0) + 0.2]
+        return [one for one, cpu_s in sandboxes().items() if cpu_s > before.get(one, 0) + 0.2]
 
     call = small.stream(prompt="a", regex="a?" * 130_000)
     wait_until(busy)
@@ -166,8 +171,9 @@ def test_a_template_that_a_request_makes_slow_is_stopped(tiny, tmp_path):
 
 def test_sandboxes_are_without_torch(small):
     small.generate(messages=LONG_CHAT, regex="a")
-    assert len(sandboxes()) > 2  # the gateway's fork server, the worker's, and a child
-    assert not any("libtorch" in Path(f"/proc/{one.pid}/maps").read_text() for one in sandboxes())
+    libraries = sandboxes(lambda process: Path(f"/proc/{process.pid}/maps").read_text())
+    assert len(libraries) > 2  # the gateway's fork server, the worker's, and a child
+    assert not any("libtorch" in one for one in libraries.values())
 
 
 @pytest.mark.parametrize(
