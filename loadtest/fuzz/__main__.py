@@ -17,7 +17,8 @@ from shoal.services.gateway.limits import BODY_BYTES
 
 _GIB = 2**30
 _SETTINGS = {"recipe": "exact", "recipes": ["exact"], "prefill": 0, "max_context": 2048}
-_WATCH_EVERY_S = 0.2
+_WATCH_EVERY_S = 0.5
+_SETTLE_S = 3
 _FAILED = 3  # as for any other gate
 
 
@@ -39,7 +40,7 @@ class _MemoryCap:
         total = 0
         for process in self._service.processes():
             with suppress(psutil.Error):
-                total += process.memory_info().rss
+                total += process.memory_full_info().pss  # forked processes share most pages
         return total - self._first_bytes
 
     def _watch(self) -> None:
@@ -77,6 +78,7 @@ def main() -> int:
             if fault := outcome.fault or _lateness(outcome, asked.pause_s, asked.refusal_s):
                 faults += 1
                 print(f"{outcome.case}: {fault}", flush=True)
+        time.sleep(_SETTLE_S)
         print(
             f"{asked.cases} cases, {served} served, {faults} faults. The longest pause was "
             f"{pause_s:.2f} s, and the slowest refusal {refusal_s:.2f} s. Memory grew by "
