@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.engine.tokenizer import load_renderer
+from shoal.services.gateway.limits import GRAMMAR_CHARS
 from shoal.services.gateway.offer import Offer
 from shoal.services.gateway.prompts import prompts_in
 from shoal.services.gateway.tools import Request
@@ -57,9 +58,10 @@ class Offload:
         self, tenant: str, job: Callable[[Planner], T], request: Request, pixel_bytes: int
     ) -> T:
         """Does a job that renders and tokenises the request, whose tiles have `pixel_bytes`."""
-        size = request.ByteSize()
+        form = _form_chars(request)
+        size = request.ByteSize() - form
         if size <= _ON_A_THREAD_BYTES and (weight := _weight(request, size)) <= _ON_A_THREAD_BYTES:
-            return await self.call(tenant, partial(job, self.planner), weight + pixel_bytes)
+            return await self.call(tenant, partial(job, self.planner), weight + form + pixel_bytes)
         await self.call(tenant, partial(self.planner.prompts.refuse_if_hopeless, request))
         return await self._sandboxes.run(tenant, job, self._budget(request, size, pixel_bytes))
 
@@ -80,6 +82,13 @@ class Offload:
             f"{field}: rendering and tokenising it",
             "shorten it, or send fewer messages, tools or strings to keep",
         )
+
+
+def _form_chars(request: Request) -> int:
+    """A schema or a regular expression is only copied here. A decode worker compiles it."""
+    if not isinstance(request, GenerateRequest):
+        return 0
+    return min(len(request.json_schema) + len(request.regex), GRAMMAR_CHARS)
 
 
 def _weight(request: Request, size: int) -> int:
