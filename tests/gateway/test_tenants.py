@@ -57,8 +57,10 @@ def test_a_missing_or_wrong_key_is_refused(service, key, cause):
 
 @pytest.mark.parametrize("recipe", ["exact", "fast"])
 def test_caches_are_private_to_a_tenant_or_a_group_and_a_salt(service, recipe):
+    prompt = TOKENS[:200] if recipe == "exact" else TOKENS[200:400]  # fast may use exact's blocks
+
     def hits(key, salt=""):
-        fields = {"token_ids": TOKENS[:200], "recipe": recipe, "cache_salt": salt, "max_tokens": 1}
+        fields = {"token_ids": prompt, "recipe": recipe, "cache_salt": salt, "max_tokens": 1}
         return service.generate(key=key, **fields).report.cached_tokens > 0
 
     assert [hits("a"), hits("a"), hits("b")] == [False, True, False]
