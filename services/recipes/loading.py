@@ -30,7 +30,7 @@ def load_prefiller(
     models, kernels = dict(loaded or {}), loader.device.kernels
     for precision, depth in depths(recipes, loader.spec.layers).items():
         if precision not in models:
-            models[precision] = Model(loader, _linear_for(precision, kernels), cache, depth)
+            models[precision] = Model(loader, linear_for(precision, kernels), cache, depth)
 
     def fill(model: Model, kind: str, layer: int) -> Fill:
         return Fill((kind, layer), None if kind == "identity" else maps[kind, layer], model, loader)
@@ -58,7 +58,7 @@ def is_simulated(precision: Precision, kernels: Kernels) -> bool:
     return precision == "fp4" or (precision == "fp8" and kernels.fp8_linear is None)
 
 
-def _linear_for(precision: Precision, kernels: Kernels) -> MakeLinear:
+def linear_for(precision: Precision, kernels: Kernels) -> MakeLinear:
     if is_simulated(precision, kernels):
         logger.warning("%s is simulated on this device: as lossy, and slower than full", precision)
     return {

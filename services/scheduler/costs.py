@@ -32,6 +32,14 @@ class Speed:
         )
 
 
+def filling_beats_reading(speed: Speed, reading_s: float) -> bool:
+    """Whether a decode worker should fill a token's layer, which would take so long to read.
+
+    Filling takes time from its streams, and reading does not, so it must win by a margin.
+    """
+    return _LINK_MARGIN * _FILL_SHARE * speed.row_s < reading_s
+
+
 def finish_rows(recipe: Recipe, shallow_tokens: int) -> int:
     """Those that run the upper layers at a prompt's end: probe, repair and tail."""
     return min(recipe.repair_rows(shallow_tokens) + recipe.tail + _PROBE_ROWS, shallow_tokens)

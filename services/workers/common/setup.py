@@ -21,6 +21,7 @@ from shoal.services.kv_cache.transfer.endpoint import Transport
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
 from shoal.services.kv_cache.transfer.parts import Parts
 from shoal.services.network import Network
+from shoal.services.recipes.fill import map_outputs, maps_needed
 from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, depths
@@ -150,6 +151,8 @@ class WorkerSetup:
         if role == "decode":
             specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
             numbers = sum(one.layer_parameters + 2 * one.vocabulary * one.hidden for one in specs)
+            checked = [one for one in self.profile.recipes.values() if one.decode_repair]
+            numbers += sum(spec.hidden * map_outputs(key, spec) for key in maps_needed(checked))
             return numbers * self._number_bytes
         others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
         loaded = depths(self.profile.recipes.values(), spec.layers)

@@ -8,6 +8,7 @@ blocks and D uses nothing that it has read.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +22,12 @@ from shoal.services.kv_cache.handoff_state import HandoffState
 from shoal.services.kv_cache.store import batches
 from shoal.services.kv_cache.transfer.parts import Part
 from shoal.services.workers.common.pool import pinned_until_done
+from shoal.services.workers.decode.filling import SeamFiller
 from shoal.services.workers.decode.handoff_layout import HandoffLayout
 from shoal.services.workers.decode.receivers import KvReceiver
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Source:
     """A prefill worker that we can read from."""
 
@@ -33,6 +35,7 @@ class Source:
     stub: stubs.PrefillStub
     transport: str
     receiver: KvReceiver
+    bytes_per_s: float = math.inf  # as last timed
     # Handoffs and reads, which must all end before the receiver is closed.
     in_use: set[asyncio.Future[Any]] = field(default_factory=set)
 
@@ -43,8 +46,14 @@ class Source:
 
 class Handoffs:
     def __init__(
-        self, cache: PagedCache, ranks: int, lease_s: float, max_bytes_per_s: float | None
+        self,
+        cache: PagedCache,
+        filler: SeamFiller,
+        ranks: int,
+        lease_s: float,
+        max_bytes_per_s: float | None,
     ) -> None:
+        self._filler = filler
         self._cache = cache
         self._page_bytes = ranks * cache.page_bytes
         self._lease_s = lease_s
@@ -100,6 +109,9 @@ class Handoffs:
     ) -> int:
         """Returns the number of pages read. Packed ones land in the first that they will fill."""
         wanted, allocation = _wanted(news, handoff, layout), handoff.allocation
+        to_fill = []
+        if self._filler.pays(layout.recipe, source.bytes_per_s):
+            to_fill = _take_filled(news, wanted, layout)
         remote: list[int] = []
         local: list[int] = []
         for part, blocks in wanted.items():
@@ -119,7 +131,12 @@ class Handoffs:
         # A read outlives a cancelled request, and may write to the blocks until it ends.
         arrivals = self._arrivals(wanted, layout, allocation.blocks)
         reading = pb.Reading(remote=remote, local=local, arrivals=arrivals)
-        read = asyncio.create_task(source.receiver.take(reading))
+
+        async def take() -> None:
+            await source.receiver.take(reading)
+            await self._filler.fill(layout.recipe, allocation.blocks, to_fill)
+
+        read = asyncio.create_task(take())
         source.used_by(read)
         await self._renewing(call, pinned_until_done(allocation, read))
         return len(remote)
@@ -163,3 +180,12 @@ def _wanted(
             for part in () if first is None else parts.between(first, not extent.lacks_upper):
                 wanted.setdefault(part, {})[index] = block
     return wanted
+
+
+def _take_filled(
+    news: pb.Announcement, wanted: dict[Part, dict[int, int]], layout: HandoffLayout
+) -> list[int]:
+    """Removes from `wanted` the upper pages that hold nothing but fill. Returns their places."""
+    upper, form = wanted.get(layout.parts.upper, {}), layout.recipe.form
+    filled = [index for extent in news.extents if extent.form == form for index in extent.indexes]
+    return [index for index in filled if upper.pop(index, None) is not None]

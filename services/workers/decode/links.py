@@ -153,7 +153,8 @@ class Links:
         # Where even one block takes long, the two cannot be told apart.
         latency_s = min(smallest_s, 0.9 * elapsed_s) if blocks > 1 else 0.0
         moved_bytes = max(blocks - 1, 1) * self._setup.block_bytes
-        return Link(moved_bytes / (elapsed_s - latency_s), latency_s)
+        source.bytes_per_s = moved_bytes / (elapsed_s - latency_s)
+        return Link(source.bytes_per_s, latency_s)
 
 
 async def _retire(source: Source) -> None:

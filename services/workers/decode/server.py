@@ -30,6 +30,7 @@ from shoal.services.workers.decode.attempt import Attempt, DecodeWorker
 from shoal.services.workers.decode.audit import Auditor, Replayer
 from shoal.services.workers.decode.caching import DecodeCache
 from shoal.services.workers.decode.core import DecodeCore
+from shoal.services.workers.decode.filling import SeamFiller
 from shoal.services.workers.decode.grammar import Grammars
 from shoal.services.workers.decode.handoff import Handoffs
 from shoal.services.workers.decode.links import Links
@@ -86,7 +87,8 @@ async def _serving(
     pool = BlockPool(BlockManager(cache.blocks - spare, cache.block_bytes, catalog.notice))
     cached = DecodeCache(cache, pool, open_host_tier(setup, "decode", cache, catalog))
     lease_s = setup.network.heartbeat_timeout_s
-    handoffs = Handoffs(cache, ranks.group.size, lease_s, setup.max_link_bytes_per_s)
+    filler = SeamFiller(loader, model, setup.profile, meter.measured)
+    handoffs = Handoffs(cache, filler, ranks.group.size, lease_s, setup.max_link_bytes_per_s)
     scratch = _last_blocks(cache, spare)
     links = Links(setup, presence, receivers, ranks.followers, handoffs, scratch, model, meter)
 

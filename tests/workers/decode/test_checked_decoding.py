@@ -10,6 +10,8 @@ import pytest
 
 from shoal.services.engine.decoder import Decoder
 from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.scheduler.costs import Speed, filling_beats_reading
+from shoal.services.workers.decode import filling
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.speculation import Drafter
 from support.methods import CHECKED, METHODS, greedy, lab_of, profile_of
@@ -159,3 +161,19 @@ def test_warm_blocks_are_not_shared_across_salts(service, ask):
     ask()
     service.wait_for_index()
     assert ask(cache_salt="another").report.cached_tokens == 0
+
+
+def test_seams_in_place_of_upper_pages_move_less_and_answer_alike(ask, monkeypatch):
+    def handed_off(fills):
+        monkeypatch.setattr(filling, "filling_beats_reading", lambda *_: fills)
+        return ask(TOKENS[:1600], cache_salt=f"fills: {fills}")
+
+    read, filled = handed_off(False), handed_off(True)
+    assert filled.token_ids == read.token_ids
+    assert filled.report.handoff_kib < 0.7 * read.report.handoff_kib
+
+
+def test_only_a_slow_link_makes_filling_pay():
+    speed = Speed(row_s=1e-6, pair_s=0)
+    pays = [filling_beats_reading(speed, 4096 / bytes_per_s) for bytes_per_s in (5e8, 5e10)]
+    assert pays == [True, False]
