@@ -165,6 +165,6 @@ def _conclude(last: GenerateReply, answer: Answer, work: Work, watch: Watch) -> 
     last.usage.CopyFrom(Usage(prompt_tokens=watch.prompt_tokens, completion_tokens=answer.tokens))
     last.report.CopyFrom(watch.report)
     last.report.decode_s = watch.last_s - watch.first_s
-    last.report.note = work.note
+    last.report.note = work.note or watch.note
     last.report.retries = work.attempts.retries
     last.report.request_id = work.request.trace.request_id

@@ -11,6 +11,7 @@ HEALTHY = {
     'workers{role="decode"}': "2",
     'workers_wanted{role="decode"}': "2",
     "index_up{}": "1",
+    'audit_default_replaced{recipe="balanced"}': "0",
     'request_success_total{finished_reason="stop"}': "0+100",
     'request_failure_total{reason="invalid"}': "0+100",
     'request_failure_total{reason="deadline"}': "0+1",
@@ -35,6 +36,7 @@ TROUBLES = {
     "ShoalPreempting": {"num_preemptions_total{}": "0+3"},
     "ShoalHandoffsFailing": {"handoff_failures_total{}": "0+1"},
     "ShoalIndexDown": {"index_up{}": "0"},
+    "ShoalDefaultReplaced": {'audit_default_replaced{recipe="balanced"}': "1"},
 }
 
 

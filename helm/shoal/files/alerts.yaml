@@ -55,3 +55,8 @@
   for: 5m
   severity: warning
   summary: Redis does not work, so requests miss prefixes that workers have cached
+- alert: ShoalDefaultReplaced
+  expr: max by (recipe) (shoal_audit_default_replaced{SCOPE}) == 1
+  for: 1m
+  severity: warning
+  summary: The default recipe changed too many real answers, so a safer and slower one serves

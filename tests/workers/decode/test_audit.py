@@ -160,5 +160,6 @@ def test_a_default_that_breaks_its_budget_is_replaced_and_everything_says_so(sur
     assert note in describe(status)
     assert re.search(r"^fast +4 of 4 +17\.8% +10% ", describe(status), re.MULTILINE)
     assert note in caplog.text
+    assert moved.report.note.startswith(note)
     assert metrics["audit_flipped_answers_total fast"] == 4
     assert metrics["audit_default_replaced fast"] == 1
