@@ -70,9 +70,12 @@ class _Nodes:
 
 
 async def run_controller(
-    source: Source, cores: Counts, profile_for: Callable[[Checkpoint], Profile]
+    source: Source, cores: Counts, profile_for: Callable[[Checkpoint], Profile], has_job: bool
 ) -> None:
-    """Runs until it is cancelled. `cores` are those of each role's nodes."""
+    """Runs until it is cancelled. `cores` are those of each role's nodes.
+
+    If the release `has_job` for calibration, a profile that needs a recheck waits for that job.
+    """
     settings, nodes = source.settings, _Nodes()
     api = ControllerApi(cluster_secret(shared=True), settings.profile, nodes.is_fresh)
     async with AsyncExitStack() as stack:
@@ -85,7 +88,7 @@ async def run_controller(
         own = ray.get_runtime_context().get_node_id()
 
         async def serve() -> None:
-            checkpoint, profile = await _prepare(settings, api, profile_for)
+            checkpoint, profile = await _prepare(settings, api, profile_for, has_job)
             plans = await in_background(partial(_plans, settings, checkpoint, profile, cores))
             await _run(source, plans, tokenizer_files(checkpoint.folder), api, nodes, own)
 
@@ -93,16 +96,20 @@ async def run_controller(
 
 
 async def _prepare(
-    settings: Settings, api: ControllerApi, profile_for: Callable[[Checkpoint], Profile]
+    settings: Settings,
+    api: ControllerApi,
+    profile_for: Callable[[Checkpoint], Profile],
+    has_job: bool,
 ) -> tuple[Checkpoint, Profile]:
     if settings.redis is not None:
         await check_redis(settings.redis)
     api.begin(f"loading {settings.model}")
     api.checkpoint = checkpoint = await in_background(partial(open_checkpoint, settings.model))
     require_servable(settings, checkpoint)
-    if api.lacks_profile():
+    is_waiting = api.wants_profile if has_job else api.lacks_profile
+    if is_waiting():
         api.begin(f"waiting for calibration to give it {settings.profile}")
-    while api.lacks_profile():
+    while is_waiting():
         await asyncio.sleep(_POLL_S)
     return checkpoint, await in_background(partial(profile_for, checkpoint))
 

@@ -60,9 +60,8 @@ def estimated(settings: Settings, gpu: str, link_gbit_s: float) -> Costs:
 
 def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
     quality = {
-        name: f"kept {own.asked_recalled} of {own.asked} asked facts and {own.unasked_recalled} "
-        f"of {own.unasked} others in calibration"
-        if own.asked
+        name: f"flipped {own.flips.flipped_answers} of {own.flips.answers} answers in calibration"
+        if own.flips
         else f"had a KL of {own.kl:.3f} in calibration"
         for name, own in profile.quality.items()
         if name != "exact"

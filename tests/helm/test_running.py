@@ -63,7 +63,7 @@ def test_the_rendered_pods_serve_follow_their_replicas_and_outlast_the_head(
     names = "calibration", "redis", "gateway", "head", "prefill", "decode"
     job, *pods = map(cluster.start, names)
     redis, gateway, head, prefill, decode = pods
-    assert "asked facts" in job.succeeds()
+    assert "answers flipped" in job.succeeds()
     for pod in pods:
         pod.wait_until_ready()
     service = caller_of(cluster, gateway)

@@ -119,6 +119,15 @@ def test_only_the_model_and_the_calibration_values_ask_for_another_profile(tmp_p
     assert profile("--set=settings.recipes={exact}") == (None, 0)
 
 
+def test_the_controller_waits_for_a_recheck_only_if_there_is_a_job_to_do_it():
+    def waits(*flags):
+        [head] = render(MODEL, *flags).pods()["head"]["spec"]["containers"]
+        return "--calibration-job" in head["args"][0]
+
+    assert waits()
+    assert not waits("--set=settings.profile=/profiles/mine")
+
+
 def test_the_chart_reads_amounts_as_the_service_does(tmp_path):
     given = {"drain_timeout_s": "1m30s", "ttft_target_s": "1500ms", "tbt_target_s": 0.05}
     values = {"settings": given | {"cache_gib": "512MiB"}, "monitoring": {"alerts": True}}

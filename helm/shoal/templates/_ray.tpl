@@ -74,7 +74,7 @@ template:
             ulimit -n "$(ulimit -Hn)"
             {{ include "shoal.rayStart" $parameters }} --head --no-monitor || exit
             exec shoal controller --config /etc/shoal/settings.yaml --keys /var/run/shoal \
-              --ray "$POD_IP:6379" \
+              --ray "$POD_IP:6379" {{ if include "shoal.calibrates" . }}--calibration-job {{ end }}\
               --prefill-cores {{ include "shoal.cores" $values.prefill.resources }} --decode-cores {{ include "shoal.cores" $values.decode.resources }}
         env:
           {{- include "shoal.rayEnv" (list . $values.head dict) | nindent 10 }}

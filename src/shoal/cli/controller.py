@@ -29,6 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FOLDER",
         help="holds admin-key, and api-key-NAME for each tenant that has no key_sha256",
     )
+    parser.add_argument(
+        "--calibration-job", action="store_true", help="wait for one to recheck an old profile"
+    )
     for role in ROLES:
         parser.add_argument(f"--{role}-cores", type=flags.positive, required=True, metavar="N")
 
@@ -44,7 +47,7 @@ def run(arguments: Namespace) -> None:
     cores = {role: getattr(arguments, f"{role}_cores") for role in ROLES}
     # The head's pod has neither the memory nor a GPU for trials.
     finding = partial(profile_for, source.settings, may_recheck=False)
-    running = partial(run_controller, source, cores, finding)
+    running = partial(run_controller, source, cores, finding, arguments.calibration_job)
     asyncio.run(until_signalled(lambda until: running()))
 
 
