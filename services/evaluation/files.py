@@ -34,21 +34,14 @@ class OwnPrompt:
     keep: Sequence[str] = ()
     chat: Mapping[str, Any] = field(default_factory=dict)  # the conversation, with any tools
 
-    def question(
-        self, tokenizer: Tokenizer, context: int, render: Render | None = None
-    ) -> Question:
-        """Without `render`, only the roles and contents of a conversation are read."""
+    def question(self, tokenizer: Tokenizer, context: int, render: Render) -> Question:
         room = context - ANSWER_TOKENS
         too_long = ShoalError(f"{self.where}: the prompt is over the limit of {room} tokens")
         chars = len(self.text) + sum(len(content) for _, content in self.turns)
         if chars > room * tokenizer.longest_token_chars:
             raise too_long
-        messages = [{"role": role, "content": content} for role, content in self.turns]
         try:
-            if not messages:
-                tokens = tokenizer.encode(self.text)
-            else:
-                tokens = render(self.chat) if render else tokenizer.encode_chat(messages)
+            tokens = render(self.chat) if self.chat else tokenizer.encode(self.text)
         except InvalidRequestError as error:
             raise ShoalError(f"{self.where}: {error}") from error
         if len(tokens) > room:

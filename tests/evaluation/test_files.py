@@ -78,9 +78,9 @@ def test_a_prompt_must_fit_and_hold_what_it_keeps(tmp_path, tokenizer):
     (tmp_path / "a.json").write_text("\n".join(map(json.dumps, records)))
     long, lacking = read_prompts([tmp_path / "a.json"])
     with pytest.raises(ShoalError, match="line 1: the prompt is over the limit of 448 tokens"):
-        long.question(tokenizer, 512)
+        long.question(tokenizer, 512, render=None)
     with pytest.raises(ShoalError, match="line 2: keep has text that is not in the prompt"):
-        lacking.question(tokenizer, 512)
+        lacking.question(tokenizer, 512, render=None)
 
 
 @pytest.mark.parametrize(

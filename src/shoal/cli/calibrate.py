@@ -147,7 +147,6 @@ def _order(
     from shoal.services.calibration.calibration import Effort, Order
     from shoal.services.calibration.judging import BUDGETS
     from shoal.services.engine.tokenizer import Tokenizer
-    from shoal.services.evaluation.files import read_prompts
 
     spec, name = checkpoint.spec, arguments.name or "custom"
     recheck = arguments.recheck and "balanced" in base.recipes
@@ -168,8 +167,9 @@ def _order(
         budgets[name] = replace(BUDGETS["fast"], kl=arguments.max_kl)
     prompts = {}
     if arguments.prompts:
-        own, tokenizer = read_prompts(arguments.prompts), Tokenizer(checkpoint.folder)
-        prompts[name] = [prompt.question(tokenizer, spec.context) for prompt in own]
+        from shoal.loadtest.evaluation.prompts import own_questions
+
+        prompts[name] = own_questions(arguments.prompts, Tokenizer(checkpoint.folder), spec.context)
         _require_fitting(prompts[name], base.covered_tokens or tokens)
     maps = [(kind, layer) for layer in arguments.split for kind in ("fused", "layerwise")]
     effort = Effort.usual(spec, max(tokens, _FEWEST_TOKENS), arguments.thorough)
