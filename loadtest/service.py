@@ -5,8 +5,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import grpc
 import psutil
 import yaml
+from tqdm import tqdm
 
 from shoal import admin
 from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest
@@ -74,8 +76,11 @@ def threads_alone(worker: Mapping[str, Any]) -> int:
 
 
 @contextmanager
-def running_service(settings: Settings) -> Iterator[Service]:
-    """On free loopback ports, with no keys. Its progress and errors go to our standard error."""
+def running_service(settings: Settings, label: str = "") -> Iterator[Service]:
+    """On free loopback ports, with no keys. Its progress and errors go to our standard error.
+
+    A `label` starts each of those lines, so that none is taken for news of the user's own service.
+    """
     left_out = {*OF_TENANCY, *OF_LISTENERS, "admin_key_sha256"}
     values = settings.model_dump(mode="json", exclude=left_out) | {"grpc_port": 0, "http_port": 0}
     with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +89,12 @@ def running_service(settings: Settings) -> Iterator[Service]:
         command = [sys.executable, "-P", "-m", "shoal", "serve", "--config", str(config)]
         started_s = time.monotonic()
         variables = without_settings(os.environ) | {"SHOAL_ADMIN_KEY": ""}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as child:
+        errors = subprocess.PIPE if label else None
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, env=variables
+        ) as child:
+            relay = threading.Thread(target=_relay, args=(child.stderr or (), label), daemon=True)
+            relay.start()
             try:
                 addresses = _await_ready(child)
                 yield Service(psutil.Process(child.pid), *addresses, time.monotonic() - started_s)
@@ -93,6 +103,12 @@ def running_service(settings: Settings) -> Iterator[Service]:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(_STOP_TIMEOUT_S)
                 child.kill()
+                relay.join(_STOP_TIMEOUT_S)
+
+
+def _relay(lines: Iterable[str], label: str) -> None:
+    for line in lines:
+        tqdm.write(f"{label}: {line.rstrip()}", file=sys.stderr)
 
 
 def _await_ready(child: "subprocess.Popen[str]") -> tuple[str, str]:

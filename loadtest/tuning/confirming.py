@@ -30,13 +30,10 @@ def confirm_finalists(
         if finalist is None or not finalist.goodput:
             continue
         load, layout = _opening(gauge, finalist.rate, span_s), finalist.layout
-        settings = settings_for(gauge.conditions, layout)
+        as_measured = {"threads": tuning.costs.threads, "speculative_tokens": 0}
+        settings = settings_for(gauge.conditions, layout).model_copy(update=as_measured)
         with (
-            running_service(
-                settings.model_copy(
-                    update={"threads": tuning.costs.threads, "speculative_tokens": 0}
-                )
-            ) as real,
+            running_service(settings, "trial service") as real,
             stage(f"Real load on {layout}", len(load.requests)) as advance,
         ):
             confirmations.append(confirm(gauge.conditions, layout, load, real.grpc, advance))

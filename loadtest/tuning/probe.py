@@ -30,7 +30,6 @@ from shoal.services.config.settings import Settings
 from shoal.services.engine.processor import processor_name
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.errors import ShoalError
-from shoal.services.logs import tell
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.costs import Link
@@ -82,7 +81,7 @@ def measure_costs(
     quality: Mapping[str, str],
     stage: Stage,
 ) -> Costs:
-    with running_service(probe_settings(settings)) as service:
+    with running_service(probe_settings(settings), "trial service") as service:
         state = admin.status(service.http)
         prefill, decode = state["workers"]
         [link] = state["links"]
@@ -185,7 +184,6 @@ class _Probe:
         return generator.outcomes
 
     def _remove_prefill_worker(self) -> None:
-        tell("Removing the prefill worker of the service started for this measurement")
         admin.scale(self._service.http, {"prefill": 0})
         deadline_s = time.monotonic() + _SETTLING_S
         while not admin.is_settled(admin.status(self._service.http)):

@@ -89,6 +89,8 @@ def test_tuning_measures_real_workers_and_confirms_with_real_load(tiny, tmp_path
     done = shoal("tune", tiny.name, "--workers=2", "--confirm-s=2", *given, *traffic, *outputs)
     assert done.returncode == 0, done.stderr
 
+    assert done.stderr.count("trial service: ") > 0
+    assert all("trial service: " in one for one in done.stderr.splitlines() if "scaling:" in one)
     result = json.loads(paths["json"].read_text())
     assert (result["best_split"]["prefill"], result["best_split"]["decode"]) == (1, 1)
     assert (result["colocated"]["prefill"], result["colocated"]["decode"]) == (0, 2)
