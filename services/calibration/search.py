@@ -13,7 +13,8 @@ _TAILS = (64, 128, 256)
 _REPAIR_SHARES = (0.05, 0.1, 0.2)
 PRECISIONS: tuple[Precision, ...] = ("int8", "full")
 _THRESHOLDS = (0.3, 0.1, 0.03, 0.0)  # the last is dense
-_STARTS = ((1, 1, 0, 1), (1, 1, 0, 3), (2, 2, 1, 3))  # places in those lists, tried in turn
+# Places in those lists, to go with every split. The safe ones are for a model that 8 bits harm.
+_USUAL, _SAFE = ((1, 1, 0, 1), (1, 1, 0, 2), (1, 1, 0, 3)), ((2, 2, 1, 3),)
 
 _DECODE_REPAIR = 256  # rows for each token, which is more than an answer asks for
 
@@ -63,11 +64,11 @@ class Search:
         self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}
 
     def cheapest(self, tries: int) -> Recipe:
-        """Finds the lowest split that passes, and then tries so many cheaper recipes.
+        """Finds the cheapest usual recipe that passes, and then tries so many cheaper ones.
 
         Each is within a few steps of the best so far. Where nothing passes, gives `exact`.
         """
-        best = self._lowest_split()
+        best = self._first_to_pass()
         for _ in range(tries):
             near = [point for point in self._costs if _steps(point, best) <= _REACH]
             cheaper = [p for p in near if self._costs[p] < _WORTH_A_TRY * self._costs[best]]
@@ -77,10 +78,14 @@ class Search:
             best = point if self._holds(point) else best
         return self._recipe(best)
 
-    def _lowest_split(self) -> Point:
-        """From the bottom, since a recipe that fails is quickly done with."""
-        points = ((split, *others) for others in _STARTS for split in range(len(self._splits)))
-        return next(filter(self._holds, points), max(self._costs))
+    def _first_to_pass(self) -> Point:
+        """Starts with the cheapest, since a recipe that fails is quickly done with."""
+        for settings in (_USUAL, _SAFE):
+            points = [(split, *others) for others in settings for split in range(len(self._splits))]
+            for point in sorted(points, key=self._costs.__getitem__):
+                if not self._is_hopeless(point) and self._holds(point):
+                    return point
+        return max(self._costs)
 
     def _holds(self, point: Point) -> bool:
         if self._passes(self._recipe(point)):

@@ -12,8 +12,9 @@ from shoal.services.engine.model import LayerView, Model
 from shoal.services.engine.spec import ModelSpec
 
 # The heads that look things up are few, and lie between these depths. Watching only some of the
-# layers there misses most of what an answer copies.
-_WATCHED_DEPTHS = 0.53, 0.87
+# layers there misses most of what an answer copies. Those below the split matter too: their keys are
+# true, so they find a row whose filled keys draw no attention.
+_WATCHED_DEPTHS = 0.4, 0.87
 
 
 def watched_layers(spec: ModelSpec) -> range:

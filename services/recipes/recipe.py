@@ -43,7 +43,7 @@ class Recipe:
     choose: Literal["probe", "lower", "debiased", "random", "sharp", "spread"] = "probe"
     exits: tuple[int, ...] = ()  # at each of these layers, half the repaired rows are filled anew
     decode_repair: int = 0  # rows that decode may repair for each token that it makes
-    check_threshold: float = 0.02  # the attention to a filled row at which decode repairs it
+    check_threshold: float = 0.01  # the attention to a filled row at which decode repairs it
     sparsity: Literal["none", "flashprefill", "minference"] = "none"
     threshold: float = 0.1  # flashprefill keeps keys that score this share of the best
     density: float = 0.25  # minference keeps this share of the keys

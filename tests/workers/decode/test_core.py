@@ -31,7 +31,7 @@ class Toy:
         seen = self.cache[position - 1], token, self.repaired
         self.cache[position] = state = zlib.crc32(repr(seen).encode())
         drawn = (token + 1) % 20 if state % 8 else END if state % 400 == 0 else state % 20
-        return drawn, Attended([(state % PROMPT, 1.0 if state % 5 == 0 else 0.01)], 0.5)
+        return drawn, Attended([(state % PROMPT, 1.0 if state % 5 == 0 else 0.005)], 0.5)
 
 
 def checker():
