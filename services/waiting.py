@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SMALL_WORK = 2048
-
 
 async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
     with suppress(TimeoutError):
@@ -44,11 +42,6 @@ async def all_to_the_end(works: Iterable[Awaitable[Any]]) -> None:
     for outcome in await asyncio.gather(first, *others, return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise outcome
-
-
-async def aside_unless_small(call: Callable[[], T], size: int) -> T:
-    """For work on so many characters or tokens. A thread takes longer to wake than a few need."""
-    return call() if size <= _SMALL_WORK else await asyncio.to_thread(call)
 
 
 async def in_background(call: Callable[[], T]) -> T:

@@ -19,6 +19,7 @@ from shoal.services.gateway import sweeper
 from shoal.services.gateway.grammars import grammar_of
 from shoal.services.gateway.openai_bodies import ChatBody
 from shoal.services.gateway.tools import Dialect
+from shoal.services.sandbox.processes import Child
 from shoal.services.workers.decode import grammar, masks
 from support.models import ANSWER, TOKENS
 from support.processes import alive
@@ -200,3 +201,12 @@ def test_a_large_body_that_was_refused_is_freed(small, monkeypatch):
         wait_until(lambda: bodies[0]() is None)
     finally:
         gc.enable()
+
+
+def test_one_sandbox_serves_one_answer_after_another(small, monkeypatch):
+    children, real = [], Child.run
+    monkeypatch.setattr(Child, "run", lambda *given: children.append(given[0]) or real(*given))
+    for _ in range(3):
+        small.generate(prompt="a", regex="a")
+        small.wait_for_rest()
+    assert len(set(children)) == 1

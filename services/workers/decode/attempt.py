@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, nullcontext
+from contextlib import ExitStack, aclosing, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -70,8 +70,14 @@ class Attempt:
 
     async def tokens(self) -> AsyncGenerator[pb.Token]:
         """The first carries the report. Tokens of earlier attempts are replayed, not repeated."""
+        with ExitStack() as ending:
+            processor = await self._logits_processor(ending)
+            async with aclosing(self._tokens(processor)) as tokens:
+                async for token in tokens:
+                    yield token
+
+    async def _tokens(self, processor: LogitsProcessor | None) -> AsyncGenerator[pb.Token]:
         request, reuse = self._request, self._reuse
-        processor = await self._logits_processor()
         blocks = self._layout.blocks(len(request.tokens) + request.answer_tokens)
         async with reuse.allocate(blocks) as allocation:
             job = self._job(allocation, processor)
@@ -94,10 +100,13 @@ class Attempt:
                     async for token in tokens:
                         yield token
 
-    async def _logits_processor(self) -> LogitsProcessor | None:
+    async def _logits_processor(self, ending: ExitStack) -> LogitsProcessor | None:
         request, guide = self._request, None
         if request.HasField("grammar"):
-            guide = await self._worker.grammars.guide(request.grammar, request.answer)
+            guide = await self._worker.grammars.guide(
+                request.grammar, request.answer, request.scope
+            )
+            ending.enter_context(closing(guide))
         return LogitsProcessor(request, guide) if LogitsProcessor.is_needed(request) else None
 
     def _job(self, allocation: Allocation, processor: LogitsProcessor | None) -> DecodeJob:

@@ -119,6 +119,7 @@ async def _serving(
                 health = health_of(loops_run, steps, setup)
                 yield Worker("decode", address, capacity, presence, health, links.meet)
         finally:
+            grammars.close()
             await links.close()
 
 
