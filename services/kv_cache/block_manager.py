@@ -23,7 +23,7 @@ class Entry:
     owner: Owner
     pins: int = 1
     hits: int = 0
-    filled: bytes = b""  # in a warm block with filled rows, a flag for each row
+    filled: bytes = b""  # in a warm block, a flag for each of its rows of the prompt
 
 
 class BlockManager:

@@ -150,7 +150,6 @@ class Attempt:
             report = Report(recipe=name, transport="none", cached_tokens=min(cached, prompt_end))
         if reuse.warm_tokens:
             # The prefill worker's account of these rows is of blocks that were not read.
-            report.cached_tokens = max(report.cached_tokens, reuse.warm_tokens)
             report.warm_tokens, report.filled_tokens = reuse.warm_tokens, reuse.filled.count(1)
         return report
 

@@ -9,8 +9,8 @@ from shoal.proto import worker_pb2 as pb
 from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
 from shoal.services.kv_cache.blocks import out_of_sight
 from shoal.services.kv_cache.handoff_state import hopes_for, need_for
-from shoal.services.kv_cache.keys import chain, reusable_blocks, reusable_chain, under
-from shoal.services.kv_cache.warm import WarmPrefix, find_warm, keep_warm
+from shoal.services.kv_cache.keys import Key, chain, reusable_blocks, reusable_chain, under
+from shoal.services.kv_cache.warm import filled_flags_of, find_warm, keep_warm
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.workers.common.setup import WorkerSetup, owner_of
 from shoal.services.workers.decode.caching import DecodeCache
@@ -48,17 +48,22 @@ class PrefixReuse:
     @asynccontextmanager
     async def allocate(self, blocks: int) -> AsyncIterator[Allocation]:
         """Holds a table of so many blocks, which starts with those that are cached."""
-        warm = WarmPrefix()
+        manager, warm = self._cached.manager, []
         # A resumed answer must be replayed on a cache that does not depend on this worker's past.
         if self._stays_warm and not self._request.answer:
             length = len(self._request.tokens)
-            warm = find_warm(self._cached.manager, self._recipe, self._digests, length, self._size)
+            warm = find_warm(manager, self._recipe, self._digests, length, self._size)
         async with self._cached.allocate(self._need(blocks, warm), self.owner) as allocation:
-            used = min(allocation.hits, len(warm.keys))
-            self.warm_tokens = used * self._size
-            self.filled[: self.warm_tokens] = warm.filled[: self.warm_tokens]
-            if not self._hands_off and warm.is_exact(used):
-                self.is_exact, self.warm_tokens = True, 0
+            # While we waited for room, some may have been evicted or replaced.
+            used = warm[: allocation.hits]
+            flags = b"".join(
+                filled_flags_of(manager, key, self._recipe, self._size) for key in used
+            )
+            self.filled[: len(flags)] = flags
+            if not self._hands_off and all(form == EXACT.form for form, _ in used):
+                self.is_exact = True
+            else:
+                self.warm_tokens = len(flags)
             yield allocation
 
     @contextmanager
@@ -104,7 +109,7 @@ class PrefixReuse:
         answer = request.answer if self.is_exact and not self._setup.decode_model else ()
         return reusable_chain(request.scope.root, [*request.tokens, *answer], self._size)
 
-    def _need(self, blocks: int, warm: WarmPrefix) -> AllocationRequest:
+    def _need(self, blocks: int, warm: list[Key]) -> AllocationRequest:
         recipe, length = self._recipe, len(self._request.tokens)
         if state_blocks := self._setup.state_blocks:
             if not self._hands_off:
@@ -113,12 +118,12 @@ class PrefixReuse:
             arriving = self._layout.blocks(length) + state_blocks
             return AllocationRequest(max(blocks, arriving), (), hopes_for(recipe, self.of_handoff))
         if not self._hands_off:
-            exact = [(EXACT.form, digest) for digest in self._digests[len(warm.keys) :]]
-            return AllocationRequest(blocks, [*warm.keys, *exact])
+            exact = [(EXACT.form, digest) for digest in self._digests[len(warm) :]]
+            return AllocationRequest(blocks, [*warm, *exact])
         digests = self._digests if self.is_exact else self.of_handoff
         need = need_for(blocks, recipe, digests, self._out_of_sight(recipe.decode_start(length)))
-        hopes = {key: index for key, index in need.hopes.items() if index >= len(warm.keys)}
-        return replace(need, prefix=[*warm.keys, *need.prefix[len(warm.keys) :]], hopes=hopes)
+        hopes = {key: index for key, index in need.hopes.items() if index >= len(warm)}
+        return replace(need, prefix=[*warm, *need.prefix[len(warm) :]], hopes=hopes)
 
     def _keep_warm(self, sequence: DecodeSequence, allocation: Allocation) -> None:
         if sequence.copies or sequence.opening:  # it ended before these blocks were written

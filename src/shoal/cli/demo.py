@@ -1,4 +1,4 @@
-"""Start a small service, and ask it for a buried fact under each recipe."""
+"""Start a small service, and have each recipe write an email from details far back in its prompt."""
 
 import random
 import sys
@@ -9,8 +9,15 @@ from shoal.cli.table import table
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 3000
-# Alone in its text: among facts that look alike, so small a model often takes the wrong one.
-_FACT = "access code for the iron safe", "8339622"
+_BURIED = (
+    "Dear Ms Okafor, your table is booked for 14 March at 7:45 pm, under the reference KX-83396."
+)
+# It names none of the details, so only the answer itself can show which rows it needs.
+_REQUEST = "Write the confirmation email."
+_BEGUN = "Dear Ms"
+_ANSWER_TOKENS = 32
+_ROOM_TOKENS = 160  # for all of the above, and the chat template
+_HEADER = "recipe", "first token", "whole answer", "filled", "repaired at prefill", "in decode"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,56 +28,37 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from shoal import admin
+    from shoal.loadtest.benchmarks import cold
     from shoal.loadtest.service import running_service
-    from shoal.proto.inference_pb2 import GenerateRequest
 
     settings = flags.settings_from(arguments, handoff="always")
     with running_service(settings) as service:
         from shoal.services.engine.checkpoint import find_weights
         from shoal.services.engine.tokenizer import Tokenizer
-        from shoal.services.evaluation.needles import Fact, needle_of
+        from shoal.services.evaluation.needles import bury
 
         state = admin.status(service.http)
         tokenizer = Tokenizer(find_weights(settings.model))
-        tokens = min(_TOKENS, state["context"] - 64)
-        needle = needle_of(tokenizer, [Fact(*_FACT)], tokens, random.Random(0), ())
-        fact = needle.facts[0].sentence
-        depth = needle.text.index(fact) / len(needle.text)
-        request = GenerateRequest(max_tokens=32, temperature=0)
-        request.token_ids.extend(tokenizer.encode_request(needle.request))
-        print(f"\nBuried {depth:.0%} of the way into {len(request.token_ids):,} tokens: {fact}")
-        print(f"Question: {needle.question}\n")
+        tokens = min(_TOKENS, state["covered_tokens"] or _TOKENS, state["context"])
+        text = " ".join(bury(tokenizer, [_BURIED], tokens - _ROOM_TOKENS, random.Random(0), ()))
+        prompt = tokenizer.encode_request(f"{text}\n\n{_REQUEST}")
+        prompt += tokenizer.encode(_BEGUN, whole=False)
+        depth = text.index(_BURIED) / len(text)
+        print(f"\nBuried {depth:.0%} of the way into {len(prompt):,} tokens: {_BURIED}")
+        print(f"Request: {_REQUEST}\n")
 
         answers = {}
         for recipe in state["recipes"]:
-            request.recipe = recipe
-            print(f"{recipe + ':':<10}", end="", flush=True)
-            answers[recipe] = service.ask(request)
+            print(f"{recipe + ':':<10}{_BEGUN} ", end="", flush=True)
+            answers[recipe] = service.ask(cold(prompt, recipe, _ANSWER_TOKENS))
             print(" ".join(answers[recipe].text.split()))
 
         rows = []
         for recipe, answer in answers.items():
-            report = answer.last.report
-            times_s = report.queue_s, report.prefill_s, report.handoff_s, report.first_token_s
-            speedup = answers["exact"].to_first_token_s / answer.to_first_token_s
-            rows.append(
-                [
-                    recipe,
-                    f"{answer.to_first_token_s:.2f} s ({speedup:.1f}x)",
-                    *(f"{time_s:.2f} s" for time_s in times_s),
-                    report.filled_tokens,
-                    report.repaired_tokens,
-                ]
-            )
-        header = (
-            "recipe",
-            "first token",
-            "queue",
-            "prefill",
-            "handoff",
-            "sample",
-            "filled",
-            "repaired",
-        )
-        print(f"\n{table(header, rows)}\n", flush=True)
+            report, first_s = answer.last.report, answer.to_first_token_s
+            speedup = answers["exact"].to_first_token_s / first_s
+            times = f"{first_s:.2f} s ({speedup:.1f}x)", f"{first_s + report.decode_s:.2f} s"
+            counts = report.filled_tokens, report.repaired_tokens, report.mended_tokens
+            rows.append([recipe, *times, *counts])
+        print(f"\n{table(_HEADER, rows)}\n", flush=True)
         print("Stopping", file=sys.stderr)
