@@ -12,8 +12,8 @@ from shoal.services.engine.model import LayerView, Model
 from shoal.services.engine.spec import ModelSpec
 
 # The heads that look things up are few, and lie between these depths. Watching only some of the
-# layers there misses most of what an answer copies. Those below the split matter too: their keys are
-# true, so they find a row whose filled keys draw no attention.
+# layers there misses most of what an answer copies. Those below the split matter too: their keys
+# are true, so they find a row whose filled keys draw no attention.
 _WATCHED_DEPTHS = 0.4, 0.87
 
 

@@ -18,7 +18,7 @@ from support.processes import shoal
 from support.services import LocalService
 
 
-def test_the_demo_finds_its_fact_under_every_recipe(profile):
+def test_the_demo_copies_the_buried_details_under_every_recipe(profile):
     done = shoal("demo")
     assert done.returncode == 0, done.stderr
     assert [line.split()[0] for line in done.stderr.splitlines()] == [
@@ -26,9 +26,9 @@ def test_the_demo_finds_its_fact_under_every_recipe(profile):
         "Starting",
         "Stopping",
     ]
-    value = re.search(r"^Buried .* is (\w+)\.$", done.stdout, re.MULTILINE)[1]
+    details = re.search(r"^Buried .* booked for (.*)$", done.stdout, re.MULTILINE)[1]
     for recipe in ("exact", "balanced", "fast"):
-        assert re.search(rf"^{recipe}: .*{value}", done.stdout, re.MULTILINE)
+        assert re.search(rf"^{recipe}: .*{re.escape(details)}", done.stdout, re.MULTILINE)
         assert re.search(rf"^{recipe} +\d+\.\d\d s ", done.stdout, re.MULTILINE)
 
 

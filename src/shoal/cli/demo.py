@@ -1,4 +1,4 @@
-"""Start a small service, and have each recipe write an email from details far back in its prompt."""
+"""Start a small service, and have each recipe write an email from details buried in its prompt."""
 
 import random
 import sys
@@ -9,13 +9,11 @@ from shoal.cli.table import table
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENS = 3000
-_BURIED = (
-    "Dear Ms Okafor, your table is booked for 14 March at 7:45 pm, under the reference KX-83396."
-)
+_BURIED = "Ms Okafor's table is booked for 14 March at 7:45 pm, under the reference KX-83396."
 # It names none of the details, so only the answer itself can show which rows it needs.
 _REQUEST = "Write the confirmation email."
-_BEGUN = "Dear Ms"
-_ANSWER_TOKENS = 32
+_BEGUN = "Hello, your table is booked for"  # or so small a model writes of other things
+_ANSWER_TOKENS = 26
 _ROOM_TOKENS = 160  # for all of the above, and the chat template
 _HEADER = "recipe", "first token", "whole answer", "filled", "repaired at prefill", "in decode"
 
