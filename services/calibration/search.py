@@ -1,5 +1,6 @@
 """Looks for the cheapest recipe within a budget. Where fill stops working differs by model."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from itertools import product
 from operator import le, sub
@@ -13,8 +14,10 @@ _TAILS = (64, 128, 256)
 _REPAIR_SHARES = (0.05, 0.1, 0.2)
 PRECISIONS: tuple[Precision, ...] = ("int8", "full")
 _THRESHOLDS = (0.3, 0.1, 0.03, 0.0)  # the last is dense
-# Places in those lists, to go with every split. The safe ones are for a model that 8 bits harm.
-_USUAL, _SAFE = ((1, 1, 0, 1), (1, 1, 0, 2), (1, 1, 0, 3)), ((2, 2, 1, 3),)
+# Places in those lists, tried in turn. The last is for a model that 8 bits harm.
+_STARTS = ((1, 1, 0, 1), (1, 1, 0, 2), (1, 1, 0, 3), (2, 2, 1, 3))
+# Checks find little under a lower split, and are slow to try there. Only further tries go lower.
+_LOWEST_START = 2 / 5
 
 _DECODE_REPAIR = 256  # rows for each token, which is more than an answer asks for
 
@@ -59,16 +62,17 @@ class Search:
         self._can_check = not (spec.window or spec.recurrence)
         self._failed: list[Point] = []
         self._splits = [*candidate_splits(spec), None]
+        self._lowest = bisect_left(self._splits[:-1], round(_LOWEST_START * spec.layers))
         lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _THRESHOLDS
         points = product(*(range(len(one)) for one in lists))
         self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}
 
     def cheapest(self, tries: int) -> Recipe:
-        """Finds the cheapest usual recipe that passes, and then tries so many cheaper ones.
+        """Finds the lowest split that passes, and then tries so many cheaper recipes.
 
         Each is within a few steps of the best so far. Where nothing passes, gives `exact`.
         """
-        best = self._first_to_pass()
+        best = self._lowest_split()
         for _ in range(tries):
             near = [point for point in self._costs if _steps(point, best) <= _REACH]
             cheaper = [p for p in near if self._costs[p] < _WORTH_A_TRY * self._costs[best]]
@@ -78,14 +82,22 @@ class Search:
             best = point if self._holds(point) else best
         return self._recipe(best)
 
-    def _first_to_pass(self) -> Point:
-        """Starts with the cheapest, since a recipe that fails is quickly done with."""
-        for settings in (_USUAL, _SAFE):
-            points = [(split, *others) for others in settings for split in range(len(self._splits))]
-            for point in sorted(points, key=self._costs.__getitem__):
-                if not self._is_hopeless(point) and self._holds(point):
-                    return point
-        return max(self._costs)
+    def _lowest_split(self) -> Point:
+        """Tries each start with no split first, since no check can undo what that loses.
+
+        The splits then go from the bottom, as a recipe that fails is quickly done with.
+        """
+        unsplit, best = len(self._splits) - 1, max(self._costs)
+        for others in _STARTS:
+            points = [(split, *others) for split in range(self._lowest, unsplit + 1)]
+            cheaper = [point for point in points if self._costs[point] < self._costs[best]]
+            if not cheaper or not self._holds(points[-1]):
+                continue
+            best = min(best, points[-1], key=self._costs.__getitem__)
+            splits = [point for point in points[:-1] if self._costs[point] < self._costs[best]]
+            if found := next(filter(self._holds, splits), None):
+                return found
+        return best
 
     def _holds(self, point: Point) -> bool:
         if self._passes(self._recipe(point)):

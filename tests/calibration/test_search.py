@@ -27,7 +27,7 @@ def test_where_nothing_meets_the_budget_the_recipe_is_exact(checkpoint):
 def test_the_search_stops_at_each_limit_and_tries_nothing_twice(checkpoint):
     def passes(recipe):
         is_gentle = recipe.sparsity == "none" or recipe.threshold <= 0.1
-        return (recipe.split or 30) >= 18 and recipe.tail >= 128 and is_gentle
+        return is_gentle and (not recipe.split or (recipe.split >= 18 and recipe.tail >= 128))
 
     found, tried = cheapest(checkpoint.spec, passes)
     assert (found.split, found.tail, found.precision) == (18, 128, "int8")
@@ -44,7 +44,7 @@ def test_a_model_that_8_bits_would_harm_is_still_split(checkpoint):
 def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
     own = [Question("own", TOKENS[at : at + 300], answer_tokens=8) for at in (0, 300)]
     effort = Effort(2048, 512, texts=1, tries=2)
-    order = Order(effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": own})
+    order = Order(effort, {"mine": Budget(0.005)}, text=library_prose(), prompts={"mine": own})
     device = open_device(dtype="float32")
 
     def run(folder, order=order, most=None):
@@ -72,7 +72,7 @@ def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
         run(tmp_path / "b", most=7)
     resumed, steps = run(tmp_path / "b")
     assert (resumed.recipes, resumed.quality) == (whole.recipes, whole.quality)
-    assert whole.quality["mine"].own_kl <= 0.5
+    assert whole.quality["mine"].own_kl <= 0.005
     assert whole.quality["mine"].kl != whole.quality["mine"].own_kl
     assert set(steps) == {"Trying recipes on your prompts", "Trying recipes"}
     assert steps.count(steps[0]) <= all_steps.count(steps[0]) - 4
