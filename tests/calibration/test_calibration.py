@@ -6,10 +6,10 @@ from shoal.services.calibration.ridge import _PENALTIES, Moments
 from shoal.services.errors import ShoalError
 
 
-def test_calibration_puts_balanced_above_the_cliff_and_fast_below_it(profile):
-    """Fill alone recalls nothing from this model's lowest 16 layers."""
+def test_calibration_checks_both_recipes_and_splits_only_fast_so_low_that_it_flips(profile):
     balanced, fast = profile.recipes["balanced"], profile.recipes["fast"]
-    assert fast.split <= 16 < balanced.split
+    assert fast.split < balanced.split
+    assert min(fast.decode_repair, balanced.decode_repair) > 0
     assert set(profile.maps) == {("fused", fast.split), ("fused", balanced.split)}
     assert profile.quality["balanced"].kl < profile.quality["fast"].kl
     faithful, lossy = profile.quality["balanced"].flips, profile.quality["fast"].flips

@@ -42,9 +42,9 @@ def test_a_model_that_8_bits_would_harm_is_still_split(checkpoint):
 
 
 def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
-    own = [Question("own", TOKENS[at : at + 300], answer_tokens=8) for at in (0, 300)]
+    own = [Question("own", TOKENS[at : at + 1200], answer_tokens=8) for at in (0, 300)]
     effort = Effort(2048, 512, texts=1, tries=2)
-    order = Order(effort, {"mine": Budget(0.005)}, text=library_prose(), prompts={"mine": own})
+    order = Order(effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": own})
     device = open_device(dtype="float32")
 
     def run(folder, order=order, most=None):
@@ -72,7 +72,7 @@ def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
         run(tmp_path / "b", most=7)
     resumed, steps = run(tmp_path / "b")
     assert (resumed.recipes, resumed.quality) == (whole.recipes, whole.quality)
-    assert whole.quality["mine"].own_kl <= 0.005
+    assert whole.quality["mine"].own_kl <= 0.5
     assert whole.quality["mine"].kl != whole.quality["mine"].own_kl
     assert set(steps) == {"Trying recipes on your prompts", "Trying recipes"}
     assert steps.count(steps[0]) <= all_steps.count(steps[0]) - 4

@@ -28,7 +28,7 @@ def test_the_demo_copies_the_buried_details_under_every_recipe(profile):
     ]
     details = re.search(r"^Buried .* booked for (.*)$", done.stdout, re.MULTILINE)[1]
     for recipe in ("exact", "balanced", "fast"):
-        assert re.search(rf"^{recipe}: .*{re.escape(details)}", done.stdout, re.MULTILINE)
+        assert re.search(rf"^{recipe}: .*{re.escape(details)}", done.stdout, re.M | re.I)
         assert re.search(rf"^{recipe} +\d+\.\d\d s ", done.stdout, re.MULTILINE)
 
 

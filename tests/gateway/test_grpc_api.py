@@ -40,7 +40,9 @@ def test_a_short_prompt_skips_the_handoff_and_the_report_says_so(service):
 @pytest.mark.parametrize("recipe", ["exact", "balanced", "fast", ""])
 def test_each_recipe_finds_a_buried_fact(service, tokenizer, recipe):
     needle = make_needle(tokenizer, 800, seed=500)
-    reply = service.generate(token_ids=needle.prompt(tokenizer), recipe=recipe, max_tokens=9)
+    reply = service.generate(
+        token_ids=needle.prompt(tokenizer), recipe=recipe, max_tokens=9, cache_salt=recipe
+    )
     report = reply.report
     assert needle.is_answered_by(reply.text)
     assert report.recipe == (recipe or "balanced")
