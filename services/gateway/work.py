@@ -67,7 +67,9 @@ class Planner:
             if trusted:
                 demand = replace(demand, recipes=trusted)
             elif tiles and is_local:
-                note = ""
+                # Only a prefill worker reads pictures, and it has nothing safer.
+                demand = replace(demand, recipes=recipes[:1])
+                note = f"the prompt is longer than calibration trusts {recipes[0]} with"
             else:
                 demand = replace(demand, recipes=("exact",), local=is_local)
             for sample in range(max(request.n, 1)):

@@ -23,9 +23,10 @@ def find_warm(
     of_handoffs = under(recipe, digests, tokens, block_size)
     keys: list[Key] = []
     for index, digest in enumerate(digests):
-        wanted = [(EXACT.form, digest), (recipe.warm_form, digest)]
-        if index < len(of_handoffs):
-            wanted += [(recipe.deep_form, of_handoffs[index]), (recipe.form, of_handoffs[index])]
+        # The most exact comes first. A handoff has no name for a sparse prompt's last blocks.
+        sent = of_handoffs[index] if index < len(of_handoffs) else b""
+        forms = EXACT.form, recipe.deep_form, recipe.warm_form, recipe.form
+        wanted = zip(forms, (digest, sent, digest, sent), strict=True)
         if (key := next(filter(manager.entries.__contains__, wanted), None)) is None:
             break
         before_tail = max(tokens - recipe.tail - index * block_size, 0)

@@ -67,6 +67,7 @@ class Attempt:
         )
         self._reuse = PrefixReuse(worker.setup, worker.cached, request, self._layout)
         self._dropped = 0  # tokens
+        self._state_room = 0  # blocks that are held only for a recurrent state to arrive in
 
     async def tokens(self) -> AsyncGenerator[pb.Token]:
         """The first carries the report. Tokens of earlier attempts are replayed, not repeated."""
@@ -82,6 +83,8 @@ class Attempt:
         async with reuse.allocate(blocks) as allocation:
             job = self._job(allocation, processor)
             sequence = job.sequence
+            if self._worker.setup.state_blocks:
+                self._state_room = len(allocation.blocks) - blocks
             report = await self._prefill(job, allocation)
             report.visual_tokens = self._visual
             report.decode_model = self._narrow.name if self._narrow else ""
@@ -93,8 +96,9 @@ class Attempt:
                 async with aclosing(self._decode(job, allocation)) as tokens:
                     first = await anext(tokens)
                     first.report.CopyFrom(_timed(report, job))
-                    if self._worker.setup.state_blocks:
+                    if self._state_room:
                         allocation.shrink(blocks)
+                        self._state_room = 0
                     reuse.publish(sequence, allocation)
                     yield first
                     async for token in tokens:
@@ -128,7 +132,7 @@ class Attempt:
             narrow_from=len(request.tokens) - 1 if self._narrow else 0,
             scores_prompt=request.HasField("prompt_logprobs"),
             can_run_ahead=processor is None and not self._recipe.drops,
-            drafter=Drafter(known, max_length)
+            drafter=Drafter(known, max_length, setup.spec.vocabulary)
             if setup.speculative_tokens and can_go_back
             else None,
         )
@@ -190,7 +194,8 @@ class Attempt:
         position = len(sequence.tokens)  # of the next token; the job may be steps ahead of us
         while True:
             job.bands = self._layout.bands(allocation.blocks, self._dropped)
-            sequence.room = len(job.bands[0].blocks if job.bands else allocation.blocks) * size
+            table = job.bands[0].blocks if job.bands else allocation.blocks
+            sequence.room = (len(table) - self._state_room) * size
             sequence.shared = allocation.shared_places() if sequence.checker else ()
             async with aclosing(self._worker.steps.submit(job, allocation)) as updates:
                 async for tokens in updates:

@@ -23,7 +23,8 @@ class Drafter:
     sequence whose guesses fail stops drafting at no cost, and starts again once they hold.
     """
 
-    def __init__(self, tokens: Sequence[int], max_length: int) -> None:
+    def __init__(self, tokens: Sequence[int], max_length: int, vocabulary: int) -> None:
+        self._vocabulary = vocabulary  # ids from here on stand for parts of pictures
         self._tokens = np.empty(max_length, np.int64)
         self._tokens[: len(tokens)] = tokens
         self._length = len(tokens)
@@ -49,7 +50,7 @@ class Drafter:
         count, chance = 0, 1.0
         while count < min(most, self._length - self._source):
             chance *= min(trust * _usual_chance(self._matched + count), _MOST_CHANCE)
-            if chance < least_chance:
+            if chance < least_chance or self._tokens[self._source + count] >= self._vocabulary:
                 break
             count += 1
         draft: list[int] = self._tokens[self._source : self._source + count].tolist()

@@ -68,7 +68,7 @@ def prompt_of(seed):
 def sequence_of(place, known, count):
     most = PROMPT + count
     sequence = DecodeSequence(known, [place], PROMPT - 1, most, most, [END])
-    return replace(sequence, drafter=Drafter(known, most), checker=checker())
+    return replace(sequence, drafter=Drafter(known, most, 100), checker=checker())
 
 
 def run(core, sequences, toys, duration_s=lambda plan: 0.01):
@@ -134,9 +134,13 @@ def test_a_sequence_with_a_repair_in_a_shared_block_waits_for_one_of_its_own():
 
 
 def test_a_draft_continues_the_longest_match_and_stops_when_guesses_keep_failing():
-    drafter = Drafter([1, 2, 3, 4, 5, 6, 7, 3, 4, 8, 9, 1, 2, 3, 4], 999)
+    drafter = Drafter([1, 2, 3, 4, 5, 6, 7, 3, 4, 8, 9, 1, 2, 3, 4], 999, 1000)
     assert drafter.draft(3, 0.1) == [5, 6, 7]
     for stranger in range(100, 140):
         for token in (stranger, 1, 2):
             drafter.append(token)
     assert (drafter.draft(1, 0.01), drafter.draft(1, 0.2)) == ([139], [])
+
+
+def test_a_draft_stops_short_of_a_picture():
+    assert Drafter([1, 2, 3, 4, 1009, 1010, 5, 1, 2, 3], 99, 1000).draft(7, 0.001) == [4]

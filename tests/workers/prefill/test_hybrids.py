@@ -61,6 +61,15 @@ def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, 
         service.wait_for_rest()
 
 
+def test_an_answer_outgrows_its_blocks_once_the_states_have_been_given_back(
+    hybrid, hybrid_oracle, monkeypatch
+):
+    monkeypatch.setattr("shoal.services.scheduler.attempts.GROWTH_TOKENS", 1)
+    with LocalService(hybrid) as service:
+        reply = service.generate(token_ids=FIRST, max_tokens=24, ignore_eos=True)
+    assert (list(reply.token_ids), reply.report.retries) == (hybrid_oracle.greedy(FIRST, 24), 0)
+
+
 def test_a_hit_goes_as_far_as_the_last_snapshot_and_outlasts_eviction_to_the_host(
     hybrid, hybrid_oracle
 ):
