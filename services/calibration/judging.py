@@ -2,8 +2,8 @@
 
 A budget of one flipped answer in a hundred cannot be shown by the few dozen answers that a quick
 calibration has time for. So close calls are counted too: answers in which a token that `exact` was
-sure of loses over half of its lead on the runner-up. A flip is the loss of all of it, and is a few
-times rarer.
+sure of loses over half of its lead on the runner-up. A flip is the loss of all of it, and is about
+half as common.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -43,8 +43,8 @@ class Budget:
 
 # On real traffic, balanced is meant to flip at most 1 answer in 100, and fast 1 in 10.
 BUDGETS = {
-    "balanced": Budget(flipped_answers=0.003, close_calls=0.03),
-    "fast": Budget(flipped_answers=0.07, close_calls=0.25),
+    "balanced": Budget(flipped_answers=0.003, close_calls=0.01),
+    "fast": Budget(flipped_answers=0.07, close_calls=0.15),
 }
 
 
