@@ -34,8 +34,10 @@ def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_lead(lead, flips, clo
 @pytest.mark.parametrize(
     ("name", "own", "floor", "passes"),
     [
-        ("balanced", [CLOSE] * 2, [], True),
-        ("balanced", [CLOSE] * 3, [], False),
+        ("balanced", [], [], True),
+        ("balanced", [CLOSE], [], False),
+        ("fast", [CLOSE] * 10, [], True),
+        ("fast", [CLOSE] * 11, [], False),
         ("balanced", [FLIPPED], [], False),
         ("balanced", [FLIPPED], [FLIPPED], True),
         ("balanced", [FLIPPED], [CLEAN, FLIPPED], False),
