@@ -33,10 +33,13 @@ class Parts:
     seams: Part
 
     @classmethod
-    def of(cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: HeadShards) -> "Parts":
+    def of(
+        cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: HeadShards, ranks: int = 1
+    ) -> "Parts":
+        """`spec` is of one rank's part of the model, among so many."""
         is_int8 = recipe.cache == "int8"
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
-        seams = range(top, top + (seam_pages(spec) if recipe.decode_repair else 0))
+        seams = range(top, top + (seam_pages(spec, ranks) if recipe.decode_repair else 0))
         parts, free = [], seams.stop
         # Seams stay in full precision, since a repair is to be better than the fill.
         for pages, in_8_bits in (
@@ -57,5 +60,5 @@ class Parts:
         return [part for part in (*lower, *[self.upper] * has_upper) if part.pages]
 
 
-def seam_pages(spec: ModelSpec) -> int:
-    return -(-spec.hidden // spec.kv_width)
+def seam_pages(spec: ModelSpec, ranks: int = 1) -> int:
+    return -(-spec.hidden // (ranks * spec.kv_width))

@@ -22,7 +22,8 @@ class HandoffLayout:
 
     @property
     def parts(self) -> Parts:
-        return Parts.of(self.recipe, self.model.spec, self.model.device.dtype.itemsize, self.cells)
+        spec, size = self.model.spec, self.model.device.dtype.itemsize
+        return Parts.of(self.recipe, spec, size, self.cells, self.cells.decode_ranks)
 
     def blocks(self, tokens: int) -> int:
         """To hold, for the prompt and an answer that make so many tokens together."""

@@ -78,7 +78,8 @@ class Announcer:
 
     def _announcement(self, prompt: Prompt, extents: Sequence[pb.Extent]) -> pb.Announcement:
         cached, model = self.cached, self.cached.prefiller.models[prompt.recipe.precision]
-        parts = Parts.of(prompt.recipe, model.spec, model.device.dtype.itemsize, self.cells)
+        size, ranks = model.device.dtype.itemsize, self.cells.prefill_ranks
+        parts = Parts.of(prompt.recipe, model.spec, size, self.cells, ranks)
         for extent in extents:
             for part in parts.between(extent.first_layer, not extent.lacks_upper):
                 if part is not parts.seams and not part.is_packed:
