@@ -62,7 +62,7 @@ class Search:
         self._can_check = not (spec.window or spec.recurrence)
         self._failed: list[Point] = []
         self._splits = [*candidate_splits(spec), None]
-        self._lowest = bisect_left(self._splits[:-1], round(_LOWEST_START * spec.layers))
+        self._lowest = bisect_left(candidate_splits(spec), round(_LOWEST_START * spec.layers))
         lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _THRESHOLDS
         points = product(*(range(len(one)) for one in lists))
         self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}
