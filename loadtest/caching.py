@@ -8,7 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from shoal.loadtest.benchmarks import Spread
+from shoal.loadtest.benchmarks import Spread, cold
 from shoal.loadtest.figures import Figures, Rig
 from shoal.loadtest.service import Answer, Service, running_service
 from shoal.proto.inference_pb2 import GenerateRequest
@@ -30,17 +30,17 @@ def prefix(rig: Rig) -> Figures:
     answers: defaultdict[str, list[Answer]] = defaultdict(list)
     with running_service(settings) as service, rig.stage("Cached prefixes", rig.rounds) as advance:
         for recipe in rig.profile.recipes:
-            service.ask(GenerateRequest(token_ids=rig.prompt(512, 0), recipe=recipe, max_tokens=1))
+            service.ask(cold(rig.prompt(512, 0), recipe))
         for number in range(rig.rounds):
             for name, answer in _one_document(rig, service, 100 * number).items():
                 answers[name].append(answer)
             advance(1)
-    cold = [answer.to_first_token_s for answer in answers[_COLD]]
+    cold_s = [answer.to_first_token_s for answer in answers[_COLD]]
     rows = {
         name: {
             "seconds": Spread.of([a.to_first_token_s for a in own]),
             "times sooner": Spread.of(
-                [base / a.to_first_token_s for base, a in zip(cold, own, strict=True)]
+                [base / a.to_first_token_s for base, a in zip(cold_s, own, strict=True)]
             ),
             "cached tokens": min(a.last.report.cached_tokens for a in own),
             "MiB moved": statistics.median(a.last.report.handoff_kib / 1024 for a in own),
