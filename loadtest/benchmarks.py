@@ -33,6 +33,11 @@ class Spread:
     def of(cls, values: Sequence[float]) -> "Spread":
         return cls(statistics.median(values), min(values), max(values))
 
+    @classmethod
+    def of_speedups(cls, baseline_s: Sequence[float], own_s: Sequence[float]) -> "Spread":
+        """Takes the ratios round by round."""
+        return cls.of([base / own for base, own in zip(baseline_s, own_s, strict=True)])
+
 
 @dataclass(frozen=True)
 class FirstToken:
@@ -88,7 +93,7 @@ def first_token(
         seconds = [answer.to_first_token_s for answer in own]
         results[name] = FirstToken(
             Spread.of(seconds),
-            Spread.of([base / value for base, value in zip(baseline, seconds, strict=True)]),
+            Spread.of_speedups(baseline, seconds),
             statistics.median(a.last.report.handoff_s / a.to_first_token_s for a in own),
             own[-1].last.report.transport,
         )

@@ -39,9 +39,7 @@ def prefix(rig: Rig) -> Figures:
     rows = {
         name: {
             "seconds": Spread.of([a.to_first_token_s for a in own]),
-            "times sooner": Spread.of(
-                [base / a.to_first_token_s for base, a in zip(cold_s, own, strict=True)]
-            ),
+            "times sooner": Spread.of_speedups(cold_s, [a.to_first_token_s for a in own]),
             "cached tokens": min(a.last.report.cached_tokens for a in own),
             "MiB moved": statistics.median(a.last.report.handoff_kib / 1024 for a in own),
         }

@@ -39,10 +39,6 @@ def _timed(service: Service, request: GenerateRequest) -> _Timed:
     return _Timed(first_token_s, time.perf_counter() - sent_s, tokens)
 
 
-def _speedup(baseline_s: Sequence[float], own_s: Sequence[float]) -> Spread:
-    return Spread.of([base / own for base, own in zip(baseline_s, own_s, strict=True)])
-
-
 def answers(rig: Rig) -> Figures:
     """Each round is a new conversation, which the recipes take in rotating order."""
     settings = rig.changed(prefill=1, decode=1, speculative_tokens=rig.speculative_tokens)
@@ -64,7 +60,10 @@ def answers(rig: Rig) -> Figures:
     exact = seconds["exact"]
     rows = {
         name: {"first token, s": Spread.of(seconds[name]["first token"])}
-        | {column: _speedup(exact[column], own_s) for column, own_s in seconds[name].items()}
+        | {
+            column: Spread.of_speedups(exact[column], own_s)
+            for column, own_s in seconds[name].items()
+        }
         for name in names
     }
     title = f"Times sooner than exact, from {rig.tokens} tokens: median (range) of {rig.rounds}"
@@ -124,7 +123,7 @@ def _compared(
     plain_s, drafting_s = seconds["plain"][1:], seconds["drafting"][1:]
     return {
         "tokens a second, plain": Spread.of([streams * ANSWER_TOKENS / one for one in plain_s]),
-        "times faster with drafts": _speedup(plain_s, drafting_s),
+        "times faster with drafts": Spread.of_speedups(plain_s, drafting_s),
     }
 
 

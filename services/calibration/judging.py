@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shoal.services.calibration.notebook import Notebook
 from shoal.services.evaluation.examiner import Examiner, Reference
-from shoal.services.evaluation.flips import SURE
+from shoal.services.evaluation.flips import sure_tokens
 from shoal.services.evaluation.lab import Lab
 from shoal.services.evaluation.questions import Document
 from shoal.services.evaluation.trials import mean_kl
@@ -73,9 +73,8 @@ class SureTokens:
     @classmethod
     def of(cls, exact_logits: Tensor) -> "SureTokens":
         """Takes logits [places, vocabulary]."""
-        probabilities, tokens = exact_logits.float().softmax(-1).max(-1)
-        places = (probabilities > SURE).nonzero().flatten()
-        return cls(places, tokens[places], _leads(exact_logits[places], tokens[places]))
+        places, tokens = sure_tokens(exact_logits)
+        return cls(places, tokens, _leads(exact_logits[places], tokens))
 
     def tally(self, logits: Tensor) -> Tally:
         """Counts what a recipe's logits for the same answer do to these tokens."""

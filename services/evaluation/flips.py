@@ -20,9 +20,14 @@ class Flips:
     flipped_tokens: int = 0
 
 
+def sure_tokens(exact_logits: "Tensor") -> tuple["Tensor", "Tensor"]:
+    """Returns the places at which `exact` is sure, and its tokens there."""
+    probabilities, tokens = exact_logits.float().softmax(-1).max(-1)
+    places = (probabilities > SURE).nonzero().flatten()
+    return places, tokens[places]
+
+
 def count_flips(exact_logits: "Tensor", logits: "Tensor") -> Flips:
     """Compares two sets of logits [places, vocabulary] for the same places of one answer."""
-    probabilities, tokens = exact_logits.float().softmax(-1).max(-1)
-    is_sure = probabilities > SURE
-    is_flipped = is_sure & (logits.argmax(-1) != tokens)
-    return Flips(int(is_sure.sum()), int(is_flipped.sum()))
+    places, tokens = sure_tokens(exact_logits)
+    return Flips(len(places), int((logits.argmax(-1)[places] != tokens).sum()))

@@ -22,14 +22,13 @@ from shoal.services.engine.state import State
 from shoal.services.engine.weights import Weights
 from shoal.services.evaluation.questions import shared_length
 from shoal.services.kv_cache.blocks import blocks_for
-from shoal.services.kv_cache.transfer.parts import seam_pages
 from shoal.services.recipes.attended import attended_by_row
 from shoal.services.recipes.checking import CHECKED_ROWS, Checker, Repair, filled_flags
 from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Outcome, Prompt
 from shoal.services.recipes.recipe import EXACT, SPARSE_GRID, Recipe
-from shoal.services.recipes.seams import run_repairs, write_seams
+from shoal.services.recipes.seams import run_repairs, seam_pages, write_seams
 from shoal.services.scheduler.chunking import CHUNK_TOKENS
 
 _BLOCK_SIZE = 16
@@ -57,7 +56,6 @@ class Sequel:
             assert prompt.seams is not None
             write_seams(model, SequenceSlice(range(len(tokens)), prompt.blocks), prompt.seams)
             self._checker = Checker(recipe, filled_flags(len(tokens), outcome.left))
-        self.mended = 0  # rows that checks have repaired
         opening = [self._chunk(tokens[:first], 0)] if first else []
         if self._checker is None:
             decoder.step(
@@ -100,7 +98,6 @@ class Sequel:
             for row, logits in enumerate(output.logits.to(torch.float32, copy=True)):
                 if rows := checker.take_repair(position + row, attended[row]):
                     run_repairs(self._decoder.model, [Repair(checker.split, rows, chunk.blocks)])
-                    self.mended += len(rows)
                     break
                 kept.append(logits)
         return torch.stack(kept)

@@ -15,12 +15,18 @@ from torch.nn.functional import pad
 from shoal.kernels.interface import SequenceSlice, slots_of
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.checking import Repair
+
+
+def seam_pages(spec: ModelSpec, ranks: int = 1) -> int:
+    """Returns the pages that a block's seams take. `spec` is of one rank's part, among so many."""
+    return -(-spec.hidden // (ranks * spec.kv_width))
 
 
 def write_seams(model: Model, rows: SequenceSlice, seams: Tensor) -> None:
     """Stores this rank's share of seams [rows, hidden]."""
-    pages, group = _seam_pages(model), model.device.group
+    pages, group = _stored(model), model.device.group
     padding = len(pages) * group.size * model.spec.kv_width - model.spec.hidden
     shares = pad(seams, (0, padding)).view(len(seams), len(pages), 2, group.size, -1)
     pages.index_copy_(1, _slots(model, [rows]), shares[:, :, :, group.rank].transpose(0, 1))
@@ -29,7 +35,7 @@ def write_seams(model: Model, rows: SequenceSlice, seams: Tensor) -> None:
 def read_seams(model: Model, batch: Sequence[SequenceSlice]) -> Tensor:
     """Returns whole seams [rows, hidden], on every rank."""
     group = model.device.group
-    own = _seam_pages(model).index_select(1, _slots(model, batch)).transpose(0, 1)
+    own = _stored(model).index_select(1, _slots(model, batch)).transpose(0, 1)
     shares = own.new_zeros(*own.shape[:3], group.size, own.shape[3])
     shares[:, :, :, group.rank] = own
     return group.all_reduce(shares).flatten(1)[:, : model.spec.hidden].contiguous()
@@ -47,9 +53,9 @@ def run_repairs(model: Model, repairs: Sequence[Repair]) -> None:
         model.run(read_seams(model, batch), model.plan(batch), upper, cache_only=True)
 
 
-def _seam_pages(model: Model) -> Tensor:
+def _stored(model: Model) -> Tensor:
     """A view [pages, slots, 2, numbers], where the last axis has this rank's heads."""
-    count = -(-model.spec.hidden // (model.spec.kv_width * model.device.group.size))
+    count = seam_pages(model.spec, model.device.group.size)
     return model.cache.spare[:count].flatten(4).flatten(1, 2)
 
 

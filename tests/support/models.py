@@ -14,10 +14,10 @@ from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.sampling import Sampling
 from shoal.services.engine.weights import Weights
-from shoal.services.kv_cache.transfer.parts import seam_pages
 from shoal.services.recipes.fill import FillMap
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.recipes.seams import seam_pages
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCKS = range(160)

@@ -11,6 +11,7 @@ from shoal.services.engine.spec import ModelSpec
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
 from shoal.services.recipes.int8_cache import packed_pages
 from shoal.services.recipes.recipe import Recipe
+from shoal.services.recipes.seams import seam_pages
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,3 @@ class Parts:
         """Those of an extent."""
         lower = [] if first_layer else [self.lower, self.seams]
         return [part for part in (*lower, *[self.upper] * has_upper) if part.pages]
-
-
-def seam_pages(spec: ModelSpec, ranks: int = 1) -> int:
-    return -(-spec.hidden // (ranks * spec.kv_width))

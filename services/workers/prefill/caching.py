@@ -19,10 +19,10 @@ from torch.nn.functional import pad
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.kv_cache.store import Store
-from shoal.services.kv_cache.transfer.parts import seam_pages
 from shoal.services.recipes.int8_cache import Packing
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.seams import seam_pages
 from shoal.services.workers.prefill.job import PrefillJob
 from shoal.services.workers.prefill.snapshots import Snapshots
 
