@@ -45,7 +45,13 @@ def _is_free(port):
 
 
 def alive(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    return list(filter(_is_alive, processes))
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):  # it may end between the two looks
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @contextmanager
