@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from shoal.services.errors import ShoalError, first_line
-from shoal.services.garbage import settle_collector
-from shoal.services.logs import log_in_json
-from shoal.services.rpc import Running, Serve
+from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.garbage import settle_collector
+from shoal.services.infra.logs import log_in_json
+from shoal.services.infra.rpc import RunningServer, Serve
 
 _RETRY_AFTER_S = 3
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class ServerActor:
             log_in_json()
         with warnings.catch_warnings(action="ignore"):  # Ray warns of a call that it makes itself
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        self._ready: Future[Running | ShoalError] = Future()
+        self._ready: Future[RunningServer | ShoalError] = Future()
         self._draining: Future[None] | None = None
         self._loop = asyncio.new_event_loop()
         running = _run(serve(ray.util.get_node_ip_address()), self._ready, restarted)
@@ -69,7 +69,7 @@ class ServerActor:
     def is_healthy(self) -> bool:
         """Asked on the server's own event loop, so that one which hangs gives no answer."""
         server = self._ready.result() if self._ready.done() else None
-        if not isinstance(server, Running):
+        if not isinstance(server, RunningServer):
             return True  # it is still starting
 
         async def ask() -> bool:
@@ -80,7 +80,7 @@ class ServerActor:
     def drain(self, timeout_s: float) -> bool:
         """Begins to, if it has not yet. Returns whether that is done."""
         server = self._ready.result() if self._ready.done() else None
-        if not isinstance(server, Running):
+        if not isinstance(server, RunningServer):
             return True
 
         async def finish() -> None:
@@ -91,7 +91,7 @@ class ServerActor:
 
     def _drain_and_exit(self, *_: object) -> None:
         server = self._ready.result() if self._ready.done() else None
-        if not isinstance(server, Running):
+        if not isinstance(server, RunningServer):
             os._exit(1)
 
         async def leave() -> None:
@@ -102,8 +102,8 @@ class ServerActor:
 
 
 async def _run(
-    serving: AbstractAsyncContextManager[Running],
-    ready: Future[Running | ShoalError],
+    serving: AbstractAsyncContextManager[RunningServer],
+    ready: Future[RunningServer | ShoalError],
     restarted: bool,
 ) -> None:
     try:

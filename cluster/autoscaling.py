@@ -6,34 +6,34 @@ import math
 import time
 
 from shoal.cluster.pools import Pools
-from shoal.services import rpc
 from shoal.services.capacity.autoscaler import Autoscaler
-from shoal.services.capacity.model import CostModel, Targets
+from shoal.services.capacity.model import CostModel, LatencyTargets
 from shoal.services.capacity.steps import StepCost
-from shoal.services.config.plan import Plan
+from shoal.services.config.plan import ServicePlan
 from shoal.services.config.settings import Settings
-from shoal.services.control.wire import read_traffic
-from shoal.services.errors import InvalidRequestError, ShoalError
-from shoal.services.gateway.scheduler_link import SchedulerLink
-from shoal.services.network import Channels, Locate
-from shoal.services.scheduler.messages import Policy
+from shoal.services.gateway.scheduler_client import SchedulerClient
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import InvalidRequestError, ShoalError
+from shoal.services.infra.network import Channels, Locate
+from shoal.services.scheduler.core.messages import SchedulerPolicy
+from shoal.services.scheduler.server.wire import read_traffic
 
 logger = logging.getLogger(__name__)
 
 
-async def autoscale(settings: Settings, plan: Plan, pools: Pools, locate: Locate) -> None:
+async def autoscale(settings: Settings, plan: ServicePlan, pools: Pools, locate: Locate) -> None:
     """Runs for ever. The costs are those that the workers have measured on their real steps."""
     channels = Channels(plan.worker.network)
     try:
-        await _steer(settings, plan.policy, pools, SchedulerLink(locate, channels, 0))
+        await _steer(settings, plan.policy, pools, SchedulerClient(locate, channels, 0))
     finally:
         await channels.close()
 
 
 async def _steer(
-    settings: Settings, policy: Policy, pools: Pools, scheduler: SchedulerLink
+    settings: Settings, policy: SchedulerPolicy, pools: Pools, scheduler: SchedulerClient
 ) -> None:
-    targets = Targets(settings.ttft_target_s or math.inf, settings.tbt_target_s or math.inf)
+    targets = LatencyTargets(settings.ttft_target_s or math.inf, settings.tbt_target_s or math.inf)
     controller = Autoscaler(settings.bounds, targets, settings.scale_window_s)
     pools.scaling.autoscale = True
     refusal = ""

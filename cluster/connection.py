@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from shoal.cluster.environment import QUIET_RAY, environment, private_home
-from shoal.services.errors import ShoalError, first_line
+from shoal.services.infra.errors import ShoalError, first_line
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # it carries only the profile
 _CONNECT_TIMEOUT_S = 5

@@ -16,14 +16,14 @@ from shoal.cluster.actors import launch, on_node, store
 from shoal.cluster.ranks import in_bundle, release, reserve
 from shoal.cluster.roles import RESOURCES, serve_worker
 from shoal.cluster.supervision import locate, supervise
-from shoal.services import rpc
 from shoal.services.capacity.bounds import Counts
 from shoal.services.config.hardware import round_down
-from shoal.services.config.plan import Plan
-from shoal.services.gateway.overseer import Scaling
+from shoal.services.config.plan import ServicePlan
+from shoal.services.gateway.admin.api import Scaling
+from shoal.services.infra import rpc
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.recipes.profile import Profile
-from shoal.services.scheduler.messages import ROLES, Role
-from shoal.services.waiting import cancel_all
+from shoal.services.scheduler.core.messages import ROLES, Role
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class _Member:
 class Pools:
     def __init__(
         self,
-        plans: Mapping[Role, Plan],
+        plans: Mapping[Role, ServicePlan],
         scheduler: Any,
         counts: Counts,
         check: Callable[[Counts, Counts], None],
@@ -159,7 +159,7 @@ async def _is_drained(actor: Any, timeout_s: float, patience_s: float) -> bool:
         return bool(await actor.drain.remote(timeout_s))
 
 
-def _describe(role: Role, plan: Plan, scheduler: Any) -> bytes:
+def _describe(role: Role, plan: ServicePlan, scheduler: Any) -> bytes:
     setup = plan.worker
     if role == "decode":
         setup = replace(setup, profile=Profile(setup.profile.recipes))

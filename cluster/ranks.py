@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shoal.cluster.actors import launch, store
-from shoal.services.rpc import Serve
+from shoal.services.infra.rpc import Serve
 from shoal.services.workers.common.ranks import Ended
 
 _POLL_S = 0.5

@@ -9,13 +9,13 @@ from typing import Any
 
 from shoal.cluster.actors import launch, store
 from shoal.cluster.ranks import launch_follower
-from shoal.services.config.plan import Plan
-from shoal.services.control.server import serve_scheduler
-from shoal.services.files import write_atomically
-from shoal.services.index.choice import index_opener
-from shoal.services.network import Locate
-from shoal.services.rpc import Running
-from shoal.services.scheduler.messages import ROLES, Role
+from shoal.services.config.plan import ServicePlan
+from shoal.services.infra.files import write_atomically
+from shoal.services.infra.network import Locate
+from shoal.services.infra.rpc import RunningServer
+from shoal.services.scheduler.core.messages import ROLES, Role
+from shoal.services.scheduler.index.choice import index_opener
+from shoal.services.scheduler.server.servicer import serve_scheduler
 from shoal.services.workers.common.membership import joined
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.decode.server import serve_decode
@@ -25,7 +25,7 @@ RESOURCES = {role: f"shoal_{role}" for role in ROLES}
 """The Ray resource by which a node says that it is meant for one worker of a role."""
 
 
-def launch_scheduler(plan: Plan, redis: str | None, **options: Any) -> Any:
+def launch_scheduler(plan: ServicePlan, redis: str | None, **options: Any) -> Any:
     scheduling = partial(
         serve_scheduler,
         policy=plan.policy,
@@ -38,7 +38,7 @@ def launch_scheduler(plan: Plan, redis: str | None, **options: Any) -> Any:
 @asynccontextmanager
 async def serve_worker(
     host: str, role: Role, setup: WorkerSetup, locate: Locate, json_logs: bool
-) -> AsyncIterator[Running]:
+) -> AsyncIterator[RunningServer]:
     """Yields once the scheduler has accepted the worker."""
     serve = serve_prefill if role == "prefill" else serve_decode
     launching = partial(launch_follower, json_logs=json_logs)

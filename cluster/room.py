@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from shoal.cluster.connection import connected_ray
-from shoal.services.capacity.bounds import Bounds, Counts
+from shoal.services.capacity.bounds import Counts, PoolBounds
 from shoal.services.config.hardware import Node
-from shoal.services.config.plan import Plan
-from shoal.services.engine.memory import require_memory
-from shoal.services.errors import InvalidRequestError, ShoalError
-from shoal.services.scheduler.messages import ROLES
+from shoal.services.config.plan import ServicePlan
+from shoal.services.engine.hardware.memory import require_memory
+from shoal.services.infra.errors import InvalidRequestError, ShoalError
+from shoal.services.scheduler.core.messages import ROLES
 from shoal.services.workers.common.setup import LESS_MEMORY
 
 _PROCESS_BYTES = 300 * 2**20  # Python and torch, in each worker
@@ -37,7 +37,7 @@ def hardware_at_hand(address: str | None) -> list[Node]:
         return ray_nodes(local=False)
 
 
-def require_host_memory(plan: Plan, before: Counts, after: Counts) -> None:
+def require_host_memory(plan: ServicePlan, before: Counts, after: Counts) -> None:
     setup, needed = plan.worker, 0
     for role in ROLES:
         weights_and_cache = setup.memory_bytes(role) if setup.device == "cpu" else 0
@@ -48,7 +48,7 @@ def require_host_memory(plan: Plan, before: Counts, after: Counts) -> None:
 
 
 def check_change(
-    plan: Plan, bounds: Bounds, local: Node | None, before: Counts, after: Counts
+    plan: ServicePlan, bounds: PoolBounds, local: Node | None, before: Counts, after: Counts
 ) -> None:
     """`local` is this machine, if Ray has no other. The user's own Ray may grow."""
     if not bounds.allow(after):

@@ -15,24 +15,24 @@ from shoal.cluster.pools import Pools
 from shoal.cluster.roles import launch_scheduler
 from shoal.cluster.room import check_change, ray_nodes, require_host_memory
 from shoal.cluster.supervision import locate, started, supervise
-from shoal.services import rpc
+from shoal.services.config.authentication import Authenticator
 from shoal.services.config.plan import plan_service
-from shoal.services.config.reloading import Source
+from shoal.services.config.reloading import SettingsSource
 from shoal.services.config.tenancy import plan_access
-from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.access import Door
+from shoal.services.engine.weights.checkpoint import Checkpoint
 from shoal.services.gateway.server import Gateway, Listeners, serve_gateway
+from shoal.services.infra import rpc
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.recipes.profile import Profile
-from shoal.services.scheduler.messages import ROLES
-from shoal.services.waiting import cancel_all
+from shoal.services.scheduler.core.messages import ROLES
 
 _PAIRING_TIMEOUT_S = 120
 logger = logging.getLogger(__name__)
 
 
 async def run_service(
-    source: Source,
+    source: SettingsSource,
     checkpoint: Checkpoint,
     profile: Profile,
     until: Callable[[Gateway], Awaitable[None]],
@@ -55,7 +55,7 @@ async def run_service(
         await _all([started(*actor) for actor in [(scheduler, "the scheduler"), *pools.actors()]])
         pools.supervise()
         watching = supervise(scheduler, "the scheduler", settings.heartbeat_timeout_s)
-        door = Door(plan.access)
+        door = Authenticator(plan.access)
         reloading = source.keep_current(door, partial(plan_access, profile=profile))
         loops = [asyncio.create_task(watching), asyncio.create_task(rpc.logged(reloading))]
         stack.push_async_callback(cancel_all, loops)

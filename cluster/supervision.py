@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import Any
 
-from shoal.services.errors import LostError, ShoalError, first_line
+from shoal.services.infra.errors import LostError, ShoalError, first_line
 
 _START_TIMEOUT_S = 1800  # a worker on another node may have to download the model
 _RETRY_S = 0.5

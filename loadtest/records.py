@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from shoal.services.config.problems import describe_problem
-from shoal.services.errors import ShoalError, first_line
-from shoal.services.files import read_text, write_atomically
+from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.files import read_text, write_atomically
 
 T = TypeVar("T")
 

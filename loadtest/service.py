@@ -21,23 +21,23 @@ from tqdm import tqdm
 from shoal import admin
 from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
-from shoal.services import rpc
 from shoal.services.config.loading import without_settings
 from shoal.services.config.settings import FORMAT_VERSION, OF_LISTENERS, OF_TENANCY, Settings
-from shoal.services.errors import ShoalError
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import ShoalError
 
 _STOP_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
-class Answer:
+class ServiceAnswer:
     text: str
     to_first_token_s: float  # as the client saw it
     last: GenerateReply
 
 
 @dataclass(frozen=True)
-class Service:
+class ChildService:
     process: psutil.Process
     grpc: str
     http: str
@@ -49,7 +49,7 @@ class Service:
             with rpc.stream_to(f"the service at {self.grpc}", call):
                 yield from call
 
-    def ask(self, request: GenerateRequest) -> Answer:
+    def ask(self, request: GenerateRequest) -> ServiceAnswer:
         """The request must name its recipe, and be served by that one."""
         sent_s = time.perf_counter()
         replies = self.stream(request)
@@ -61,7 +61,7 @@ class Service:
                 f"{request.recipe} cannot be measured, since the decode worker ran {ran} in its "
                 "place: the prompt is short, the link is slow (see --handoff), or a handoff failed"
             )
-        return Answer("".join(reply.text for reply in every), to_first_token_s, every[-1])
+        return ServiceAnswer("".join(reply.text for reply in every), to_first_token_s, every[-1])
 
     def workers(self, role: str | None = None) -> list[dict[str, Any]]:
         return [w for w in admin.status(self.http)["workers"] if role in (None, w["role"])]
@@ -76,7 +76,7 @@ def threads_alone(worker: Mapping[str, Any]) -> int:
 
 
 @contextmanager
-def running_service(settings: Settings, label: str = "") -> Iterator[Service]:
+def running_service(settings: Settings, label: str = "") -> Iterator[ChildService]:
     """On free loopback ports, with no keys. Its progress and errors go to our standard error.
 
     A `label` starts each of those lines, so that none is taken for news of the user's own service.
@@ -97,7 +97,9 @@ def running_service(settings: Settings, label: str = "") -> Iterator[Service]:
             relay.start()
             try:
                 addresses = _await_ready(child)
-                yield Service(psutil.Process(child.pid), *addresses, time.monotonic() - started_s)
+                yield ChildService(
+                    psutil.Process(child.pid), *addresses, time.monotonic() - started_s
+                )
             finally:
                 child.terminate()
                 with suppress(subprocess.TimeoutExpired):

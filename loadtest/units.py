@@ -11,3 +11,8 @@ def seconds(value: float | None) -> str:
 
 def rate(per_s: float) -> str:
     return f"{per_s:.3g}" if per_s < 100 else f"{per_s:,.0f}"
+
+
+def length(tokens: int) -> str:
+    """Names the length of an evaluation's prompts, where 0 stands for the user's own."""
+    return f"{tokens:,} tokens" if tokens else "your prompts"

@@ -24,7 +24,7 @@ import psutil
 from shoal.admin import direct_opener
 from shoal.cli import bench_speed
 from shoal.cli.main import main as shoal
-from shoal.loadtest.speed.sizes import CONTESTS, DECODE_TOKENS, Sizes
+from shoal.loadtest.bench.speed.sizes import CONTESTS, DECODE_TOKENS, SpeedSizes
 
 HOST = "127.0.0.1"
 # The parts that each takes turns in. In the others it is far from the best, and would cost minutes.
@@ -42,7 +42,7 @@ class Setup:
     folder: Path
     model: str
     cores: list[int]
-    sizes: Sizes
+    sizes: SpeedSizes
     compiles: bool
 
 
@@ -135,7 +135,7 @@ def llama_cpp(setup: Setup, name: str, parts: set[str], flash_attention: bool) -
     return Server(name, port, command, {})
 
 
-def _room_for(sizes: Sizes, parts: set[str]) -> tuple[int, int]:
+def _room_for(sizes: SpeedSizes, parts: set[str]) -> tuple[int, int]:
     """Slots, and the tokens in each. llama.cpp takes the memory for them all at its start."""
     traffic = sizes.traffic
     needs = {

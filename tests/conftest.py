@@ -10,11 +10,11 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
 from shoal.services.calibration.judging import BUDGETS, Budget
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.device import open_device
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.profile import Profile, cached_folder, save_profile
 from shoal.services.recipes.prompt import Prompt
@@ -117,7 +117,7 @@ def profile(checkpoint, private_cache):
     `fast` is held only to a KL, so that tests have a recipe that splits below the model's cliff.
     """
     effort = Effort(tokens=4096, trial_tokens=1024, texts=2, answer_tokens=24)
-    order = Order(effort, {"balanced": BUDGETS["balanced"], "fast": Budget(kl=0.15)})
+    order = CalibrationRequest(effort, {"balanced": BUDGETS["balanced"], "fast": Budget(kl=0.15)})
     device, folder = open_device(dtype="float32"), cached_folder(checkpoint)
     made = calibrate(checkpoint, device, order, Profile({}), folder, silently)
     save_profile(made, folder, checkpoint)

@@ -19,7 +19,7 @@ class OnednnLinear:
         return out
 
 
-class OnednnInt8Product:
+class OnednnInt8Matmul:
     def __init__(self, weight: Tensor, scales: Tensor) -> None:
         self._weight = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.shape[1]])
         self._scales = scales

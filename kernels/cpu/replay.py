@@ -30,7 +30,7 @@ class _Tape:
         return self._out
 
 
-class Replayed:
+class ReplayedStep:
     """Records `forward` once for each number of rows.
 
     Only native kernels get on a tape. If `forward` computes in any other way, that is done on NaN,

@@ -9,18 +9,18 @@ import torch
 
 from shoal.kernels.cpu.attention import plan_attention
 from shoal.kernels.cpu.library import Library
-from shoal.kernels.cpu.onednn import OnednnInt8Product, OnednnLinear
-from shoal.kernels.cpu.products import NativeLinear
-from shoal.kernels.cpu.replay import Replayed
+from shoal.kernels.cpu.matmul import NativeLinear
+from shoal.kernels.cpu.onednn import OnednnInt8Matmul, OnednnLinear
+from shoal.kernels.cpu.replay import ReplayedStep
 from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.int8 import Int8Linear, MakeInt8Product
 from shoal.kernels.interface import Kernels, MakeLinear, Norm, Projection
-from shoal.kernels.reference.products import Stepwise, TorchInt8Product, TorchLinear
+from shoal.kernels.reference.matmul import Stepwise, TorchInt8Matmul, TorchLinear
 
 NATIVE = "native"
 INT8_PRODUCTS: dict[str, MakeInt8Product] = {
-    "torch": TorchInt8Product,
-    "onednn": OnednnInt8Product,
+    "torch": TorchInt8Matmul,
+    "onednn": OnednnInt8Matmul,
 }
 _ROWS, _INPUTS, _OUTPUTS = 256, 576, 3072
 _ROUNDS = 3
@@ -60,7 +60,7 @@ class CpuTuning:
             partial(plan_attention, library=library),
             *products,
             use_threads=use_threads,
-            repeatable=partial(Replayed, library=library),
+            repeatable=partial(ReplayedStep, library=library),
         )
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shoal.kernels.interface import Linear, Projection
-from shoal.kernels.reference.fp8 import FP8_LIMIT, RoundedProduct
-from shoal.kernels.reference.products import Stepwise
+from shoal.kernels.reference.fp8 import FP8_LIMIT, SimulatedFp8Matmul
+from shoal.kernels.reference.matmul import Stepwise
 
 _GROUP = 16
 _LIMIT = 6.0
@@ -31,4 +31,4 @@ def round_to_fp4(x: Tensor) -> Tensor:
 
 
 def simulated_fp4_linear(projection: Projection) -> Linear:
-    return Stepwise(projection, partial(RoundedProduct, rounding=round_to_fp4))
+    return Stepwise(projection, partial(SimulatedFp8Matmul, rounding=round_to_fp4))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.kernels.interface import Linear, Projection
-from shoal.kernels.reference.products import Stepwise
+from shoal.kernels.reference.matmul import Stepwise
 
 FP8_LIMIT = 448.0
 
@@ -23,7 +23,7 @@ def round_to_fp8(x: Tensor) -> Tensor:
     return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 
 
-class RoundedProduct:
+class SimulatedFp8Matmul:
     def __init__(
         self, weight: Tensor, bias: Tensor | None, rounding: Callable[[Tensor], Tensor]
     ) -> None:
@@ -36,4 +36,4 @@ class RoundedProduct:
 
 
 def simulated_fp8_linear(projection: Projection) -> Linear:
-    return Stepwise(projection, partial(RoundedProduct, rounding=round_to_fp8))
+    return Stepwise(projection, partial(SimulatedFp8Matmul, rounding=round_to_fp8))

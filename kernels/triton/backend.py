@@ -9,9 +9,9 @@ from shoal.kernels.triton.attention import SingleRows
 from shoal.kernels.triton.delta import delta_rule
 from shoal.kernels.triton.flash_attention import plan_attention
 from shoal.kernels.triton.grouped import TritonGrouped
+from shoal.kernels.triton.matmul import EightBitLinear, FullLinear, fp8_linear
 from shoal.kernels.triton.noise import exponential_noise
 from shoal.kernels.triton.pages import gather_pages, scatter_pages
-from shoal.kernels.triton.products import EightBitLinear, FullLinear, fp8_linear
 from shoal.kernels.triton.tiling import tiling_for
 
 _FIRST_WITH_FP8 = 89

@@ -33,7 +33,9 @@ def plan_attention(capability: int) -> PlanAttention:
         library = importlib.import_module("flash_attn_interface").flash_attn_with_kvcache
     except (ImportError, OSError, AttributeError):
         return partial(TritonAttention, capability=capability)
-    return partial(EitherAttention, capability=capability, trials=Trials(library, capability))
+    return partial(
+        EitherAttention, capability=capability, trials=FlashAttentionTrials(library, capability)
+    )
 
 
 class EitherAttention(TritonAttention):
@@ -44,7 +46,7 @@ class EitherAttention(TritonAttention):
         frequencies: Tensor,
         *,
         capability: int,
-        trials: "Trials",
+        trials: "FlashAttentionTrials",
     ) -> None:
         super().__init__(batch, block_size, frequencies, capability=capability)
         self._trials = trials
@@ -83,7 +85,7 @@ class EitherAttention(TritonAttention):
         }
 
 
-class Trials:
+class FlashAttentionTrials:
     def __init__(self, library: Library, capability: int) -> None:
         self.library = library
         self._capability = capability

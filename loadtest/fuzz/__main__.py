@@ -9,11 +9,11 @@ from contextlib import suppress
 import psutil
 
 from shoal.loadtest.fuzz.growth import case_of
-from shoal.loadtest.fuzz.run import Outcome, fuzz
-from shoal.loadtest.service import Service, running_service
+from shoal.loadtest.fuzz.run import FuzzOutcome, fuzz
+from shoal.loadtest.service import ChildService, running_service
 from shoal.services.config.settings import Settings
-from shoal.services.errors import ShoalError
-from shoal.services.gateway.limits import BODY_BYTES
+from shoal.services.gateway.inputs.limits import BODY_BYTES
+from shoal.services.infra.errors import ShoalError
 
 _GIB = 2**30
 _SETTINGS = {"recipe": "exact", "recipes": ["exact"], "prefill": 0, "max_context": 2048}
@@ -25,7 +25,7 @@ _FAILED = 3  # as for any other gate
 class _MemoryCap:
     """It kills the whole service, and not the machine, if the service grows by too much."""
 
-    def __init__(self, service: Service, most_bytes: float) -> None:
+    def __init__(self, service: ChildService, most_bytes: float) -> None:
         self._service = service
         self._first_bytes = self.peak_bytes = 0
         self._first_bytes = self.growth_bytes()
@@ -87,7 +87,7 @@ def main() -> int:
     return _FAILED if faults else 0
 
 
-def _lateness(outcome: Outcome, pause_s: float, refusal_s: float) -> str:
+def _lateness(outcome: FuzzOutcome, pause_s: float, refusal_s: float) -> str:
     if outcome.pause_s > pause_s:
         return f"the bystander paused for {outcome.pause_s:.2f} s"
     if outcome.is_refusal and outcome.took_s > refusal_s:

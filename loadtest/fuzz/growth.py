@@ -18,7 +18,7 @@ _GRPC_REQUESTS = {"Tokenize": pb.TokenizeRequest, "Detokenize": pb.DetokenizeReq
 
 
 @dataclass(frozen=True)
-class Case:
+class FuzzCase:
     seed: int
     route: Route
     change: str
@@ -28,7 +28,7 @@ class Case:
         return f"seed {self.seed}, {self.route.name}, {self.change} ({len(self.payload):,} bytes)"
 
 
-def case_of(seed: int, most_bytes: int) -> Case:
+def case_of(seed: int, most_bytes: int) -> FuzzCase:
     """Sizes are spread over the powers of two, and half of them over the largest few."""
     rng = random.Random(seed)
     choices = [(route, place) for route in ROUTES for place in _places(route.fields) if place]
@@ -40,7 +40,7 @@ def case_of(seed: int, most_bytes: int) -> Case:
     how, grown = _grown(_at(route.fields, place), size, rng, _is_typed(route, place))
     least = {k: v for k, v in route.least.items() if not (k in PROMPTS and place[0] in PROMPTS)}
     request = _as_sent(least | {place[0]: _with(route.fields[place[0]], place[1:], grown)})
-    return Case(seed, route, f"{'.'.join(map(str, place))}: {how}", _encoded(route, request))
+    return FuzzCase(seed, route, f"{'.'.join(map(str, place))}: {how}", _encoded(route, request))
 
 
 def _grown(value: Any, size: int, rng: random.Random, is_typed: bool) -> tuple[str, Any]:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import grpc
 
 from shoal import admin
-from shoal.loadtest.fuzz.growth import Case
+from shoal.loadtest.fuzz.growth import FuzzCase
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
-from shoal.services import rpc
-from shoal.services.errors import shortened
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import shortened
 
 _PATIENCE_S = 120
 _REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "400", "404", "413"}
@@ -24,8 +24,8 @@ _BYSTANDER = GenerateRequest(prompt="1, 2, 3,", max_tokens=200, ignore_eos=True,
 
 
 @dataclass(frozen=True)
-class Outcome:
-    case: Case
+class FuzzOutcome:
+    case: FuzzCase
     status: str  # "OK", or else gRPC's code or HTTP's status
     message: str
     took_s: float
@@ -95,7 +95,7 @@ class _Bystander:
             self._progress.notify_all()
 
 
-def fuzz(grpc_address: str, url: str, cases: Iterable[Case]) -> Iterator[Outcome]:
+def fuzz(grpc_address: str, url: str, cases: Iterable[FuzzCase]) -> Iterator[FuzzOutcome]:
     """The bystander has its own connection, so that no large request is ahead of it there."""
     apart = (*rpc.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
     with (
@@ -109,10 +109,10 @@ def fuzz(grpc_address: str, url: str, cases: Iterable[Case]) -> Iterator[Outcome
             status, message = _post(url, case) if case.route.is_http else _call(channel, case)
             took_s = time.monotonic() - sent_s
             pause_s, harm = bystander.settle()
-            yield Outcome(case, status, message, took_s, pause_s, harm or earlier)
+            yield FuzzOutcome(case, status, message, took_s, pause_s, harm or earlier)
 
 
-def _post(url: str, case: Case) -> tuple[str, str]:
+def _post(url: str, case: FuzzCase) -> tuple[str, str]:
     request = urllib.request.Request(url + case.route.name, case.payload)
     try:
         with admin.direct_opener(None).open(request, timeout=_PATIENCE_S) as response:
@@ -125,7 +125,7 @@ def _post(url: str, case: Case) -> tuple[str, str]:
     return "OK", ""
 
 
-def _call(channel: grpc.Channel, case: Case) -> tuple[str, str]:
+def _call(channel: grpc.Channel, case: FuzzCase) -> tuple[str, str]:
     call = channel.unary_stream(f"/shoal.v1.Inference/{case.route.name}", bytes, bytes)
     try:
         for _ in call(case.payload, _PATIENCE_S):

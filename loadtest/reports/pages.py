@@ -6,15 +6,15 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from shoal.loadtest.evaluation.results import Evaluation
-from shoal.loadtest.load.runs import Run
+from shoal.loadtest.generator.runs import LoadRun
+from shoal.loadtest.quality.results import Evaluation
 from shoal.loadtest.reports import quality, tables
 from shoal.loadtest.reports.plots import COLOURS, plots
 from shoal.loadtest.reports.quality_plots import quality_plots
 from shoal.loadtest.tuning.results import Tuning
 
 
-def runs_page(runs: Sequence[Run], names: Sequence[str]) -> bytes:
+def runs_page(runs: Sequence[LoadRun], names: Sequence[str]) -> bytes:
     return _render(
         "runs.html",
         title="Load test" if len(runs) == 1 else "Load tests compared",

@@ -9,17 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from shoal.loadtest.load.outcomes import PHASES, Outcome
-from shoal.loadtest.load.runs import Run
+from shoal.loadtest.generator.outcomes import PHASES, Outcome
+from shoal.loadtest.generator.runs import LoadRun
 
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"
 _MOST_POINTS = 1500  # of each run
 
-Draw = Callable[[Axes, Run, str], None]
+Draw = Callable[[Axes, LoadRun, str], None]
 """Adds one run, in this colour."""
 
 
-def plots(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+def plots(runs: Sequence[LoadRun]) -> Iterator[tuple[str, str]]:
     """Each one's title and data URL."""
     kinds: list[tuple[str, str, str, Draw]] = [
         ("Time to first token", "seconds", "of requests", _first_tokens),
@@ -67,17 +67,17 @@ def _distribution(axes: Axes, values: list[float], total: int, target: float, co
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _first_tokens(axes: Axes, run: Run, colour: str) -> None:
+def _first_tokens(axes: Axes, run: LoadRun, colour: str) -> None:
     times = [one.ttft_s for one in run.requests if one.ttft_s is not None]
     _distribution(axes, times, len(run.requests), run.targets.ttft_s, colour)
 
 
-def _between_tokens(axes: Axes, run: Run, colour: str) -> None:
+def _between_tokens(axes: Axes, run: LoadRun, colour: str) -> None:
     times = [one.tbt_s for one in run.requests if one.tbt_s is not None]
     _distribution(axes, times, len(times), run.targets.tbt_s, colour)
 
 
-def _through_the_run(axes: Axes, run: Run, colour: str) -> None:
+def _through_the_run(axes: Axes, run: LoadRun, colour: str) -> None:
     def scatter(outcomes: list[Outcome], marker: str) -> None:
         times = [one.total_s if one.ttft_s is None else one.ttft_s for one in outcomes]
         axes.scatter([one.at_s for one in outcomes], times, 16, colour, marker=marker, alpha=0.7)
@@ -88,7 +88,7 @@ def _through_the_run(axes: Axes, run: Run, colour: str) -> None:
     scatter([one for one in judged if not one.is_good(run.targets)], "x")
 
 
-def _open_requests(axes: Axes, run: Run, colour: str) -> None:
+def _open_requests(axes: Axes, run: LoadRun, colour: str) -> None:
     changes = [(one.at_s, 1) for one in run.requests]
     changes += [(one.at_s + one.total_s, -1) for one in run.requests if one.status != "unfinished"]
     changes.sort()
@@ -96,7 +96,7 @@ def _open_requests(axes: Axes, run: Run, colour: str) -> None:
     axes.step([at_s for at_s, _ in changes][::stride], counts[::stride], where="post", color=colour)
 
 
-def _phases(runs: Sequence[Run]) -> str:
+def _phases(runs: Sequence[LoadRun]) -> str:
     figure, axes = blank("", "seconds")
     width = 0.8 / len(runs)
     for number, (run, colour) in enumerate(zip(runs, COLOURS, strict=False)):

@@ -3,19 +3,16 @@
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, groupby
 
-from shoal.loadtest.evaluation.results import Estimate, Evaluation, Fidelity, Scores, Summary
-from shoal.loadtest.evaluation.statistics import ABLE
+from shoal.loadtest.quality.results import Estimate, Evaluation, EvaluationSummary, Fidelity, Scores
+from shoal.loadtest.quality.statistics import ABLE
 from shoal.loadtest.reports.tables import Table
+from shoal.loadtest.units import length
 from shoal.services.evaluation.flips import SURE
 from shoal.services.evaluation.questions import NEEDLE_TASKS, RULER_TASKS
 
 DEPTHS = 5  # columns of a heat map
 _WORST_LAYERS = 3
 _FLIPS = ("answers flipped", "%", "tokens flipped", "%")
-
-
-def length(tokens: int) -> str:
-    return f"{tokens:,} tokens" if tokens else "your prompts"
 
 
 def overviews(evaluation: Evaluation) -> list[Table]:
@@ -33,7 +30,7 @@ def _fidelity(evaluation: Evaluation) -> Table:
     return Table(["recipe", "at", *_FLIPS], rows)
 
 
-def fidelity_by_task(summary: Summary) -> Table:
+def fidelity_by_task(summary: EvaluationSummary) -> Table:
     """Returns each task's flips and losses. What needs the floor is left out without one."""
     rows = []
     for task, result in summary.tasks.items():
@@ -63,7 +60,7 @@ def _speed(evaluation: Evaluation) -> Table:
     return Table(["recipe", "at", "speed-up", "exact", "average", "change", "KL"], rows)
 
 
-def by_task(summary: Summary) -> Table:
+def by_task(summary: EvaluationSummary) -> Table:
     rows = []
     for task, result in summary.tasks.items():
         is_left_out = task in RULER_TASKS and task not in summary.averaged

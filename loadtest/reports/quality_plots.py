@@ -5,15 +5,15 @@ from itertools import accumulate, groupby
 
 from matplotlib.ticker import PercentFormatter
 
-from shoal.loadtest.evaluation.results import Estimate, Evaluation, Summary
+from shoal.loadtest.quality.results import Estimate, Evaluation, EvaluationSummary
 from shoal.loadtest.reports.plots import COLOURS, blank, data_url
-from shoal.loadtest.reports.quality import length
+from shoal.loadtest.units import length
 from shoal.services.evaluation.attribution import Attribution
 
 
 def quality_plots(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     """Each one's title and data URL."""
-    measures: dict[str, Callable[[Summary], Estimate | None]] = {
+    measures: dict[str, Callable[[EvaluationSummary], Estimate | None]] = {
         "% of answers flipped": lambda one: one.fidelity.answers_percent if one.fidelity else None,
         "KL": lambda summary: summary.main_kl,
         "points lost": _points_lost,
@@ -27,7 +27,7 @@ def quality_plots(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
         yield f"{name}: the KL that goes when one layer is true", _by_layer(attribution)
 
 
-def _points_lost(summary: Summary) -> Estimate | None:
+def _points_lost(summary: EvaluationSummary) -> Estimate | None:
     if summary.main_scores is None:
         return None
     change = summary.main_scores.change
@@ -36,7 +36,7 @@ def _points_lost(summary: Summary) -> Estimate | None:
     return Estimate(-change.value, -change.high, -change.low)
 
 
-def _frontier(measured: Sequence[tuple[Summary, Estimate]], loss_name: str) -> str:
+def _frontier(measured: Sequence[tuple[EvaluationSummary, Estimate]], loss_name: str) -> str:
     """The line is the least loss at which each speed can be had."""
     figure, axes = blank("speed-up of the first token", loss_name)
     points = [(one.speed_up.value, one.recipe, loss) for one, loss in measured]

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.loadtest.load.outcomes import Spread, Summary
-from shoal.loadtest.load.runs import Run, Sweep
+from shoal.loadtest.generator.outcomes import Spread, Summary
+from shoal.loadtest.generator.runs import LoadRun, Sweep
 from shoal.loadtest.tuning.results import Cell, Tuning
 from shoal.loadtest.units import rate, seconds
-from shoal.services.capacity.model import Targets
+from shoal.services.capacity.model import LatencyTargets
 
 _MOST_ERRORS = 5
 _SAMPLES_NEEDED = {"p50": 2, "p90": 10, "p99": 100}  # so that one can lie beyond it
@@ -27,7 +27,7 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
-def figures(run: Run) -> dict[str, str]:
+def figures(run: LoadRun) -> dict[str, str]:
     summary = run.summary
     statuses = {
         "refused": summary.refused,
@@ -63,7 +63,7 @@ def figures(run: Run) -> dict[str, str]:
     return {label: text for label, text in found.items() if text}
 
 
-def compare(runs: Sequence[Run], names: Sequence[str]) -> Table:
+def compare(runs: Sequence[LoadRun], names: Sequence[str]) -> Table:
     each = [figures(run) for run in runs]
     labels = dict.fromkeys(label for own in sorted(each, key=len, reverse=True) for label in own)
     return Table(
@@ -71,12 +71,12 @@ def compare(runs: Sequence[Run], names: Sequence[str]) -> Table:
     )
 
 
-def cautions(runs: Sequence[Run]) -> list[str]:
+def cautions(runs: Sequence[LoadRun]) -> list[str]:
     differ = len({run.targets for run in runs}) > 1
     return ["Warning: these runs' targets differ, so their goodputs cannot be compared"] * differ
 
 
-def remarks(run: Run) -> list[str]:
+def remarks(run: LoadRun) -> list[str]:
     errors = Counter(outcome.error for outcome in run.requests if outcome.error)
     return [
         *(f"Warning: {warning}" for warning in run.warnings),
@@ -85,7 +85,7 @@ def remarks(run: Run) -> list[str]:
     ]
 
 
-def by_tenant(run: Run) -> Table:
+def by_tenant(run: LoadRun) -> Table:
     rows = [[name, *_brief(summary)] for name, summary in run.tenants.items()]
     return Table(["tenant", *_BRIEF], rows)
 
@@ -107,7 +107,7 @@ def _highest_rate(sweep: Sweep) -> str:
     return f"{rate(sweep.highest_rate)} requests a second {within}; {above}"
 
 
-def describe_targets(targets: Targets) -> str:
+def describe_targets(targets: LatencyTargets) -> str:
     return f"first token in {seconds(targets.ttft_s)}, then {seconds(targets.tbt_s)} between tokens"
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from shoal.loadtest.traffic.planned import Load, Planned
-from shoal.services.errors import ShoalError
+from shoal.loadtest.traffic.planned import Load, PlannedCall
+from shoal.services.infra.errors import ShoalError
 
 
 def scaled(load: Load, prompts: float, outputs: float) -> Load:
-    def scale(one: Planned) -> Planned:
+    def scale(one: PlannedCall) -> PlannedCall:
         return replace(
             one,
             prompt_tokens=max(round(one.prompt_tokens * prompts), 1),
@@ -21,10 +21,10 @@ def scaled(load: Load, prompts: float, outputs: float) -> Load:
 def fitted(load: Load, room: int, skip: bool) -> Load:
     """Any request with more than `room` tokens is left out, or loses the end of both its parts."""
 
-    def fits(one: Planned) -> bool:
+    def fits(one: PlannedCall) -> bool:
         return one.prompt_tokens + one.output_tokens <= room
 
-    def shorten(one: Planned) -> Planned:
+    def shorten(one: PlannedCall) -> PlannedCall:
         share = room / (one.prompt_tokens + one.output_tokens)
         output = min(max(round(share * one.output_tokens), min(one.output_tokens, 2)), room - 1)
         return replace(one, prompt_tokens=room - output, output_tokens=output)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
-class Planned:
+class PlannedCall:
     """The prompt starts with its `pieces`, and the rest of it is its own."""
 
     at_s: float
@@ -24,7 +24,7 @@ class Planned:
 @dataclass(frozen=True)
 class Load:
     name: str
-    requests: Sequence[Planned]  # in order, from time 0
+    requests: Sequence[PlannedCall]  # in order, from time 0
     notes: Sequence[str] = ()  # what was left out or changed
 
     def __post_init__(self) -> None:
@@ -37,12 +37,12 @@ class Load:
         span_s = self.requests[-1].at_s
         return (len(self.requests) - 1) / span_s if span_s > 0 else None
 
-    def long_request(self) -> Planned:
+    def long_request(self) -> PlannedCall:
         """That whose prompt is at the 90th percentile."""
         ordered = sorted(self.requests, key=lambda one: one.prompt_tokens)
         return ordered[round(0.9 * (len(ordered) - 1))]
 
-    def with_requests(self, requests: Sequence[Planned], note: str = "") -> "Load":
+    def with_requests(self, requests: Sequence[PlannedCall], note: str = "") -> "Load":
         start_s = requests[0].at_s
         if start_s:
             requests = [replace(one, at_s=round(one.at_s - start_s, 6)) for one in requests]

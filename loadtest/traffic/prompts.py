@@ -3,7 +3,7 @@
 import secrets
 from random import Random
 
-from shoal.loadtest.traffic.planned import Planned
+from shoal.loadtest.traffic.planned import PlannedCall
 
 WORDS = """
 time year people way day man thing woman life child world school state family student group country
@@ -17,14 +17,14 @@ voice wife mind price report decision son view town road arm value building acti
 """.split()  # noqa: SIM905
 
 
-class Prompts:
+class PromptWriter:
     """No two runs have the same text, so none gains from what an earlier one left cached."""
 
     def __init__(self) -> None:
         self._run = secrets.token_hex(8)
         self._own = Random()
 
-    def text(self, request: Planned) -> str:
+    def text(self, request: PlannedCall) -> str:
         words: list[str] = []
         for piece, end in zip(request.pieces, request.piece_ends(), strict=True):
             if end > len(words):

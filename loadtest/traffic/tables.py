@@ -12,8 +12,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from shoal.services.errors import ShoalError, first_line
-from shoal.services.files import encoding_of
+from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.files import encoding_of
 
 Row = tuple[int, dict[str, Any]]
 """Its line's number, and its cells by column."""
@@ -35,7 +35,7 @@ def _as_windows(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_AS_WINDOWS, _as_windows)
 
 
-class Table:
+class TraceTable:
     """It may be read more than once."""
 
     def __init__(self, path: Path, is_header: Callable[[Sequence[str]], bool], needs: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shoal.loadtest.traffic import cells
 from shoal.loadtest.traffic.columns import UNITS_S, Columns
-from shoal.loadtest.traffic.planned import Planned
+from shoal.loadtest.traffic.planned import PlannedCall
 
 # A time of this century, counted from 1970 in these units, is at least so large.
 _EPOCH_FLOORS = {"ns": 1e17, "us": 1e14, "ms": 1e11, "s": 1e9}
@@ -57,7 +57,7 @@ class Times:
     def missing(self) -> bool:
         return self._clock == "no time"
 
-    def unit_s(self, requests: Sequence[Planned]) -> float:
+    def unit_s(self, requests: Sequence[PlannedCall]) -> float:
         """Returns what the times of these, which are in order, must yet be multiplied by.
 
         Mooncake writes whole milliseconds beside hash ids, and guidellm seconds, under one name.
@@ -73,7 +73,7 @@ class Times:
             return UNITS_S["ms"]
         raise ValueError(f"its times may be {_EITHER}; give --time-unit s or --time-unit ms")
 
-    def review(self, requests: Sequence[Planned]) -> list[str]:
+    def review(self, requests: Sequence[PlannedCall]) -> list[str]:
         """Notes on the times of these, which are in order."""
         first_s, last_s = requests[0].at_s, requests[-1].at_s
         earliest, latest = _SPREADSHEET_DAYS

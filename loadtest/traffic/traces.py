@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from shoal.loadtest.traffic import cells
 from shoal.loadtest.traffic.columns import NEEDED, Columns, find_columns, is_header
-from shoal.loadtest.traffic.planned import Load, Planned, piece_of
-from shoal.loadtest.traffic.tables import Table
+from shoal.loadtest.traffic.planned import Load, PlannedCall, piece_of
+from shoal.loadtest.traffic.tables import TraceTable
 from shoal.loadtest.traffic.times import Times
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _SHOWN_CHARS = 40
 
 
 @dataclass(frozen=True)
-class Reading:
+class TraceReading:
     """What settles a file that could be read in two ways."""
 
     time_unit: str | None = None
@@ -33,9 +33,9 @@ class Reading:
     hash_tokens: int = 512
 
 
-def read_trace(path: Path, most: int, reading: Reading | None = None) -> Load:
+def read_trace(path: Path, most: int, reading: TraceReading | None = None) -> Load:
     """The earliest `most` requests, which is all that is ever held in memory."""
-    reader = _Reader(Table(path, is_header, NEEDED), reading or Reading())
+    reader = _Reader(TraceTable(path, is_header, NEEDED), reading or TraceReading())
     requests = heapq.nsmallest(most, reader.requests(), key=_order)
     if not requests:
         failed = f", only {reader.empty:,} with no prompt or no output" if reader.empty else ""
@@ -55,13 +55,13 @@ def read_trace(path: Path, most: int, reading: Reading | None = None) -> Load:
     return Load(path.name, (), notes).with_requests(requests)
 
 
-def _order(one: Planned) -> tuple[object, ...]:
+def _order(one: PlannedCall) -> tuple[object, ...]:
     """Total, so that the order of the rows makes no difference."""
     return one.at_s, one.prompt_tokens, one.output_tokens, one.tenant, one.pieces
 
 
 class _Reader:
-    def __init__(self, table: Table, reading: Reading) -> None:
+    def __init__(self, table: TraceTable, reading: TraceReading) -> None:
         self.count = 0
         self.empty = 0
         self.notes: dict[str, None] = {}
@@ -71,7 +71,7 @@ class _Reader:
         self._shown_decimal_mark = cache(self._find_decimal_mark)
         self.times = Times(reading.time_unit, self._decimal_mark, cache(self._find_date_order))
 
-    def requests(self) -> Iterator[Planned]:
+    def requests(self) -> Iterator[PlannedCall]:
         for line, row in self._table.rows():
             try:
                 request = self._request(row, self._columns_of(tuple(row)))
@@ -83,7 +83,7 @@ class _Reader:
             else:
                 self.empty += 1
 
-    def _request(self, row: dict[str, Any], columns: Columns) -> Planned:
+    def _request(self, row: dict[str, Any], columns: Columns) -> PlannedCall:
         at_s = _read(row, columns.time, lambda cell: self.times.read(cell, row, columns))
         at_s = at_s if columns.time else self.count  # which keeps the rows' order
         output = _read(row, columns.output or columns.limit, self._count)
@@ -93,7 +93,7 @@ class _Reader:
             prompt = -(-len(_read(row, columns.text, _text)) // _CHARS_PER_TOKEN)
             self.notes[f"prompts are taken to have {_CHARS_PER_TOKEN} characters a token"] = None
         tenant = _read(row, columns.tenant, _name) if columns.tenant else ""
-        return Planned(at_s, prompt, output, tenant, *self._sharing(row, columns, prompt))
+        return PlannedCall(at_s, prompt, output, tenant, *self._sharing(row, columns, prompt))
 
     def _sharing(
         self, row: dict[str, Any], columns: Columns, prompt: int

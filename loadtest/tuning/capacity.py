@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 from statistics import fmean
 
-from shoal.loadtest.load.outcomes import spread
-from shoal.loadtest.load.targets import default_targets
-from shoal.loadtest.simulator.costs import Conditions, Costs, Layout
-from shoal.loadtest.simulator.scripts import Script
-from shoal.loadtest.simulator.service import Simulation
+from shoal.loadtest.generator.outcomes import spread
+from shoal.loadtest.generator.targets import default_targets
+from shoal.loadtest.perf_sim.costs import Conditions, Costs, Layout
+from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.service import Simulation
 from shoal.loadtest.traffic.planned import Load
-from shoal.services.capacity.model import Targets
+from shoal.services.capacity.model import LatencyTargets
 from shoal.services.capacity.sizing import Sizing
 from shoal.services.capacity.usage import PoolUse
 from shoal.services.capacity.verdict import Verdict, diagnose
@@ -29,7 +29,7 @@ _FEWEST_REQUESTS = 500
 
 
 @dataclass(frozen=True)
-class Reading:
+class CapacityReading:
     """Of one simulated run at a steady rate."""
 
     rate: float
@@ -45,7 +45,7 @@ class Reading:
         return self.rate * self.attainment if self.sustained else 0.0
 
 
-class Gauge:
+class CapacityGauge:
     """A rate is sustained if `attainment` of its requests meet both targets, and no queue grows."""
 
     def __init__(self, conditions: Conditions, script: Script, attainment: float) -> None:
@@ -64,7 +64,7 @@ class Gauge:
 
         return _highest(passes, layout.workers / self._work_s(layout), stride=2)
 
-    def highest(self, layout: Layout, guess: float) -> Reading:
+    def highest(self, layout: Layout, guess: float) -> CapacityReading:
         """The best reading that is sustained, or if none is, the slowest."""
         readings = {}
 
@@ -75,7 +75,9 @@ class Gauge:
         rate = _highest(passes, guess or layout.workers / self._work_s(layout), _FIRST_STRIDE)
         return readings[rate or min(readings)]
 
-    def read(self, layout: Layout, rate: float, largest_cell: int = LARGEST_CELL) -> Reading:
+    def read(
+        self, layout: Layout, rate: float, largest_cell: int = LARGEST_CELL
+    ) -> CapacityReading:
         cell, cells = _cell_of(layout, largest_cell)
         script, targets, cell_rate = self.script, self.conditions.targets, rate / cells
         lap_s, stay_s = len(script.requests) / cell_rate, self._stay_s(layout)
@@ -103,7 +105,7 @@ class Gauge:
         attainment = fmean(not outcome.has_missed(targets) for outcome in scored)
         ttft, tbt = spread(one.ttft_s for one in scored), spread(one.tbt_s for one in scored)
         no_link = bool(layout.prefill) and self.conditions.shortest_handoff() is None
-        return Reading(
+        return CapacityReading(
             rate,
             attainment,
             steady and attainment >= self.attainment,
@@ -143,16 +145,18 @@ class Gauge:
 
 def gauge_for(
     costs: Costs, settings: Settings, load: Load, attainment: float
-) -> tuple[Gauge, list[str]]:
+) -> tuple[CapacityGauge, list[str]]:
     """With notes on the load, and on any target that the settings do not give."""
     long = load.long_request()
-    model = Conditions(costs, settings, Targets(math.inf, math.inf)).model(costs.chunk_tokens)
-    unloaded = Targets(
+    model = Conditions(costs, settings, LatencyTargets(math.inf, math.inf)).model(
+        costs.chunk_tokens
+    )
+    unloaded = LatencyTargets(
         model.prefill_s(None, long.prompt_tokens) + costs.overhead_s,
         model.step_s(1, long.prompt_tokens),
     )
     targets, notes = default_targets(settings.ttft_target_s, settings.tbt_target_s, unloaded, long)
-    gauge = Gauge(
+    gauge = CapacityGauge(
         Conditions(costs, settings, targets), Script(load, settings.block_size), attainment
     )
     return gauge, [*load.notes, *notes]

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.loadtest.load.outcomes import Outcome, Summary, summarise
-from shoal.loadtest.load.runs import Trial, run_load
-from shoal.loadtest.load.servers import Server
-from shoal.loadtest.simulator.costs import Conditions, Layout
-from shoal.loadtest.simulator.scripts import Script
-from shoal.loadtest.simulator.service import Simulation
+from shoal.loadtest.generator.outcomes import Outcome, Summary, summarise
+from shoal.loadtest.generator.runs import Trial, run_load
+from shoal.loadtest.generator.servers import TargetServer
+from shoal.loadtest.perf_sim.costs import Conditions, Layout
+from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.service import Simulation
 from shoal.loadtest.traffic.planned import Load
 from shoal.services.config.settings import Settings
 
@@ -64,7 +64,7 @@ def confirm(
 
     timeout_s = conditions.settings.request_timeout_s
     trial = Trial(
-        Server(grpc),
+        TargetServer(grpc),
         load,
         ttft_target_s=targets.ttft_s,
         tbt_target_s=targets.tbt_s,

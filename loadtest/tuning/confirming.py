@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
+from shoal.loadtest.perf_sim.costs import Costs
 from shoal.loadtest.service import running_service
-from shoal.loadtest.simulator.costs import Costs
 from shoal.loadtest.traffic.planned import Load
-from shoal.loadtest.tuning.capacity import Gauge
+from shoal.loadtest.tuning.capacity import CapacityGauge
 from shoal.loadtest.tuning.comparison import Confirmation, confirm, settings_for
 from shoal.loadtest.tuning.results import Tuning
 from shoal.services.config.hardware import Node
-from shoal.services.stages import Stage
+from shoal.services.infra.stages import Stage
 
 _MOST_REQUESTS = 100_000
 _FEWEST_REQUESTS = 10
@@ -19,7 +19,7 @@ _AGREEMENT = 0.15  # in the share of requests that meet the targets
 
 
 def confirm_finalists(
-    tuning: Tuning, gauge: Gauge, nodes: Sequence[Node], span_s: float, stage: Stage
+    tuning: Tuning, gauge: CapacityGauge, nodes: Sequence[Node], span_s: float, stage: Stage
 ) -> Tuning:
     room = _room(tuning.costs, nodes) // gauge.conditions.settings.most_ranks
     if room < tuning.workers:
@@ -47,7 +47,7 @@ def _room(costs: Costs, nodes: Sequence[Node]) -> int:
     )
 
 
-def _opening(gauge: Gauge, rate: float, span_s: float) -> Load:
+def _opening(gauge: CapacityGauge, rate: float, span_s: float) -> Load:
     """Each lap has pieces of its own, as in the simulator."""
     arrivals = takewhile(lambda arrival: arrival[0] <= span_s, gauge.script.repeated(rate))
     requests = []

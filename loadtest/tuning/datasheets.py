@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Sheet:
+class GpuDatasheet:
     """Dense rates, of the SXM part where there is one."""
 
     bf16_tflops: float
@@ -15,9 +15,9 @@ class Sheet:
 
 
 SHEETS = {
-    "H100": Sheet(989, 1979, 80, 3350),
-    "H200": Sheet(989, 1979, 141, 4800),
-    "A100": Sheet(312, 624, 80, 2039, has_fp8=False),
-    "L40S": Sheet(362, 733, 48, 864),
+    "H100": GpuDatasheet(989, 1979, 80, 3350),
+    "H200": GpuDatasheet(989, 1979, 141, 4800),
+    "A100": GpuDatasheet(312, 624, 80, 2039, has_fp8=False),
+    "L40S": GpuDatasheet(362, 733, 48, 864),
 }
 LINK_GBIT_S = 200

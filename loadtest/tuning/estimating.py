@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import date
 
-from shoal.loadtest.simulator.costs import Costs
-from shoal.loadtest.tuning.datasheets import SHEETS, Sheet
+from shoal.loadtest.perf_sim.costs import Costs
+from shoal.loadtest.tuning.datasheets import SHEETS, GpuDatasheet
 from shoal.services.capacity.steps import DECODE, MIXED, StepCost, kind_of
 from shoal.services.config.plan import context_of, host_cache_bytes
 from shoal.services.config.settings import Settings
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.scheduler.chunking import CHUNK_TOKENS
-from shoal.services.scheduler.costs import Link
+from shoal.services.scheduler.core.chunking import CHUNK_TOKENS
+from shoal.services.scheduler.core.costs import Link
 from shoal.services.workers.common.setup import GPU_USE, working_part
 
 # The shares of the sheet's figures that we assume.
@@ -86,7 +86,9 @@ def estimate_costs(
     )
 
 
-def _steps(spec: ModelSpec, recipes: Mapping[str, Recipe], sheet: Sheet) -> dict[str, StepCost]:
+def _steps(
+    spec: ModelSpec, recipes: Mapping[str, Recipe], sheet: GpuDatasheet
+) -> dict[str, StepCost]:
     """A step reads its weights once, and then does arithmetic for each row and each pair."""
     byte_s = 1 / (_BANDWIDTH * sheet.memory_gb_s * 1e9)
     peaks = {"full": sheet.bf16_tflops, "int8": sheet.int8_tops}

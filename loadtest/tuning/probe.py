@@ -17,24 +17,24 @@ from typing import Any
 import torch
 
 from shoal import admin
-from shoal.loadtest.load.callers import Manner, open_caller
-from shoal.loadtest.load.generator import Generator
-from shoal.loadtest.load.outcomes import Outcome
-from shoal.loadtest.service import Service, running_service
-from shoal.loadtest.simulator.costs import Costs
-from shoal.loadtest.traffic.planned import Planned, piece_of
-from shoal.loadtest.traffic.prompts import Prompts
+from shoal.loadtest.generator.callers import CallOptions, open_caller
+from shoal.loadtest.generator.generator import LoadGenerator
+from shoal.loadtest.generator.outcomes import Outcome
+from shoal.loadtest.perf_sim.costs import Costs
+from shoal.loadtest.service import ChildService, running_service
+from shoal.loadtest.traffic.planned import PlannedCall, piece_of
+from shoal.loadtest.traffic.prompts import PromptWriter
 from shoal.services.capacity.steps import StepCost
 from shoal.services.config.plan import host_cache_bytes
 from shoal.services.config.settings import Settings
-from shoal.services.engine.processor import processor_name
+from shoal.services.engine.hardware.cpu import processor_name
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.stages import Stage
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.scheduler.chunking import CHUNK_TOKENS
-from shoal.services.scheduler.costs import Link
-from shoal.services.stages import Stage
-from shoal.services.waiting import cancel_all
+from shoal.services.scheduler.core.chunking import CHUNK_TOKENS
+from shoal.services.scheduler.core.costs import Link
 
 _LONGEST = {"cpu": 3072, "cuda": 32768}
 _LENGTHS = 0.37, 0.12, 1.0, 0.21, 0.6  # shares of that; the first is asked for again
@@ -123,12 +123,12 @@ def measure_costs(
 
 
 class _Probe:
-    def __init__(self, service: Service, state: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, service: ChildService, state: dict[str, Any], settings: Settings) -> None:
         device = state["workers"][0]["device"]
         self.alone: list[Outcome] = []
         self.handed: list[Outcome] = []
         self._service = service
-        self._prompts = Prompts()
+        self._prompts = PromptWriter()
         self._timeout_s = settings.request_timeout_s
         self._answer = min(_ANSWER_TOKENS, state["context"] // 4)
         longest = min(_LONGEST[device], state["context"] - self._answer)
@@ -137,14 +137,14 @@ class _Probe:
 
     async def run(self, recipes: Collection[str], advance: Callable[[int], None]) -> None:
         for _ in range(3):
-            self.alone += await self._ask("", [Planned(0, _SHORT_TOKENS, 2)])
+            self.alone += await self._ask("", [PlannedCall(0, _SHORT_TOKENS, 2)])
         streaming = asyncio.create_task(self._stream())
         try:
             await self._prefill(recipes, advance)
         finally:
             await cancel_all([streaming])
         await asyncio.to_thread(self._remove_prefill_worker)
-        await self._ask("", [Planned(0, length, self._answer) for length in self._lengths[:4]])
+        await self._ask("", [PlannedCall(0, length, self._answer) for length in self._lengths[:4]])
         advance(1)
 
     async def _prefill(self, recipes: Collection[str], advance: Callable[[int], None]) -> None:
@@ -163,20 +163,22 @@ class _Probe:
                 await self._ask(
                     name, [replace(again, prompt_tokens=prompt_tokens, piece_tokens=shared)]
                 )
-            await self._ask(name, [Planned(0, _SHORT_TOKENS, self._answer // 4)])  # as P deepens
+            await self._ask(
+                name, [PlannedCall(0, _SHORT_TOKENS, self._answer // 4)]
+            )  # as P deepens
         advance(1)
 
-    def _request(self, recipe: str, length: int, answer: int) -> Planned:
-        return Planned(0, length, answer, "", (piece_of(recipe, length),), length)
+    def _request(self, recipe: str, length: int, answer: int) -> PlannedCall:
+        return PlannedCall(0, length, answer, "", (piece_of(recipe, length),), length)
 
     async def _stream(self) -> None:
         with suppress(ShoalError):  # the prompts will fail too, and say why
             for batch in cycle(self._batches):
-                await self._ask("", [Planned(0, _SHORT_TOKENS, self._answer // 2)] * batch)
+                await self._ask("", [PlannedCall(0, _SHORT_TOKENS, self._answer // 2)] * batch)
 
-    async def _ask(self, recipe: str, requests: Sequence[Planned]) -> list[Outcome]:
-        async with open_caller(self._service.grpc, Manner(recipe=recipe)) as caller:
-            generator = Generator(caller, self._timeout_s, self._prompts)
+    async def _ask(self, recipe: str, requests: Sequence[PlannedCall]) -> list[Outcome]:
+        async with open_caller(self._service.grpc, CallOptions(recipe=recipe)) as caller:
+            generator = LoadGenerator(caller, self._timeout_s, self._prompts)
             await generator.run(requests)
         for outcome in generator.outcomes:
             if outcome.status != "ok":

@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from shoal.loadtest.simulator.costs import Conditions, Costs, Layout
-from shoal.loadtest.tuning.capacity import LARGEST_CELL, PRECISION, Gauge, Reading
+from shoal.loadtest.perf_sim.costs import Conditions, Costs, Layout
+from shoal.loadtest.tuning.capacity import LARGEST_CELL, PRECISION, CapacityGauge, CapacityReading
 from shoal.loadtest.tuning.comparison import Confirmation, settings_for
-from shoal.loadtest.tuning.search import Survey
+from shoal.loadtest.tuning.search import LayoutSearch
 from shoal.loadtest.units import rate as shown
-from shoal.services.capacity.model import Targets
+from shoal.services.capacity.model import LatencyTargets
 from shoal.services.capacity.usage import PoolUse
 from shoal.services.capacity.verdict import Verdict
 from shoal.services.config.settings import OF_TENANCY, SET_BY_THE_CHART
@@ -55,7 +55,7 @@ class Tuning:
     workers: int
     wanted_rate: float | None
     attainment: float
-    targets: Targets
+    targets: LatencyTargets
     split: bool
     best_split: Candidate | None  # None with one worker
     exact_split: Candidate | None = None  # the best that runs what `colocated` runs
@@ -73,7 +73,9 @@ class Tuning:
         return self.best_split if self.split and self.best_split else self.colocated
 
 
-def conclude(gauge: Gauge, survey: Survey, wanted_rate: float | None, notes: list[str]) -> Tuning:
+def conclude(
+    gauge: CapacityGauge, survey: LayoutSearch, wanted_rate: float | None, notes: list[str]
+) -> Tuning:
     """A split must be clearly better, since a colocated service is exact and simpler."""
     conditions, readings = gauge.conditions, survey.readings
     colocated = _candidate(survey.colocated, readings[survey.colocated])
@@ -125,7 +127,7 @@ def helm_values(conditions: Conditions, layout: Layout) -> dict[str, Any]:
     return {"version": VALUES_VERSION, "model": settings.model, **pools, "settings": own}
 
 
-def _candidate(layout: Layout, reading: Reading) -> Candidate:
+def _candidate(layout: Layout, reading: CapacityReading) -> Candidate:
     return Candidate(
         **vars(layout),
         goodput=reading.goodput,
@@ -191,7 +193,7 @@ def _on_request(costs: Costs, withheld: Candidate) -> str:
     )
 
 
-def _bottleneck(gauge: Gauge, best: Candidate) -> Verdict:
+def _bottleneck(gauge: CapacityGauge, best: Candidate) -> Verdict:
     if not best.goodput:
         return Verdict("none", "Even an idle service misses the targets.")
     for rate in (best.rate * _OVERLOAD**power for power in (1, 2, 4)):
@@ -200,7 +202,7 @@ def _bottleneck(gauge: Gauge, best: Candidate) -> Verdict:
     return Verdict(verdict.limit, f"At {shown(rate)} requests a second: {verdict.advice}")
 
 
-def _heat_map(survey: Survey) -> list[Cell]:
+def _heat_map(survey: LayoutSearch) -> list[Cell]:
     """Each cell has its best chunk size."""
     cells: dict[tuple[int, str], Cell] = {}
     simulated = {layout: reading.goodput for layout, reading in survey.readings.items()}
@@ -216,7 +218,7 @@ def _heat_map(survey: Survey) -> list[Cell]:
     return [cells[key] for key in sorted(cells)]
 
 
-def _cautions(gauge: Gauge, best: Candidate, split: Candidate | None) -> list[str]:
+def _cautions(gauge: CapacityGauge, best: Candidate, split: Candidate | None) -> list[str]:
     requests, cautions = gauge.script.requests, []
     tokens_per_s = best.rate * sum(one.output_tokens for one in requests) / len(requests)
     if tokens_per_s > _GATEWAY_TOKENS_PER_S:

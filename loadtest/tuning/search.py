@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from shoal.loadtest.simulator.costs import Layout
-from shoal.loadtest.tuning.capacity import PRECISION, Gauge, Reading
+from shoal.loadtest.perf_sim.costs import Layout
+from shoal.loadtest.tuning.capacity import PRECISION, CapacityGauge, CapacityReading
 from shoal.services.config.settings import MOST_WORKERS
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 T = TypeVar("T")
 Each = Callable[[Callable[[Any], T], Sequence[Any]], list[T]]
@@ -25,9 +25,9 @@ _EXACTNESS = 0.95  # a more exact recipe wins with this share of the best goodpu
 
 
 @dataclass(frozen=True)
-class Survey:
+class LayoutSearch:
     estimates: dict[Layout, float]  # of goodput
-    readings: dict[Layout, Reading]
+    readings: dict[Layout, CapacityReading]
     best_split: Layout | None
     colocated: Layout
     exact_split: Layout | None  # which is like for like with `colocated`
@@ -35,13 +35,13 @@ class Survey:
 
 
 def survey(
-    gauge: Gauge,
+    gauge: CapacityGauge,
     workers: int,
     each: Each[Any],
     rate: float = 0,
     known: Layout | None = None,
     allowed: Collection[str] = (),
-) -> Survey:
+) -> LayoutSearch:
     """Tries every recipe, and chooses among those `allowed`, or all if none is named.
 
     `known` is a layout that sustains `rate`, which whatever is chosen must do too.
@@ -51,7 +51,7 @@ def survey(
     starts = [Layout(1, workers - 1, recipe, chunk) for recipe in recipes]
     starts += [Layout(0, workers, "exact", size) for size in (chunk, *other_chunks)]
     estimates: dict[Layout, float] = {}
-    readings: dict[Layout, Reading] = {}
+    readings: dict[Layout, CapacityReading] = {}
     for estimated, read in each(partial(_climb, gauge), starts):
         estimates |= estimated
         readings |= read
@@ -74,7 +74,7 @@ def survey(
         for size in other_chunks
     }
     readings |= dict(zip(others, each(partial(_highest, gauge), [*others.items()]), strict=True))
-    return Survey(
+    return LayoutSearch(
         estimates,
         readings,
         best_split(allowed),
@@ -84,7 +84,7 @@ def survey(
     )
 
 
-def most_searches(gauge: Gauge, allowed: Collection[str], has_rate: bool) -> int:
+def most_searches(gauge: CapacityGauge, allowed: Collection[str], has_rate: bool) -> int:
     """Returns the most items that `survey`, after any `fewest_workers`, gives to `each`."""
     recipes, chunks = gauge.conditions.costs.recipes, len(chunk_sizes(gauge))
     finalists = 1 + ("exact" in recipes and any(name != "exact" for name in allowed))
@@ -92,7 +92,7 @@ def most_searches(gauge: Gauge, allowed: Collection[str], has_rate: bool) -> int
 
 
 def fewest_workers(
-    gauge: Gauge, rate: float, each: Each[Any], allowed: Collection[str] = ()
+    gauge: CapacityGauge, rate: float, each: Each[Any], allowed: Collection[str] = ()
 ) -> Layout:
     chunk = chunk_sizes(gauge)[0]
     kinds = [Layout(1, 1, recipe, chunk) for recipe in allowed or gauge.conditions.costs.recipes]
@@ -119,7 +119,7 @@ def on_every_core(advance: Callable[[int], None]) -> Iterator[Each[Any]]:
         yield each
 
 
-def chunk_sizes(gauge: Gauge) -> list[int]:
+def chunk_sizes(gauge: CapacityGauge) -> list[int]:
     """The default first. One that the user gave is the only one."""
     given, usual = gauge.conditions.settings.chunk_tokens, gauge.conditions.costs.chunk_tokens
     return [given] if given else [usual, max(usual // 4, 1), usual * 2]
@@ -137,11 +137,13 @@ def _preferred(goodputs: dict[Layout, float], recipes: Sequence[str], chunk: int
     return max(near, key=merit)
 
 
-def _highest(gauge: Gauge, guessed: tuple[Layout, float]) -> Reading:
+def _highest(gauge: CapacityGauge, guessed: tuple[Layout, float]) -> CapacityReading:
     return gauge.highest(*guessed)
 
 
-def _climb(gauge: Gauge, kind: Layout) -> tuple[dict[Layout, float], dict[Layout, Reading]]:
+def _climb(
+    gauge: CapacityGauge, kind: Layout
+) -> tuple[dict[Layout, float], dict[Layout, CapacityReading]]:
     """The estimated goodputs and the readings of this recipe, chunk size and budget."""
     workers = kind.workers
     shifts = range(0, workers - 1, -(-workers // _MOST_RATIOS)) if kind.prefill else [0]
@@ -161,7 +163,7 @@ def _climb(gauge: Gauge, kind: Layout) -> tuple[dict[Layout, float], dict[Layout
 
 
 def _corrected(
-    gauge: Gauge, rates: dict[Layout, float], readings: dict[Layout, Reading]
+    gauge: CapacityGauge, rates: dict[Layout, float], readings: dict[Layout, CapacityReading]
 ) -> dict[Layout, float]:
     """Goodputs. An estimate can be twice too high, so the nearest reading scales each."""
     scales = {one: own.goodput / (gauge.estimate(one) or 1) for one, own in readings.items()}
@@ -171,7 +173,7 @@ def _corrected(
     }
 
 
-def _smallest(gauge: Gauge, rate: float, kind: Layout) -> Layout | None:
+def _smallest(gauge: CapacityGauge, rate: float, kind: Layout) -> Layout | None:
     """Grows both pools until they will do, then shrinks each in turn."""
 
     def sustains(layout: Layout) -> bool:

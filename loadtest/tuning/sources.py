@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 
 from shoal import __version__
+from shoal.loadtest.perf_sim.costs import Costs
 from shoal.loadtest.records import read_record, write_record
-from shoal.loadtest.simulator.costs import Costs
 from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.loadtest.tuning.probe import measure_costs, on_local_gpu, probe_settings
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import most_exact_first
-from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint, read_spec
-from shoal.services.engine.processor import native_kernels, processor_name
-from shoal.services.files import cache_folder, require_writable
+from shoal.services.engine.hardware.cpu import native_kernels, processor_name
+from shoal.services.engine.weights.checkpoint import Checkpoint, open_checkpoint, read_spec
+from shoal.services.infra.files import cache_folder, require_writable
+from shoal.services.infra.stages import Stage
 from shoal.services.recipes.profile import Profile, load_profile
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.stages import Stage
 
 # The settings that change what is measured.
 _HARDWARE = {

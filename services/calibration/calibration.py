@@ -10,25 +10,25 @@ import torch
 from shoal.services.calibration import corpus, notebook, surveys
 from shoal.services.calibration.fitting import fit_maps
 from shoal.services.calibration.judging import BUDGETS, Budget, FlipJudge, KlJudge, Trials
-from shoal.services.calibration.search import PRECISIONS, Search, candidate_splits
-from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.engine.device import Device
-from shoal.services.engine.memory import GIB, require_memory
+from shoal.services.calibration.search import PRECISIONS, RecipeSearch, candidate_splits
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.hardware.memory import GIB, require_memory
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
-from shoal.services.evaluation.examiner import Examiner
-from shoal.services.evaluation.lab import Lab, bytes_needed, load_decoder
+from shoal.services.engine.weights.checkpoint import Checkpoint
+from shoal.services.evaluation.evaluator import Evaluator
+from shoal.services.evaluation.local_engine import LocalEngine, bytes_needed, load_decoder
 from shoal.services.evaluation.needles import split_sentences
 from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question
 from shoal.services.evaluation.sources import library_code, library_prose
 from shoal.services.evaluation.trials import everyday_trials, prose_trials, survey_prompts
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.stages import Stage
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting
 from shoal.services.recipes.profile import Profile, Quality
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.stages import Stage
 
 _CACHE_BYTES = 2 * GIB
 _CHARS_PER_TOKEN = 8  # generous
@@ -57,7 +57,7 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Order:
+class CalibrationRequest:
     """What a calibration is to make."""
 
     effort: Effort
@@ -70,7 +70,12 @@ class Order:
 
 
 def calibrate(
-    checkpoint: Checkpoint, device: Device, order: Order, base: Profile, folder: Path, stage: Stage
+    checkpoint: Checkpoint,
+    device: Device,
+    order: CalibrationRequest,
+    base: Profile,
+    folder: Path,
+    stage: Stage,
 ) -> Profile:
     """Returns `base` with more in it, and with any maps and measurements that it lacked.
 
@@ -87,7 +92,7 @@ class _Calibration:
         self,
         checkpoint: Checkpoint,
         device: Device,
-        order: Order,
+        order: CalibrationRequest,
         base: Profile,
         folder: Path,
         stage: Stage,
@@ -131,7 +136,7 @@ class _Calibration:
         recipes |= {name: preset(name, spec.layers, importance, patterns) for name in order.presets}
 
         model, tried = self._decoder.model, [*self._candidates, *recipes.values()]
-        lab = Lab(
+        lab = LocalEngine(
             load_prefiller(self._loader, model.cache, tried, maps, {"full": model}), self._decoder
         )
         own_kl = {}
@@ -156,7 +161,7 @@ class _Calibration:
         )
 
     def _judged(
-        self, lab: Lab, given: Mapping[str, Recipe], prose: Sequence[Document]
+        self, lab: LocalEngine, given: Mapping[str, Recipe], prose: Sequence[Document]
     ) -> tuple[dict[str, Recipe], dict[str, Quality]]:
         """Returns the given recipes with one for each budget, and what the trials show of them."""
         order, recipes, everyday = self._order, dict(given), self._everyday()
@@ -216,10 +221,10 @@ class _Calibration:
         return prose_trials(*parts), survey_prompts(*parts)
 
     def _trials(
-        self, lab: Lab, documents: Sequence[Document], advance: Callable[[int], None]
-    ) -> tuple[Trials, notebook.Notebook]:
-        examiner = Examiner(lab, self._tokenizer, self._checkpoint.end_tokens)
-        notes = notebook.Notebook(self._scratch, _digest(documents))
+        self, lab: LocalEngine, documents: Sequence[Document], advance: Callable[[int], None]
+    ) -> tuple[Trials, notebook.TrialLog]:
+        examiner = Evaluator(lab, self._tokenizer, self._checkpoint.end_tokens)
+        notes = notebook.TrialLog(self._scratch, _digest(documents))
         return Trials(lab, examiner, documents, advance), notes
 
     def _cheapest(
@@ -231,7 +236,9 @@ class _Calibration:
             return all(judge.passes(recipe, budget) for judge in judges)
 
         tokens = sum(document.tokens for document in documents) // len(documents)
-        return Search(self._checkpoint.spec, tokens, passes).cheapest(self._order.effort.tries)
+        return RecipeSearch(self._checkpoint.spec, tokens, passes).cheapest(
+            self._order.effort.tries
+        )
 
 
 def _digest(task: object) -> str:
@@ -239,7 +246,11 @@ def _digest(task: object) -> str:
 
 
 def _require_room(
-    spec: ModelSpec, device: Device, order: Order, recipes: Sequence[Recipe], maps: set[MapKey]
+    spec: ModelSpec,
+    device: Device,
+    order: CalibrationRequest,
+    recipes: Sequence[Recipe],
+    maps: set[MapKey],
 ) -> int:
     """Returns the tokens of cache to allocate."""
     if spec.context < 2 * corpus.DOCUMENT_TOKENS:

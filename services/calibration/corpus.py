@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 _TOPICS = (
     "the history of navigation", "how vaccines work", "a city's water supply", "the rules of chess",
@@ -66,7 +66,7 @@ def _write(
             prompt[_PASSAGE_TOKENS - _WRITER_TOKENS :],
             0,
             range(index * share, (index + 1) * share),
-            Sampling(temperature=0.9, seed=seed),
+            SamplingParams(temperature=0.9, seed=seed),
         )
         for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
     ]

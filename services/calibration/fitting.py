@@ -6,16 +6,16 @@ import torch
 
 from shoal.services.calibration import ridge
 from shoal.services.engine.decoder import Decoder
-from shoal.services.engine.loader import Loader
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.infra.stages import Stage
 from shoal.services.recipes.fill import FillMap, MapKey
-from shoal.services.stages import Stage
 
 _HOLD_OUT_EVERY = 8
 
 
 def fit_maps(
-    loader: Loader,
+    loader: ModelLoader,
     decoder: Decoder,
     tokenizer: Tokenizer,
     documents: Sequence[str],

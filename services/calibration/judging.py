@@ -14,13 +14,13 @@ from operator import add
 import torch
 from torch import Tensor
 
-from shoal.services.calibration.notebook import Notebook
-from shoal.services.evaluation.examiner import Examiner, Reference
+from shoal.services.calibration.notebook import TrialLog
+from shoal.services.evaluation.evaluator import Evaluator, Reference
 from shoal.services.evaluation.flips import sure_tokens
-from shoal.services.evaluation.lab import Lab
+from shoal.services.evaluation.local_engine import LocalEngine
 from shoal.services.evaluation.questions import Document
 from shoal.services.evaluation.trials import mean_kl
-from shoal.services.recipes.profile import Fidelity
+from shoal.services.recipes.profile import TrialFidelity
 from shoal.services.recipes.recipe import EXACT, Recipe
 
 _CLOSE_CALL = 0.5  # of a sure token's lead
@@ -49,7 +49,7 @@ BUDGETS = {
 
 
 @dataclass(frozen=True)
-class Tally:
+class FlipCounts:
     """Counts over some answers."""
 
     answers: int = 0
@@ -58,8 +58,8 @@ class Tally:
     sure_tokens: int = 0
     flipped_tokens: int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "FlipCounts") -> "FlipCounts":
+        return FlipCounts(*map(add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,12 @@ class SureTokens:
         places, tokens = sure_tokens(exact_logits)
         return cls(places, tokens, _leads(exact_logits[places], tokens))
 
-    def tally(self, logits: Tensor) -> Tally:
+    def tally(self, logits: Tensor) -> FlipCounts:
         """Counts what a recipe's logits for the same answer do to these tokens."""
         own = logits[self.places]
         flipped = int((own.argmax(-1) != self.tokens).sum())
         is_close = bool((_leads(own, self.tokens) < _CLOSE_CALL * self.leads).any())
-        return Tally(1, int(flipped > 0), int(is_close), len(self.places), flipped)
+        return FlipCounts(1, int(flipped > 0), int(is_close), len(self.places), flipped)
 
 
 def _leads(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -94,8 +94,8 @@ class Trials:
 
     def __init__(
         self,
-        lab: Lab,
-        examiner: Examiner,
+        lab: LocalEngine,
+        examiner: Evaluator,
         documents: Sequence[Document],
         advance: Callable[[int], None],
     ) -> None:
@@ -122,7 +122,7 @@ class Trials:
 class FlipJudge:
     """Counts flips and close calls. A document is read only when a verdict depends on it."""
 
-    def __init__(self, trials: Trials, notebook: Notebook) -> None:
+    def __init__(self, trials: Trials, notebook: TrialLog) -> None:
         self._trials = trials
         self._notebook = notebook
         self._exact: dict[int, list[tuple[Sequence[int], SureTokens]]] = {}
@@ -147,33 +147,33 @@ class FlipJudge:
                 return False
         return True
 
-    def fidelity(self, recipe: Recipe, is_sample_enough: bool) -> Fidelity:
+    def fidelity(self, recipe: Recipe, is_sample_enough: bool) -> TrialFidelity:
         """A sample has a few of the documents, the longest among them."""
         count = len(self._harm)
         indices = range(count - 1, -1, -_SAMPLE_EVERY if is_sample_enough else -1)
         if self._is_blind:
             indices = range(min(count, _FIRST_LOOK))
-        total = sum((self._tally(recipe, index) for index in indices), Tally())
+        total = sum((self._tally(recipe, index) for index in indices), FlipCounts())
         longest = max(self._trials.documents[index].tokens for index in indices)
-        return Fidelity(longest, *astuple(total))
+        return TrialFidelity(longest, *astuple(total))
 
     @cached_property
     def _is_blind(self) -> bool:
         """Where `exact` is sure of next to nothing, the lack of flips shows nothing."""
         first = range(min(len(self._harm), _FIRST_LOOK))
-        total = sum((self._tally(EXACT, index) for index in first), Tally())
+        total = sum((self._tally(EXACT, index) for index in first), FlipCounts())
         return total.sure_tokens < total.answers
 
-    def _tally(self, recipe: Recipe, index: int) -> Tally:
+    def _tally(self, recipe: Recipe, index: int) -> FlipCounts:
         """For `exact` this is the floor: it reads an answer at once, and so rounds differently."""
         if (noted := self._notebook.find(recipe, index)) is not None:
-            return Tally(*map(int, noted))
+            return FlipCounts(*map(int, noted))
         if index not in self._exact:
             found = self._trials.references(index)
             self._exact[index] = [(answer, SureTokens.of(logits)) for answer, logits in found]
         answers, sure = zip(*self._exact[index], strict=True)
         led = zip(self._trials.led(index, recipe, answers), sure, strict=True)
-        tally = sum((tokens.tally(logits) for logits, tokens in led), Tally())
+        tally = sum((tokens.tally(logits) for logits, tokens in led), FlipCounts())
         self._notebook.add(recipe, index, astuple(tally))
         return tally
 
@@ -181,7 +181,7 @@ class FlipJudge:
 class KlJudge:
     """Measures KL divergence from `exact`, in nats for each token."""
 
-    def __init__(self, trials: Trials, notebook: Notebook) -> None:
+    def __init__(self, trials: Trials, notebook: TrialLog) -> None:
         self._trials = trials
         self._notebook = notebook
         self._exact: dict[int, list[Reference]] = {}

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.errors import ShoalError
-from shoal.services.files import read_text, write_atomically
+from shoal.services.engine.weights.checkpoint import Checkpoint
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_text, write_atomically
 from shoal.services.recipes.fill import FillMap, MapKey
 from shoal.services.recipes.profile import Profile, load_profile, save_profile
 from shoal.services.recipes.recipe import Recipe
@@ -19,7 +19,7 @@ from shoal.services.recipes.recipe import Recipe
 FOLDER = "unfinished"  # within the profile's
 
 
-class Notebook:
+class TrialLog:
     """Holds a few numbers for each recipe and document of one set of trials."""
 
     def __init__(self, folder: Path, name: str) -> None:

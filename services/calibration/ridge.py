@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerView
+from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.fill import (
     FillMap,
     MapKey,
@@ -76,7 +76,7 @@ def collect(
     return moments
 
 
-def fit(loader: Loader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
+def fit(loader: ModelLoader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
     best = training.solve(training.best_penalty(held_out)).float()
     # The split's own coefficients are known, since its input is the seam.
     if key[0] == "fused" and not loader.spec.is_recurrent(key[1]):

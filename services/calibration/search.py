@@ -53,7 +53,7 @@ def arithmetic(recipe: Recipe, spec: ModelSpec, tokens: int) -> float:
     return lower * tokens * (row + pair * keys) + (spec.layers - lower) * (upper + fill)
 
 
-class Search:
+class RecipeSearch:
     """For one budget. No recipe is tried that is in every way as lossy as one that failed."""
 
     def __init__(self, spec: ModelSpec, tokens: int, passes: Callable[[Recipe], bool]) -> None:

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from shoal.kernels.interface import STRETCH, SequenceSlice
-from shoal.kernels.reference.products import Stepwise, TorchLinear
+from shoal.kernels.reference.matmul import Stepwise, TorchLinear
 from shoal.kernels.upload import upload
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.loader import Loader
+from shoal.services.engine.layers.rope import Rotation
 from shoal.services.engine.model import LayerView
-from shoal.services.engine.rope import Rotation
-from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.recipe import BLOCKS, FIRST_ROWS, LINES, WINDOW, Recipe
-from shoal.services.recipes.sparsity import Stretches, patterned
+from shoal.services.recipes.sparsity import SparseBlockSelector, patterned
 
 _ANSWER_TOKENS = 32
 _CHUNK_TOKENS = 4096
@@ -26,7 +26,7 @@ _PATTERNS = WINDOW + BLOCKS + LINES  # the cheapest first, to win a tie
 
 
 def layer_importance(
-    loader: Loader,
+    loader: ModelLoader,
     decoder: Decoder,
     prompts: Iterable[Sequence[int]],
     advance: Callable[[int], None],
@@ -61,7 +61,7 @@ def layer_importance(
 
 def _with_an_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[int]:
     tokens, start = list(prompt), 0
-    blocks, sampling = range(decoder.model.cache.blocks), Sampling(temperature=1, seed=seed)
+    blocks, sampling = range(decoder.model.cache.blocks), SamplingParams(temperature=1, seed=seed)
     for _ in range(_ANSWER_TOKENS):
         feed = SequenceChunk(tokens[start:], start, blocks, sampling)
         tokens, start = tokens + decoder.step([feed]), feed.end
@@ -95,7 +95,10 @@ def _pattern_errors(decoder: Decoder, prompt: Sequence[int]) -> Tensor:
     model, blocks = decoder.model, range(decoder.model.cache.blocks)
     end = len(prompt) // STRETCH * STRETCH
     span = range(end - _JUDGED_TOKENS, end)
-    stretches, batch = Stretches(model, span, blocks, {}), model.plan([SequenceSlice(span, blocks)])
+    stretches, batch = (
+        SparseBlockSelector(model, span, blocks, {}),
+        model.plan([SequenceSlice(span, blocks)]),
+    )
     errors = []
 
     def watch(view: LayerView) -> None:

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shoal.services.capacity.bounds import Bounds, Counts
-from shoal.services.capacity.model import CostModel, Targets
+from shoal.services.capacity.bounds import Counts, PoolBounds
+from shoal.services.capacity.model import CostModel, LatencyTargets
 from shoal.services.capacity.sizing import Sizing, Visit
-from shoal.services.scheduler.messages import ROLES, Role
+from shoal.services.scheduler.core.messages import ROLES, Role
 
 _LATE_SHARE = 0.03  # that each pool is sized to allow
 _SPARE = 0.1  # of a pool: added to its need, and the least by which it shrinks
@@ -21,14 +21,14 @@ _HOLD = 1 / 4
 
 
 @dataclass(frozen=True)
-class Traffic:
+class ObservedTraffic:
     visits: Sequence[Visit]  # in order; `at_s` is negative, and counts from now
     watched_s: float  # how far back they are complete
     usual_tokens: int | None  # of an answer now
 
 
 @dataclass(frozen=True)
-class Change:
+class ScalingDecision:
     counts: Counts
     reason: str
 
@@ -42,7 +42,7 @@ class Autoscaler:
     more, a short pool takes workers from the other.
     """
 
-    def __init__(self, bounds: Bounds, targets: Targets, window_s: float) -> None:
+    def __init__(self, bounds: PoolBounds, targets: LatencyTargets, window_s: float) -> None:
         self.window_s = window_s
         self.interval_s = _LOOK * window_s
         self._bounds = bounds
@@ -53,8 +53,8 @@ class Autoscaler:
         self._moved_s = -math.inf
 
     def decide(
-        self, now_s: float, counts: Counts, traffic: Traffic, model: CostModel
-    ) -> Change | None:
+        self, now_s: float, counts: Counts, traffic: ObservedTraffic, model: CostModel
+    ) -> ScalingDecision | None:
         """`counts` includes workers that are starting, and leaves out those that are draining."""
         if counts != self._expected or traffic.watched_s < self.interval_s:
             self._needs.append((now_s, dict(counts)))  # set by hand, or we know too little
@@ -76,7 +76,7 @@ class Autoscaler:
         self._expected = wanted
         if wanted == counts:
             return None
-        return Change(wanted, _reason(counts, wanted, need, lately if swamped else whole))
+        return ScalingDecision(wanted, _reason(counts, wanted, need, lately if swamped else whole))
 
     def _sizing(self, model: CostModel, visits: Sequence[Visit], span_s: float) -> Sizing:
         """The least span keeps a first request from being taken for a flood."""

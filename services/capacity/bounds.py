@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shoal.services.scheduler.messages import ROLES, Role
+from shoal.services.scheduler.core.messages import ROLES, Role
 
 Counts = Mapping[Role, int]
 
 
 @dataclass(frozen=True)
-class Bounds:
+class PoolBounds:
     least: Counts
     most: Counts
     total: int

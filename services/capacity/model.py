@@ -19,7 +19,7 @@ _UNSEEN = StepCost()
 
 
 @dataclass(frozen=True)
-class Targets:
+class LatencyTargets:
     ttft_s: float
     tbt_s: float  # for a request's mean time between tokens
 

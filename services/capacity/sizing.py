@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 
-from shoal.services.capacity.model import CostModel, Targets
-from shoal.services.scheduler.chunking import TARGET_SHARE
-from shoal.services.scheduler.messages import Role
+from shoal.services.capacity.model import CostModel, LatencyTargets
+from shoal.services.scheduler.core.chunking import TARGET_SHARE
+from shoal.services.scheduler.core.messages import Role
 
 _MOST_USE = 0.95  # beyond which a queue takes too long to clear, though a short replay may not show
 _SHARING = 1.5  # how much longer a prefill takes on a busy worker
@@ -39,7 +39,7 @@ class Sizing:
     def __init__(
         self,
         model: CostModel,
-        targets: Targets,
+        targets: LatencyTargets,
         visits: Sequence[Visit],
         from_s: float,
         to_s: float,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.scheduler.costs import finish_rows
+from shoal.services.scheduler.core.costs import finish_rows
 
 DECODE = "decode"
 """The kind of a decode worker's step that only makes tokens."""

@@ -4,10 +4,10 @@ import math
 from dataclasses import astuple, dataclass, replace
 from itertools import takewhile
 
-from shoal.services.capacity.autoscaler import Traffic
+from shoal.services.capacity.autoscaler import ObservedTraffic
 from shoal.services.capacity.sizing import Visit
-from shoal.services.scheduler.core import HISTORY, Scheduler
-from shoal.services.scheduler.placement import Ticket, Wait
+from shoal.services.scheduler.core.placement import Ticket, Wait
+from shoal.services.scheduler.core.scheduler import HISTORY, Scheduler
 
 RECENT_S = 60
 """What a live service's verdict covers."""
@@ -89,7 +89,7 @@ class PoolUse:
         )
 
 
-def traffic_of(core: Scheduler, now_s: float, span_s: float) -> Traffic:
+def traffic_of(core: Scheduler, now_s: float, span_s: float) -> ObservedTraffic:
     """The last `span_s`, and whatever still waits. An open answer is on average half done."""
     history, from_s = core.history, now_s - span_s
     oldest_s = history[0].arrived_s if len(history) == HISTORY else core.started_s
@@ -113,7 +113,7 @@ def traffic_of(core: Scheduler, now_s: float, span_s: float) -> Traffic:
             waiting=is_open and placement is None,
         )
 
-    return Traffic([visit(ticket) for ticket in reversed(tickets)], now_s - oldest_s, usual)
+    return ObservedTraffic([visit(ticket) for ticket in reversed(tickets)], now_s - oldest_s, usual)
 
 
 def _usual_answer(core: Scheduler) -> int | None:

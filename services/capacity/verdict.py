@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from shoal.services.capacity.usage import PoolUse, Usage
-from shoal.services.scheduler.costs import NEVER_WORTH_IT
+from shoal.services.scheduler.core.costs import NEVER_WORTH_IT
 
 Limit = Literal["prefill", "decode", "transfer", "memory", "none"]
 

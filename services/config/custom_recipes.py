@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 
 from shoal.services.recipes.presets import preset
 from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES, WINDOW, Recipe
-from shoal.services.scheduler.tenants import AUTO
+from shoal.services.scheduler.core.tenants import AUTO
 
 
 def new_name(name: str) -> str:

@@ -3,8 +3,8 @@
 import ipaddress
 
 from shoal.services.config.settings import Settings
-from shoal.services.errors import ShoalError
-from shoal.services.tls import ServerTls
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.tls import ServerTls
 
 
 def is_loopback(host: str) -> bool:

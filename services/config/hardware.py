@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from shoal.services.config.settings import Settings
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 _MOST_THREADS_BESIDE_A_GPU = 4
 
@@ -17,7 +17,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Share:
+class ProcessResources:
     """Of each rank."""
 
     device: str
@@ -27,7 +27,7 @@ class Share:
     gpu: float
 
 
-def share_out(settings: Settings, nodes: list[Node]) -> Share:
+def share_out(settings: Settings, nodes: list[Node]) -> ProcessResources:
     # This machine is shared out for the most workers to come. The user's own Ray may grow.
     local = settings.ray is None
     most_ranks = settings.most_ranks
@@ -57,7 +57,7 @@ def share_out(settings: Settings, nodes: list[Node]) -> Share:
     borrows = local and device == "cpu" and not settings.threads and not settings.autoscale
     # Under a quota on processor time, a core that looks idle is not free.
     borrows = borrows and most_ranks == 1 and usable[0].cores == len(os.sched_getaffinity(0))
-    return Share(
+    return ProcessResources(
         device=device,
         cores=min(threads, int(cores)) or round_down(cores),
         threads=threads,

@@ -11,7 +11,7 @@ from shoal.services.config.problems import describe_problem
 from shoal.services.config.settings import FILE_ONLY, FORMAT_VERSION, LISTS, Settings
 from shoal.services.config.tenants import Section, TenantSettings, TierSettings
 from shoal.services.config.yaml_file import Place, read_with_lines
-from shoal.services.errors import ShoalError, nearest, quoted
+from shoal.services.infra.errors import ShoalError, nearest, quoted
 
 VARIABLES = {
     f"SHOAL_{name.upper()}": name for name in Settings.model_fields if name not in FILE_ONLY

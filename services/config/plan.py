@@ -2,52 +2,54 @@
 
 from dataclasses import dataclass
 
+from shoal.services.config.authentication import Access
 from shoal.services.config.hardware import Node, share_out
+from shoal.services.config.served_model import ServedModel
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access, plan_tiers
-from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.engine.memory import GIB
+from shoal.services.engine.hardware.cpu import cpu_tuning
+from shoal.services.engine.hardware.memory import GIB
 from shoal.services.engine.overfill import open_decode_model, require_fitting_decode_model
-from shoal.services.engine.processor import cpu_tuning
-from shoal.services.engine.sharding import part_of
+from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
-from shoal.services.gateway.access import Access
-from shoal.services.gateway.offer import Offer
+from shoal.services.engine.weights.checkpoint import Checkpoint
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.network import Network, cluster_secret
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
-from shoal.services.network import Network, cluster_secret
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.scheduler.chunking import CHUNK_TOKENS
-from shoal.services.scheduler.messages import Policy
+from shoal.services.scheduler.core.chunking import CHUNK_TOKENS
+from shoal.services.scheduler.core.messages import SchedulerPolicy
 from shoal.services.workers.common.setup import WorkerSetup
 
 _HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
 
 
 @dataclass(frozen=True)
-class Brief:
+class GatewayConfig:
     """What a gateway is told."""
 
-    offer: Offer
+    offer: ServedModel
     network: Network
     recovery_s: float
     drain_timeout_s: float
 
 
 @dataclass(frozen=True)
-class Plan:
+class ServicePlan:
     worker: WorkerSetup
     worker_cores: float  # to reserve for each rank
-    policy: Policy
-    offer: Offer
+    policy: SchedulerPolicy
+    offer: ServedModel
     access: Access  # at the start
     json_logs: bool
 
     @property
-    def brief(self) -> Brief:
+    def brief(self) -> GatewayConfig:
         worker = self.worker
-        return Brief(self.offer, worker.network, self.policy.recovery_s, worker.drain_timeout_s)
+        return GatewayConfig(
+            self.offer, worker.network, self.policy.recovery_s, worker.drain_timeout_s
+        )
 
 
 def context_of(settings: Settings, spec: ModelSpec) -> int:
@@ -78,7 +80,7 @@ def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
 
 def plan_service(
     settings: Settings, checkpoint: Checkpoint, profile: Profile, nodes: list[Node]
-) -> Plan:
+) -> ServicePlan:
     require_servable(settings, checkpoint)
     share, narrow = share_out(settings, nodes), settings.decode_model
     device = share.device
@@ -120,12 +122,12 @@ def plan_service(
     )
     offer, access = _offer(settings, checkpoint, worker), plan_access(settings, profile)
     policy = _policy(settings, worker, access)
-    return Plan(worker, share.cores, policy, offer, access, settings.log_format == "json")
+    return ServicePlan(worker, share.cores, policy, offer, access, settings.log_format == "json")
 
 
-def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> Offer:
+def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> ServedModel:
     dropping = {name: recipe for name, recipe in worker.profile.recipes.items() if recipe.drops}
-    return Offer(
+    return ServedModel(
         model=checkpoint.name,
         context=worker.context,
         vocabulary=checkpoint.spec.vocabulary,
@@ -153,8 +155,8 @@ def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> O
     )
 
 
-def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> Policy:
-    return Policy(
+def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> SchedulerPolicy:
+    return SchedulerPolicy(
         traits=worker.traits,
         recipes={"exact": EXACT, **worker.profile.recipes},
         tenants=access.tenants,

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from shoal.services.config.authentication import Access, Authenticator
 from shoal.services.config.settings import Settings
-from shoal.services.errors import ShoalError
-from shoal.services.gateway.access import Access, Door
-from shoal.services.watching import Watched
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.file_watcher import FileWatcher
 
 _RELOADED = ("tenants", "admin_key_sha256")
 logger = logging.getLogger(__name__)
@@ -16,18 +16,18 @@ logger = logging.getLogger(__name__)
 PlanAccess = Callable[[Settings], Access]
 
 
-class Source:
+class SettingsSource:
     """`settings` are those that the service starts with."""
 
     def __init__(self, read: Callable[[], Settings], paths: Sequence[Path]) -> None:
-        self._files = Watched(paths)
+        self._files = FileWatcher(paths)
         self._read = read
         self.settings = read()
 
-    async def keep_current(self, door: Door, plan_access: PlanAccess) -> None:
+    async def keep_current(self, door: Authenticator, plan_access: PlanAccess) -> None:
         await self._files.on_change(partial(self._reload, door, plan_access))
 
-    def _reload(self, door: Door, plan_access: PlanAccess) -> None:
+    def _reload(self, door: Authenticator, plan_access: PlanAccess) -> None:
         try:
             fresh = self._read()
             self._check(fresh, door.access)

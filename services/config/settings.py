@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from shoal.services.capacity.bounds import Bounds, Counts
+from shoal.services.capacity.bounds import Counts, PoolBounds
 from shoal.services.config.custom_recipes import RecipeFields, RecipeName
 from shoal.services.config.tenants import (
     ONE_OR_SEVERAL,
@@ -16,8 +16,8 @@ from shoal.services.config.tenants import (
     TenantSettings,
     TierSettings,
 )
-from shoal.services.scheduler.messages import Role
-from shoal.services.scheduler.tenants import AUTO
+from shoal.services.scheduler.core.messages import Role
+from shoal.services.scheduler.core.tenants import AUTO
 
 FORMAT_VERSION = 1
 MOST_WORKERS = 1024  # of each role
@@ -208,7 +208,7 @@ class Settings(Section):
         return self.prefill * self.prefill_tp + self.decode * self.decode_tp
 
     @property
-    def bounds(self) -> Bounds:
+    def bounds(self) -> PoolBounds:
         """The autoscaler leaves a service with no prefill pool without one."""
         total = self.max_workers or 2 * MOST_WORKERS
         least: dict[Role, int] = {"prefill": 0, "decode": 1}
@@ -217,4 +217,4 @@ class Settings(Section):
             least = {"prefill": self.min_prefill, "decode": self.min_decode}
             if not self.prefill:
                 least["prefill"] = most["prefill"] = 0
-        return Bounds(least, {role: min(count, total) for role, count in most.items()}, total)
+        return PoolBounds(least, {role: min(count, total) for role, count in most.items()}, total)

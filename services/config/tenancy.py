@@ -3,15 +3,15 @@
 import math
 import os
 
+from shoal.services.config.authentication import ANYONE, Access, key_digest
 from shoal.services.config.exposure import is_loopback, require_guard
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenants import TierSettings
-from shoal.services.engine.memory import GIB
-from shoal.services.errors import ShoalError
-from shoal.services.gateway.access import ANYONE, Access, key_digest
+from shoal.services.engine.hardware.memory import GIB
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.scheduler.tenants import AUTO, Tenant, Tier
+from shoal.services.scheduler.core.tenants import AUTO, Tenant, Tier
 
 
 def plan_tiers(settings: Settings, profile: Profile) -> dict[str, Tier]:

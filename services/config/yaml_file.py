@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from shoal.services.errors import ShoalError, first_line
-from shoal.services.files import read_text
+from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.files import read_text
 
 Place = tuple[str, ...]  # the names that lead to a value
 

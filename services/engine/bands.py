@@ -7,8 +7,7 @@ treated as being where they lie, and only the earlier ones have to be turned to 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from shoal.services.kv_cache.blocks import blocks_for
+from math import ceil
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,8 @@ class Fold:
     @classmethod
     def of(cls, layers: int, split: int, tokens: int, most_kept: int, block_size: int) -> "Fold":
         """The upper layers get as much room for an answer as the last lower block has."""
-        lower = blocks_for(tokens, block_size)
-        upper = blocks_for(most_kept + lower * block_size - tokens, block_size)
+        lower = ceil(tokens / block_size)
+        upper = ceil((most_kept + lower * block_size - tokens) / block_size)
         return cls(layers, split, lower, min(upper, lower))
 
     @property

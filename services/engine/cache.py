@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.kernels.cpu.memory import huge_empty
 from shoal.kernels.upload import sent, upload
-from shoal.services.engine.device import Device
+from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.spec import ModelSpec
 
 

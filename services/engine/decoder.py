@@ -11,10 +11,10 @@ from shoal.kernels.interface import Linear, PagedAttention, PlainAttention, Sequ
 from shoal.kernels.upload import upload
 from shoal.services.engine.bands import Band
 from shoal.services.engine.key_weights import CheckedRows, WatchedQueries, key_weights
+from shoal.services.engine.layers.rope import RotatedAttention, Rotation
 from shoal.services.engine.model import LayerHook, Model
-from shoal.services.engine.rope import Rotation, Turned
-from shoal.services.engine.sampling import Sampling, sample_batch
-from shoal.services.engine.state import Carried, State
+from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
+from shoal.services.engine.state import RecurrentState, StatefulScan
 
 _SHOWN_ROWS = 128  # at once, since a row of logits is as long as the vocabulary
 
@@ -26,11 +26,13 @@ class SequenceChunk:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
-    sampling: Sampling | None = None  # set where the next token is wanted
+    sampling: SamplingParams | None = None  # set where the next token is wanted
     # Where the chunk has a token that is not the last known, this is shown the logits after each.
     show: Callable[[int, Tensor], None] | None = None  # given the first row's position
     bands: Sequence[Band] = ()  # in place of `blocks`, where the layers' tables differ
-    state: State = field(default_factory=State)  # as of `start`; running the chunk moves it on
+    state: RecurrentState = field(
+        default_factory=RecurrentState
+    )  # as of `start`; running the chunk moves it on
     sampled_rows: int = 1  # with `sampling`, logits are wanted after so many of the last tokens
     is_checked: bool = False  # and so is what those rows attend to
 
@@ -44,7 +46,7 @@ class SequenceChunk:
 
 
 @dataclass(frozen=True)
-class Output:
+class ModelOutput:
     """What a step gives for its sampled rows, in order. It is valid until the next step."""
 
     logits: Tensor | None = None
@@ -80,7 +82,9 @@ class Decoder:
         return [] if logits is None else sample_batch(logits, draws, noise).tolist()
 
     @torch.inference_mode()
-    def forward(self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None) -> Output:
+    def forward(
+        self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None
+    ) -> ModelOutput:
         """Runs the chunks through every layer."""
         model, device = self.model, self.model.device
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
@@ -93,7 +97,7 @@ class Decoder:
         is_plain = self._repeats and watch is None and not any(chunk.bands for chunk in chunks)
         if is_plain and len(rows) == ends[-1]:
             logits, *queries = self._every_row(_embed(model, chunks), _plan(model, chunks))
-            return Output(logits, weigh_checked(model, chunks, queries))
+            return ModelOutput(logits, weigh_checked(model, chunks, queries))
         cache_only = not rows and not any(chunk.show for chunk in chunks)
         hidden, weights = self._run(model, chunks, watch, cache_only)
         for chunk, end in zip(chunks, ends, strict=True):
@@ -103,8 +107,8 @@ class Decoder:
                     chunk.show(chunk.start + at * _SHOWN_ROWS, self.head(part))
         if not rows:
             device.synchronize()
-            return Output()
-        return Output(self.head(hidden.index_select(0, upload(rows, device.place))), weights)
+            return ModelOutput()
+        return ModelOutput(self.head(hidden.index_select(0, upload(rows, device.place))), weights)
 
     @torch.inference_mode()
     def logits(self, chunk: SequenceChunk, watch: LayerHook | None = None) -> Tensor:
@@ -118,7 +122,7 @@ def run_chunks(
     """Returns what `Model.run` does for all the layers, and the checked rows' key weights."""
     hidden, top = _embed(model, chunks), model.spec.layers
     edges = sorted({0, top} | {band.layers.start for chunk in chunks for band in chunk.bands})
-    scan = Carried([(chunk.state, range(chunk.start, chunk.end)) for chunk in chunks])
+    scan = StatefulScan([(chunk.state, range(chunk.start, chunk.end)) for chunk in chunks])
     watched = WatchedQueries(model.spec)
     if any(chunk.is_checked for chunk in chunks):
         assert watch is None
@@ -162,4 +166,4 @@ def _plan_bands(model: Model, chunks: Sequence[SequenceChunk], layers: range) ->
         rows.append(SequenceSlice(slots, band.blocks))
         turns += [chunk.start - band.dropped - slots.start] * len(slots)
     batch = model.plan(rows)
-    return Turned(batch, Rotation(turns, model.frequencies)) if any(turns) else batch
+    return RotatedAttention(batch, Rotation(turns, model.frequencies)) if any(turns) else batch

@@ -15,9 +15,9 @@ from torch import Tensor
 from shoal.kernels.paging import pack, packed_size, unpack
 from shoal.kernels.upload import staged
 from shoal.services.engine.decoder import Decoder
+from shoal.services.engine.hardware.streams import Download, GraphRecorder
 from shoal.services.engine.key_weights import WatchedQueries, watched_layers
-from shoal.services.engine.sampling import Sampling, sample_batch
-from shoal.services.engine.streams import Download, Recorder
+from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class DecodeInput:
     token: int | Sampled
     position: int
     blocks: Sequence[int]
-    sampling: Sampling
+    sampling: SamplingParams
 
 
 def recorded_sizes(max_batch: int) -> list[int]:
@@ -63,7 +63,7 @@ class DecodeGraphs:
             for _ in watched_layers(spec)
         ]
         self._sizes = recorded_sizes(max_batch)
-        recorder = Recorder(place)
+        recorder = GraphRecorder(place)
         # The largest goes first, so that the others fit in its memory.
         self._replays = {n: recorder.record(partial(self._run, n)) for n in reversed(self._sizes)}
 

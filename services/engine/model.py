@@ -9,10 +9,10 @@ from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, 
 from shoal.kernels.paging import Paging
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.loader import Loader
-from shoal.services.engine.recurrent import RecurrentLayer
-from shoal.services.engine.rope import frequencies
+from shoal.services.engine.layers.recurrent import RecurrentLayer
+from shoal.services.engine.layers.rope import frequencies
 from shoal.services.engine.state import Scan
+from shoal.services.engine.weights.loader import ModelLoader
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Model:
     """The layers in one precision. Models of different precisions may share a cache."""
 
     def __init__(
-        self, loader: Loader, linear: MakeLinear, cache: PagedCache, depth: int | None = None
+        self, loader: ModelLoader, linear: MakeLinear, cache: PagedCache, depth: int | None = None
     ) -> None:
         """With `depth`, only so many of the lowest layers are loaded."""
         self.spec = loader.spec

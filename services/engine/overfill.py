@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.services.engine.checkpoint import open_checkpoint, read_spec
 from shoal.services.engine.decoder import Decoder
-from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.engine.weights import Weights
-from shoal.services.errors import ShoalError
+from shoal.services.engine.weights.checkpoint import open_checkpoint, read_spec
+from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.engine.weights.tensors import Weights
+from shoal.services.infra.errors import ShoalError
 
 _IN_COMMON = (
     "layers", "heads", "kv_heads", "head_dim", "vocabulary", "context", "rope_theta",
@@ -58,5 +58,5 @@ def _naming_the_setting() -> Iterator[None]:
 
 def load_narrow(folder: Path, spec: ModelSpec, full: Model) -> Decoder:
     """On the full model's cache."""
-    loader = Loader(Weights(folder), spec, full.device)
+    loader = ModelLoader(Weights(folder), spec, full.device)
     return Decoder(Model(loader, full.device.kernels.linear, full.cache), loader.head())

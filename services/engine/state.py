@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shoal.services.engine.recurrent import Memory, RecurrentLayer, memory_shapes
+from shoal.services.engine.layers.recurrent import LayerState, RecurrentLayer, memory_shapes
 from shoal.services.engine.spec import ModelSpec
 
-Memories = dict[int, Memory]
+Memories = dict[int, LayerState]
 """By layer."""
 
 Scan = Callable[[int, RecurrentLayer, Tensor], Tensor]
@@ -20,7 +20,7 @@ Scan = Callable[[int, RecurrentLayer, Tensor], Tensor]
 
 
 @dataclass(eq=False)
-class State:
+class RecurrentState:
     """One sequence's. It stays empty on a model with no recurrent layers."""
 
     memories: Memories = field(default_factory=dict)
@@ -40,19 +40,19 @@ class State:
         self.memories[index] = memory
         return torch.cat(reads)
 
-    def before(self, index: int, layer: RecurrentLayer, position: int) -> Memory:
+    def before(self, index: int, layer: RecurrentLayer, position: int) -> LayerState:
         return self.memories[index] if position else layer.blank()
 
-    def _mark(self, index: int, position: int, memory: Memory) -> None:
+    def _mark(self, index: int, position: int, memory: LayerState) -> None:
         if position in self.marks:
             self.marks[position][index] = memory
 
 
 @dataclass(frozen=True)
-class Carried:
+class StatefulScan:
     """The scan for consecutive rows of each of several sequences."""
 
-    spans: Sequence[tuple[State, range]]
+    spans: Sequence[tuple[RecurrentState, range]]
 
     def __call__(self, index: int, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
         projected = layer.project(hidden).split([len(span) for _, span in self.spans])
@@ -71,14 +71,14 @@ class Carried:
     ) -> Tensor:
         spans = [self.spans[at] for at in places]
         each = [state.before(index, layer, span.start) for state, span in spans]
-        read, after = layer.scan(projected, Memory(*map(torch.cat, zip(*each, strict=True))))
+        read, after = layer.scan(projected, LayerState(*map(torch.cat, zip(*each, strict=True))))
         for row, (state, _) in enumerate(spans):
             # A view would keep the whole batch's memory for a sequence that has left the batch.
-            state.memories[index] = Memory(*(part[row : row + 1].clone() for part in after))
+            state.memories[index] = LayerState(*(part[row : row + 1].clone() for part in after))
         return read
 
 
-def packed_state(memories: Mapping[int, Memory], pages: int, page_bytes: int) -> Tensor:
+def packed_state(memories: Mapping[int, LayerState], pages: int, page_bytes: int) -> Tensor:
     """In 64-bit words: [pages, page_words]."""
     numbers = torch.cat([part.flatten() for index in sorted(memories) for part in memories[index]])
     padding = pages * page_bytes // numbers.itemsize - len(numbers)
@@ -91,4 +91,4 @@ def unpacked_state(spec: ModelSpec, layers: Iterable[int], pages: Tensor) -> Mem
     shapes, indexes = memory_shapes(spec.recurrence), [*filter(spec.is_recurrent, layers)]
     sizes = [prod(shape) for shape in shapes] * len(indexes)
     parts = iter(pages.flatten().view(torch.float32)[: sum(sizes)].split(sizes))
-    return {index: Memory(*(next(parts).view(shape) for shape in shapes)) for index in indexes}
+    return {index: LayerState(*(next(parts).view(shape) for shape in shapes)) for index in indexes}

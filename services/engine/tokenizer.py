@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal.services.errors import InvalidRequestError, ShoalError, first_line, shortened
+from shoal.services.infra.errors import InvalidRequestError, ShoalError, first_line, shortened
 
 TOKENIZER_FILES = (
     "config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json",

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoal.services.evaluation.examiner import Examiner
-from shoal.services.evaluation.lab import Lab
+from shoal.services.evaluation.evaluator import Evaluator
+from shoal.services.evaluation.local_engine import LocalEngine
 from shoal.services.evaluation.questions import Question
 from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.recipe import EXACT, Recipe
@@ -34,8 +34,8 @@ class Attribution:
 
 @torch.inference_mode()
 def attribute(
-    lab: Lab,
-    examiner: Examiner,
+    lab: LocalEngine,
+    examiner: Evaluator,
     questions: Sequence[Question],
     recipes: Mapping[str, Recipe],
     advance: Callable[[int], None],

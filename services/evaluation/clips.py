@@ -29,7 +29,7 @@ class _Clip:
     signs: tuple[tuple[str, range], ...]
     seed: float
 
-    def shown(self) -> layout.Shown:
+    def shown(self) -> layout.MediaItem:
         """No two frames are alike."""
         rng, side = random.Random(self.seed), self.side
         ground, phase, font = (
@@ -67,7 +67,7 @@ def clip(tokenizer: Tokenizer, spec: ModelSpec, tokens: int, rng: random.Random)
     signs = tuple(zip((word.upper(), number), spans, strict=True))
     own = _Clip(vision.side, frames, colour, shape, signs, rng.random())
 
-    def prompt(question: str, shown: layout.Shown) -> layout.Illustrated:
+    def prompt(question: str, shown: layout.MediaItem) -> layout.MediaPrompt:
         turn = {"role": "user", "content": layout.parts_of(["", question], ["video"])}
         return layout.illustrated(tokenizer, vision, spec.vocabulary, [dict(turn)], [shown])
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import InvalidRequestError, ShoalError, nearest, quoted
 from shoal.services.evaluation.questions import ANSWER_TOKENS, Question
 from shoal.services.evaluation.tasks import Passage
-from shoal.services.files import read_text
+from shoal.services.infra.errors import InvalidRequestError, ShoalError, nearest, quoted
+from shoal.services.infra.files import read_text
 from shoal.services.recipes.protection import Spelling
 
 MOST_PROMPTS = 10_000
@@ -26,7 +26,7 @@ Render = Callable[[Mapping[str, Any]], list[int]]
 
 
 @dataclass(frozen=True)
-class OwnPrompt:
+class UserPrompt:
     where: str  # its file and line
     text: str = ""  # to be continued
     turns: Sequence[tuple[str, str]] = ()  # or else a conversation's roles and contents
@@ -53,13 +53,13 @@ class OwnPrompt:
         return Question("own", tokens, self.answers, is_one_enough=True, keep=keep)
 
 
-def read_prompts(paths: Sequence[Path]) -> list[OwnPrompt]:
+def read_prompts(paths: Sequence[Path]) -> list[UserPrompt]:
     """A file of JSON has one in each record. Any other file is one, to be continued."""
-    prompts: list[OwnPrompt] = []
+    prompts: list[UserPrompt] = []
     for path in paths:
         text = read_text(path)
-        own: Iterator[OwnPrompt] = iter(
-            [OwnPrompt(str(path), text.strip())] if text.strip() else []
+        own: Iterator[UserPrompt] = iter(
+            [UserPrompt(str(path), text.strip())] if text.strip() else []
         )
         if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
             own = (_own_prompt(record, f"{path}, line {n}") for n, record in _records(text, path))
@@ -136,7 +136,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         raise ShoalError(f"{path}, line {line}: not JSON: the file must end with its array's ]")
 
 
-def _own_prompt(record: Any, where: str) -> OwnPrompt:
+def _own_prompt(record: Any, where: str) -> UserPrompt:
     fields = {"prompt": record} if isinstance(record, str) else record
     if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
         names = [] if not isinstance(fields, dict) or "prompt" in fields else list(fields)
@@ -148,7 +148,7 @@ def _own_prompt(record: Any, where: str) -> OwnPrompt:
             raise ShoalError(f"{where}: prompt must be text, and not empty")
         if fields.get("tools"):
             raise ShoalError(f"{where}: tools need messages, and not a prompt")
-        return OwnPrompt(where, fields["prompt"], answers=answers, keep=keep)
+        return UserPrompt(where, fields["prompt"], answers=answers, keep=keep)
     try:
         turns = [(message["role"], _content(message)) for message in fields["messages"]]
     except (KeyError, TypeError):
@@ -163,7 +163,7 @@ def _own_prompt(record: Any, where: str) -> OwnPrompt:
         for (role, content), message in zip(turns, fields["messages"], strict=True)
     ]
     chat = {"messages": messages, **_picked(fields, _OF_A_CHAT)}
-    return OwnPrompt(where, turns=turns, answers=answers, keep=keep, chat=chat)
+    return UserPrompt(where, turns=turns, answers=answers, keep=keep, chat=chat)
 
 
 def _picked(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

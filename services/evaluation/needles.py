@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import chain, cycle
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
 from shoal.services.evaluation import filler
+from shoal.services.infra.errors import ShoalError
 
 THINGS = (
     "red door", "garden gate", "iron safe", "wine cellar", "boat shed", "clock tower",

@@ -53,7 +53,7 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Mark:
+class AnswerScore:
     """One recipe's answer to one question, beside `exact`'s."""
 
     score: float | None
@@ -65,13 +65,13 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Sitting:
+class DocumentScores:
     """One recipe's answers to one document."""
 
-    marks: Sequence[Mark]
+    marks: Sequence[AnswerScore]
     first_token_s: float  # of the first question, with nothing cached and any pictures encoded
     encoder_s: float = 0.0
-    floor: Sequence[Mark] = ()  # with `exact`'s: its answers in the other number type
+    floor: Sequence[AnswerScore] = ()  # with `exact`'s: its answers in the other number type
 
 
 def shared_length(sequences: Sequence[Sequence[int]]) -> int:

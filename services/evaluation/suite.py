@@ -10,7 +10,7 @@ from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.evaluation.everyday import KINDS, everyday_document
 from shoal.services.evaluation.needles import split_sentences
 from shoal.services.evaluation.questions import NEEDLE_TASKS, Document, Question
-from shoal.services.evaluation.tasks import Passage, Writer
+from shoal.services.evaluation.tasks import DocumentWriter, Passage
 
 _SEEDS = 2**32  # of everyday documents; calibration takes its own from above these
 _NEEDLE_QUESTIONS = 10  # to a document
@@ -31,7 +31,10 @@ class Suite:
 
     def documents(self, tokenizer: Tokenizer) -> list[Document]:
         """Mixed evenly, so that any first part is a fair sample. Each has a seed of its own."""
-        plain, essays = Writer(tokenizer), Writer(tokenizer, split_sentences(self.prose))
+        plain, essays = (
+            DocumentWriter(tokenizer),
+            DocumentWriter(tokenizer, split_sentences(self.prose)),
+        )
         makers: dict[str, Callable[[int, random.Random], Document]] = {
             "prose": partial(plain.continuation, task="prose", text=self.prose),
             "code": partial(plain.continuation, task="code", text=self.code),

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
 from shoal.services.evaluation.needles import KINDS, THINGS, WORDS, Fact, bury, make_value
 from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question, shared_length
+from shoal.services.infra.errors import ShoalError
 
 _SINGLES = {"number": "lucky number", "word": "secret password", "uuid": "tracking id"}
 _KEYS, _VALUES, _HOPS, _CUTS, _FREQUENT = 4, 3, 4, 4, 3
@@ -39,7 +39,7 @@ class _Ask:
 
 
 @dataclass(frozen=True)
-class Writer:
+class DocumentWriter:
     tokenizer: Tokenizer
     haystack: Sequence[str] = ()  # sentences to bury facts in; empty for generated ones
 

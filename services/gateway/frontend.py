@@ -7,21 +7,21 @@ from functools import partial
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Usage
+from shoal.services.config.served_model import ServedModel
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError, UnavailableError
-from shoal.services.gateway.answers import Answer, Gatherer
-from shoal.services.gateway.checks import check_options
-from shoal.services.gateway.media import pixel_bytes
-from shoal.services.gateway.media_reader import MediaReader
-from shoal.services.gateway.offer import Offer
-from shoal.services.gateway.offload import Offload
-from shoal.services.gateway.prompts import check_counts
-from shoal.services.gateway.reception import Call
-from shoal.services.gateway.relay import Errand, Relay
-from shoal.services.gateway.scheduler_link import SchedulerLink
-from shoal.services.gateway.seats import Seats
-from shoal.services.gateway.watch import Watch
-from shoal.services.gateway.work import Planner, Work
+from shoal.services.gateway.admin.request_timer import RequestTimer
+from shoal.services.gateway.admission.request_scope import ApiCall
+from shoal.services.gateway.admission.stream_limiter import StreamLimiter
+from shoal.services.gateway.inputs.media import pixel_bytes
+from shoal.services.gateway.inputs.media_reader import MediaReader
+from shoal.services.gateway.inputs.offload import Offload
+from shoal.services.gateway.inputs.prompts import check_counts
+from shoal.services.gateway.inputs.validation import check_options
+from shoal.services.gateway.outputs.answers import AnswerStream, ReplyCollector
+from shoal.services.gateway.planner import PlannedRequest, RequestPlanner
+from shoal.services.gateway.relay import Relay, RelayRequest
+from shoal.services.gateway.scheduler_client import SchedulerClient
+from shoal.services.infra.errors import ShoalError, UnavailableError
 
 # Holds one request's answers at most, which bounds what a client that stops reading can cost.
 _Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
@@ -30,11 +30,11 @@ _Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
 class Frontend:
     def __init__(
         self,
-        offer: Offer,
+        offer: ServedModel,
         tokenizer: Tokenizer,
-        scheduler: SchedulerLink,
+        scheduler: SchedulerClient,
         relay: Relay,
-        seats: Seats,
+        seats: StreamLimiter,
         media: MediaReader,
         offload: Offload,
     ) -> None:
@@ -56,7 +56,7 @@ class Frontend:
     async def stream(
         self,
         request: GenerateRequest,
-        call: Call,
+        call: ApiCall,
         timeout_s: float | None = None,
         default_max_tokens: int | None = None,
     ) -> AsyncGenerator[GenerateReply]:
@@ -76,7 +76,7 @@ class Frontend:
                 answers, unfinished = [], len(works)
                 for index, work in enumerate(works):
                     prompt = work.request.tokens
-                    answers.append(Answer(request, index, prompt, self.tokenizer, dialect))
+                    answers.append(AnswerStream(request, index, prompt, self.tokenizer, dialect))
                     relays.append(self._start(index, work, call, deadline_s, inbox))
                 while unfinished:
                     if isinstance(item := await inbox.get(), Exception):
@@ -106,12 +106,12 @@ class Frontend:
     async def generate(
         self,
         request: GenerateRequest,
-        call: Call,
+        call: ApiCall,
         timeout_s: float | None = None,
         default_max_tokens: int | None = None,
     ) -> list[GenerateReply]:
         """Each answer, whole."""
-        gatherer = Gatherer()
+        gatherer = ReplyCollector()
         async with aclosing(self.stream(request, call, timeout_s, default_max_tokens)) as replies:
             async for reply in replies:
                 gatherer.add(reply)
@@ -127,14 +127,14 @@ class Frontend:
         return self._seats.closed or None
 
     async def _plan(
-        self, request: GenerateRequest, call: Call, max_tokens: int | None
-    ) -> list[Work]:
+        self, request: GenerateRequest, call: ApiCall, max_tokens: int | None
+    ) -> list[PlannedRequest]:
         tenant = call.tenant
         check_counts(request)
         check_options(request, self.offer)
         decoded = await self._media.decode(request, tenant.name)
         planning = partial(
-            Planner.plan,
+            RequestPlanner.plan,
             request=request,
             tenant=tenant,
             default_max_tokens=max_tokens,
@@ -143,7 +143,7 @@ class Frontend:
         return await self.offload.read(tenant.name, planning, request, pixel_bytes(decoded))
 
     def _start(
-        self, index: int, work: Work, call: Call, deadline_s: float, inbox: _Inbox
+        self, index: int, work: PlannedRequest, call: ApiCall, deadline_s: float, inbox: _Inbox
     ) -> asyncio.Task[None]:
         def deliver(token: pb.Token) -> None:
             inbox.put_nowait((index, token))
@@ -156,11 +156,13 @@ class Frontend:
 
         work.request.trace.CopyFrom(call.trace)
         watch, tier = call.watches.add(len(work.request.tokens)), call.tenant.tier.name
-        errand = Errand(work.request, work.attempts, tier, watch, deadline_s, deliver)
+        errand = RelayRequest(work.request, work.attempts, tier, watch, deadline_s, deliver)
         return asyncio.create_task(relay())
 
 
-def _conclude(last: GenerateReply, answer: Answer, work: Work, watch: Watch) -> None:
+def _conclude(
+    last: GenerateReply, answer: AnswerStream, work: PlannedRequest, watch: RequestTimer
+) -> None:
     watch.finish_reason = answer.finish_reason
     last.usage.CopyFrom(Usage(prompt_tokens=watch.prompt_tokens, completion_tokens=answer.tokens))
     last.report.CopyFrom(watch.report)

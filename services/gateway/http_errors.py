@@ -5,8 +5,8 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shoal.services import errors
-from shoal.services.errors import quoted
+from shoal.services.infra import errors
+from shoal.services.infra.errors import quoted
 
 _STATUSES: dict[type[errors.ShoalError], int] = {
     errors.TooLargeError: 413,

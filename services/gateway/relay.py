@@ -7,22 +7,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.control.wire import write_demand
-from shoal.services.errors import DeadlineError, InvalidRequestError, LostError, UnavailableError
-from shoal.services.gateway.decode_lines import DecodeLines
-from shoal.services.gateway.scheduler_link import Booking, SchedulerLink
-from shoal.services.gateway.watch import Watch
-from shoal.services.scheduler.attempts import Attempts
+from shoal.services.gateway.admin.request_timer import RequestTimer
+from shoal.services.gateway.decode_streams import DecodeStreams
+from shoal.services.gateway.scheduler_client import Booking, SchedulerClient
+from shoal.services.infra.errors import (
+    DeadlineError,
+    InvalidRequestError,
+    LostError,
+    UnavailableError,
+)
+from shoal.services.scheduler.core.attempts import Attempts
+from shoal.services.scheduler.server.wire import write_demand
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Errand:
+class RelayRequest:
     work: pb.DecodeRequest
     attempts: Attempts
     tier: str
-    watch: Watch
+    watch: RequestTimer
     deadline_s: float
     deliver: Callable[[pb.Token], None]
 
@@ -34,11 +39,11 @@ class Errand:
 class Relay:
     """An attempt is read from only until the next begins, so a stale one can add nothing."""
 
-    def __init__(self, scheduler: SchedulerLink, lines: DecodeLines) -> None:
+    def __init__(self, scheduler: SchedulerClient, lines: DecodeStreams) -> None:
         self._scheduler = scheduler
         self._lines = lines
 
-    async def run(self, errand: Errand) -> None:
+    async def run(self, errand: RelayRequest) -> None:
         """Never waits for the client, so one that stops reading holds nothing on any worker."""
         attempts = errand.attempts
         try:
@@ -53,7 +58,7 @@ class Relay:
         except TimeoutError as error:
             raise DeadlineError("the deadline passed before the answer was complete") from error
 
-    async def _attempt(self, errand: Errand) -> pb.Setback | None:
+    async def _attempt(self, errand: RelayRequest) -> pb.Setback | None:
         work, attempts = errand.work, errand.attempts
 
         def demand(timeout_s: float) -> pb.Demand:
@@ -83,7 +88,7 @@ class Relay:
         errand.deliver(last)  # only now, with the booking closed
         return None
 
-    async def _decode(self, errand: Errand, booking: Booking) -> pb.Token | LostError:
+    async def _decode(self, errand: RelayRequest, booking: Booking) -> pb.Token | LostError:
         """Returns how the attempt ended. Most tokens are passed on without waking this task."""
         news: asyncio.Queue[pb.Token | LostError | None] = asyncio.Queue()
 

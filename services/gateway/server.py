@@ -5,34 +5,34 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.services import rpc
+from shoal.services.config.authentication import Authenticator
 from shoal.services.config.exposure import server_tls
-from shoal.services.config.plan import Brief
+from shoal.services.config.plan import GatewayConfig
 from shoal.services.config.settings import Settings
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.access import Door
-from shoal.services.gateway.decode_lines import DecodeLines
+from shoal.services.gateway.admin.api import AdminApi, Scaling
+from shoal.services.gateway.admin.metrics import Metrics
+from shoal.services.gateway.admin.request_timer import Watcher
+from shoal.services.gateway.admission.request_scope import RequestScope
+from shoal.services.gateway.admission.stream_limiter import StreamLimiter
+from shoal.services.gateway.decode_streams import DecodeStreams
 from shoal.services.gateway.frontend import Frontend
-from shoal.services.gateway.grpc_api import GrpcApi
-from shoal.services.gateway.grpc_parsing import RequestParser
-from shoal.services.gateway.http_api import HttpApi
-from shoal.services.gateway.limits import BODY_BYTES
-from shoal.services.gateway.media_reader import MediaReader
-from shoal.services.gateway.metrics import Metrics
-from shoal.services.gateway.offload import Offload
-from shoal.services.gateway.openai_api import OpenAiApi
-from shoal.services.gateway.overseer import Overseer, Scaling
-from shoal.services.gateway.reception import Reception
+from shoal.services.gateway.grpc_api.parsing import RequestParser
+from shoal.services.gateway.grpc_api.servicer import GrpcApi
+from shoal.services.gateway.http_app import HttpApi
+from shoal.services.gateway.inputs.limits import BODY_BYTES
+from shoal.services.gateway.inputs.media_reader import MediaReader
+from shoal.services.gateway.inputs.offload import Offload
+from shoal.services.gateway.openai_api.routes import OpenAiApi
+from shoal.services.gateway.planner import RequestPlanner
 from shoal.services.gateway.relay import Relay
-from shoal.services.gateway.scheduler_link import SchedulerLink
-from shoal.services.gateway.seats import Seats
-from shoal.services.gateway.tokenizing import Tokenizing
-from shoal.services.gateway.watch import Watcher
-from shoal.services.gateway.work import Planner
-from shoal.services.http_server import LAST_WORDS_S, allow_many_connections, serve_http
-from shoal.services.network import Channels, Locate
-from shoal.services.tls import ServerTls
-from shoal.services.tracing import open_tracer
+from shoal.services.gateway.scheduler_client import SchedulerClient
+from shoal.services.gateway.tokenizing import TokenizerApi
+from shoal.services.infra import rpc
+from shoal.services.infra.http_server import LAST_WORDS_S, allow_many_connections, serve_http
+from shoal.services.infra.network import Channels, Locate
+from shoal.services.infra.tls import ServerTls
+from shoal.services.infra.tracing import open_tracer
 
 _OPEN_FOR_EACH_ADMITTED = 2  # requests that are being read or tokenised, or whose client is slow
 
@@ -59,11 +59,11 @@ class Gateway:
 
 @asynccontextmanager
 async def serve_gateway(
-    brief: Brief,
+    brief: GatewayConfig,
     tokenizer: Tokenizer,
     locate: Locate,
     scaling: Scaling,
-    door: Door,
+    door: Authenticator,
     listeners: Listeners,
 ) -> AsyncIterator[Gateway]:
     offer, host, tls = brief.offer, listeners.host, listeners.tls
@@ -73,21 +73,21 @@ async def serve_gateway(
         tracer = await enter(open_tracer("gateway", brief.network.otlp_endpoint))
         channels = Channels(brief.network)
         stack.push_async_callback(channels.close)
-        scheduler = SchedulerLink(locate, channels, brief.recovery_s)
-        lines = DecodeLines(brief.network)
+        scheduler = SchedulerClient(locate, channels, brief.recovery_s)
+        lines = DecodeStreams(brief.network)
         stack.push_async_callback(lines.close)
         watcher = Watcher(Metrics(offer.model, offer.recipes))
         most = _OPEN_FOR_EACH_ADMITTED * offer.max_requests
-        seats = Seats(lambda: most * max(scaling.counts["decode"], 1))
-        offload = stack.enter_context(closing(Offload(offer, Planner(offer, tokenizer))))
+        seats = StreamLimiter(lambda: most * max(scaling.counts["decode"], 1))
+        offload = stack.enter_context(closing(Offload(offer, RequestPlanner(offer, tokenizer))))
         media = stack.enter_context(closing(MediaReader(offer, offload)))
         relay = Relay(scheduler, lines)
         frontend = Frontend(offer, tokenizer, scheduler, relay, seats, media, offload)
-        overseer = Overseer(offer, scheduler, watcher, scaling)
+        overseer = AdminApi(offer, scheduler, watcher, scaling)
         behind_both = (
-            Reception(door, seats, watcher, tracer),
+            RequestScope(door, seats, watcher, tracer),
             frontend,
-            Tokenizing(offer, tokenizer, media, offload),
+            TokenizerApi(offer, tokenizer, media, offload),
         )
 
         application = HttpApi(door, frontend, overseer).application(bool(tls and tls.is_mutual))

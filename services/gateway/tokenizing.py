@@ -8,22 +8,22 @@ from shoal.proto.inference_pb2 import (
     TokenizeReply,
     TokenizeRequest,
 )
+from shoal.services.config.served_model import ServedModel
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.checks import check_tokens
-from shoal.services.gateway.limits import require_at_most
-from shoal.services.gateway.media import pixel_bytes
-from shoal.services.gateway.media_reader import MediaReader
-from shoal.services.gateway.offer import Offer
-from shoal.services.gateway.offload import Offload
-from shoal.services.gateway.prompts import check_counts
-from shoal.services.gateway.work import Planner
+from shoal.services.gateway.inputs.limits import require_at_most
+from shoal.services.gateway.inputs.media import pixel_bytes
+from shoal.services.gateway.inputs.media_reader import MediaReader
+from shoal.services.gateway.inputs.offload import Offload
+from shoal.services.gateway.inputs.prompts import check_counts
+from shoal.services.gateway.inputs.validation import check_tokens
+from shoal.services.gateway.planner import RequestPlanner
 
 _MOST_CONTEXTS = 4  # of tokens to detokenize
 
 
-class Tokenizing:
+class TokenizerApi:
     def __init__(
-        self, offer: Offer, tokenizer: Tokenizer, media: MediaReader, offload: Offload
+        self, offer: ServedModel, tokenizer: Tokenizer, media: MediaReader, offload: Offload
     ) -> None:
         self._offer = offer
         self._tokenizer = tokenizer
@@ -34,7 +34,7 @@ class Tokenizing:
         self._offer.require_model(request.model)
         check_counts(request)
         decoded = await self._media.decode(request, tenant)
-        reading = partial(Planner.tokens, request=request, decoded=decoded)
+        reading = partial(RequestPlanner.tokens, request=request, decoded=decoded)
         tokens = await self._offload.read(tenant, reading, request, pixel_bytes(decoded))
         return TokenizeReply(token_ids=tokens, context=self._offer.context)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from shoal.services.kv_cache.block_manager import BlockManager, Entry, Owner
+from shoal.services.kv_cache.block_manager import BlockManager, CachedBlock, Owner
 from shoal.services.kv_cache.keys import Key
 
 
@@ -52,7 +52,7 @@ class Allocation:
                 manager.pin(key)
                 self._borrowed[key] = index
         self._own: dict[int, int] = {}  # by place in the table
-        self.evicted: list[Entry] = []  # still in our blocks, for whoever wants to save them
+        self.evicted: list[CachedBlock] = []  # still in our blocks, for whoever wants to save them
         self.grow(wanted)
 
     def grow(self, count: int) -> None:

@@ -17,7 +17,7 @@ class Owner:
 
 
 @dataclass(eq=False)
-class Entry:
+class CachedBlock:
     key: Key
     slots: Sequence[int]
     owner: Owner
@@ -34,7 +34,7 @@ class BlockManager:
 
     def __init__(self, total: int, slot_bytes: int, notice: Callable[[Key, int], None]) -> None:
         self.total = total
-        self.entries: dict[Key, Entry] = {}
+        self.entries: dict[Key, CachedBlock] = {}
         self.idle_slots = 0
         self._slot_bytes = slot_bytes
         self._notice = notice
@@ -51,7 +51,7 @@ class BlockManager:
     def cached_slots(self) -> int:
         return sum(list(self._slots_of.values()))
 
-    def take(self, count: int) -> tuple[list[int], list[Entry]]:
+    def take(self, count: int) -> tuple[list[int], list[CachedBlock]]:
         """Slots for the caller's own use, and the entries that were evicted to free them."""
         if count > self.available:
             raise ValueError(f"{count} slots were asked for, and {self.available} are available")
@@ -76,11 +76,11 @@ class BlockManager:
         """Turns slots that were taken into an entry, which the caller then has pinned."""
         if key in self.entries:
             raise ValueError("the key is cached already")
-        self.entries[key] = Entry(key, slots, owner, filled=filled)
+        self.entries[key] = CachedBlock(key, slots, owner, filled=filled)
         self._slots_of[owner.name] += len(slots)
         self._notice(key, +1)
 
-    def pin(self, key: Key) -> Entry:
+    def pin(self, key: Key) -> CachedBlock:
         entry = self.entries[key]
         if entry.pins == 0:
             self._leave_idle(entry)
@@ -101,18 +101,18 @@ class BlockManager:
         for key in keys:
             self._evict(key)
 
-    def withdraw(self, key: Key) -> Entry:
+    def withdraw(self, key: Key) -> CachedBlock:
         """The reverse of `put`, for an entry that the caller alone has pinned."""
         entry = self.entries.pop(key)
         self._slots_of[entry.owner.name] -= len(entry.slots)
         self._notice(key, -1)
         return entry
 
-    def _leave_idle(self, entry: Entry) -> None:
+    def _leave_idle(self, entry: CachedBlock) -> None:
         del self._idle[entry.key], self._idle_of[entry.owner.name][entry.key]
         self.idle_slots -= len(entry.slots)
 
-    def _evict(self, key: Key) -> Entry:
+    def _evict(self, key: Key) -> CachedBlock:
         entry = self.withdraw(key)
         self._leave_idle(entry)
         self._free.give_back(entry.slots)

@@ -7,7 +7,7 @@ from itertools import islice
 from shoal.services.kv_cache.keys import Key
 
 
-class Catalog:
+class KeyCatalog:
     """Safe to use from any thread."""
 
     def __init__(self) -> None:

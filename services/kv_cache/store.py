@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import empty_pool
-from shoal.services.kv_cache.block_manager import BlockManager, Entry, Owner
-from shoal.services.kv_cache.catalog import Catalog
+from shoal.services.kv_cache.block_manager import BlockManager, CachedBlock, Owner
+from shoal.services.kv_cache.catalog import KeyCatalog
 from shoal.services.kv_cache.keys import Key
 
 Fetch = Callable[[Sequence[int]], Tensor]
@@ -24,7 +24,7 @@ def batches(items: Sequence[int], item_bytes: int) -> Iterator[Sequence[int]]:
     return (items[start : start + step] for start in range(0, len(items), step))
 
 
-class Store:
+class PageStore:
     """One tier, which spills what it evicts to the tier below. Used from one thread.
 
     Blocks are copied in and out, so a request can never change a cached one.
@@ -35,8 +35,8 @@ class Store:
         size_bytes: int,
         page_bytes: int,
         place: torch.device,
-        catalog: Catalog,
-        below: "Store | None" = None,
+        catalog: KeyCatalog,
+        below: "PageStore | None" = None,
     ) -> None:
         self.below = below
         self.size_bytes = size_bytes
@@ -49,7 +49,7 @@ class Store:
     def used_bytes(self) -> int:
         return self._manager.cached_slots * self._page_bytes
 
-    def entry(self, key: Key) -> Entry | None:
+    def entry(self, key: Key) -> CachedBlock | None:
         return self._manager.entries.get(key) or (self.below.entry(key) if self.below else None)
 
     def leading(self, keys: Sequence[Key]) -> int:
@@ -105,7 +105,7 @@ class Store:
             raise
         manager.unpin(key for key in keys if key in pinned)
 
-    def receive(self, evicted: Sequence[Entry], fetch: Fetch, slot_pages: int = 1) -> None:
+    def receive(self, evicted: Sequence[CachedBlock], fetch: Fetch, slot_pages: int = 1) -> None:
         """Takes what the tier above evicted, oldest first, before that is overwritten."""
         kinds = groupby(range(len(evicted)), lambda at: (evicted[at].owner, len(evicted[at].slots)))
         for (owner, slots), run in kinds:
@@ -117,15 +117,15 @@ class Store:
             self.keep([evicted[at].key for at in places], slots * slot_pages, owner, fetch_run)
 
     def _read(
-        self, places: Sequence[int], entries: Sequence[Entry]
+        self, places: Sequence[int], entries: Sequence[CachedBlock]
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         for some in batches(range(len(places)), len(entries[0].slots) * self._page_bytes):
             yield [places[at] for at in some], self._gather([entries[at] for at in some])
 
-    def _gather(self, entries: Sequence[Entry]) -> Tensor:
+    def _gather(self, entries: Sequence[CachedBlock]) -> Tensor:
         pages = self._pages.index_select(0, self._ids(entries))
         return pages.view(len(entries), -1, pages.shape[1])
 
-    def _ids(self, entries: Sequence[Entry]) -> Tensor:
+    def _ids(self, entries: Sequence[CachedBlock]) -> Tensor:
         slots = [slot for entry in entries for slot in entry.slots]
         return upload(slots, self._pages.device)

@@ -1,11 +1,11 @@
 """Bounds the work of decoding one request's files."""
 
-from shoal.services.errors import InvalidRequestError
+from shoal.services.infra.errors import InvalidRequestError
 
 MOST_PIXELS = 4 * 10**9  # in its images and in all its videos' frames
 
 
-class Allowance:
+class DecodeBudget:
     def __init__(self) -> None:
         self._left = MOST_PIXELS
 

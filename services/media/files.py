@@ -1,9 +1,9 @@
 """Decodes a file of either kind. The gateway does this in a sandbox."""
 
 from shoal.services.engine.spec import VisionSpec
-from shoal.services.errors import InvalidRequestError
-from shoal.services.media.allowance import Allowance
-from shoal.services.media.layout import Shown
+from shoal.services.infra.errors import InvalidRequestError
+from shoal.services.media.allowance import DecodeBudget
+from shoal.services.media.layout import MediaItem
 
 
 class FileReader:
@@ -25,9 +25,9 @@ class FileReader:
         kind: str,
         data: bytes,
         vision: VisionSpec,
-        allowance: Allowance,
+        allowance: DecodeBudget,
         is_detailed: bool,
-    ) -> tuple[Shown, Allowance]:
+    ) -> tuple[MediaItem, DecodeBudget]:
         """Returns the allowance too, since the caller's is in another process."""
         if self._problem:
             raise InvalidRequestError(f"{field}: {self._problem}")

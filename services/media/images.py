@@ -8,9 +8,9 @@ from math import ceil
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shoal.services.engine.spec import VisionSpec
-from shoal.services.errors import InvalidRequestError, first_line
+from shoal.services.infra.errors import InvalidRequestError, first_line
 from shoal.services.media import layout
-from shoal.services.media.allowance import Allowance
+from shoal.services.media.allowance import DecodeBudget
 
 MOST_PIXELS = 50_000_000
 LONGEST_SIDE = 65_535
@@ -23,8 +23,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
 def read_image(
-    field: str, data: bytes, vision: VisionSpec, allowance: Allowance, is_detailed: bool
-) -> layout.Shown:
+    field: str, data: bytes, vision: VisionSpec, allowance: DecodeBudget, is_detailed: bool
+) -> layout.MediaItem:
     picture, side = _decoded(field, data, allowance), vision.side
     if not is_detailed or vision.longest_side <= side:
         return layout.image(tile_of(picture, side))
@@ -49,7 +49,7 @@ def _fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:
     return width + width % 2, height + height % 2
 
 
-def _decoded(field: str, data: bytes, allowance: Allowance) -> Image.Image:
+def _decoded(field: str, data: bytes, allowance: DecodeBudget) -> Image.Image:
     """In RGB, upright, and on white where it was transparent."""
     too_large = InvalidRequestError(
         f"{field}: the image has over {MOST_PIXELS:,} pixels, or over {LONGEST_SIDE:,} on a side"

@@ -19,7 +19,7 @@ _ID_BITS = 30
 
 
 @dataclass(frozen=True)
-class Shown:
+class MediaItem:
     """An image or a video."""
 
     text: str  # with one placeholder for each tile
@@ -27,22 +27,22 @@ class Shown:
 
 
 @dataclass(frozen=True)
-class Illustrated:
+class MediaPrompt:
     tokens: list[int]
     tiles: dict[int, bytes] = field(default_factory=dict)  # by their first positions
 
 
-def image(whole: bytes, grid: Sequence[Sequence[bytes]] = ()) -> Shown:
+def image(whole: bytes, grid: Sequence[Sequence[bytes]] = ()) -> MediaItem:
     """`grid` is the same picture at a greater size, in rows of tiles."""
     rows = [
         "".join(f"{_EDGE}<row_{y}_col_{x}>{PLACEHOLDER}" for x in range(1, len(row) + 1)) + "\n"
         for y, row in enumerate(grid, 1)
     ]
     text = "".join(rows) + "\n" * bool(rows) + f"{_EDGE}{_WHOLE}{PLACEHOLDER}{_EDGE}"
-    return Shown(text, [*(tile for row in grid for tile in row), whole])
+    return MediaItem(text, [*(tile for row in grid for tile in row), whole])
 
 
-def video(frames: Sequence[bytes], times_s: Sequence[float], duration_s: float) -> Shown:
+def video(frames: Sequence[bytes], times_s: Sequence[float], duration_s: float) -> MediaItem:
     from num2words import num2words
 
     length = timedelta(seconds=int(duration_s))
@@ -53,7 +53,7 @@ def video(frames: Sequence[bytes], times_s: Sequence[float], duration_s: float) 
     for frame, time_s in zip(frames, times_s, strict=True):
         minutes, seconds = divmod(int(time_s), 60)
         text += f"\nFrame from {minutes:02}:{seconds:02}:{image(frame).text}"
-    return Shown(f"{text}\n\n", frames)
+    return MediaItem(f"{text}\n\n", frames)
 
 
 def parts_of(pieces: Sequence[str], kinds: Sequence[str]) -> list[dict[str, str]]:
@@ -75,8 +75,8 @@ def illustrated(
     vision: VisionSpec,
     vocabulary: int,
     turns: Sequence[dict[str, object]],
-    shown: Sequence[Shown],
-) -> Illustrated:
+    shown: Sequence[MediaItem],
+) -> MediaPrompt:
     """The turns' contents are from `parts_of`, and `shown` is what they leave places for."""
 
     def with_media(text: str) -> str:
@@ -91,4 +91,4 @@ def illustrated(
         placed[len(tokens)] = tile = next(tiles)
         noise = hashlib.shake_256(hashlib.sha256(tile).digest()).digest(4 * vision.tokens)
         tokens += [vocabulary + n % 2**_ID_BITS for (n,) in struct.iter_unpack("<I", noise)]
-    return Illustrated(tokens, placed)
+    return MediaPrompt(tokens, placed)

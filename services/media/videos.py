@@ -12,9 +12,9 @@ import av
 from PIL import Image, ImageOps
 
 from shoal.services.engine.spec import VisionSpec
-from shoal.services.errors import InvalidRequestError
+from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.media import layout
-from shoal.services.media.allowance import Allowance
+from shoal.services.media.allowance import DecodeBudget
 from shoal.services.media.images import tile_of
 
 MOST_FRAME_PIXELS = 4096 * 2304
@@ -31,7 +31,9 @@ _OPTIONS = {
 }
 
 
-def read_video(field: str, data: bytes, vision: VisionSpec, allowance: Allowance) -> layout.Shown:
+def read_video(
+    field: str, data: bytes, vision: VisionSpec, allowance: DecodeBudget
+) -> layout.MediaItem:
     try:
         with _opened(field, data) as file:
             starts_s, duration_s = _measured(field, file, allowance)
@@ -66,7 +68,7 @@ def _stream(field: str, file: Any) -> Any:
     return moving[0]
 
 
-def _measured(field: str, file: Any, allowance: Allowance) -> tuple[list[Fraction], float]:
+def _measured(field: str, file: Any, allowance: DecodeBudget) -> tuple[list[Fraction], float]:
     """When each frame begins, and the whole length, in seconds. Nothing is decoded."""
     stream, ends, starts = _stream(field, file), list[int](), list[int]()
     pixels = stream.codec_context.width * stream.codec_context.height
@@ -89,7 +91,7 @@ def _measured(field: str, file: Any, allowance: Allowance) -> tuple[list[Fractio
 
 
 def _tiles(
-    field: str, file: Any, chosen: Sequence[int], side: int, allowance: Allowance
+    field: str, file: Any, chosen: Sequence[int], side: int, allowance: DecodeBudget
 ) -> dict[int, bytes]:
     """By frame. A file that is cut short gives fewer."""
     stream, tiles = _stream(field, file), {}

@@ -11,10 +11,10 @@ from shoal.services.engine.model import Model
 from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.recipes.sparsity import QUERY_STEPS, Stretches, kept_stretches
+from shoal.services.recipes.sparsity import QUERY_STEPS, SparseBlockSelector, kept_stretches
 
 
-class Dense:
+class DenseAttention:
     def __init__(self, model: Model, recipe: Recipe, rows: Sequence[SequenceSlice]) -> None:
         self.batch = model.plan(rows)
         self._int8_slots = None
@@ -35,7 +35,7 @@ class Dense:
         return self.batch.attend(queries, pages, window)
 
 
-class Sparse(Dense):
+class SparseAttention(DenseAttention):
     """For one pass over a chunk of several prompts, from the first layer up."""
 
     def __init__(self, model: Model, recipe: Recipe, spans: Mapping[Prompt, range]) -> None:
@@ -50,7 +50,7 @@ class Sparse(Dense):
         step = QUERY_STEPS[recipe.sparsity]
         for prompt, span in spans.items():
             if sparse := range(span.start, min(span.stop, prompt.sparse_tokens)):
-                part = Stretches(model, sparse, prompt.blocks, prompt.key_means, step)
+                part = SparseBlockSelector(model, sparse, prompt.blocks, prompt.key_means, step)
                 self._parts.append((part, row, stretch))
             row += len(span)
             stretch += span[-1] // STRETCH - span.start // STRETCH + 1

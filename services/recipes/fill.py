@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear, Norm, Projection
-from shoal.services.engine.group import Group
-from shoal.services.engine.layer import norm_heads
-from shoal.services.engine.loader import Loader
+from shoal.services.engine.layers.decoder_layer import norm_heads
 from shoal.services.engine.model import Model
+from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.recipe import Recipe
 
 MapKey = tuple[str, int]
@@ -50,7 +50,7 @@ def map_outputs(key: MapKey, spec: ModelSpec) -> int:
 
 
 def maps_of_rank(
-    maps: Mapping[MapKey, FillMap], whole: ModelSpec, group: Group
+    maps: Mapping[MapKey, FillMap], whole: ModelSpec, group: ProcessGroup
 ) -> Mapping[MapKey, FillMap]:
     """A rank predicts the keys and values of its own heads."""
 
@@ -67,7 +67,7 @@ def normalise(seams: Tensor, eps: float) -> Tensor:
     return rms_norm(seams, (seams.shape[1],), None, eps)
 
 
-def own_map(loader: Loader, index: int) -> FillMap:
+def own_map(loader: ModelLoader, index: int) -> FillMap:
     """A layer's own keys and values, before any head norm, as a map of its normalised input."""
     qkv, width = loader.qkv(index)[0], loader.spec.kv_width
     assert qkv.norm is not None
@@ -78,7 +78,7 @@ def own_map(loader: Loader, index: int) -> FillMap:
     )
 
 
-def identity_map(loader: Loader, layers: Sequence[int]) -> FillMap:
+def identity_map(loader: ModelLoader, layers: Sequence[int]) -> FillMap:
     """Each of these layers takes the seam for its input."""
     maps = [own_map(loader, index) for index in layers]
     return FillMap(torch.cat([one.weight for one in maps]), torch.cat([one.bias for one in maps]))
@@ -88,7 +88,7 @@ class FusedFill:
     """One product, straight to keys and values."""
 
     def __init__(
-        self, fill_map: FillMap, model: Model, loader: Loader, own_layers: Sequence[int]
+        self, fill_map: FillMap, model: Model, loader: ModelLoader, own_layers: Sequence[int]
     ) -> None:
         """The map starts with these layers' own weights, whose keys may have a norm still to come.
 
@@ -111,7 +111,9 @@ class FusedFill:
 class Fill:
     """A layerwise one is as published: each layer's input takes that layer's own projections."""
 
-    def __init__(self, key: MapKey, fill_map: FillMap | None, model: Model, loader: Loader) -> None:
+    def __init__(
+        self, key: MapKey, fill_map: FillMap | None, model: Model, loader: ModelLoader
+    ) -> None:
         """Identity fill has no map."""
         spec, (kind, split) = model.spec, key
         attending = spec.attending(range(split, spec.layers))

@@ -36,7 +36,7 @@ def packed_pages(layers: int, head_dim: int, number_bytes: int) -> int:
     return -(-layers * (head_dim + 1) // (head_dim * number_bytes))
 
 
-class Packing:
+class Int8Packing:
     """Between pages as the cache reads them, [blocks, layers, words], and as they are kept."""
 
     def __init__(self, cache: PagedCache, is_int8: bool) -> None:

@@ -7,10 +7,10 @@ from shoal.kernels.interface import Kernels, MakeLinear
 from shoal.kernels.reference.fp4 import simulated_fp4_linear
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.encoder import Encoder
-from shoal.services.engine.loader import Loader
+from shoal.services.engine.layers.vision_encoder import VisionEncoder
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.fill import Fill, FillMap, MapKey
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.recipe import Precision, Recipe, depths
@@ -19,12 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def load_prefiller(
-    loader: Loader,
+    loader: ModelLoader,
     cache: PagedCache,
     recipes: Collection[Recipe],
     maps: Mapping[MapKey, FillMap],
     loaded: Mapping[Precision, Model] | None = None,
-    encoder: Encoder | None = None,
+    encoder: VisionEncoder | None = None,
 ) -> Prefiller:
     """`loaded` are whole models on the same cache, to be used and not loaded again."""
     models, kernels = dict(loaded or {}), loader.device.kernels

@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.upload import upload
-from shoal.services.engine.recurrent import RecurrentLayer
-from shoal.services.engine.state import State
+from shoal.services.engine.layers.recurrent import RecurrentLayer
+from shoal.services.engine.state import RecurrentState
 
 _ROWS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedScan:
     """The scan for chosen rows of one prompt."""
 
     predict: Callable[[int, Tensor], Tensor]  # a layer's input, from seams
     seams: Tensor  # of every row that is scanned, in order
     places: Sequence[int]  # of the chosen rows, among those
-    state: State
+    state: RecurrentState
 
     def __call__(self, index: int, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
         reads = []

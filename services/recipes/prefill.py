@@ -14,15 +14,15 @@ from torch import Tensor
 
 from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.upload import upload
-from shoal.services.engine.encoder import Encoder
+from shoal.services.engine.layers.rope import RotatedAttention, Rotation
+from shoal.services.engine.layers.vision_encoder import VisionEncoder
 from shoal.services.engine.model import LayerHook, Model
-from shoal.services.engine.rope import Rotation, Turned
-from shoal.services.engine.state import Carried, State
+from shoal.services.engine.state import RecurrentState, StatefulScan
 from shoal.services.recipes import repair, sharp
-from shoal.services.recipes.attention import Dense, Sparse
+from shoal.services.recipes.attention import DenseAttention, SparseAttention
 from shoal.services.recipes.fill import Fill
-from shoal.services.recipes.merging import Merged
-from shoal.services.recipes.prompt import Outcome, Prompt, gaps
+from shoal.services.recipes.merging import MergedScan
+from shoal.services.recipes.prompt import PrefillOutcome, Prompt, gaps
 from shoal.services.recipes.recipe import FIRST_ROWS, Precision, Recipe
 
 FillKey = tuple[Precision, str, int]
@@ -36,7 +36,7 @@ class Prefiller:
         self,
         models: Mapping[Precision, Model],
         fills: Mapping[FillKey, Fill],
-        encoder: Encoder | None = None,
+        encoder: VisionEncoder | None = None,
     ) -> None:
         self.models = models
         self._encoder = encoder
@@ -49,13 +49,13 @@ class Prefiller:
             self._advance(recipe, {p: count for p, count in counts.items() if p.recipe == recipe})
 
     @torch.inference_mode()
-    def finish(self, prompt: Prompt) -> Outcome:
+    def finish(self, prompt: Prompt) -> PrefillOutcome:
         """Repair and tail, once nothing remains to advance."""
         recipe, length = prompt.recipe, len(prompt.tokens)
         if recipe.split is None:
-            return Outcome()
+            return PrefillOutcome()
         if recipe.is_thin:
-            return Outcome(gaps(range(FIRST_ROWS, prompt.done), []))
+            return PrefillOutcome(gaps(range(FIRST_ROWS, prompt.done), []))
         tail = range(max(length - recipe.tail, prompt.deep), length)
         first = range(prompt.deep, min(FIRST_ROWS, tail.start))
         among = range(max(prompt.deep, FIRST_ROWS), tail.start)
@@ -69,7 +69,7 @@ class Prefiller:
             self._run_funnel(prompt, runs, [first, tail])
             rewritten = [*first, *chosen, *range(tail.start, prompt.done)]
         self._model(prompt).device.synchronize()
-        return Outcome(gaps(among, chosen), len(first) + len(chosen), rewritten)
+        return PrefillOutcome(gaps(among, chosen), len(first) + len(chosen), rewritten)
 
     @torch.inference_mode()
     def deepen(self, prompt: Prompt, count: int) -> None:
@@ -101,7 +101,7 @@ class Prefiller:
             self._encoder.encode(prompt.pictures, starts)
         return starts
 
-    def run(self, prompt: Prompt, chunk_tokens: int) -> Outcome:
+    def run(self, prompt: Prompt, chunk_tokens: int) -> PrefillOutcome:
         """What is left of one prompt, alone."""
         while prompt.remaining:
             self.advance({prompt: prompt.chunk(chunk_tokens)})
@@ -111,13 +111,13 @@ class Prefiller:
         model = self.models[recipe.precision]
         spans = {prompt: range(prompt.done, prompt.done + n) for prompt, n in counts.items()}
         if recipe.sparsity == "none":
-            batch = Dense(
+            batch = DenseAttention(
                 model, recipe, [SequenceSlice(span, p.blocks) for p, span in spans.items()]
             )
         else:
-            batch = Sparse(model, recipe, spans)
+            batch = SparseAttention(model, recipe, spans)
         hidden = torch.cat([self._embed(prompt, span) for prompt, span in spans.items()])
-        scan = Carried([(prompt.state, span) for prompt, span in spans.items()])
+        scan = StatefulScan([(prompt.state, span) for prompt, span in spans.items()])
         if recipe.split is None:
             model.run(hidden, batch, range(model.spec.layers), scan=scan, cache_only=True)
         else:
@@ -155,7 +155,7 @@ class Prefiller:
         watch = probe.watch if count and recipe.choose in ("probe", "lower", "debiased") else None
         hidden = self._embed(prompt, last)
         seams = self.seams_of(prompt)
-        lower, scan = range(recipe.split or 0), Carried([(prompt.state, last)])
+        lower, scan = range(recipe.split or 0), StatefulScan([(prompt.state, last)])
         seams[last.start :] = model.run(hidden, batch, lower, scan=scan, watch=watch)
         if recipe.prunes_pictures:
             return sharp.survivors(model, prompt, among)
@@ -185,7 +185,7 @@ class Prefiller:
             hidden = _pick(hidden, [places[row] for row in rows])
         upper, scan = range(layer, model.spec.layers), None
         if model.spec.recurrence:
-            state = State(marks={len(prompt.tokens) - 1: prompt.final_memories})
+            state = RecurrentState(marks={len(prompt.tokens) - 1: prompt.final_memories})
             scan = self._merged(prompt, self.seams_of(prompt), rows, state)
         model.run(hidden, self._plan(prompt, rows), upper, scan=scan, cache_only=True)
 
@@ -194,7 +194,7 @@ class Prefiller:
         model, slots = self._model(prompt), range(len(rows))
         dropped = len(prompt.tokens) - len(rows)
         turns = [row - dropped - slot for slot, row in enumerate(rows)]
-        batch = Turned(self._plan(prompt, slots), Rotation(turns, model.frequencies))
+        batch = RotatedAttention(self._plan(prompt, slots), Rotation(turns, model.frequencies))
         upper = range(prompt.recipe.split or 0, model.spec.layers)
         model.run(_pick(self.seams_of(prompt), rows), batch, upper, cache_only=True)
         return slots
@@ -205,18 +205,20 @@ class Prefiller:
             between = range(max(last.start - _PROBE_MEMORY_ROWS, first.stop), last.start)
             seams = _pick(self.seams_of(prompt), [*first, *between, *last])
             places = [*range(len(first)), *range(len(seams) - len(last), len(seams))]
-            scan = self._merged(prompt, seams, places, State())
+            scan = self._merged(prompt, seams, places, RecurrentState())
         self._run_upper(prompt, [*first, *last], scan, watch)
 
-    def _merged(self, prompt: Prompt, seams: Tensor, places: Sequence[int], state: State) -> Merged:
+    def _merged(
+        self, prompt: Prompt, seams: Tensor, places: Sequence[int], state: RecurrentState
+    ) -> MergedScan:
         fill = self._fill_of(prompt.recipe, prompt.recipe.split or 0)
-        return Merged(fill.input_of, seams, places, state)
+        return MergedScan(fill.input_of, seams, places, state)
 
     def _run_upper(
         self,
         prompt: Prompt,
         rows: Sequence[int],
-        scan: Merged | None = None,
+        scan: MergedScan | None = None,
         watch: LayerHook | None = None,
     ) -> None:
         model = self._model(prompt)
@@ -224,7 +226,7 @@ class Prefiller:
         seams = _pick(self.seams_of(prompt), rows)
         model.run(seams, self._plan(prompt, rows), upper, scan=scan, watch=watch, cache_only=True)
 
-    def _fill(self, recipe: Recipe, layer: int, hidden: Tensor, batch: Dense) -> None:
+    def _fill(self, recipe: Recipe, layer: int, hidden: Tensor, batch: DenseAttention) -> None:
         if not recipe.drops:
             model = self.models[recipe.precision]
             upper = model.cache.layers[model.spec.planes_below(layer) :]
@@ -233,8 +235,10 @@ class Prefiller:
     def _fill_of(self, recipe: Recipe, layer: int) -> Fill:
         return self._fills[recipe.precision, recipe.fill, layer]
 
-    def _plan(self, prompt: Prompt, rows: Sequence[int]) -> Dense:
-        return Dense(self._model(prompt), prompt.recipe, [SequenceSlice(rows, prompt.blocks)])
+    def _plan(self, prompt: Prompt, rows: Sequence[int]) -> DenseAttention:
+        return DenseAttention(
+            self._model(prompt), prompt.recipe, [SequenceSlice(rows, prompt.blocks)]
+        )
 
     def _model(self, prompt: Prompt) -> Model:
         return self.models[prompt.recipe.precision]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.recipe import WINDOW, Recipe
 
 _POP_SPARED = 0.05  # the share of all layers' importance that those above the split may hold

@@ -15,10 +15,10 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError, first_line
-from shoal.services.files import cache_folder, read_text, write_atomically
+from shoal.services.engine.weights.checkpoint import Checkpoint
+from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.files import cache_folder, read_text, write_atomically
 from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.recipe import EXACT, FAR_BEYOND, Recipe
 
@@ -30,7 +30,7 @@ _STORED_AS = {"fused": "fill", "layerwise": "inputs"}
 
 
 @dataclass(frozen=True)
-class Fidelity:
+class TrialFidelity:
     """The flips that a recipe made as it was led through `exact`'s answers to everyday prompts."""
 
     prompt_tokens: int  # in the longest prompt
@@ -52,7 +52,7 @@ class Quality:
     unasked: int = 0
     unasked_recalled: int = 0
     own_kl: float | None = None  # on the user's prompts, for a recipe that was chosen on those
-    flips: Fidelity | None = None
+    flips: TrialFidelity | None = None
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _keep_version_1(folder: Path) -> None:
 
 
 def _quality(fields: dict[str, Any]) -> Quality:
-    flips = Fidelity(**fields["flips"]) if fields.get("flips") else None
+    flips = TrialFidelity(**fields["flips"]) if fields.get("flips") else None
     if flips and any(type(count) is not int or count < 0 for count in asdict(flips).values()):
         raise ValueError("a count under flips is not a whole number")
     return replace(Quality(**fields), flips=flips)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from shoal.services.engine.encoder import Pictures
-from shoal.services.engine.state import Memories, State
+from shoal.services.engine.layers.vision_encoder import PromptImages
+from shoal.services.engine.state import Memories, RecurrentState
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
 
 PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1, "sharp": 1, "spread": 1}
@@ -22,8 +22,10 @@ class Prompt:
     deep: int = 0  # of those, the leading ones whose upper layers were computed
     seams: Tensor | None = None  # [tokens, hidden], as far as `done`
     key_means: dict[int, Tensor] = field(default_factory=dict)  # by layer, for sparse attention
-    state: State = field(default_factory=State)  # of the layers below the split, as of `done`
-    pictures: Pictures = field(default_factory=Pictures)
+    state: RecurrentState = field(
+        default_factory=RecurrentState
+    )  # of the layers below the split, as of `done`
+    pictures: PromptImages = field(default_factory=PromptImages)
 
     def __post_init__(self) -> None:
         self.state.marks[len(self.tokens) - 1] = {}
@@ -61,7 +63,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PrefillOutcome:
     left: Sequence[range] = ()  # rows that ran no upper layer: filled, or else dropped
     repaired: int = 0  # tokens before the tail that did
     rewritten: Sequence[int] = ()  # upper slots that have changed since they were advanced

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import nearest
+from shoal.services.infra.errors import nearest
 
 Precision = Literal["full", "int8", "fp8", "fp4"]
 

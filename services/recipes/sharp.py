@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from shoal.kernels.upload import sent, upload
-from shoal.services.engine.layer import Layer
+from shoal.services.engine.layers.decoder_layer import DecoderLayer
+from shoal.services.engine.layers.rope import Rotation
 from shoal.services.engine.model import Model
-from shoal.services.engine.rope import Rotation
 from shoal.services.recipes.prompt import Prompt
 
 _ASKING_ROWS = 64  # at most, from the prompt's end
@@ -68,7 +68,7 @@ def _attention(
     model: Model, prompt: Prompt, rows: Sequence[int], visual: Tensor, segments: list[int]
 ) -> Tensor:
     layer = model.layers[prompt.recipe.split or 0]
-    assert isinstance(layer, Layer)
+    assert isinstance(layer, DecoderLayer)
     assert prompt.seams is not None
     asking = range(rows[-1] + 1, len(prompt.tokens))[-_ASKING_ROWS:]
     queries = Rotation(asking, model.frequencies)(layer.project(prompt.seams[asking.start :])[0])

@@ -14,8 +14,8 @@ from torch.nn.functional import pad
 
 from shoal.kernels.interface import STRETCH
 from shoal.kernels.upload import upload
+from shoal.services.engine.layers.rope import Rotation
 from shoal.services.engine.model import Model
-from shoal.services.engine.rope import Rotation
 from shoal.services.recipes.recipe import BLOCKS, LINES, WINDOW, Recipe
 
 _FIRST, _NEAREST = 1, 3  # stretches that are always kept, beside the queries' own
@@ -55,7 +55,7 @@ class Sight:
         return _keys(self.pages, self.table, range(len(self.means) * STRETCH))
 
 
-class Stretches:
+class SparseBlockSelector:
     """The sparse part of one prompt's chunk."""
 
     def __init__(

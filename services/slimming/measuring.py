@@ -10,12 +10,12 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from shoal.kernels.upload import upload
-from shoal.services.engine.checkpoint import Checkpoint
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.device import Device
+from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.overfill import load_narrow
-from shoal.services.engine.sampling import Sampling
-from shoal.services.evaluation.lab import load_decoder
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.weights.checkpoint import Checkpoint
+from shoal.services.evaluation.local_engine import load_decoder
 from shoal.services.evaluation.trials import mean_kl
 
 PROMPT_TOKENS, ANSWER_TOKENS = 320, 64
@@ -71,5 +71,5 @@ def _scores(full: torch.Tensor, own: torch.Tensor, following: torch.Tensor) -> l
 def _decode_s(decoder: Decoder) -> float:
     blocks, started_s = range(decoder.model.cache.blocks), time.perf_counter()
     for position in range(PROMPT_TOKENS, PROMPT_TOKENS + _TIMED_TOKENS):
-        decoder.step([SequenceChunk([0], position, blocks, Sampling())])
+        decoder.step([SequenceChunk([0], position, blocks, SamplingParams())])
     return time.perf_counter() - started_s

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from shoal.services.calibration import corpus
-from shoal.services.engine.checkpoint import Checkpoint, open_checkpoint
-from shoal.services.engine.device import Device
-from shoal.services.engine.memory import require_memory
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.hardware.memory import require_memory
 from shoal.services.engine.tokenizer import Tokenizer, tokenizer_files
-from shoal.services.errors import ShoalError
-from shoal.services.evaluation.lab import load_decoder
-from shoal.services.files import read_text, require_writable, write_atomically
+from shoal.services.engine.weights.checkpoint import Checkpoint, open_checkpoint
+from shoal.services.evaluation.local_engine import load_decoder
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_text, require_writable, write_atomically
+from shoal.services.infra.stages import Stage
 from shoal.services.slimming import measuring, pruning
 from shoal.services.slimming.training import BATCH, SEQUENCE_TOKENS, Training, batch_for
-from shoal.services.stages import Stage
 
 FEWEST_TOKENS = 4096
 _UNFINISHED = "unfinished"
@@ -29,14 +29,14 @@ _TRAINING_BYTES = 32  # for a weight: itself, its gradient, Adam's two, and copi
 
 
 @dataclass(frozen=True)
-class Order:
+class SlimmingRequest:
     width: float  # the share of the hidden and MLP channels to keep
     steps: int
     text: str | None = None  # without it, the model writes its own
 
 
 def slim(
-    model: Checkpoint, device: Device, order: Order, folder: Path, stage: Stage
+    model: Checkpoint, device: Device, order: SlimmingRequest, folder: Path, stage: Stage
 ) -> tuple[Checkpoint, measuring.Comparison]:
     """Unfinished work is kept within `folder`, and taken up again by the same order."""
     _require_possible(model, device, order, folder)
@@ -58,7 +58,9 @@ def slim(
     return made, measuring.compare(model, made, device, held_out)
 
 
-def _require_possible(model: Checkpoint, device: Device, order: Order, folder: Path) -> None:
+def _require_possible(
+    model: Checkpoint, device: Device, order: SlimmingRequest, folder: Path
+) -> None:
     spec = model.spec
     if spec.experts:
         raise ShoalError(f"{model.name} is a mixture of experts, which cannot be made narrower")
@@ -82,7 +84,12 @@ def _require_possible(model: Checkpoint, device: Device, order: Order, folder: P
 
 
 def _written(
-    model: Checkpoint, device: Device, tokenizer: Tokenizer, order: Order, path: Path, stage: Stage
+    model: Checkpoint,
+    device: Device,
+    tokenizer: Tokenizer,
+    order: SlimmingRequest,
+    path: Path,
+    stage: Stage,
 ) -> str:
     if not path.exists():
         wanted = max(order.steps * BATCH * SEQUENCE_TOKENS, 2 * FEWEST_TOKENS)
@@ -106,7 +113,12 @@ def _divided(tokens: list[int]) -> tuple[list[int], list[list[int]]]:
 
 
 def _trained(
-    model: Checkpoint, device: Device, order: Order, tokens: list[int], saved: Path, stage: Stage
+    model: Checkpoint,
+    device: Device,
+    order: SlimmingRequest,
+    tokens: list[int],
+    saved: Path,
+    stage: Stage,
 ) -> Any:
     from transformers import AutoModelForCausalLM
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from shoal.services.errors import ShoalError
-from shoal.services.files import write_atomically
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import write_atomically
 
 SEQUENCE_TOKENS = 384
 BATCH = 2

@@ -9,9 +9,9 @@ from contextlib import suppress
 from http.client import HTTPException
 from typing import Any
 
-from shoal.services.errors import ShoalError, UnavailableError, first_line
-from shoal.services.scheduler.messages import ROLES, Role
-from shoal.services.tls import Tls
+from shoal.services.infra.errors import ShoalError, UnavailableError, first_line
+from shoal.services.infra.tls import Tls
+from shoal.services.scheduler.core.messages import ROLES, Role
 
 _TIMEOUT_S = 10
 

@@ -12,8 +12,8 @@ from shoal.admin import authorization
 from shoal.proto import inference_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateReply, Message, Tool, ToolCall
 from shoal.proto.inference_pb2_grpc import InferenceStub
-from shoal.services import rpc
-from shoal.services.errors import (
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import (
     DeadlineError,
     InvalidRequestError,
     OverloadedError,
@@ -23,7 +23,7 @@ from shoal.services.errors import (
     UnknownModelError,
     nearest,
 )
-from shoal.services.tls import Tls, async_channel
+from shoal.services.infra.tls import Tls, async_channel
 
 __all__ = [
     "AsyncClient", "Client", "DeadlineError", "GenerateReply", "InvalidRequestError", "Message",

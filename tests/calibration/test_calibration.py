@@ -3,7 +3,7 @@ import torch
 
 from shoal.services.calibration import corpus
 from shoal.services.calibration.ridge import _PENALTIES, Moments
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 
 def test_calibration_checks_both_recipes_and_splits_only_fast_so_low_that_it_flips(profile):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from shoal.services.calibration.judging import BUDGETS, FlipJudge, SureTokens, Tally, Trials
-from shoal.services.calibration.notebook import Notebook
-from shoal.services.evaluation.examiner import Examiner
+from shoal.services.calibration.judging import BUDGETS, FlipCounts, FlipJudge, SureTokens, Trials
+from shoal.services.calibration.notebook import TrialLog
+from shoal.services.evaluation.evaluator import Evaluator
 from shoal.services.evaluation.flips import count_flips
 from shoal.services.evaluation.questions import Document, Question
 from shoal.services.evaluation.trials import everyday_trials
@@ -11,7 +11,11 @@ from shoal.services.recipes.recipe import EXACT, Recipe
 from support.methods import lab_of
 from support.models import SHALLOW
 
-CLEAN, CLOSE, FLIPPED = Tally(5, 0, 0, 99, 0), Tally(5, 0, 1, 99, 0), Tally(5, 1, 1, 99, 1)
+CLEAN, CLOSE, FLIPPED = (
+    FlipCounts(5, 0, 0, 99, 0),
+    FlipCounts(5, 0, 1, 99, 0),
+    FlipCounts(5, 1, 1, 99, 1),
+)
 RECIPE = Recipe(precision="int8")
 
 
@@ -28,7 +32,7 @@ def test_flips_are_counted_as_an_evaluation_counts_them():
 def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_lead(lead, flips, close_calls):
     sure = SureTokens.of(torch.tensor([[4.0, 0, -9], [0.5, 0, -9]]))
     tally = sure.tally(torch.tensor([[lead, 0, -9], [0, 5, -9]]))
-    assert tally == Tally(1, flips, close_calls, 1, flips)
+    assert tally == FlipCounts(1, flips, close_calls, 1, flips)
 
 
 @pytest.mark.parametrize(
@@ -47,19 +51,19 @@ def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_lead(lead, flips, clo
 )
 def test_budgets_over_70_answers_excuse_only_what_rounding_does(name, own, floor, passes, tmp_path):
     """The notebook has every count, as after an interruption, so no model is needed."""
-    notebook, documents = Notebook(tmp_path, "notes"), [Document(9, [Question("", [])] * 5)] * 14
+    notebook, documents = TrialLog(tmp_path, "notes"), [Document(9, [Question("", [])] * 5)] * 14
     for recipe, tallies in ((RECIPE, own), (EXACT, floor)):
         for index, tally in enumerate([*tallies, *[CLEAN] * 14][:14]):
             notebook.add(recipe, index, [*vars(tally).values()])
-    judge = FlipJudge(Trials(None, None, documents, print), Notebook(tmp_path, "notes"))
+    judge = FlipJudge(Trials(None, None, documents, print), TrialLog(tmp_path, "notes"))
     assert judge.passes(RECIPE, BUDGETS[name]) == passes
 
 
 def test_a_model_that_is_sure_of_nothing_gets_no_shortcut(tiny, tokenizer, tmp_path):
     lab, read = lab_of(tiny, SHALLOW), []
     documents = everyday_trials(tokenizer, 6, 600, answer_tokens=8)
-    trials = Trials(lab, Examiner(lab, tokenizer, ()), documents, read.append)
-    judge = FlipJudge(trials, Notebook(tmp_path, "notes"))
+    trials = Trials(lab, Evaluator(lab, tokenizer, ()), documents, read.append)
+    judge = FlipJudge(trials, TrialLog(tmp_path, "notes"))
     assert not judge.passes(SHALLOW.recipes["fast"], BUDGETS["fast"])
     assert judge.passes(EXACT, BUDGETS["balanced"])
     assert len(read) == 4  # two documents, each answered and then read again

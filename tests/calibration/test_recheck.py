@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from shoal.cli.profiles import profile_for
-from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
 from shoal.services.config.settings import Settings
-from shoal.services.engine.device import open_device
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.evaluation.sources import library_prose
 from shoal.services.recipes.profile import Quality, cached_folder, load_profile
 from shoal.services.recipes.recipe import EXACT, Recipe
@@ -71,7 +71,7 @@ def test_a_balanced_that_passes_is_kept_though_a_cheaper_one_would_pass(
     cautious = Recipe(precision="int8")
     old = replace(profile, recipes=profile.recipes | {"balanced": cautious}, needs_recheck=True)
     effort = Effort(2048, 512, texts=1, answer_tokens=8)
-    order = Order(effort, text=library_prose(), recheck=True)
+    order = CalibrationRequest(effort, text=library_prose(), recheck=True)
     made = calibrate(checkpoint, open_device(dtype="float32"), order, old, tmp_path, silently)
     assert (made.recipes, made.maps.keys()) == (old.recipes, old.maps.keys())
     assert (made.needs_recheck, made.trusted_tokens("balanced")) == (False, 512)

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from shoal.services.calibration import notebook
-from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
 from shoal.services.calibration.judging import Budget
-from shoal.services.calibration.search import Search, arithmetic
-from shoal.services.engine.device import open_device
+from shoal.services.calibration.search import RecipeSearch, arithmetic
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.evaluation.questions import Question
 from shoal.services.evaluation.sources import library_prose
 from shoal.services.recipes.profile import Profile
@@ -16,7 +16,7 @@ from support.models import TOKENS
 
 def cheapest(spec, passes, tries=100):
     tried = []
-    found = Search(spec, 8192, lambda recipe: tried.append(recipe) or passes(recipe))
+    found = RecipeSearch(spec, 8192, lambda recipe: tried.append(recipe) or passes(recipe))
     return found.cheapest(tries), tried
 
 
@@ -44,7 +44,9 @@ def test_a_model_that_8_bits_would_harm_is_still_split(checkpoint):
 def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
     own = [Question("own", TOKENS[at : at + 1200], answer_tokens=8) for at in (0, 300)]
     effort = Effort(2048, 512, texts=1, tries=2)
-    order = Order(effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": own})
+    order = CalibrationRequest(
+        effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": own}
+    )
     device = open_device(dtype="float32")
 
     def run(folder, order=order, most=None):

@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.loadtest.simulator.costs import Layout
-from shoal.loadtest.simulator.pools import AutoscaledPools
-from shoal.loadtest.simulator.scripts import Script
-from shoal.loadtest.simulator.service import Simulation
+from shoal.loadtest.perf_sim.costs import Layout
+from shoal.loadtest.perf_sim.pools import AutoscaledPools
+from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.service import Simulation
 from shoal.loadtest.traffic.planned import Load
-from shoal.services.capacity.autoscaler import Autoscaler, Traffic
-from shoal.services.capacity.bounds import Bounds
+from shoal.services.capacity.autoscaler import Autoscaler, ObservedTraffic
+from shoal.services.capacity.bounds import PoolBounds
 from shoal.services.capacity.sizing import Visit
 from support.costs import TARGETS, conditions, steady
 
@@ -17,7 +17,9 @@ PHASE_S = 1500
 
 
 def bounds(total=64, **most):
-    return Bounds({"prefill": 1, "decode": 1}, {"prefill": total, "decode": total} | most, total)
+    return PoolBounds(
+        {"prefill": 1, "decode": 1}, {"prefill": total, "decode": total} | most, total
+    )
 
 
 def run(limits, *phases, first=(1, 1)):
@@ -74,13 +76,13 @@ def test_no_pool_outgrows_its_bound():
 @pytest.mark.parametrize("cause", ["a scheduler that has restarted", "a change by hand"])
 def test_an_idle_pool_is_kept_for_a_while_after(cause):
     controller, model = Autoscaler(bounds(), TARGETS, 400), conditions().model(512)
-    counts, idle = {"prefill": 8, "decode": 8}, Traffic([], 1000, None)
+    counts, idle = {"prefill": 8, "decode": 8}, ObservedTraffic([], 1000, None)
     if cause == "a change by hand":
         assert controller.decide(0, {"prefill": 1, "decode": 1}, idle, model) is None
         assert controller.decide(1000, counts, idle, model) is None
     else:
         assert controller.decide(0, counts, idle, model) is None
-        assert controller.decide(1000, counts, Traffic([], 1, None), model) is None
+        assert controller.decide(1000, counts, ObservedTraffic([], 1, None), model) is None
     assert controller.decide(1090, counts, idle, model) is None
     assert controller.decide(1110, counts, idle, model).counts == {"prefill": 1, "decode": 1}
 
@@ -89,11 +91,14 @@ def test_an_idle_pool_is_kept_for_a_while_after(cause):
 def test_one_late_request_does_not_make_it_grow(prompts, grows):
     visits = [Visit(-200, "exact", 4000, 0, 5)] * prompts
     controller, counts = Autoscaler(bounds(), TARGETS, 300), {"prefill": 1, "decode": 1}
-    change = controller.decide(0, counts, Traffic(visits, 300, 5), conditions().model(512))
+    change = controller.decide(0, counts, ObservedTraffic(visits, 300, 5), conditions().model(512))
     assert (change is not None) == grows
 
 
 def test_prompts_that_no_pool_could_serve_in_time_do_not_make_it_grow():
     visits = [Visit(-at_s, "exact", 8000, 0, 5) for at_s in range(300, 0, -30)]
     controller, counts = Autoscaler(bounds(), TARGETS, 300), {"prefill": 1, "decode": 1}
-    assert controller.decide(0, counts, Traffic(visits, 300, 5), conditions().model(512)) is None
+    assert (
+        controller.decide(0, counts, ObservedTraffic(visits, 300, 5), conditions().model(512))
+        is None
+    )

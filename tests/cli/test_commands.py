@@ -7,10 +7,10 @@ from itertools import islice
 
 import pytest
 
-from shoal.loadtest.service import Service
+from shoal.loadtest.service import ChildService
 from shoal.proto.inference_pb2 import GenerateRequest
-from shoal.services.errors import ShoalError
 from shoal.services.evaluation import filler
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.profile import Profile, load_profile, save_profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import SHALLOW
@@ -100,6 +100,6 @@ def test_generate_reads_a_file_as_windows_saves_it_and_prints_in_any_locale(chec
 def test_a_benchmark_refuses_an_answer_from_another_recipe(tiny):
     profile = Profile({"exact": EXACT, "fast": Recipe(precision="int8")})
     with LocalService(tiny, profile, short_prompt_tokens=256) as local:
-        service = Service(None, f"127.0.0.1:{local.grpc_port}", local.url, start_s=0)
+        service = ChildService(None, f"127.0.0.1:{local.grpc_port}", local.url, start_s=0)
         with pytest.raises(ShoalError, match="fast cannot be measured"):
             service.ask(GenerateRequest(prompt="short", recipe="fast", max_tokens=1))

@@ -6,7 +6,7 @@ import os
 import openai
 import pytest
 
-from shoal.services.gateway.access import key_digest
+from shoal.services.config.authentication import key_digest
 from support.certificates import Authority
 from support.collector import collecting
 from support.processes import serving, shoal

@@ -4,7 +4,7 @@ import pytest
 
 from shoal.cli.profiles import profile_for
 from shoal.services.config.loading import load_settings
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.profile import save_profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import SHALLOW

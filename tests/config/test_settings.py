@@ -6,8 +6,8 @@ from shoal.services.config.loading import load_settings
 from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
-from shoal.services.engine.memory import GIB, require_memory
-from shoal.services.errors import ShoalError
+from shoal.services.engine.hardware.memory import GIB, require_memory
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.profile import Profile, Quality
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import SHALLOW

@@ -4,10 +4,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import ShoalError
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.infra.errors import ShoalError
 from support.models import BLOCKS, FAMILIES, HYBRIDS, YARN, load_engine, save_tiny_model
 
 QWEN2_WINDOW = {

@@ -13,17 +13,17 @@ pytest.importorskip("triton")
 
 from shoal.kernels.triton.backend import cuda_kernels
 from shoal.kernels.triton.noise import draw_noise
-from shoal.loadtest.gpu.models import TINY, random_engine, random_fill
+from shoal.loadtest.bench.gpu.models import TINY, random_engine, random_fill
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.device import Device
 from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
-from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.engine.spec import ExpertSpec
-from shoal.services.engine.streams import CopyStream
 from shoal.services.kv_cache.block_manager import Owner
-from shoal.services.kv_cache.catalog import Catalog
+from shoal.services.kv_cache.catalog import KeyCatalog
 from shoal.services.kv_cache.keys import chain
-from shoal.services.kv_cache.store import Store
+from shoal.services.kv_cache.store import PageStore
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
@@ -31,7 +31,7 @@ from shoal.services.workers.prefill.caching import PromptCache
 from shoal.services.workers.prefill.job import PrefillJob
 
 META = torch.device("meta")
-DRAW = Sampling(0.7, 0.9, seed=1)
+DRAW = SamplingParams(0.7, 0.9, seed=1)
 EXPERTS = ExpertSpec(frozenset({0, 3}), count=4, chosen=2, intermediate=32, normalised=True)
 EVERY_FEATURE = {"head_norms": True, "window": 150, "experts": EXPERTS}
 
@@ -88,7 +88,7 @@ def test_a_mixed_step_waits_only_for_its_tokens(engine):
     feeds = [
         SequenceChunk([1] * 20, 0, [0, 1]),
         SequenceChunk([2], 3, [2], DRAW),
-        SequenceChunk([3, 4], 0, [3], Sampling()),
+        SequenceChunk([3, 4], 0, [3], SamplingParams()),
     ]
     with Waits() as waits:
         assert len(engine[1].step(feeds)) == 2
@@ -98,8 +98,8 @@ def test_a_mixed_step_waits_only_for_its_tokens(engine):
 def test_recorded_steps_never_wait(engine):
     graphs = DecodeGraphs(engine[1], 3, 64)
     with Waits() as waits:
-        graphs.launch([DecodeInput(7, 20, [0, 1], DRAW), DecodeInput(8, 3, [2], Sampling())])
-        assert len(graphs.launch([DecodeInput(Sampled(1), 4, [2], Sampling())]).wait()) == 1
+        graphs.launch([DecodeInput(7, 20, [0, 1], DRAW), DecodeInput(8, 3, [2], SamplingParams())])
+        assert len(graphs.launch([DecodeInput(Sampled(1), 4, [2], SamplingParams())]).wait()) == 1
     assert waits.calls == []
 
 
@@ -108,7 +108,7 @@ def test_a_prefill_waits_only_to_choose_the_rows_to_repair(engine, precision):
     loader, cache = engine[0], engine[1].model.cache
     recipe, tokens = Recipe(2, precision, repair_share=0.1), list(range(200))
     prefiller = load_prefiller(loader, cache, [recipe], {("fused", 2): random_fill(loader, 2)})
-    cached = PromptCache(prefiller, cache, Store(2**20, cache.page_bytes, META, Catalog()))
+    cached = PromptCache(prefiller, cache, PageStore(2**20, cache.page_bytes, META, KeyCatalog()))
     first, second = (
         PrefillJob(Prompt(tokens, blocks, recipe), chain(b"", tokens, 16), Owner("", None), None, 0)
         for blocks in (range(13), range(13, 26))

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api
 
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.errors import UnknownModelError
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.infra.errors import UnknownModelError
 
 NAME, COMMIT = "someone/tiny", "a" * 40
 

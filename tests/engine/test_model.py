@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.device import open_device
-from shoal.services.engine.sampling import Sampling
-from shoal.services.engine.state import State
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.state import RecurrentState
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.evaluation.needles import make_needle
 from shoal.services.evaluation.trials import mean_kl
 from support.models import (
@@ -62,7 +62,7 @@ TOKENS = torch.randint(3, 40000, (150,), generator=torch.Generator().manual_seed
 
 def assert_logits_match(checkpoint, tokens, device=None):
     _, decoder = load_engine(checkpoint, device)
-    feed = partial(SequenceChunk, blocks=BLOCKS, state=State())
+    feed = partial(SequenceChunk, blocks=BLOCKS, state=RecurrentState())
     decoder.step([feed(tokens[:37], 0)])
     spans = [(37, len(tokens) - 1), (len(tokens) - 1, len(tokens))]
     logits = torch.cat([decoder.logits(feed(tokens[a:b], a)) for a, b in spans])
@@ -116,8 +116,8 @@ def test_prompts_and_decodes_share_a_step(tiny):
     sampled = decoder.step(
         [
             SequenceChunk(TOKENS[:5], 0, [60]),
-            SequenceChunk(first[-1:], 39, [3, 1, 2], Sampling()),
-            SequenceChunk(second[50:], 50, scattered, Sampling()),
+            SequenceChunk(first[-1:], 39, [3, 1, 2], SamplingParams()),
+            SequenceChunk(second[50:], 50, scattered, SamplingParams()),
         ]
     )
     oracle = Oracle(tiny.folder)

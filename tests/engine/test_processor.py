@@ -6,9 +6,9 @@ import pytest
 
 from shoal.kernels.cpu.library import levels_for
 from shoal.kernels.cpu.torch_attention import TorchAttention
-from shoal.services.engine import processor
-from shoal.services.engine.device import open_device
-from shoal.services.errors import ShoalError
+from shoal.services.engine.hardware import cpu
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.infra.errors import ShoalError
 from support.models import TOKENS, continue_greedily, load_engine
 
 
@@ -16,7 +16,7 @@ from support.models import TOKENS, continue_greedily, load_engine
 def new_machine(tmp_path, monkeypatch):
     """Nothing has been built or measured."""
     monkeypatch.setenv("SHOAL_CACHE", str(tmp_path))
-    monkeypatch.setattr(processor, "_load", processor._load.__wrapped__)
+    monkeypatch.setattr(cpu, "_load", cpu._load.__wrapped__)
 
 
 def test_the_best_level_is_one_whose_every_flag_is_there():
@@ -41,31 +41,31 @@ def test_without_a_compiler_torch_serves_and_that_is_said_once(
 
 def test_a_failing_compiler_and_another_architecture_are_named(new_machine, monkeypatch):
     monkeypatch.setenv("CXX", "sh -c 'echo fatal error: no immintrin.h >&2; exit 1'")
-    assert processor.native_kernels().problem == "sh failed: fatal error: no immintrin.h"
+    assert cpu.native_kernels().problem == "sh failed: fatal error: no immintrin.h"
     monkeypatch.setenv("CXX", '"c++')
-    assert "CXX is not a command" in processor.native_kernels().problem
-    monkeypatch.setattr(processor, "processor_flags", list)
-    assert "x86" in processor.native_kernels().problem
+    assert "CXX is not a command" in cpu.native_kernels().problem
+    monkeypatch.setattr(cpu, "processor_flags", list)
+    assert "x86" in cpu.native_kernels().problem
 
 
 def test_a_compiler_that_lacks_a_level_builds_a_lower_one(new_machine, monkeypatch):
     refusing = """sh -c 'case "$*" in *avx512*) exit 1;; esac; exec "$0" "$@"'"""
     monkeypatch.setenv("CXX", f"{refusing} {os.environ['CXX']}")
-    assert processor.native_kernels().name == "avx2"
+    assert cpu.native_kernels().name == "avx2"
 
 
 def test_the_kernels_can_be_chosen(monkeypatch):
     monkeypatch.setenv("SHOAL_CPU_KERNELS", "torch")
-    assert processor.native_kernels() == processor.Native(None, None)
+    assert cpu.native_kernels() == cpu.NativeSupport(None, None)
     monkeypatch.setenv("SHOAL_CPU_KERNELS", "neon")
     with pytest.raises(ShoalError, match=r"SHOAL_CPU_KERNELS is 'neon'; .* can run .*torch"):
-        processor.native_kernels()
+        cpu.native_kernels()
 
 
 def test_the_measurement_is_kept_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
-    assert processor.native_kernels().library is not None
+    assert cpu.native_kernels().library is not None
     monkeypatch.setenv("SHOAL_CACHE", str(tmp_path))
-    first = processor.cpu_tuning()
-    assert processor.cpu_tuning() == first
+    first = cpu.cpu_tuning()
+    assert cpu.cpu_tuning() == first
     next(tmp_path.iterdir()).write_text("{")
-    assert processor.cpu_tuning().weight_limits == first.weight_limits
+    assert cpu.cpu_tuning().weight_limits == first.weight_limits

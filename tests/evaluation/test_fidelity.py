@@ -8,24 +8,24 @@ import pytest
 import torch
 
 from shoal.cli.results import describe_evaluation
-from shoal.loadtest.evaluation.local import evaluate_here
-from shoal.loadtest.evaluation.remote import seen_flips
-from shoal.loadtest.evaluation.results import Answer, Evaluation, Paper
-from shoal.loadtest.evaluation.runs import Sittings
-from shoal.loadtest.evaluation.shares import Cluster, percentage
-from shoal.loadtest.evaluation.statistics import summarise
+from shoal.loadtest.quality.local import evaluate_here
+from shoal.loadtest.quality.remote import seen_flips
+from shoal.loadtest.quality.results import AnswerRecord, DocumentRecord, Evaluation
+from shoal.loadtest.quality.runs import EvaluationRun
+from shoal.loadtest.quality.shares import Cluster, percentage
+from shoal.loadtest.quality.statistics import summarise
 from shoal.loadtest.records import read_record, write_record
 from shoal.loadtest.reports.pages import evaluation_page
 from shoal.proto.inference_pb2 import GenerateReply
-from shoal.services.engine import memory
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.device import open_device
-from shoal.services.errors import ShoalError
-from shoal.services.evaluation.examiner import Examiner
+from shoal.services.engine.hardware import memory
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.evaluation.evaluator import Evaluator
 from shoal.services.evaluation.flips import Flips, count_flips
-from shoal.services.evaluation.lab import bytes_needed
-from shoal.services.evaluation.questions import Document, Mark, Question
+from shoal.services.evaluation.local_engine import bytes_needed
+from shoal.services.evaluation.questions import AnswerScore, Document, Question
 from shoal.services.evaluation.trials import mean_kl
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.methods import greedy, lab_of, profile_of
 from support.models import SHALLOW, TOKENS, Oracle, save_tiny_model, silently
@@ -59,7 +59,7 @@ def test_flips_are_counted_along_the_answer_that_transformers_gives(sure, labs, 
     is_sure = oracle.logits(PROMPT + answer[:-1])[-24:].softmax(-1).amax(-1) > 0.8
     differs = led(labs[0], LOSSY, answer).argmax(-1) != torch.tensor(answer)
     assert 0 < (is_sure & differs).sum() < differs.sum()
-    found = Examiner(labs[0], tokenizer, ()).examine(DOCUMENT, recipes, id)
+    found = Evaluator(labs[0], tokenizer, ()).examine(DOCUMENT, recipes, id)
     assert found["lossy"].marks[0].flips == Flips(is_sure.sum(), (is_sure & differs).sum())
     assert found["same"].marks[0].flips == Flips(is_sure.sum(), 0)
 
@@ -67,7 +67,7 @@ def test_flips_are_counted_along_the_answer_that_transformers_gives(sure, labs, 
 @pytest.mark.parametrize("order", [1, -1], ids=["run in float32", "run in bfloat16"])
 def test_the_floor_takes_float32_as_true(labs, tokenizer, order):
     own, other = labs[::order]
-    examiner, sequel = Examiner(own, tokenizer, ()), own.read([PROMPT], EXACT).sequel(PROMPT)
+    examiner, sequel = Evaluator(own, tokenizer, ()), own.read([PROMPT], EXACT).sequel(PROMPT)
     answer, logits = examiner.reference(sequel, DOCUMENT.questions[0])
     single, half = [logits, led(other, EXACT, answer)][::order]
     [floor] = examiner.examine(DOCUMENT, {}, id, other)["exact"].floor
@@ -79,7 +79,7 @@ def test_the_floor_takes_float32_as_true(labs, tokenizer, order):
 def test_an_answer_is_followed_past_what_was_asked_for(labs, tokenizer):
     start = tokenizer.decode(greedy(labs[0], EXACT, PROMPT, 2))
     asked = Document(0, [replace(DOCUMENT.questions[0], references=[start])])
-    examiner = Examiner(labs[0], tokenizer, ())
+    examiner = Evaluator(labs[0], tokenizer, ())
     [scored], [plain] = (
         examiner.examine(one, {"same": EXACT}, id)["same"].marks for one in (asked, DOCUMENT)
     )
@@ -90,7 +90,7 @@ def test_a_floor_that_does_not_fit_is_left_out_with_a_note(tiny, tokenizer, monk
     device = open_device("cpu", "float32")
     needed = bytes_needed(tiny.spec, device, SHALLOW.recipes.values(), 324, 324)
     monkeypatch.setattr(memory, "_host_memory_available", lambda: needed + 1)
-    sittings = Sittings("tiny", tokenizer, [DOCUMENT], 0, silently)
+    sittings = EvaluationRun("tiny", tokenizer, [DOCUMENT], 0, silently)
     found = evaluate_here(sittings, tiny, SHALLOW, device, attributes=False, has_floor=True)
     [summary] = found.summaries
     assert (summary.fidelity.answers, summary.floor) == (1, None)
@@ -112,11 +112,11 @@ def test_a_service_shows_flips_only_up_to_the_first_difference(tokens, wanted):
 
 def test_flips_and_losses_are_summed_beside_roundings():
     def answer(exact, own, rounded, flipped):
-        marks = {"exact": Mark(exact), "fast": Mark(own, flips=Flips(50, flipped))}
-        return Answer("chat", 1000, None, marks, Mark(rounded, flips=Flips(40, 0)))
+        marks = {"exact": AnswerScore(exact), "fast": AnswerScore(own, flips=Flips(50, flipped))}
+        return AnswerRecord("chat", 1000, None, marks, AnswerScore(rounded, flips=Flips(40, 0)))
 
     answers = [answer(1, 0, 0, 0), answer(1, 0, 1, 4), answer(0, 1, 1, 0), answer(1, 1, 1, 0)]
-    [summary] = summarise([Paper(1000, {"exact": 2, "fast": 1}, answers)] * 3)
+    [summary] = summarise([DocumentRecord(1000, {"exact": 2, "fast": 1}, answers)] * 3)
     own, scores = summary.fidelity, summary.tasks["chat"].scores
     assert (own.flipped_answers, own.answers, own.answers_percent.value) == (3, 12, 25)
     assert (own.flipped_tokens, own.sure_tokens, own.tokens_percent.value) == (12, 600, 2)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from shoal.services.errors import ShoalError
 from shoal.services.evaluation.files import MOST_PROMPTS, read_prompts, read_squad
+from shoal.services.infra.errors import ShoalError
 
 RECORDS = [
     {"prompt": "Café\u2028au lait", "answer": 7},

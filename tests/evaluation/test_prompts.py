@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from shoal.loadtest.evaluation.prompts import own_questions
-from shoal.services.errors import ShoalError
+from shoal.loadtest.quality.prompts import own_questions
+from shoal.services.infra.errors import ShoalError
 
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 CALL = {"id": "1", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}

@@ -4,19 +4,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.loadtest.evaluation.remote import least_kl
-from shoal.loadtest.evaluation.results import Answer, Paper
-from shoal.loadtest.evaluation.statistics import summarise
+from shoal.loadtest.quality.remote import least_kl
+from shoal.loadtest.quality.results import AnswerRecord, DocumentRecord
+from shoal.loadtest.quality.statistics import summarise
 from shoal.proto.inference_pb2 import TokenLogprobs
-from shoal.services.evaluation.questions import Mark
+from shoal.services.evaluation.questions import AnswerScore
 
 
 def answer(task, exact, own, place=100):
-    return Answer(task, 1000, place, {"exact": Mark(exact), "fast": Mark(own, shallow_tokens=900)})
+    return AnswerRecord(
+        task,
+        1000,
+        place,
+        {"exact": AnswerScore(exact), "fast": AnswerScore(own, shallow_tokens=900)},
+    )
 
 
 def summary_of(documents):
-    [summary] = summarise([Paper(1000, {"exact": 3, "fast": 1}, one) for one in documents])
+    [summary] = summarise([DocumentRecord(1000, {"exact": 3, "fast": 1}, one) for one in documents])
     return summary
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from shoal.services.evaluation.attribution import attribute
+from shoal.services.evaluation.evaluator import Evaluator
 from shoal.services.evaluation.everyday import KINDS
-from shoal.services.evaluation.examiner import Examiner
 from shoal.services.evaluation.questions import (
     NEEDLE_TASKS,
     TASKS,
@@ -75,7 +75,7 @@ def test_a_shared_prefill_answers_each_question_as_if_it_came_alone(lab, tokeniz
         Question("single", prompt, [text], answer_tokens=8)
         for prompt, text in zip(prompts, wanted, strict=True)
     ]
-    examiner = Examiner(lab, tokenizer, ())
+    examiner = Evaluator(lab, tokenizer, ())
     sittings = examiner.examine(Document(900, questions), {name: recipe, "same": EXACT}, id)
     assert [mark.score for mark in sittings[name].marks] == [1, 1]
     assert all(mark.kl > 0.01 for mark in sittings[name].marks)
@@ -86,7 +86,7 @@ def test_a_shared_prefill_answers_each_question_as_if_it_came_alone(lab, tokeniz
 def test_attribution_blames_the_filled_layers_only(lab, tokenizer):
     question = Question("prose", TOKENS[:300], continuation=TOKENS[300:316])
     recipes = {"thin": METHODS["thin"], "speed": METHODS["speed"], "same": EXACT}
-    [found] = attribute(lab, Examiner(lab, tokenizer, ()), [question], recipes, id).values()
+    [found] = attribute(lab, Evaluator(lab, tokenizer, ()), [question], recipes, id).values()
     for shares in (found.keys_by_layer, found.values_by_layer):
         assert shares[:2] == pytest.approx([0, 0], abs=1e-3)
         assert min(map(abs, shares[2:])) > 1e-3
@@ -95,5 +95,5 @@ def test_attribution_blames_the_filled_layers_only(lab, tokenizer):
 def test_a_guess_longer_than_the_answer_needs_no_room(lab, tokenizer):
     question = Question("qa", TOKENS[:100], ["none"], answer_tokens=4, likely=TOKENS * 20)
     sequel = lab.read([question.prompt], EXACT).sequel(question.prompt)
-    answer, _ = Examiner(lab, tokenizer, ()).reference(sequel, question)
+    answer, _ = Evaluator(lab, tokenizer, ()).reference(sequel, question)
     assert answer == greedy(lab, EXACT, question.prompt, 4)

@@ -5,9 +5,9 @@ import pytest
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.gateway.scheduler_link import Booking
-from shoal.services.network import Network
+from shoal.services.gateway.scheduler_client import Booking
+from shoal.services.infra import rpc
+from shoal.services.infra.network import Network
 
 
 class Placing(stubs.SchedulerServicer):

@@ -13,13 +13,13 @@ import psutil
 import pytest
 
 from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.errors import InvalidRequestError
-from shoal.services.gateway import sweeper
-from shoal.services.gateway.grammars import grammar_of
-from shoal.services.gateway.openai_bodies import ChatBody
-from shoal.services.gateway.tools import Dialect
-from shoal.services.sandbox.processes import Child
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.gateway.admission import sweeper
+from shoal.services.gateway.inputs.grammars import grammar_of
+from shoal.services.gateway.openai_api.bodies import ChatBody
+from shoal.services.gateway.tools.dialects import ToolDialect
+from shoal.services.infra.errors import InvalidRequestError
+from shoal.services.infra.sandbox.processes import Child
 from shoal.services.workers.decode import grammar, masks
 from support.models import ANSWER, TOKENS
 from support.processes import alive
@@ -102,7 +102,7 @@ def test_compiling_ends_when_the_client_leaves(small, monkeypatch):
 def test_the_bounds_of_machine_types_are_kept(tiny, tokenizer, kind, least, most, inside, outside):
     properties = {"enum": {"type": kind, "minimum": least, "maximum": most}}
     request = GenerateRequest(json_schema=json.dumps({"properties": properties}))
-    lark = grammar_of(request, Dialect(False), tokenizer).lark
+    lark = grammar_of(request, ToolDialect(False), tokenizer).lark
     masker = masker_of(tiny.folder)
     masker.begin(lark, "schema", None)
     masker.advance(tokenizer.encode(json.dumps({"enum": inside})))
@@ -113,7 +113,7 @@ def test_the_bounds_of_machine_types_are_kept(tiny, tokenizer, kind, least, most
 
 def test_a_constant_is_not_taken_for_a_bound(tokenizer):
     request = GenerateRequest(json_schema='{"const": {"maximum": 1e+30}}')
-    assert '{"maximum": 1e+30}' in grammar_of(request, Dialect(False), tokenizer).lark
+    assert '{"maximum": 1e+30}' in grammar_of(request, ToolDialect(False), tokenizer).lark
 
 
 def test_a_grammar_is_compiled_once_for_each_scope(tiny, tokenizer, monkeypatch):

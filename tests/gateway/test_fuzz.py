@@ -4,8 +4,8 @@ from shoal.loadtest.fuzz.growth import case_of
 from shoal.loadtest.fuzz.run import fuzz
 from shoal.loadtest.fuzz.samples import ROUTES
 from shoal.proto import inference_pb2 as pb
-from shoal.services.gateway import openai_bodies as bodies
-from shoal.services.gateway.tokenizing import Tokenizing
+from shoal.services.gateway.openai_api import bodies
+from shoal.services.gateway.tokenizing import TokenizerApi
 
 METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods
 BODIES = {
@@ -30,7 +30,7 @@ def test_grown_requests_are_served_or_refused_and_hurt_no_other(small):
 
 
 def test_a_server_error_is_a_fault(small, monkeypatch):
-    monkeypatch.setattr(Tokenizing, "tokenize", None)
+    monkeypatch.setattr(TokenizerApi, "tokenize", None)
     cases = (case_of(seed, 8) for seed in range(1000))
     case = next(one for one in cases if one.route.name == "Tokenize")
     [outcome] = fuzz(small.address, small.url, [case])

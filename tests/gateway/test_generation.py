@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from support.models import ANSWER, TOKENS, Oracle
 from support.services import LocalService, tokens_of
 

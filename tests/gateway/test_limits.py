@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from shoal.services.config.authentication import key_digest
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.access import key_digest
 from support.faults import Gate
 from support.models import ANSWER, TOKENS
 from support.services import Caller, LocalService, failure_of, tokens_of

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateRequest
-from shoal.services.gateway.answers import Answer
-from shoal.services.gateway.offsets import starts_in
-from shoal.services.gateway.tools import Dialect
+from shoal.services.gateway.outputs.answers import AnswerStream
+from shoal.services.gateway.outputs.offsets import starts_in
+from shoal.services.gateway.tools.dialects import ToolDialect
 
 WORDS = [" one", " E", "N", "D", " ", "🐟", "é", "\n", "<tool", "<|im_start|>"]
 
@@ -18,7 +18,7 @@ WORDS = [" one", " E", "N", "D", " ", "🐟", "é", "\n", "<tool", "<|im_start|>
 def test_a_replys_entries_spell_its_text(tokenizer, tools, words):
     tokens = [token for word in words for token in tokenizer.encode(word)]
     request = GenerateRequest(prompt="a", logprobs=0, stop=["END!", "ne E?"], tools=tools)
-    answer, sent = Answer(request, 0, [], tokenizer, Dialect(False)), []
+    answer, sent = AnswerStream(request, 0, [], tokenizer, ToolDialect(False)), []
     for at, token in enumerate(tokens, 1):
         reason = "length" if at == len(tokens) else ""
         logprobs = {"chosen": {"token_id": token}}

@@ -5,7 +5,7 @@ import pytest
 
 from shoal import admin
 from shoal.cli.status import describe
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.workers.prefill.core import PrefillCore
 from support.metrics import scrape
 from support.models import ANSWER, SHALLOW, TOKENS

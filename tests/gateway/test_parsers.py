@@ -12,16 +12,16 @@ from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.config.hardware import Node
 from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
-from shoal.services.errors import InvalidRequestError, UnknownModelError
-from shoal.services.gateway import limits
-from shoal.services.gateway.checks import check_options
-from shoal.services.gateway.openai_bodies import (
+from shoal.services.gateway.inputs import limits
+from shoal.services.gateway.inputs.validation import check_options
+from shoal.services.gateway.openai_api.bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
 )
-from shoal.services.gateway.work import Planner
+from shoal.services.gateway.planner import RequestPlanner
+from shoal.services.infra.errors import InvalidRequestError, UnknownModelError
 from support.models import SHALLOW
 
 WORDS = st.sampled_from(
@@ -64,7 +64,7 @@ SOUND = {
 @pytest.fixture(scope="module")
 def plan(tiny, tokenizer):
     service = plan_service(Settings(model=tiny.name, recipe="exact"), tiny, SHALLOW, [Node(2, 0)])
-    planner, tenant = Planner(service.offer, tokenizer), service.access.tenant(None)
+    planner, tenant = RequestPlanner(service.offer, tokenizer), service.access.tenant(None)
 
     def check(request):
         check_options(request, service.offer)

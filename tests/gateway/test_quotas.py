@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from shoal.services.config.authentication import key_digest
 from shoal.services.engine.model import Model
-from shoal.services.gateway.access import key_digest
 from support.faults import gate_before
 from support.services import LocalService, wait_until
 

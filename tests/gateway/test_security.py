@@ -8,12 +8,12 @@ import pytest
 
 from shoal import admin
 from shoal.client import Client, ShoalError, Tls, UnavailableError
+from shoal.services.config.authentication import Authenticator, key_digest
 from shoal.services.config.loading import load_settings
-from shoal.services.config.reloading import Source
+from shoal.services.config.reloading import SettingsSource
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import plan_access
-from shoal.services.gateway.access import Door, key_digest
-from shoal.services.waiting import until_one_ends
+from shoal.services.infra.waiting import until_one_ends
 from support.certificates import Authority
 from support.models import SHALLOW
 from support.services import Caller, LocalService, wait_until
@@ -80,7 +80,7 @@ def test_keys_follow_the_file_and_a_bad_file_changes_nothing(tiny, tmp_path, cap
 
     save(old={})
     flags = {"model": "m", "recipe": "exact", "admin_key_sha256": key_digest("admin")}
-    source = Source(partial(load_settings, path, flags), [path])
+    source = SettingsSource(partial(load_settings, path, flags), [path])
     with LocalService(
         tiny, SHALLOW, prefill=0, tiers=tiers, tenants=source.settings.tenants
     ) as service:
@@ -103,8 +103,8 @@ def test_keys_follow_the_file_and_a_bad_file_changes_nothing(tiny, tmp_path, cap
 def test_an_emptied_file_does_not_open_the_admin_routes(tmp_path, caplog):
     path, planning = tmp_path / "shoal.yaml", partial(plan_access, profile=SHALLOW)
     path.write_text(f"admin_key_sha256: {key_digest('admin')}")
-    source = Source(partial(load_settings, path, {"model": "m", "recipe": "exact"}), [path])
-    door = Door(planning(source.settings))
+    source = SettingsSource(partial(load_settings, path, {"model": "m", "recipe": "exact"}), [path])
+    door = Authenticator(planning(source.settings))
     path.write_text("")
 
     async def notice():

@@ -4,7 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal.cli.status import describe
-from shoal.services.gateway.recent import RecentCounts
+from shoal.services.gateway.admin.recent import RecentCounts
 from shoal.services.recipes.prefill import Prefiller
 from support.faults import gate_before
 from support.models import SHALLOW, TOKENS

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.services.gateway.text import Detokenizer, StopMatcher
+from shoal.services.gateway.outputs.detokenizer import Detokenizer, StopMatcher
 
 
 def pieces_of(tokenizer, tokens, prompt=()):

@@ -3,7 +3,7 @@
 import shutil
 
 from shoal.proto.inference_pb2 import Message
-from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from support.services import LocalService
 
 TEMPLATE = "{{ messages[0].content }} {{ enable_thinking | default('unset') }}"

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.proto.inference_pb2 import Message, Tool, ToolCall
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.gateway.tool_calls import CallReader
-from shoal.services.gateway.tools import Dialect
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.gateway.tools.call_parser import ToolCallParser
+from shoal.services.gateway.tools.dialects import ToolDialect
 from support.services import LocalService
 
-TAGGED, BARE = Dialect(False), Dialect(True, "", "", "parameters")
+TAGGED, BARE = ToolDialect(False), ToolDialect(True, "", "", "parameters")
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
 READ = ("f", '{"a": "</tool_call>"}')
 TURNS = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
@@ -30,7 +30,7 @@ def xml(name="f", **values):
 
 
 def read(dialect, pieces):
-    reader = CallReader(dialect, {"f": json.dumps({"properties": TYPES})})
+    reader = ToolCallParser(dialect, {"f": json.dumps({"properties": TYPES})})
     results = [reader.push(piece, at == len(pieces) - 1) for at, piece in enumerate(pieces)]
     calls = [(call.name, call.arguments) for _, calls in results for call in calls]
     return "".join(text for text, _ in results), calls
@@ -106,7 +106,7 @@ def test_a_template_that_knows_tools_is_given_them_and_its_calls_are_read(tiny, 
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "null", "[1,2]", "[" * 99 + "]" * 99])
-@pytest.mark.parametrize("dialect", [TAGGED, Dialect(True), BARE])
+@pytest.mark.parametrize("dialect", [TAGGED, ToolDialect(True), BARE])
 def test_a_past_call_that_is_not_an_object_is_written_as_it_came(dialect, arguments):
     calls = [ToolCall(name="f", arguments="{}"), ToolCall(name="g", arguments=arguments)]
     [turn], _ = dialect.conversation([Message(role="assistant", tool_calls=calls)], [])

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shoal import admin
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from support.certificates import Authority
 from support.charts import EXAMPLES, render
 from support.models import ANSWER, TOKENS

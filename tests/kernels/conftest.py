@@ -1,8 +1,8 @@
 import pytest
 
 from shoal.kernels.cpu.library import LEVELS, Library, levels_for
-from shoal.services.engine.processor import processor_flags
-from shoal.services.files import cache_folder
+from shoal.services.engine.hardware.cpu import processor_flags
+from shoal.services.infra.files import cache_folder
 
 
 @pytest.fixture(scope="session", params=[level for level in LEVELS if level != "avx512_vnni"])

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from shoal.kernels.cpu.attention import plan_attention
-from shoal.kernels.cpu.products import NativeLinear
-from shoal.kernels.cpu.replay import Replayed
+from shoal.kernels.cpu.matmul import NativeLinear
+from shoal.kernels.cpu.replay import ReplayedStep
 from shoal.kernels.interface import Projection, SequenceSlice
 
 
@@ -29,7 +29,7 @@ class Layer:
 def compare(library, between=lambda x: x):
     """Steps of one and two rows, whose sequences and lengths change. Returns the layer's runs."""
     plain, recorded = Layer(library, between), Layer(library, between)
-    replayed = Replayed(recorded, library=library)
+    replayed = ReplayedStep(recorded, library=library)
     plan = partial(plan_attention, block_size=16, frequencies=torch.rand(8), library=library)
     for step in range(20):
         rows = [SequenceSlice([step * 5], range(8)), SequenceSlice([60 - step], [11, 9, 8, 10])]
@@ -49,7 +49,7 @@ def test_a_function_that_also_computes_with_torch_is_not_replayed(library):
 
 
 def test_a_replay_refuses_a_block_outside_the_pool(library):
-    replayed = Replayed(Layer(library), library=library)
+    replayed = ReplayedStep(Layer(library), library=library)
     plan = partial(plan_attention, block_size=16, frequencies=torch.rand(8), library=library)
     replayed(torch.ones(1, 32), plan([SequenceSlice([0], [11])]))
     with pytest.raises(ValueError, match="block 12"):

@@ -13,7 +13,7 @@ from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference.attention import ReferenceAttention
 from shoal.kernels.triton import attention as launcher
 from shoal.kernels.triton import flash_attention
-from shoal.kernels.triton.products import FP8, EightBitLinear
+from shoal.kernels.triton.matmul import FP8, EightBitLinear
 from shoal.kernels.triton.tiling import tiling_for
 from support import attention
 from support.gpu import PLACE, triton_device

@@ -10,13 +10,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from shoal.cli.results import describe_run
-from shoal.loadtest.load.callers import Manner
-from shoal.loadtest.load.outcomes import Gaps
-from shoal.loadtest.load.runs import Run, Trial, run_load
-from shoal.loadtest.load.servers import Server
+from shoal.loadtest.generator.callers import CallOptions
+from shoal.loadtest.generator.outcomes import Gaps
+from shoal.loadtest.generator.runs import LoadRun, Trial, run_load
+from shoal.loadtest.generator.servers import TargetServer
 from shoal.loadtest.records import read_record, write_record
 from shoal.loadtest.reports.pages import runs_page
-from shoal.loadtest.traffic.planned import Load, Planned
+from shoal.loadtest.traffic.planned import Load, PlannedCall
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J $\\bad$ {{ 7 * 7 }}"
 PLAIN, REFUSES, ERRS, BREAKS_OFF, BABBLES, HANGS, SLOW_START, BLOCKS, GATHERS, SHORT = range(2, 12)
@@ -80,11 +80,18 @@ def run(*requests, mock=None, interrupt=False, keys=None, **options):
     async def go():
         app = web.Application()
         app.router.add_post("/v1/chat/completions", mock.answer)
-        planned = [one if isinstance(one, Planned) else Planned(0, 5, one) for one in requests]
+        planned = [
+            one if isinstance(one, PlannedCall) else PlannedCall(0, 5, one) for one in requests
+        ]
         async with TestServer(app, host="127.0.0.1") as server:
-            address, manner = f"http://127.0.0.1:{server.port}", Manner(chat=True, keys=keys or {})
+            address, manner = (
+                f"http://127.0.0.1:{server.port}",
+                CallOptions(chat=True, keys=keys or {}),
+            )
             given = {"ttft_target_s": 100, "tbt_target_s": 100, "timeout_s": 60} | options
-            trial = Trial(Server(address, model=HOSTILE), Load(HOSTILE, planned), manner, **given)
+            trial = Trial(
+                TargetServer(address, model=HOSTILE), Load(HOSTILE, planned), manner, **given
+            )
             return await run_load(
                 trial, lambda *_: None, mock.hanging if interrupt else asyncio.Event()
             )
@@ -112,7 +119,7 @@ def test_a_chunk_with_only_the_role_is_not_the_first_token():
 
 
 def test_open_loop_requests_wait_for_no_answer():
-    assert run(*[Planned(0.01 * n, 5, GATHERS) for n in range(5)]).summary.ok == 5
+    assert run(*[PlannedCall(0.01 * n, 5, GATHERS) for n in range(5)]).summary.ok == 5
 
 
 def test_a_fixed_concurrency_is_reached_and_never_passed():
@@ -122,7 +129,7 @@ def test_a_fixed_concurrency_is_reached_and_never_passed():
 
 
 def test_a_late_send_counts_in_the_latency_and_is_warned_of():
-    done = run(BLOCKS, Planned(0.9, 5, PLAIN), Planned(0.91, 5, SHORT))
+    done = run(BLOCKS, PlannedCall(0.9, 5, PLAIN), PlannedCall(0.91, 5, SHORT))
     late = done.requests[1]
     assert late.ttft_s > late.lag_s > 0.1
     assert [warning.split(":")[0].split(",")[0] for warning in done.warnings] == [
@@ -133,9 +140,9 @@ def test_a_late_send_counts_in_the_latency_and_is_warned_of():
 
 def test_an_interruption_keeps_what_was_measured():
     done = run(
-        Planned(0, 5, PLAIN),
-        Planned(0, 5, HANGS),
-        Planned(50, 5, PLAIN),
+        PlannedCall(0, 5, PLAIN),
+        PlannedCall(0, 5, HANGS),
+        PlannedCall(50, 5, PLAIN),
         concurrency=1,
         interrupt=True,
     )
@@ -151,16 +158,16 @@ def test_a_stream_that_had_stalled_before_an_interruption_is_a_miss():
 
 def test_each_tenant_sends_its_own_key():
     mock = Mock()
-    requests = [Planned(0, 5, PLAIN, tenant) for tenant in "ab"]
+    requests = [PlannedCall(0, 5, PLAIN, tenant) for tenant in "ab"]
     done = run(*requests, mock=mock, keys={"a": "A", "": "other"}, concurrency=1)
     assert mock.keys[1:] == ["Bearer A", "Bearer other"]
     assert {name: summary.ok for name, summary in done.tenants.items()} == {"a": 1, "b": 1}
 
 
 def test_text_from_a_trace_or_a_server_stays_text(tmp_path):
-    done = run(Planned(0, 5, PLAIN, HOSTILE), REFUSES, ERRS)
+    done = run(PlannedCall(0, 5, PLAIN, HOSTILE), REFUSES, ERRS)
     write_record(tmp_path / "run.json", done)
-    assert read_record(tmp_path / "run.json", Run) == done
+    assert read_record(tmp_path / "run.json", LoadRun) == done
 
     tags, texts, sources = set(), [], []
 

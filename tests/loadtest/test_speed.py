@@ -12,16 +12,16 @@ import psutil
 import pytest
 
 from shoal.cli.main import main
-from shoal.loadtest.benchmarks import Spread
-from shoal.loadtest.load.callers import Manner
-from shoal.loadtest.load.outcomes import Outcome
-from shoal.loadtest.service import Service
-from shoal.loadtest.speed import contenders, growth, lengths, overhead
-from shoal.loadtest.speed.contenders import Contender, paused
-from shoal.loadtest.speed.decoding import rate_while_all_run
-from shoal.loadtest.speed.goodput import Search, poisson_gaps
-from shoal.loadtest.speed.sizes import Batch
-from shoal.loadtest.speed.timing import Stream, against_best
+from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.speed import contenders, growth, lengths, overhead
+from shoal.loadtest.bench.speed.contenders import Contender, paused
+from shoal.loadtest.bench.speed.decoding import rate_while_all_run
+from shoal.loadtest.bench.speed.goodput import GoodputSearch, poisson_gaps
+from shoal.loadtest.bench.speed.sizes import Batch
+from shoal.loadtest.bench.speed.timing import Stream, against_best
+from shoal.loadtest.generator.callers import CallOptions
+from shoal.loadtest.generator.outcomes import Outcome
+from shoal.loadtest.service import ChildService
 from shoal.services.recipes.profile import save_profile
 from support.models import SHALLOW
 from support.services import LocalService, wait_until
@@ -56,12 +56,12 @@ def bench(tiny, tmp_path, monkeypatch):
     def running_service(settings):
         options = settings.model_dump(include={"prefill", "short_prompt_tokens", "transport"})
         with LocalService(tiny, SHALLOW, **options) as local, idle_process() as process:
-            yield Service(process, f"127.0.0.1:{local.grpc_port}", local.url, start_s=0)
+            yield ChildService(process, f"127.0.0.1:{local.grpc_port}", local.url, start_s=0)
 
     for module in (contenders, growth, overhead):
         monkeypatch.setattr(module, "running_service", running_service)
     monkeypatch.setattr(contenders, "_WAKE_S", 0)
-    monkeypatch.setattr("shoal.loadtest.speed.decoding.DECODE_TOKENS", 40)
+    monkeypatch.setattr("shoal.loadtest.bench.speed.decoding.DECODE_TOKENS", 40)
     save_profile(SHALLOW, tmp_path, tiny)
 
     def run(*flags):
@@ -157,7 +157,7 @@ def test_a_server_runs_only_in_its_turn_and_is_woken_after_a_failure():
     def fail_between_turns(process):
         with paused([process]):
             wait_until(lambda: are_stopped(process) == {True})
-            with Contender("peer", "", Manner(), [process]).turn():
+            with Contender("peer", "", CallOptions(), [process]).turn():
                 wait_until(lambda: are_stopped(process) == {False})
             wait_until(lambda: are_stopped(process) == {True})
             raise LookupError
@@ -181,14 +181,14 @@ def test_decoding_counts_only_while_every_stream_runs():
 
 def test_ratios_are_to_the_best_peer_of_each_round():
     rates = {"ours": [4, 4, 4], "a": [1, 4, 1], "b": [2, 1, 1]}
-    peers = [Contender(name, "", Manner()) for name in "ab"]
-    assert against_best(rates, "ours", peers) == Spread(2, 1, 4)
+    peers = [Contender(name, "", CallOptions()) for name in "ab"]
+    assert against_best(rates, "ours", peers) == RatioSpread(2, 1, 4)
     assert against_best(rates, "ours", []) is None
 
 
 @pytest.mark.parametrize("limit", [0.5, 1.7, 6])
 def test_the_search_for_goodput_closes_in_on_the_highest_rate_met(limit):
-    search = Search(1, 10)
+    search = GoodputSearch(1, 10)
     for _ in range(4):
         search.note(18 if search.rate <= limit else 17, 20)
     assert search.high > limit
@@ -197,8 +197,8 @@ def test_the_search_for_goodput_closes_in_on_the_highest_rate_met(limit):
 
 
 def test_each_kernel_is_set_against_the_peak_in_its_own_unit(bench, monkeypatch):
-    monkeypatch.setattr("shoal.loadtest.speed.kernels._TRIAL_S", 0.001)
-    monkeypatch.setattr("shoal.loadtest.speed.kernels._UNCACHED_BYTES", 2**20)
+    monkeypatch.setattr("shoal.loadtest.bench.speed.kernels._TRIAL_S", 0.001)
+    monkeypatch.setattr("shoal.loadtest.bench.speed.kernels._UNCACHED_BYTES", 2**20)
     status, parts = bench("--only=kernels", "--tokens=600", "--threads=1", "--device=cpu")
     rows = parts["kernels"]["rows"]
     assert status == 0

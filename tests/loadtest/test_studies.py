@@ -2,13 +2,13 @@ from collections import Counter
 
 import pytest
 
-from shoal.loadtest.figures import Rig
-from shoal.loadtest.simulator.costs import Layout
-from shoal.loadtest.simulator.scripts import Script
-from shoal.loadtest.studies import relaying
-from shoal.loadtest.studies.day import HOUR_S, Day
-from shoal.loadtest.studies.stand_ins import stand_in_service, tiny_model
-from shoal.loadtest.traffic.planned import Load, Planned
+from shoal.loadtest.bench.figures import BenchContext
+from shoal.loadtest.bench.studies import relaying
+from shoal.loadtest.bench.studies.day import HOUR_S, Day
+from shoal.loadtest.bench.studies.stand_ins import stand_in_service, tiny_model
+from shoal.loadtest.perf_sim.costs import Layout
+from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.traffic.planned import Load, PlannedCall
 from shoal.loadtest.tuning.comparison import confirm
 from shoal.services.config.settings import Settings
 from support.costs import conditions, steady
@@ -26,7 +26,9 @@ def test_a_day_alternates_hourly_and_swings_threefold():
 
 def test_a_gateway_relays_every_token_of_many_streams_on_both_apis(checkpoint, tokenizer):
     """The part fails if any stream ends short."""
-    rig = Rig(Settings(model=checkpoint.name), checkpoint, None, tokenizer, silently, 0, 1, ())
+    rig = BenchContext(
+        Settings(model=checkpoint.name), checkpoint, None, tokenizer, silently, 0, 1, ()
+    )
     rows = relaying.gateway(rig, load_s=2, streams=50, offered=[5000]).rows
     assert list(rows) == ["HTTP, 5000 offered", "gRPC, 5000 offered"]
     assert all(row["open streams"] > 0 < row["tokens/s"] for row in rows.values())
@@ -34,7 +36,7 @@ def test_a_gateway_relays_every_token_of_many_streams_on_both_apis(checkpoint, t
 
 def test_stand_ins_are_never_quicker_than_their_costs_and_cache_as_simulated(checkpoint, tmp_path):
     given, layout = conditions(), Layout(2, 2, "fast", 512)
-    load = Load("", [Planned(at_s, 1100, 4, "", (1,), 1024) for at_s in (0, 0.2)])
+    load = Load("", [PlannedCall(at_s, 1100, 4, "", (1,), 1024) for at_s in (0, 0.2)])
     with stand_in_service(given, layout, tiny_model(tmp_path, checkpoint)) as address:
         found = confirm(given, layout, load, address, lambda done: None)
     assert (found.real.ok, found.real.recipes) == (2, {"fast": 2})

@@ -8,24 +8,24 @@ from pathlib import Path
 import pytest
 
 from shoal.cli.results import describe_run, describe_tuning
-from shoal.loadtest.load.outcomes import Outcome, summarise
-from shoal.loadtest.load.runs import Run
-from shoal.loadtest.load.sweeps import sweep
+from shoal.loadtest.generator.outcomes import Outcome, summarise
+from shoal.loadtest.generator.runs import LoadRun
+from shoal.loadtest.generator.sweeps import sweep
+from shoal.loadtest.perf_sim.costs import Costs
 from shoal.loadtest.records import parse_record, read_record, write_record
 from shoal.loadtest.reports.pages import runs_page, tuning_page
 from shoal.loadtest.reports.tables import figures
-from shoal.loadtest.simulator.costs import Costs
 from shoal.loadtest.tuning.results import Tuning
-from shoal.services.capacity.model import Targets
-from shoal.services.errors import ShoalError
+from shoal.services.capacity.model import LatencyTargets
+from shoal.services.infra.errors import ShoalError
 
 STORED = Path(__file__).parent / "stored"
-BASE = read_record(STORED / "loadtest-1.json", Run)
+BASE = read_record(STORED / "loadtest-1.json", LoadRun)
 SERVICE_S = 0.2  # of each request, one at a time, so 5 a second is the most that can be kept up
 
 
 def queued(rate, ttft_target_s, count=100):
-    outcomes, free_s, targets = [], 0.0, Targets(ttft_target_s, 1)
+    outcomes, free_s, targets = [], 0.0, LatencyTargets(ttft_target_s, 1)
     for at_s in (index / rate for index in range(count)):
         free_s = max(free_s, at_s) + SERVICE_S
         outcomes.append(Outcome(at_s, 1, status="ok", ttft_s=free_s - at_s, total_s=free_s - at_s))
@@ -48,7 +48,7 @@ def test_a_sweep_finds_the_highest_rate_to_a_tenth(first_rate, tmp_path):
     done = swept(first_rate, 0.21)
     assert 5 / 1.1 < done.sweep.highest_rate == done.offered_rate < 5.01
     write_record(tmp_path / "a.json", done)
-    assert read_record(tmp_path / "a.json", Run) == done
+    assert read_record(tmp_path / "a.json", LoadRun) == done
     assert b"targets missed" in runs_page([done], ["a"])
 
 

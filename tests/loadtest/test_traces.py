@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from shoal.loadtest.traffic.traces import Reading, read_trace
-from shoal.services.errors import ShoalError
+from shoal.loadtest.traffic.traces import TraceReading, read_trace
+from shoal.services.infra.errors import ShoalError
 
 gzipped = partial(gzip.compress, mtime=0)  # or test names would differ from one process to the next
 
@@ -22,7 +22,7 @@ def read(tmp_path):
     def read(content, most=100, **reading):
         path = tmp_path / "trace"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path, most, Reading(**reading))
+        return read_trace(path, most, TraceReading(**reading))
 
     return read
 

@@ -5,8 +5,8 @@ import pytest
 
 from shoal.loadtest.traffic.arrivals import arriving
 from shoal.loadtest.traffic.lengths import fitted, scaled
-from shoal.loadtest.traffic.planned import Load, Planned
-from shoal.loadtest.traffic.prompts import WORDS, Prompts
+from shoal.loadtest.traffic.planned import Load, PlannedCall
+from shoal.loadtest.traffic.prompts import WORDS, PromptWriter
 from shoal.loadtest.traffic.workloads import workload
 
 
@@ -21,23 +21,23 @@ def test_every_word_is_one_token(tokenizer):
 
 @pytest.mark.parametrize("scale", [1, 0.1, 0.013])
 def test_scaled_prompts_share_the_same_part(scale):
-    load = Load("", [Planned(0, 8000, 100, "", (1, 2, 3, n), 2000) for n in (4, 5)])
+    load = Load("", [PlannedCall(0, 8000, 100, "", (1, 2, 3, n), 2000) for n in (4, 5)])
     first, second = scaled(load, scale, 1).requests
-    prompts = Prompts()
+    prompts = PromptWriter()
     assert len(prompts.text(first).split()) == round(8000 * scale)
     assert 0 <= shared_words(prompts, first, second) - round(6000 * scale) < 5  # by chance
-    assert prompts.text(first) != Prompts().text(first)
+    assert prompts.text(first) != PromptWriter().text(first)
 
 
 def test_an_agents_turn_repeats_most_of_its_last_one():
     requests = workload("agents", 9, 0).requests
-    assert shared_words(Prompts(), requests[0], requests[8]) > requests[0].prompt_tokens - 128
-    assert 1024 <= shared_words(Prompts(), requests[0], requests[1]) < 1030
+    assert shared_words(PromptWriter(), requests[0], requests[8]) > requests[0].prompt_tokens - 128
+    assert 1024 <= shared_words(PromptWriter(), requests[0], requests[1]) < 1030
 
 
 def test_requests_that_do_not_fit_are_scaled_or_left_out_and_counted():
-    load = Load("", [Planned(0, 3000, 1000), Planned(5, 90, 10), Planned(6, 10**6, 1)])
-    assert fitted(load, 100, skip=True).requests == [Planned(0, 90, 10)]
+    load = Load("", [PlannedCall(0, 3000, 1000), PlannedCall(5, 90, 10), PlannedCall(6, 10**6, 1)])
+    assert fitted(load, 100, skip=True).requests == [PlannedCall(0, 90, 10)]
     shortened = fitted(load, 100, skip=False)
     assert [(r.prompt_tokens, r.output_tokens) for r in shortened.requests] == [
         (75, 25),
@@ -54,7 +54,7 @@ def test_requests_that_do_not_fit_are_scaled_or_left_out_and_counted():
     [("poisson", 1, 0.5), ("bursty", 3, 0.5), ("ramp", None, 0.25)],
 )
 def test_arrivals_have_their_rate_and_shape(kind, variation, in_first_half):
-    load = arriving(Load("", [Planned(0, 1, 1)] * 20_001), kind, 10, seed=0)
+    load = arriving(Load("", [PlannedCall(0, 1, 1)] * 20_001), kind, 10, seed=0)
     times = [request.at_s for request in load.requests]
     gaps = [after - before for before, after in pairwise(times)]
     assert load.rate == pytest.approx(10)

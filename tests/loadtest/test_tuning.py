@@ -5,22 +5,22 @@ from pathlib import Path
 
 import pytest
 
-from shoal.loadtest.simulator.costs import Layout
-from shoal.loadtest.simulator.scripts import Script
-from shoal.loadtest.studies.scale import EIGHT_B
+from shoal.loadtest.bench.studies.scale import EIGHT_B
+from shoal.loadtest.perf_sim.costs import Layout
+from shoal.loadtest.perf_sim.scripts import Script
 from shoal.loadtest.traffic.traces import read_trace
 from shoal.loadtest.tuning import search
-from shoal.loadtest.tuning.capacity import Gauge, gauge_for
+from shoal.loadtest.tuning.capacity import CapacityGauge, gauge_for
 from shoal.loadtest.tuning.datasheets import SHEETS
 from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.loadtest.tuning.results import conclude, helm_values
 from shoal.loadtest.tuning.sources import _cached_path
 from shoal.loadtest.units import rate as shown
-from shoal.services.capacity.model import Targets
+from shoal.services.capacity.model import LatencyTargets
 from shoal.services.config.settings import Settings
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.scheduler.costs import Link
+from shoal.services.scheduler.core.costs import Link
 from support.charts import render
 from support.costs import COSTS, conditions, steady
 from support.models import SHALLOW
@@ -34,7 +34,7 @@ def one_by_one(work, items):
 
 
 def gauge_of(lengths, settings=ONE_CHUNK_SIZE, **changes):
-    return Gauge(conditions(settings, **changes), Script(steady(*lengths), 16), 0.9)
+    return CapacityGauge(conditions(settings, **changes), Script(steady(*lengths), 16), 0.9)
 
 
 def tuned(gauge, workers):
@@ -42,7 +42,7 @@ def tuned(gauge, workers):
 
 
 def test_no_rate_beyond_a_pools_work_is_sustained_however_loose_the_targets():
-    gauge = gauge_of((1000, 2), targets=Targets(10**4, 10))
+    gauge = gauge_of((1000, 2), targets=LatencyTargets(10**4, 10))
     assert 1.9 < gauge.highest(Layout(2, 1, "exact", 512), guess=1).rate < 2.1
 
 
@@ -57,8 +57,8 @@ def test_the_search_finds_the_best_of_every_ratio(lengths, prefill):
 
 
 def test_hopeful_estimates_make_no_false_peak_in_the_heat_map(monkeypatch):
-    fair = Gauge.estimate
-    monkeypatch.setattr(Gauge, "estimate", lambda *given: 3 * fair(*given))
+    fair = CapacityGauge.estimate
+    monkeypatch.setattr(CapacityGauge, "estimate", lambda *given: 3 * fair(*given))
     cells = [one for one in tuned(gauge_of((2000, 30), **FAST_ONLY), 6).heat_map if one.prefill]
     assert not all(one.simulated for one in cells)
     assert max(cells, key=lambda one: one.goodput).simulated
@@ -72,7 +72,7 @@ def test_a_lossy_recipe_is_chosen_only_where_it_pays_and_then_with_its_loss():
 
 
 def test_a_recipes_gain_is_not_credited_to_the_split():
-    tuning = tuned(gauge_of((5000, 2), targets=Targets(30, 10)), 2)
+    tuning = tuned(gauge_of((5000, 2), targets=LatencyTargets(30, 10)), 2)
     fast, exact, colocated = tuning.best_split, tuning.exact_split, tuning.colocated
     assert (fast.recipe, exact.recipe, exact.prefill) == ("fast", "exact", 1)
     assert exact.goodput < colocated.goodput < fast.goodput
@@ -123,7 +123,7 @@ def test_the_fewest_workers_sustain_the_rate_and_one_fewer_does_not():
 
 
 def test_targets_that_an_idle_service_misses_are_said_to_be_so():
-    tuning = tuned(gauge_of((1000, 10), targets=Targets(0.01, 0.1), **FAST_ONLY), 2)
+    tuning = tuned(gauge_of((1000, 10), targets=LatencyTargets(0.01, 0.1), **FAST_ONLY), 2)
     assert tuning.advice.startswith("No layout meets the targets")
 
 
@@ -134,7 +134,7 @@ def test_a_large_layout_is_scaled_up_from_a_cell_without_flattering_it():
 
 def test_default_targets_are_multiples_of_a_lone_long_request():
     gauge, notes = gauge_for(COSTS, Settings(model="m", tbt_target_s=0.5), steady(1024, 5), 0.9)
-    assert gauge.conditions.targets == Targets(3.19, 0.5)
+    assert gauge.conditions.targets == LatencyTargets(3.19, 0.5)
     assert notes == [
         "the target to first token is 3 times the 1.06 s of a lone request with 1,024 prompt "
         "tokens, the 90th percentile"

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from shoal.services.engine.spec import VisionSpec
-from shoal.services.errors import InvalidRequestError
+from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.media import videos
-from shoal.services.media.allowance import MOST_PIXELS, Allowance
+from shoal.services.media.allowance import MOST_PIXELS, DecodeBudget
 from shoal.services.media.images import read_image
 from shoal.services.media.videos import read_video
 from support.pictures import SIDE, filmed, noise, saved
@@ -21,11 +21,11 @@ GREYS = [Image.new("RGB", (64, 48), (6 * index,) * 3) for index in range(40)]
 
 
 def tiles(data):
-    return read_image("image", data, VISION, Allowance(), is_detailed=True).tiles
+    return read_image("image", data, VISION, DecodeBudget(), is_detailed=True).tiles
 
 
 def watched(data, allowance=None):
-    return read_video("video", data, VISION, allowance or Allowance())
+    return read_video("video", data, VISION, allowance or DecodeBudget())
 
 
 def test_an_image_reads_the_same_however_it_is_stored():
@@ -127,7 +127,7 @@ def test_a_video_is_turned_and_mirrored_as_a_player_would(degrees, mirrored):
 
 
 def test_a_requests_files_share_one_allowance():
-    allowance, clip = Allowance(), filmed(GREYS)
+    allowance, clip = DecodeBudget(), filmed(GREYS)
     allowance.spend("", MOST_PIXELS - 2 * 40 * 64 * 48 + 1)
     watched(clip, allowance)
     with pytest.raises(InvalidRequestError, match="4,000,000,000 pixels in all"):

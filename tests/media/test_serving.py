@@ -14,10 +14,10 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
 from shoal.proto.inference_pb2 import TokenizeRequest
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.encoder import Pictures
-from shoal.services.gateway import media_reader
-from shoal.services.media.allowance import Allowance
+from shoal.services.engine.layers.vision_encoder import PromptImages
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.gateway.inputs import media_reader
+from shoal.services.media.allowance import DecodeBudget
 from shoal.services.media.videos import read_video
 from shoal.services.recipes.presets import preset
 from shoal.services.recipes.profile import save_profile
@@ -106,7 +106,7 @@ def test_an_image_is_laid_out_and_answered_as_by_transformers(model, service, be
 
 @pytest.mark.parametrize("recipe", ["exact", "sharp-all", "repaired"])
 def test_a_video_is_answered_as_by_transformers_and_cached_by_what_it_shows(model, service, recipe):
-    tiles = read_video("", CLIP, model.spec.vision, Allowance()).tiles
+    tiles = read_video("", CLIP, model.spec.vision, DecodeBudget()).tiles
     pixels = torch.tensor([[*map(list, tiles)]]).view(1, -1, SIDE, SIDE, 3).permute(0, 1, 4, 2, 3)
     tokens = service.stub.Tokenize(TokenizeRequest(messages=chat(video=CLIP))).token_ids
     expected = oracle_answer(model, list(tokens), pixels / 127.5 - 1)
@@ -139,7 +139,9 @@ def test_nothing_is_spent_on_frames_that_repeat_another(model, choose):
         tokens[start : start + TILE_TOKENS] = [2**20] * TILE_TOKENS
         seams[start : start + TILE_TOKENS] = shown[int(start == starts[-1])]
     recipe = replace(SHARP, choose=choose)
-    prompt = Prompt(tokens, [], recipe, seams=seams, pictures=Pictures(dict.fromkeys(starts, b"")))
+    prompt = Prompt(
+        tokens, [], recipe, seams=seams, pictures=PromptImages(dict.fromkeys(starts, b""))
+    )
     kept = [run[0] for run in survivors(decoder.model, prompt, range(4, 192))]
     visual = sorted(seams[row].tolist() for row in kept if tokens[row] != 5)
     assert visual == sorted(shown.flatten(0, 1).tolist())

@@ -7,7 +7,7 @@ import torch
 
 from shoal.services.calibration import ridge
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.evaluation.lab import Sequel
+from shoal.services.evaluation.local_engine import Continuation
 from shoal.services.evaluation.needles import make_needle
 from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.fill import FusedFill
@@ -50,7 +50,7 @@ def logits_after(decoder, tokenizer, prompt):
     def run(prefiller, recipe, chunk_tokens=512):
         decoder.model.cache.layers.fill_(torch.nan)
         job = Prompt(prompt, BLOCKS, recipe)
-        sequel = Sequel(decoder, job, prefiller.run(job, chunk_tokens))
+        sequel = Continuation(decoder, job, prefiller.run(job, chunk_tokens))
         return sequel.logits(tokenizer.encode(FOLLOWING))
 
     return run
@@ -139,7 +139,7 @@ def test_repair_finds_facts_that_fill_alone_loses(prefiller, profile, decoder, t
     def recalled(needle, recipe):
         tokens = needle.prompt(tokenizer)
         job = Prompt(tokens, BLOCKS, recipe)
-        Sequel(decoder, job, prefiller.run(job, 512))
+        Continuation(decoder, job, prefiller.run(job, 512))
         return needle.is_answered_by(tokenizer.decode(continue_greedily(decoder, tokens, 9)))
 
     needles = [make_needle(tokenizer, 1200, seed) for seed in range(500, 508, 2)]

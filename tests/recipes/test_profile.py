@@ -7,12 +7,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.fill import FillMap
 from shoal.services.recipes.profile import (
-    Fidelity,
     Profile,
     Quality,
+    TrialFidelity,
     load_profile,
     needs_recheck,
     save_profile,
@@ -75,7 +75,7 @@ def test_saving_over_version_1_keeps_a_whole_copy_of_it(tiny, tmp_path):
 
 
 def test_balanced_is_trusted_to_the_length_at_which_its_flips_were_counted(tiny, tmp_path):
-    quality = {"balanced": Quality(0.01, flips=Fidelity(3000, 70, 0, 1, 2000, 0))}
+    quality = {"balanced": Quality(0.01, flips=TrialFidelity(3000, 70, 0, 1, 2000, 0))}
     recipes = made().recipes | {"balanced": FAST}
     save_profile(Profile(recipes, made().maps, quality, covered_tokens=500), tmp_path, tiny)
     profile = load_profile(tmp_path, tiny)

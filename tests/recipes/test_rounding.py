@@ -5,9 +5,9 @@ from shoal.kernels.reference.fp4 import round_to_fp4
 from shoal.kernels.reference.fp8 import round_to_fp8
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.device import open_device
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.evaluation.trials import mean_kl
-from shoal.services.recipes.int8_cache import Packing, round_slots
+from shoal.services.recipes.int8_cache import Int8Packing, round_slots
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import EXACT, Recipe
@@ -54,7 +54,7 @@ def test_an_8_bit_cache_is_close_and_packing_it_loses_nothing_more(tiny, dtype):
     assert ((cache.layers - true).abs() <= true.abs().amax(-1, keepdim=True) / 127).all()
 
     pages = cache.layers.transpose(0, 1).flatten(2).contiguous().view(torch.int64)
-    packing = Packing(cache, is_int8=True)
+    packing = Int8Packing(cache, is_int8=True)
     packed = packing.pack(pages)
     assert packed.shape[1] == packing.pages(4) < 4
     assert torch.equal(

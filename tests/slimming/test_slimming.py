@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from shoal.cli.main import main
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.device import open_device
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.overfill import open_decode_model
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.evaluation import filler
 from shoal.services.slimming import pruning, training
-from shoal.services.slimming.slimming import Order, slim
+from shoal.services.slimming.slimming import SlimmingRequest, slim
 from support.models import FAMILIES, TOKENS, Oracle, save_tiny_model, silently
 from support.pictures import save_tiny_vision_model
 
@@ -46,7 +46,7 @@ def test_pruning_loses_nothing_where_half_the_channels_are_idle(name, checkpoint
 
 def test_training_helps_and_a_resumed_run_ends_as_an_unbroken_one(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_SAVE_EVERY_S", 0)
-    device, order, told = open_device(dtype="float32"), Order(0.55, 6, TEXT), []
+    device, order, told = open_device(dtype="float32"), SlimmingRequest(0.55, 6, TEXT), []
 
     @contextmanager
     def interrupted(title, total):
@@ -64,7 +64,9 @@ def test_training_helps_and_a_resumed_run_ends_as_an_unbroken_one(tiny, tmp_path
     assert not (resumed.folder / "unfinished").exists()
     unbroken, trained = slim(tiny, device, order, tmp_path / "unbroken", silently)
     assert resumed.fingerprint == unbroken.fingerprint
-    _, untrained = slim(tiny, device, Order(0.55, 0, TEXT), tmp_path / "untrained", silently)
+    _, untrained = slim(
+        tiny, device, SlimmingRequest(0.55, 0, TEXT), tmp_path / "untrained", silently
+    )
     assert trained.full.kl == 0 < trained.overfill.kl < untrained.overfill.kl
     assert trained.alone != trained.overfill
 

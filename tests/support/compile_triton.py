@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 from shoal.kernels.interface import Norm, Projection, SequenceSlice
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.backend import cuda_kernels
-from shoal.kernels.triton.products import FP8, EightBitLinear
+from shoal.kernels.triton.matmul import FP8, EightBitLinear
 from shoal.kernels.triton.tiling import tiling_for
 
 EIGHT_B = 32, 8, 128, 4096, 14336

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from shoal.loadtest.simulator.costs import Conditions, Costs
+from shoal.loadtest.perf_sim.costs import Conditions, Costs
 from shoal.loadtest.traffic.arrivals import arriving
-from shoal.loadtest.traffic.planned import Load, Planned
-from shoal.services.capacity.model import Targets
+from shoal.loadtest.traffic.planned import Load, PlannedCall
+from shoal.services.capacity.model import LatencyTargets
 from shoal.services.capacity.steps import StepCost
 from shoal.services.config.settings import Settings
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.scheduler.costs import Link
+from shoal.services.scheduler.core.costs import Link
 
 COSTS = Costs(
     source="measured",
@@ -38,7 +38,7 @@ COSTS = Costs(
     working_tokens=16384,
     store_bytes=10**8,
 )
-TARGETS = Targets(ttft_s=6, tbt_s=0.1)
+TARGETS = LatencyTargets(ttft_s=6, tbt_s=0.1)
 
 
 def conditions(settings=None, targets=TARGETS, **costs):
@@ -46,5 +46,5 @@ def conditions(settings=None, targets=TARGETS, **costs):
 
 
 def steady(prompt_tokens, output_tokens, rate=1, count=300):
-    load = Load("steady", [Planned(0, prompt_tokens, output_tokens)] * count)
+    load = Load("steady", [PlannedCall(0, prompt_tokens, output_tokens)] * count)
     return arriving(load, "poisson", rate, seed=1)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from shoal.kernels.triton.backend import capability_of, cuda_kernels
-from shoal.services.engine.device import Device
+from shoal.services.engine.hardware.device import Device
 
 PLACE = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
 

@@ -13,21 +13,21 @@ from shoal.kernels.int8 import Int8Linear
 from shoal.kernels.interface import Norm, Projection, SequenceSlice
 from shoal.kernels.reference import noise
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
+from shoal.kernels.reference.matmul import EachGroup, Stepwise, TorchInt8Matmul, TorchLinear
 from shoal.kernels.reference.pages import Int8Pages
-from shoal.kernels.reference.products import EachGroup, Stepwise, TorchInt8Product, TorchLinear
-from shoal.loadtest.gpu.models import TINY, random_engine
+from shoal.loadtest.bench.gpu.models import TINY, random_engine
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
-from shoal.services.engine.sampling import Sampling, sample_batch
-from shoal.services.engine.streams import CopyStream
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
 from support import attention
 
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 TWINS = {
     "linear": partial(Stepwise, product=TorchLinear),
     "int8_linear": partial(
-        Stepwise, product=partial(Int8Linear, product=TorchInt8Product, weight_limit=127)
+        Stepwise, product=partial(Int8Linear, product=TorchInt8Matmul, weight_limit=127)
     ),
     "fp8_linear": simulated_fp8_linear,
 }
@@ -123,7 +123,12 @@ def check_graphs(device):
         )
     plain, recorded = decoders
     graphs = DecodeGraphs(recorded, 5, 32)
-    samplings = [Sampling(), Sampling(1.0, seed=1), Sampling(0.8, 0.7, 2), Sampling()]
+    samplings = [
+        SamplingParams(),
+        SamplingParams(1.0, seed=1),
+        SamplingParams(0.8, 0.7, 2),
+        SamplingParams(),
+    ]
     texts, last, downloads, expected = [[*own, 9] for own in prompts], [], [], []
     # The rows that pad the second batch held a live sequence in the first.
     for members in ([0, 1, 2, 3], [2, 1, 0], [3, 2]):
@@ -166,7 +171,9 @@ def check_chunks_never_wait(device):
         with guard, torch.inference_mode():  # the first round warms up
             batch = model.plan([SequenceSlice(range(70), range(5)), SequenceSlice([0], [7])])
             logits = decoder.head(model.run(model.embed([1] * 71), batch, range(TINY.layers)))
-            sample_batch(logits[:1], [(Sampling(1.0, 0.5), 1)], device.kernels.exponential_noise)
+            sample_batch(
+                logits[:1], [(SamplingParams(1.0, 0.5), 1)], device.kernels.exponential_noise
+            )
 
 
 def check_copies_pass_a_running_step(device):

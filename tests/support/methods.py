@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from shoal.services.evaluation.lab import Lab
+from shoal.services.evaluation.local_engine import LocalEngine
 from shoal.services.recipes.fill import FillMap, map_outputs, maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.profile import Profile
@@ -43,7 +43,7 @@ def profile_of(spec, recipes=METHODS):
 def lab_of(checkpoint, profile, device=None):
     loader, decoder = load_engine(checkpoint, device)
     recipes = profile.recipes.values()
-    return Lab(load_prefiller(loader, decoder.model.cache, recipes, profile.maps), decoder)
+    return LocalEngine(load_prefiller(loader, decoder.model.cache, recipes, profile.maps), decoder)
 
 
 def greedy(lab, recipe, tokens, count=8, keep=()):

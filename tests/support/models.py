@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.device import open_device
-from shoal.services.engine.loader import Loader
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.model import Model
-from shoal.services.engine.sampling import Sampling
-from shoal.services.engine.weights import Weights
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.engine.weights.tensors import Weights
 from shoal.services.recipes.fill import FillMap
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, Recipe
@@ -128,7 +128,7 @@ class Oracle:
 def load_engine(checkpoint, device=None):
     """A loader and a decoder whose cache starts full of NaN."""
     device = device or open_device(dtype="float32")
-    loader = Loader(Weights(checkpoint.folder), checkpoint.spec, device)
+    loader = ModelLoader(Weights(checkpoint.folder), checkpoint.spec, device)
     paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device, seam_pages(checkpoint.spec))
     paged.layers.fill_(torch.nan)
     paged.spare.fill_(torch.nan)
@@ -139,5 +139,7 @@ def continue_greedily(decoder, prompt, count, blocks=BLOCKS):
     """After a prefill, as a decode worker would: from the last prompt token."""
     tokens = list(prompt)
     for _ in range(count):
-        tokens += decoder.step([SequenceChunk(tokens[-1:], len(tokens) - 1, blocks, Sampling())])
+        tokens += decoder.step(
+            [SequenceChunk(tokens[-1:], len(tokens) - 1, blocks, SamplingParams())]
+        )
     return tokens[len(prompt) :]

@@ -6,9 +6,9 @@ import sys
 import torch
 
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.kv_cache.transfer.endpoint import Endpoint
-from shoal.services.network import Network
+from shoal.services.infra import rpc
+from shoal.services.infra.network import Network
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
 
 PAGES, PAGE_BYTES = 1000, 24576
 NETWORK = Network(b"a secret for tests", heartbeat_timeout_s=10)
@@ -20,7 +20,7 @@ def known_pool():
 
 
 async def offer(transport):
-    endpoint = Endpoint(known_pool(), "127.0.0.1", transport)
+    endpoint = TransferEndpoint(known_pool(), "127.0.0.1", transport)
     server, address = NETWORK.listen("127.0.0.1")
     stubs.add_TransferServicer_to_server(endpoint, server)
     async with rpc.running(server, endpoint.answer_reads()):

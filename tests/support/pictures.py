@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from shoal.services.engine import hub
 from shoal.services.engine.tokenizer import TOKENIZER_FILES
+from shoal.services.engine.weights import hub
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SIDE, TILE_TOKENS = 64, 16

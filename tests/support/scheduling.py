@@ -4,13 +4,18 @@ from dataclasses import replace
 
 from shoal.services.kv_cache import keys
 from shoal.services.recipes.recipe import EXACT, Recipe
-from shoal.services.scheduler.core import Scheduler
-from shoal.services.scheduler.costs import Speed
-from shoal.services.scheduler.messages import Demand, Heartbeat, Member, Policy
-from shoal.services.scheduler.tenants import Tenant, Tier
+from shoal.services.scheduler.core.costs import PrefillSpeed
+from shoal.services.scheduler.core.messages import (
+    Heartbeat,
+    PlacementRequest,
+    SchedulerPolicy,
+    WorkerInfo,
+)
+from shoal.services.scheduler.core.scheduler import Scheduler
+from shoal.services.scheduler.core.tenants import Tenant, Tier
 
 RECIPES = {"exact": EXACT, "balanced": Recipe(6), "fast": Recipe(2)}
-SPEEDS = {"full": Speed(row_s=1e-4, pair_s=0)}  # 1 ms for a token, in all ten layers
+SPEEDS = {"full": PrefillSpeed(row_s=1e-4, pair_s=0)}  # 1 ms for a token, in all ten layers
 TIER = Tier(tuple(RECIPES), "exact")
 TIERS = {
     "a": TIER,
@@ -20,7 +25,7 @@ TIERS = {
     "metered": replace(TIER, prompt_tokens_per_minute=6000),
     "terse": replace(TIER, output_tokens_per_minute=100),
 }
-POLICY = Policy(
+POLICY = SchedulerPolicy(
     traits={"block_size": "16"},
     recipes=RECIPES,
     tenants={name: Tenant(name, tier) for name, tier in TIERS.items()},
@@ -47,7 +52,7 @@ class Cluster:
 
     def join(self, name, recipes=RECIPES):
         role = "prefill" if name.startswith("p") else "decode"
-        member = Member(name, role, POLICY.traits, frozenset(recipes), self._capacity)
+        member = WorkerInfo(name, role, POLICY.traits, frozenset(recipes), self._capacity)
         self.core.join(member, self.now_s)
         self.beat(name)
 
@@ -59,7 +64,7 @@ class Cluster:
         """Prompts with the same `text` are the same. All have the same `opening` tokens."""
         ids = ([0] * fields.pop("opening", 0) + [text] * tokens)[:tokens]
         digests = [] if text is None else keys.chain(b"", ids, 16)[:-1]
-        demand = Demand(tenant, tokens, 10, recipes, keys.landmarks(digests, 16), 600)
+        demand = PlacementRequest(tenant, tokens, 10, recipes, keys.landmarks(digests, 16), 600)
         by_form = {}
         for (worker, form), held in (overlap or {}).items():
             by_form.setdefault(form, {})[worker] = held

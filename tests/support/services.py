@@ -18,17 +18,17 @@ import torch
 from shoal import admin
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
+from shoal.services.config.authentication import Authenticator, key_digest
 from shoal.services.config.hardware import Node
 from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
-from shoal.services.control.server import serve_scheduler
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.access import Door, key_digest
-from shoal.services.gateway.overseer import Scaling
+from shoal.services.gateway.admin.api import Scaling
 from shoal.services.gateway.server import Listeners, serve_gateway
-from shoal.services.index.choice import index_opener
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
+from shoal.services.scheduler.index.choice import index_opener
+from shoal.services.scheduler.server.servicer import serve_scheduler
 from shoal.services.workers.common.membership import joined
 from shoal.services.workers.decode.server import serve_decode
 from shoal.services.workers.prefill.server import serve_prefill
@@ -152,7 +152,7 @@ class LocalService(Caller):
         for role in ["prefill"] * settings.prefill + ["decode"] * settings.decode:
             self.add(role)
         self.resizings = []
-        self.door, self._tokenizer = Door(self.plan.access), _tokenizer(checkpoint.folder)
+        self.door, self._tokenizer = Authenticator(self.plan.access), _tokenizer(checkpoint.folder)
         self.gateway = self.add_gateway()
         super().__init__(self.gateway.grpc, self.gateway.http, admin_key, tls)
         self.wait_for_workers(settings.prefill, settings.decode)

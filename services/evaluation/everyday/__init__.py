@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from itertools import islice
 
 from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.errors import InvalidRequestError
 from shoal.services.evaluation.everyday import conversations, texts
 from shoal.services.evaluation.everyday.scene import Ask, Message, Scene
 from shoal.services.evaluation.questions import Document, Question, shared_length
+from shoal.services.infra.errors import InvalidRequestError
 
 _SCENES = {
     "turns": conversations.earlier_turns,

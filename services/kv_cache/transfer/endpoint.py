@@ -10,13 +10,13 @@ from torch import Tensor
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.engine.streams import CopyStream
-from shoal.services.errors import ShoalError, UnavailableError
-from shoal.services.kv_cache.transfer.interface import Reader
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import ShoalError, UnavailableError
+from shoal.services.infra.network import Channel
+from shoal.services.kv_cache.transfer.interface import PageReader
 from shoal.services.kv_cache.transfer.over_grpc import GrpcReader, send_pages
 from shoal.services.kv_cache.transfer.over_nixl import NixlAgent
-from shoal.services.network import Channel
 
 Transport = Literal["auto", "nixl", "grpc"]
 
@@ -31,7 +31,7 @@ async def describe(channel: Channel) -> pb.PoolDescription:
     return remote
 
 
-class Endpoint(stubs.TransferServicer):
+class TransferEndpoint(stubs.TransferServicer):
     def __init__(self, pool: Tensor, host: str, transport: Transport) -> None:
         self.followers: Sequence[str] = ()  # the addresses of the worker's other ranks
         self._pool = pool
@@ -47,7 +47,7 @@ class Endpoint(stubs.TransferServicer):
                 logger.warning("%s; blocks will move over gRPC", error)
                 self.transports.remove("nixl")
 
-    async def connect(self, channel: Channel, transport: str) -> Reader:
+    async def connect(self, channel: Channel, transport: str) -> PageReader:
         remote = await describe(channel)
         if remote.page_bytes != self._pool.shape[1]:
             raise ShoalError(

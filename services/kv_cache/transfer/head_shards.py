@@ -11,7 +11,7 @@ from math import lcm
 from torch import Tensor
 
 from shoal.services.engine.cache import PagedCache
-from shoal.services.recipes.int8_cache import Packing
+from shoal.services.recipes.int8_cache import Int8Packing
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Wrapping:
         blocks, layers, words = pages.shape
         by_cell = pages.view(blocks, layers, 2 * self.cache.block_size, self.in_page, -1)
         apart = by_cell.permute(0, 3, 1, 2, 4).reshape(blocks * self.in_page, layers, -1)
-        packed = Packing(self.cache, self.is_int8).pack(apart)
+        packed = Int8Packing(self.cache, self.is_int8).pack(apart)
         by_page = packed.view(blocks, self.in_page, -1, packed.shape[2]).transpose(1, 2)
         return by_page.reshape(blocks, -1, words)
 
@@ -58,6 +58,6 @@ class Wrapping:
         blocks, count, words = sent.shape
         by_page = sent.view(blocks, count, self.in_page, -1).transpose(1, 2)
         packed = by_page.reshape(blocks * self.in_page, count, -1).contiguous()
-        apart = Packing(self.cache, self.is_int8).unpack(packed, layers)
+        apart = Int8Packing(self.cache, self.is_int8).unpack(packed, layers)
         by_cell = apart.view(blocks, self.in_page, layers, 2 * self.cache.block_size, -1)
         return by_cell.permute(0, 2, 3, 1, 4).reshape(blocks, layers, words)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 
-class Reader(Protocol):
+class PageReader(Protocol):
     """Reads one remote pool into the local one."""
 
     name: str

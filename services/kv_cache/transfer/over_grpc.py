@@ -12,10 +12,10 @@ from torch import Tensor
 from shoal.kernels.upload import sent
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.engine.streams import CopyStream
-from shoal.services.errors import UnavailableError
-from shoal.services.network import Channel
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import UnavailableError
+from shoal.services.infra.network import Channel
 
 _FRAME_BYTES = 2**20
 _FRAME_TIMEOUT_S = 30

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.errors import UnavailableError, first_line
-from shoal.services.waiting import wait_at_most
+from shoal.services.infra.errors import UnavailableError, first_line
+from shoal.services.infra.waiting import wait_at_most
 
 T = TypeVar("T")
 

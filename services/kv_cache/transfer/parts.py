@@ -15,7 +15,7 @@ from shoal.services.recipes.seams import seam_pages
 
 
 @dataclass(frozen=True)
-class Part:
+class BlockPart:
     pages: range  # as attention and repair read them, on either worker
     sent: range  # on the prefill worker; other than `pages` where they are packed
     is_int8: bool
@@ -26,17 +26,17 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Parts:
+class BlockParts:
     """The upper layers are apart, since repair changes them while the lower ones are being read."""
 
-    lower: Part
-    upper: Part
-    seams: Part
+    lower: BlockPart
+    upper: BlockPart
+    seams: BlockPart
 
     @classmethod
     def of(
         cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: HeadShards, ranks: int = 1
-    ) -> "Parts":
+    ) -> "BlockParts":
         """`spec` is of one rank's part of the model, among so many."""
         is_int8 = recipe.cache == "int8"
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
@@ -51,11 +51,11 @@ class Parts:
             count = packed_pages(len(pages), spec.head_dim, number_bytes)
             spare = range(free, free + (count if in_8_bits else len(pages)))
             sent = spare if in_8_bits or cells.in_prefill_page > 1 else pages
-            parts.append(Part(pages, sent, in_8_bits))
+            parts.append(BlockPart(pages, sent, in_8_bits))
             free = spare.stop
         return cls(*parts)
 
-    def between(self, first_layer: int, has_upper: bool) -> list[Part]:
+    def between(self, first_layer: int, has_upper: bool) -> list[BlockPart]:
         """Those of an extent."""
         lower = [] if first_layer else [self.lower, self.seams]
         return [part for part in (*lower, *[self.upper] * has_upper) if part.pages]

@@ -10,13 +10,13 @@ from typing import Any, Protocol
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.errors import DeadlineError, ShoalError, UnavailableError
-from shoal.services.kv_cache.catalog import Catalog
-from shoal.services.network import Locate
-from shoal.services.scheduler.costs import Speed
-from shoal.services.scheduler.messages import Role
-from shoal.services.waiting import cancel_all, wait_at_most
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import DeadlineError, ShoalError, UnavailableError
+from shoal.services.infra.network import Locate
+from shoal.services.infra.waiting import cancel_all, wait_at_most
+from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.scheduler.core.costs import PrefillSpeed
+from shoal.services.scheduler.core.messages import Role
 from shoal.services.workers.common.pool import BlockPool
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.steps import StepLoop
@@ -26,15 +26,17 @@ _KEYS_IN_A_BEAT = 20_000
 _BETWEEN_BEATS_S = 0.02
 
 
-class Meter(Protocol):
+class LoadMeter(Protocol):
     @property
-    def speed(self) -> Speed: ...
+    def speed(self) -> PrefillSpeed: ...
 
 
-class Presence:
+class Membership:
     """What the scheduler is to hear of this incarnation."""
 
-    def __init__(self, catalog: Catalog, meters: Mapping[Any, Meter], timer: StepTimer) -> None:
+    def __init__(
+        self, catalog: KeyCatalog, meters: Mapping[Any, LoadMeter], timer: StepTimer
+    ) -> None:
         self.name = uuid.uuid4().hex
         self.catalog = catalog
         self.links: dict[str, pb.LinkStatus] = {}
@@ -82,7 +84,7 @@ class Worker:
     role: Role
     address: str
     capacity_tokens: int
-    presence: Presence
+    presence: Membership
     is_healthy: Callable[[], bool]
     meet: Callable[[Sequence[pb.Peer]], None] = lambda prefills: None
 
@@ -91,7 +93,7 @@ class WorkerServicer(stubs.WorkerServicer):
     def __init__(
         self,
         setup: WorkerSetup,
-        presence: Presence,
+        presence: Membership,
         pool: BlockPool,
         cached_bytes: Callable[[], tuple[int, int]],
         cache_bytes: int,
@@ -139,7 +141,9 @@ def health_of(
 
 
 @asynccontextmanager
-async def joined(worker: Worker, setup: WorkerSetup, locate: Locate) -> AsyncIterator[rpc.Running]:
+async def joined(
+    worker: Worker, setup: WorkerSetup, locate: Locate
+) -> AsyncIterator[rpc.RunningServer]:
     """Enters once the scheduler has accepted the worker, which then outlasts any restart of it."""
     accepted = asyncio.Event()
     beating = asyncio.create_task(_stay_joined(worker, setup, locate, accepted))
@@ -159,7 +163,9 @@ async def joined(worker: Worker, setup: WorkerSetup, locate: Locate) -> AsyncIte
         await asyncio.wait([beating, waiting], return_when=asyncio.FIRST_COMPLETED)
         if beating.done():
             beating.result()
-        yield rpc.Running(worker.address, lambda: worker.is_healthy() and not beating.done(), drain)
+        yield rpc.RunningServer(
+            worker.address, lambda: worker.is_healthy() and not beating.done(), drain
+        )
     finally:
         await cancel_all([beating, waiting])
 

@@ -6,23 +6,23 @@ from pathlib import Path
 import torch
 
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.checkpoint import find_weights, fingerprint
-from shoal.services.engine.device import open_device
-from shoal.services.engine.group import Group
-from shoal.services.engine.loader import Loader
-from shoal.services.engine.memory import require_memory
-from shoal.services.engine.sharding import PartWeights, part_of
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.hardware.memory import require_memory
+from shoal.services.engine.parallel.group import ProcessGroup
+from shoal.services.engine.parallel.sharding import ShardedWeights, part_of
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
-from shoal.services.kv_cache.catalog import Catalog
-from shoal.services.kv_cache.store import Store
-from shoal.services.scheduler.messages import Role
+from shoal.services.engine.weights.checkpoint import find_weights, fingerprint
+from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.infra.errors import ShoalError
+from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.kv_cache.store import PageStore
+from shoal.services.scheduler.core.messages import Role
 from shoal.services.workers.common.setup import LESS_MEMORY, WorkerSetup
 
 
 def open_engine(
-    setup: WorkerSetup, role: Role, group: Group, spare_blocks: int = 0
-) -> tuple[Loader, PagedCache]:
+    setup: WorkerSetup, role: Role, group: ProcessGroup, spare_blocks: int = 0
+) -> tuple[ModelLoader, PagedCache]:
     """Of this rank's part of the model."""
     device = replace(open_device(setup.device, setup.dtype), group=group)
     device.kernels.use_threads(setup.threads, setup.borrowed_threads)
@@ -32,7 +32,7 @@ def open_engine(
     blocks = setup.working_blocks(role) + spare_blocks
     spec = part_of(setup.spec, group.size)
     cache = PagedCache(spec, blocks, setup.block_size, device, setup.spare_pages(role))
-    return Loader(PartWeights(folder, group), spec, device), cache
+    return ModelLoader(ShardedWeights(folder, group), spec, device), cache
 
 
 def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> Path:
@@ -43,9 +43,9 @@ def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> 
 
 
 def open_host_tier(
-    setup: WorkerSetup, role: Role, cache: PagedCache, catalog: Catalog
-) -> Store | None:
+    setup: WorkerSetup, role: Role, cache: PagedCache, catalog: KeyCatalog
+) -> PageStore | None:
     if not setup.host_tier_bytes(role):
         return None
     require_memory("the host tier", setup.host_cache_bytes, "cpu", "lower --host-cache-gib")
-    return Store(setup.host_cache_bytes, cache.page_bytes, torch.device("cpu"), catalog)
+    return PageStore(setup.host_cache_bytes, cache.page_bytes, torch.device("cpu"), catalog)

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from shoal.services.errors import InvalidRequestError
+from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
 

@@ -22,13 +22,13 @@ import grpc
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.engine.group import ALONE, Group, join_group
-from shoal.services.errors import ShoalError, first_line
-from shoal.services.files import read_text, write_atomically
-from shoal.services.network import Channel
-from shoal.services.scheduler.messages import Role
-from shoal.services.waiting import in_background, until_one_ends
+from shoal.services.engine.parallel.group import ALONE, ProcessGroup, join_group
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.files import read_text, write_atomically
+from shoal.services.infra.network import Channel
+from shoal.services.infra.waiting import in_background, until_one_ends
+from shoal.services.scheduler.core.messages import Role
 from shoal.services.workers.common.setup import WorkerSetup
 
 Ended = Callable[[], Awaitable[None]]
@@ -46,7 +46,7 @@ class Duties:
     loops: Sequence[Coroutine[Any, Any, None]] = ()
 
 
-Prepare = Callable[[WorkerSetup, Group, str, grpc.aio.Server], Duties]
+Prepare = Callable[[WorkerSetup, ProcessGroup, str, grpc.aio.Server], Duties]
 """Loads a follower's part, and adds its servicers to the server, which listens on this host."""
 
 
@@ -58,7 +58,7 @@ class Follower:
 
 
 class Leadership:
-    def __init__(self, setup: WorkerSetup, group: Group, folder: Path | None) -> None:
+    def __init__(self, setup: WorkerSetup, group: ProcessGroup, folder: Path | None) -> None:
         self.group = group
         self.followers: list[Follower] = []
         self._setup = setup
@@ -122,7 +122,7 @@ async def leading(
                 await follower.channel.close()
 
 
-async def _lost(rank: int, ended: Ended) -> Group:
+async def _lost(rank: int, ended: Ended) -> ProcessGroup:
     """Until the ranks have met, nothing else would tell us."""
     await ended()
     raise ShoalError(f"rank {rank} of a worker died as it started")
@@ -143,7 +143,7 @@ class _RankServicer(stubs.RankServicer):
 @asynccontextmanager
 async def _following(
     setup: WorkerSetup, prepare: Prepare, folder: Path, rank: int, size: int, host: str
-) -> AsyncIterator[rpc.Running]:
+) -> AsyncIterator[rpc.RunningServer]:
     group = join_group(folder, rank, size, setup.device)
     try:
         server, address = setup.network.listen(host)
@@ -170,4 +170,4 @@ async def _following(
         await asyncio.sleep(setup.drain_timeout_s)  # the leader may be finishing its requests
 
     async with rpc.running(server, work()) as is_working:
-        yield rpc.Running(address, is_working, drain)
+        yield rpc.RunningServer(address, is_working, drain)

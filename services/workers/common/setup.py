@@ -9,24 +9,24 @@ import torch
 from shoal import __version__
 from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.steps import StepCost
-from shoal.services.engine.group import Group
-from shoal.services.engine.memory import GIB, gpu_memory_available
+from shoal.services.engine.hardware.memory import GIB, gpu_memory_available
 from shoal.services.engine.overfill import DecodeModel
-from shoal.services.engine.sharding import part_of
+from shoal.services.engine.parallel.group import ProcessGroup
+from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.network import Network
 from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.blocks import blocks_for
 from shoal.services.kv_cache.transfer.endpoint import Transport
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
-from shoal.services.kv_cache.transfer.parts import Parts
-from shoal.services.network import Network
+from shoal.services.kv_cache.transfer.parts import BlockParts
 from shoal.services.recipes.fill import map_outputs, maps_needed
 from shoal.services.recipes.loading import layer_bytes
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, depths
-from shoal.services.scheduler.costs import HandoffRule
-from shoal.services.scheduler.messages import Role
+from shoal.services.scheduler.core.costs import HandoffRule
+from shoal.services.scheduler.core.messages import Role
 
 LESS_MEMORY = "use fewer workers, a lower --max-context or --cache-gib, or a 16-bit --dtype"
 _CPU_CACHE_BYTES = GIB // 2
@@ -76,7 +76,7 @@ class WorkerSetup:
         """Every size below is of one of them, unless it says otherwise."""
         return self.cells.prefill_ranks if role == "prefill" else self.cells.decode_ranks
 
-    def agreed_by(self, group: Group) -> "WorkerSetup":
+    def agreed_by(self, group: ProcessGroup) -> "WorkerSetup":
         """The ranks' caches must have the same number of blocks."""
         if self.device == "cpu":
             return self
@@ -132,7 +132,9 @@ class WorkerSetup:
     def spare_pages(self, role: Role) -> int:
         """For each block, beyond its layers'."""
         recipes = [EXACT, *self.profile.recipes.values()]
-        each = (Parts.of(recipe, self.spec, self._number_bytes, self.cells) for recipe in recipes)
+        each = (
+            BlockParts.of(recipe, self.spec, self._number_bytes, self.cells) for recipe in recipes
+        )
         parts = [part for own in each for part in (own.lower, own.upper, own.seams)]
         top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
         return top - self.spec.planes

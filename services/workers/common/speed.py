@@ -8,9 +8,9 @@ import torch
 
 from shoal.kernels.interface import SequenceSlice
 from shoal.services.engine.model import Model
-from shoal.services.engine.state import Carried, State
+from shoal.services.engine.state import RecurrentState, StatefulScan
 from shoal.services.kv_cache.blocks import blocks_for
-from shoal.services.scheduler.costs import Speed
+from shoal.services.scheduler.core.costs import PrefillSpeed
 
 _TRIAL_LAYERS = 2
 _FEWEST_ROWS = 32  # a smaller step is mostly overhead, so it can only show that we are quicker
@@ -32,18 +32,18 @@ class Speedometer:
         def layer_s(start: int) -> float:
             batch = model.plan([SequenceSlice(range(start, start + rows), blocks)])
             started_s = time.perf_counter()
-            scan = Carried([(State(), range(rows))])
+            scan = StatefulScan([(RecurrentState(), range(rows))])
             model.run(model.embed([0] * rows), batch, layers, scan=scan)
             model.device.synchronize()
             return (time.perf_counter() - started_s) / len(layers)
 
         near_s, far_s = (min(layer_s(start) for _ in range(3)) / rows for start in (0, far))
         pair_s = max(far_s - near_s, 0) / far
-        self.measured = Speed(max(near_s - pair_s * rows / 2, near_s / 4), pair_s)
+        self.measured = PrefillSpeed(max(near_s - pair_s * rows / 2, near_s / 4), pair_s)
         self._pace = 1.0
 
     @property
-    def speed(self) -> Speed:
+    def speed(self) -> PrefillSpeed:
         return self.measured.scaled(self._pace)
 
     @contextmanager

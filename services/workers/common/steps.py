@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from shoal.services.errors import ShoalError, UnavailableError, first_line
+from shoal.services.infra.errors import ShoalError, UnavailableError, first_line
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.workers.common.pool import pinned_until_done
 from shoal.services.workers.common.timer import StepTimer

@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Mapping
 
+from shoal.services.capacity.step_stats import StepStats
 from shoal.services.capacity.steps import StepCost, StepSize
-from shoal.services.capacity.tallies import Tallies
 
 
 class StepTimer:
@@ -18,7 +18,7 @@ class StepTimer:
     def __init__(self, stand_in: Mapping[str, StepCost] | None = None) -> None:
         self._stand_in = stand_in or {}
         self._lock = threading.Lock()
-        self._tallies = Tallies()
+        self._tallies = StepStats()
         self._mark_s = time.perf_counter()
 
     def wake(self) -> None:
@@ -35,5 +35,5 @@ class StepTimer:
     def news(self) -> dict[str, list[float]]:
         """The tallies of the steps since the last call."""
         with self._lock:
-            tallies, self._tallies = self._tallies, Tallies()
+            tallies, self._tallies = self._tallies, StepStats()
         return tallies.export()

@@ -9,13 +9,13 @@ from functools import partial
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report
 from shoal.services.engine.model import Model
-from shoal.services.engine.sampling import Sampling
-from shoal.services.errors import DeadlineError, PreemptedError, ShoalError
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.infra.errors import DeadlineError, PreemptedError, ShoalError
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.kv_cache.handoff_state import HandoffState
 from shoal.services.recipes.checking import Checker, filled_flags
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.scheduler.attempts import GROWTH_TOKENS
+from shoal.services.scheduler.core.attempts import GROWTH_TOKENS
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.decode.audit import Auditor
@@ -136,7 +136,7 @@ class Attempt:
             if setup.speculative_tokens and can_go_back
             else None,
         )
-        sampling = Sampling(
+        sampling = SamplingParams(
             request.temperature, request.top_p, request.seed, request.top_k, request.min_p
         )
         expendability = None if request.preempted else (-request.priority, time.monotonic())

@@ -23,11 +23,11 @@ from torch.nn.functional import one_hot
 from shoal.kernels.upload import upload
 from shoal.proto import worker_pb2 as pb
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.state import State
-from shoal.services.errors import UnavailableError
+from shoal.services.engine.state import RecurrentState
 from shoal.services.evaluation.flips import Flips, count_flips
+from shoal.services.infra.errors import UnavailableError
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.kv_cache.blocks import blocks_for
-from shoal.services.waiting import cancel_all
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.decode.caching import DecodeCache
 from shoal.services.workers.decode.job import DecodeJob
@@ -148,7 +148,7 @@ class Auditor:
                         return self._count(sample.recipe, replay.result())
 
     async def _replay(self, sample: _Sample) -> list[Flips]:
-        tokens, replayer, state, found = sample.tokens, self._replayer, State(), []
+        tokens, replayer, state, found = sample.tokens, self._replayer, RecurrentState(), []
         first = len(tokens) - len(sample.preferred)  # the prompt's last token
         await self._idle()
         async with self._cached.allocate_idly(blocks_for(len(tokens), replayer.block_size)) as own:

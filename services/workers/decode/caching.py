@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.streams import CopyStream
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
-from shoal.services.kv_cache.block_manager import Entry, Owner
+from shoal.services.kv_cache.block_manager import CachedBlock, Owner
 from shoal.services.kv_cache.handoff_state import HandoffState
 from shoal.services.kv_cache.keys import Key
-from shoal.services.kv_cache.store import Store
+from shoal.services.kv_cache.store import PageStore
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.waiting import cancel_all
 from shoal.services.workers.common.pool import BlockPool, pinned_until_done
 
 _WORTH_WAITING_BLOCKS = 4
@@ -25,7 +25,7 @@ _WORTH_WAITING_BLOCKS = 4
 class DecodeCache:
     """Only exact blocks spill to the host tier. A prefill worker keeps the others more cheaply."""
 
-    def __init__(self, cache: PagedCache, pool: BlockPool, host_tier: Store | None) -> None:
+    def __init__(self, cache: PagedCache, pool: BlockPool, host_tier: PageStore | None) -> None:
         self._cache = cache
         self._pool = pool
         self.manager = pool.manager
@@ -134,7 +134,11 @@ class DecodeCache:
         return await pinned_until_done(allocation, asyncio.wrap_future(copying))
 
     def _copy(
-        self, tier: Store, evicted: Sequence[Entry], wanted: Sequence[Key], blocks: Sequence[int]
+        self,
+        tier: PageStore,
+        evicted: Sequence[CachedBlock],
+        wanted: Sequence[Key],
+        blocks: Sequence[int],
     ) -> int:
         layers = range(len(self._cache.layers))
 

@@ -9,9 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shoal.services.recipes.checking import CHECKED_ROWS, Repair
-from shoal.services.scheduler.chunking import paced_budget, plan_chunks
-from shoal.services.scheduler.costs import Speed
-from shoal.services.workers.decode.plan import Event, Plan, Result, SequencePlan, SequenceResult
+from shoal.services.scheduler.core.chunking import paced_budget, plan_chunks
+from shoal.services.scheduler.core.costs import PrefillSpeed
+from shoal.services.workers.decode.plan import (
+    DecodePlan,
+    DecodeResult,
+    SequenceEvent,
+    SequencePlan,
+    SequenceResult,
+)
 from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.speculation import DraftCost
 
@@ -42,8 +48,11 @@ class DecodeCore:
         self.accepted_tokens = 0
 
     def plan(
-        self, sequences: Sequence[DecodeSequence], speed: Speed, running: Plan | None = None
-    ) -> Plan:
+        self,
+        sequences: Sequence[DecodeSequence],
+        speed: PrefillSpeed,
+        running: DecodePlan | None = None,
+    ) -> DecodePlan:
         """Plans a step for the sequences, which come oldest first.
 
         While another step is `running`, the plan either runs ahead of it or is empty.
@@ -56,12 +65,12 @@ class DecodeCore:
         if self._can_run_ahead and not any(drafts.values()) and all(map(_is_plain, batch)):
             return _plan_ahead(batch, running)
         if running is not None:
-            return Plan()
+            return DecodePlan()
         budget = self._prompt_budget(streams, prompts, speed)
         chunks = plan_chunks([sequence.remaining for sequence in prompts], budget)
         counts = dict.fromkeys(batch, 1) | dict(zip(prompts, chunks, strict=True))
         going = [sequence for sequence in batch if counts[sequence]]
-        return Plan(
+        return DecodePlan(
             [_plan_rows(one, counts[one], drafts.get(one, ())) for one in going],
             [
                 Repair(one.checker.split, one.repair, one.blocks, one.copies)
@@ -70,7 +79,7 @@ class DecodeCore:
             ],
         )
 
-    def apply(self, result: Result) -> list[Event]:
+    def apply(self, result: DecodeResult) -> list[SequenceEvent]:
         """Returns an event for each planned sequence that has not been withdrawn since."""
         plan = result.plan
         if all(rows.is_stream for rows in plan.sequences) and not plan.repairs:
@@ -85,7 +94,7 @@ class DecodeCore:
 
     def _apply(
         self, sequence: DecodeSequence, rows: SequencePlan, outcome: SequenceResult
-    ) -> Event:
+    ) -> SequenceEvent:
         sequence.mended += len(sequence.repair)
         sequence.repair, sequence.copies, sequence.opening = (), (), 0
         self.drafted_tokens += len(rows.draft)
@@ -113,7 +122,7 @@ class DecodeCore:
                 if reason:
                     break
         must_wait |= len(sequence.tokens) > sequence.room
-        event = Event(sequence.id, released, finish_reason=reason, must_wait=must_wait)
+        event = SequenceEvent(sequence.id, released, finish_reason=reason, must_wait=must_wait)
         if released:
             event, sequence.mended = replace(event, mended=sequence.mended), 0
         return event
@@ -125,7 +134,10 @@ class DecodeCore:
         return sequence.drafter.draft(most, self._draft_cost.least_chance(streams))
 
     def _prompt_budget(
-        self, streams: Sequence[DecodeSequence], prompts: Sequence[DecodeSequence], speed: Speed
+        self,
+        streams: Sequence[DecodeSequence],
+        prompts: Sequence[DecodeSequence],
+        speed: PrefillSpeed,
     ) -> int:
         targets_s = [sequence.tbt_target_s for sequence in streams if sequence.tbt_target_s]
         if not targets_s or not prompts:
@@ -167,7 +179,7 @@ def _is_plain(sequence: DecodeSequence) -> bool:
     return is_stream and sequence.can_run_ahead and not is_checked and not is_shown
 
 
-def _plan_ahead(batch: Sequence[DecodeSequence], running: Plan | None) -> Plan:
+def _plan_ahead(batch: Sequence[DecodeSequence], running: DecodePlan | None) -> DecodePlan:
     """A sequence that ends unforeseen has one more token made, which is dropped."""
     rows = {one.id: row for row, one in enumerate(running.sequences)} if running else {}
     plans = []
@@ -178,7 +190,7 @@ def _plan_ahead(batch: Sequence[DecodeSequence], running: Plan | None) -> Plan:
         elif sequence.spare_tokens > 0:
             row = rows[sequence.id]
             plans.append(replace(plan, start=plan.start + 1, tokens=(), follows_row=row))
-    return Plan(plans, runs_ahead=True)
+    return DecodePlan(plans, runs_ahead=True)
 
 
 def _append(sequence: DecodeSequence, token: int) -> str:

@@ -11,21 +11,23 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from shoal.kernels.interface import SequenceSlice
-from shoal.services.engine.loader import Loader
+from shoal.services.engine.hardware.streams import CopyStream
 from shoal.services.engine.model import Model
-from shoal.services.engine.streams import CopyStream
+from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.kv_cache.store import batches
-from shoal.services.recipes.attention import Dense
+from shoal.services.recipes.attention import DenseAttention
 from shoal.services.recipes.fill import Fill
 from shoal.services.recipes.loading import linear_for
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.recipes.seams import read_seams
-from shoal.services.scheduler.costs import Speed, filling_beats_reading
+from shoal.services.scheduler.core.costs import PrefillSpeed, filling_beats_reading
 
 
 class SeamFiller:
-    def __init__(self, loader: Loader, model: Model, profile: Profile, speed: Speed) -> None:
+    def __init__(
+        self, loader: ModelLoader, model: Model, profile: Profile, speed: PrefillSpeed
+    ) -> None:
         """A worker of several ranks fills nothing, since each rank has only part of a seam."""
         self._model = model
         self._speed = speed
@@ -55,4 +57,4 @@ class SeamFiller:
         rows = [SequenceSlice(positions, blocks)]
         with self._stream.copying():
             kv = self._fills[recipe.form](read_seams(model, rows))
-            Dense(model, recipe, rows).fill(kv, model.cache.layers[recipe.split :])
+            DenseAttention(model, recipe, rows).fill(kv, model.cache.layers[recipe.split :])

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.sandbox.budget import MIB, Budget
-from shoal.services.sandbox.pool import Sandbox, SandboxPool
+from shoal.services.infra.sandbox.budget import MIB, SandboxBudget
+from shoal.services.infra.sandbox.pool import Sandbox, SandboxPool
 from shoal.services.workers.decode.masks import SIMPLIFY, Masker
 
 _CPU_S = 1  # for compiling, and again for each mask
@@ -63,9 +63,9 @@ class GrammarMatcher:
         advancing = partial(Masker.advance, tokens=tokens)
         return self._flags(self._sandbox.call(advancing, self._budget("following")))
 
-    def _budget(self, work: str, replayed_tokens: int = 0) -> Budget:
+    def _budget(self, work: str, replayed_tokens: int = 0) -> SandboxBudget:
         cpu_s = _CPU_S + _REPLAY_S * replayed_tokens
-        return Budget(cpu_s, _MEMORY_BYTES, f"{self._field}: {work} it", SIMPLIFY)
+        return SandboxBudget(cpu_s, _MEMORY_BYTES, f"{self._field}: {work} it", SIMPLIFY)
 
     def _flags(self, bits: bytes) -> Tensor:
         packed = np.frombuffer(bits, np.uint8)

@@ -16,11 +16,11 @@ from typing import Any
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
 from shoal.services.engine.cache import PagedCache, page_ids
+from shoal.services.infra import rpc
 from shoal.services.kv_cache.handoff_state import HandoffState
 from shoal.services.kv_cache.store import batches
-from shoal.services.kv_cache.transfer.parts import Part
+from shoal.services.kv_cache.transfer.parts import BlockPart
 from shoal.services.workers.common.pool import pinned_until_done
 from shoal.services.workers.decode.filling import SeamFiller
 from shoal.services.workers.decode.handoff_layout import HandoffLayout
@@ -28,7 +28,7 @@ from shoal.services.workers.decode.receivers import KvReceiver
 
 
 @dataclass(eq=False)
-class Source:
+class PrefillSource:
     """A prefill worker that we can read from."""
 
     name: str
@@ -62,7 +62,7 @@ class Handoffs:
 
     async def pull(
         self,
-        source: Source,
+        source: PrefillSource,
         order: pb.Order,
         handoff: HandoffState,
         layout: HandoffLayout,
@@ -78,7 +78,7 @@ class Handoffs:
 
     async def _pull(
         self,
-        source: Source,
+        source: PrefillSource,
         order: pb.Order,
         handoff: HandoffState,
         layout: HandoffLayout,
@@ -101,7 +101,7 @@ class Handoffs:
 
     async def _read(
         self,
-        source: Source,
+        source: PrefillSource,
         news: pb.Announcement,
         handoff: HandoffState,
         layout: HandoffLayout,
@@ -142,7 +142,10 @@ class Handoffs:
         return len(remote)
 
     def _arrivals(
-        self, wanted: Mapping[Part, Collection[int]], layout: HandoffLayout, held: Sequence[int]
+        self,
+        wanted: Mapping[BlockPart, Collection[int]],
+        layout: HandoffLayout,
+        held: Sequence[int],
     ) -> list[pb.Arrival]:
         return [
             pb.Arrival(
@@ -169,9 +172,9 @@ class Handoffs:
 
 def _wanted(
     news: pb.Announcement, handoff: HandoffState, layout: HandoffLayout
-) -> dict[Part, dict[int, int]]:
+) -> dict[BlockPart, dict[int, int]]:
     """For each part that we lack, the prefill worker's block by its place in the table."""
-    parts, wanted = layout.parts, dict[Part, dict[int, int]]()
+    parts, wanted = layout.parts, dict[BlockPart, dict[int, int]]()
     for extent in news.extents:
         for index, block in zip(extent.indexes, extent.blocks, strict=True):
             first: int | None = extent.first_layer
@@ -183,7 +186,7 @@ def _wanted(
 
 
 def _take_filled(
-    news: pb.Announcement, wanted: dict[Part, dict[int, int]], layout: HandoffLayout
+    news: pb.Announcement, wanted: dict[BlockPart, dict[int, int]], layout: HandoffLayout
 ) -> list[int]:
     """Removes from `wanted` the upper pages that hold nothing but fill. Returns their places."""
     upper, form = wanted.get(layout.parts.upper, {}), layout.recipe.form

@@ -7,7 +7,7 @@ from shoal.services.engine.bands import Band, Fold
 from shoal.services.engine.model import Model
 from shoal.services.kv_cache.blocks import blocks_for
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
-from shoal.services.kv_cache.transfer.parts import Parts
+from shoal.services.kv_cache.transfer.parts import BlockParts
 from shoal.services.recipes.recipe import FIRST_ROWS, Recipe
 from shoal.services.recipes.repair import RUN
 
@@ -21,9 +21,9 @@ class HandoffLayout:
     protected_tokens: int = 0
 
     @property
-    def parts(self) -> Parts:
+    def parts(self) -> BlockParts:
         spec, size = self.model.spec, self.model.device.dtype.itemsize
-        return Parts.of(self.recipe, spec, size, self.cells, self.cells.decode_ranks)
+        return BlockParts.of(self.recipe, spec, size, self.cells, self.cells.decode_ranks)
 
     def blocks(self, tokens: int) -> int:
         """To hold, for the prompt and an answer that make so many tokens together."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shoal.services.engine.bands import Band
-from shoal.services.engine.sampling import Sampling
-from shoal.services.engine.state import State
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.state import RecurrentState
 from shoal.services.workers.decode.logits_processor import LogitsProcessor
 from shoal.services.workers.decode.sequence import DecodeSequence
 
@@ -13,11 +13,13 @@ from shoal.services.workers.decode.sequence import DecodeSequence
 @dataclass(eq=False)
 class DecodeJob:
     sequence: DecodeSequence
-    sampling: Sampling
+    sampling: SamplingParams
     expendability: tuple[int, float] | None = None  # the highest is preempted first; None, never
     processor: LogitsProcessor | None = None
     bands: Sequence[Band] = ()
-    state: State = field(default_factory=State)  # recurrent, as of the sequence's computed tokens
+    state: RecurrentState = field(
+        default_factory=RecurrentState
+    )  # recurrent, as of the sequence's computed tokens
     state_blocks: Sequence[int] = ()  # that the state has arrived in, until the first step
     started_s: float | None = None
     preferred: list[int] | None = None  # for the audit: the likeliest token at each place so far

@@ -7,20 +7,20 @@ from contextlib import suppress
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
 from shoal.services.engine.model import Model
-from shoal.services.errors import ShoalError, UnavailableError
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import ShoalError, UnavailableError
+from shoal.services.infra.network import Channel
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.kv_cache.handoff_state import HandoffState
-from shoal.services.network import Channel
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.scheduler.costs import Link
-from shoal.services.waiting import cancel_all
-from shoal.services.workers.common.membership import Presence
+from shoal.services.scheduler.core.costs import Link
+from shoal.services.workers.common.membership import Membership
 from shoal.services.workers.common.ranks import Follower
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.speed import Speedometer
-from shoal.services.workers.decode.handoff import Handoffs, Source
+from shoal.services.workers.decode.handoff import Handoffs, PrefillSource
 from shoal.services.workers.decode.handoff_layout import HandoffLayout
 from shoal.services.workers.decode.ranks import open_receivers
 from shoal.services.workers.decode.receivers import KvReceivers
@@ -34,7 +34,7 @@ class Links:
     def __init__(
         self,
         setup: WorkerSetup,
-        presence: Presence,
+        presence: Membership,
         receivers: KvReceivers,
         followers: Sequence[Follower],
         handoffs: Handoffs,
@@ -51,11 +51,11 @@ class Links:
         self._scratch = scratch
         self._layout = HandoffLayout(model, setup.cells, EXACT, 0)
         self._meter = meter
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, PrefillSource] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._timing = asyncio.Lock()
 
-    def source(self, name: str) -> Source:
+    def source(self, name: str) -> PrefillSource:
         if name not in self._sources:
             raise UnavailableError("the decode worker has lost its link to the prefill worker")
         return self._sources[name]
@@ -103,7 +103,7 @@ class Links:
                 self._presence.changed.set()
         await _retire(source)
 
-    async def _pair(self, peer: pb.Peer, channel: Channel) -> tuple[Source, Link, str]:
+    async def _pair(self, peer: pb.Peer, channel: Channel) -> tuple[PrefillSource, Link, str]:
         """By the best transport that works. The note says why any better one did not."""
         failures: list[str] = []
         for transport in self._receivers.transports:
@@ -112,7 +112,7 @@ class Links:
                 receiver = await open_receivers(
                     self._receivers, self._followers, peer, channel, transport
                 )
-                source = Source(peer.name, stubs.PrefillStub(channel), transport, receiver)
+                source = PrefillSource(peer.name, stubs.PrefillStub(channel), transport, receiver)
                 return source, await self._time(source), "; ".join(failures)
             except ShoalError as error:
                 failures.append(f"over {transport}, {error}")
@@ -120,7 +120,7 @@ class Links:
                     await source.receiver.close()
         raise UnavailableError("; ".join(failures))
 
-    def _describe(self, source: Source, link: Link, note: str) -> pb.LinkStatus:
+    def _describe(self, source: PrefillSource, link: Link, note: str) -> pb.LinkStatus:
         rule = self._setup.handoff_rule
         shortest = rule.shortest(link, self._meter.speed)
         return pb.LinkStatus(
@@ -135,7 +135,7 @@ class Links:
         self._presence.links[peer.name] = status
         self._presence.changed.set()
 
-    async def _time(self, source: Source) -> Link:
+    async def _time(self, source: PrefillSource) -> Link:
         async def trial_s(blocks: int) -> float:
             order, handoff = pb.Order(trial_blocks=blocks), HandoffState(self._scratch, ())
             started_s = time.monotonic()
@@ -157,7 +157,7 @@ class Links:
         return Link(source.bytes_per_s, latency_s)
 
 
-async def _retire(source: Source) -> None:
+async def _retire(source: PrefillSource) -> None:
     """A read from a frozen worker stays open until that worker is ended."""
     while source.in_use:
         await asyncio.wait(source.in_use)

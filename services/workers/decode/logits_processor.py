@@ -8,7 +8,7 @@ from torch import Tensor
 from shoal.kernels.upload import upload
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Candidate, TokenLogprobs
-from shoal.services.engine.penalties import Penalties, PenaltyState
+from shoal.services.engine.sampling.penalties import Penalties, PenaltyState
 from shoal.services.workers.decode.grammar import GrammarMatcher
 
 _MASK_PATIENCE_S = 0.001  # beyond the forward pass, during which the mask is computed

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from shoal.services.errors import InvalidRequestError, shortened
+from shoal.services.infra.errors import InvalidRequestError, shortened
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _REMEMBERED = 8  # compiled grammars

@@ -32,7 +32,7 @@ class SequencePlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DecodePlan:
     sequences: Sequence[SequencePlan] = ()
     repairs: Sequence[Repair] = ()  # run before the rows
     runs_ahead: bool = False  # whether the next plan is made before this one's result is in
@@ -45,14 +45,14 @@ class SequenceResult:
 
 
 @dataclass(frozen=True)
-class Result:
-    plan: Plan
+class DecodeResult:
+    plan: DecodePlan
     sequences: Sequence[SequenceResult]  # in the plan's order
     duration_s: float
 
 
 @dataclass(frozen=True)
-class Event:
+class SequenceEvent:
     """What a step did for one sequence."""
 
     id: int

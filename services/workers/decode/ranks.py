@@ -11,19 +11,19 @@ from torch import Tensor
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
 from shoal.services.engine.bands import Band
 from shoal.services.engine.decoder import SequenceChunk, run_chunks
-from shoal.services.engine.group import Group
-from shoal.services.engine.loader import Loader
 from shoal.services.engine.model import LayerHook, Model
-from shoal.services.errors import ShoalError
-from shoal.services.kv_cache.transfer.endpoint import Endpoint
+from shoal.services.engine.parallel.group import ProcessGroup
+from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.network import Channel, Network
+from shoal.services.infra.waiting import all_to_the_end
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
 from shoal.services.kv_cache.transfer.head_shards import as_cells
-from shoal.services.network import Channel, Network
 from shoal.services.recipes.checking import Repair
 from shoal.services.recipes.seams import run_repairs
-from shoal.services.waiting import all_to_the_end
 from shoal.services.workers.common.opening import open_engine
 from shoal.services.workers.common.ranks import Duties, Follower
 from shoal.services.workers.common.setup import WorkerSetup
@@ -170,15 +170,15 @@ class _ReceiversServicer(stubs.ReceiversServicer):
 
 
 def open_part(
-    setup: WorkerSetup, group: Group, host: str
-) -> tuple[Loader, Model, Speedometer, KvReceivers]:
+    setup: WorkerSetup, group: ProcessGroup, host: str
+) -> tuple[ModelLoader, Model, Speedometer, KvReceivers]:
     """What every rank has."""
     setup = setup.agreed_by(group)
     loader, cache = open_engine(setup, "decode", group, setup.trial_blocks)
     model = Model(loader, loader.device.kernels.linear, cache)
     group.wait_for_all()  # on the host, which notices a rank that could not load
     meter = Speedometer(model, setup.chunk_tokens, setup.context)
-    endpoint = Endpoint(as_cells(cache, setup.cells.in_decode_page), host, setup.transport)
+    endpoint = TransferEndpoint(as_cells(cache, setup.cells.in_decode_page), host, setup.transport)
     return (
         loader,
         model,
@@ -188,7 +188,7 @@ def open_part(
 
 
 def prepare_follower(
-    setup: WorkerSetup, group: Group, host: str, server: grpc.aio.Server
+    setup: WorkerSetup, group: ProcessGroup, host: str, server: grpc.aio.Server
 ) -> Duties:
     _, model, _, receivers = open_part(setup, group, host)
     stubs.add_ReceiversServicer_to_server(_ReceiversServicer(receivers, setup.network), server)

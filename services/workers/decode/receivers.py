@@ -9,17 +9,17 @@ from typing import Protocol
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.streams import CopyStream
-from shoal.services.kv_cache.transfer.endpoint import Endpoint, describe
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.infra.network import Channel, Network
+from shoal.services.infra.waiting import all_to_the_end
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint, describe
 from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
-from shoal.services.kv_cache.transfer.interface import Reader
-from shoal.services.network import Channel, Network
-from shoal.services.waiting import all_to_the_end
+from shoal.services.kv_cache.transfer.interface import PageReader
 
 
 class KvReceiver(Protocol):
     async def take(self, reading: pb.Reading) -> None:
-        """As with `Reader.read`, it must not be cancelled."""
+        """As with `PageReader.read`, it must not be cancelled."""
 
     async def close(self) -> None:
         """No reading may be open."""
@@ -29,7 +29,12 @@ class KvReceivers:
     """One rank's."""
 
     def __init__(
-        self, cache: PagedCache, endpoint: Endpoint, network: Network, cells: HeadShards, rank: int
+        self,
+        cache: PagedCache,
+        endpoint: TransferEndpoint,
+        network: Network,
+        cells: HeadShards,
+        rank: int,
     ) -> None:
         self.transports = endpoint.transports
         self.cells = cells
@@ -72,7 +77,9 @@ class KvReceivers:
 @dataclass(frozen=True)
 class _RankReceiver:
     receivers: KvReceivers
-    sources: Sequence[tuple[Reader, int]]  # for each of our cells, with its place in their pages
+    sources: Sequence[
+        tuple[PageReader, int]
+    ]  # for each of our cells, with its place in their pages
     closing: AsyncExitStack
 
     async def take(self, reading: pb.Reading) -> None:

@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.upload import upload
-from shoal.services.engine.decoder import Decoder, Output, SequenceChunk, weigh_checked
+from shoal.services.engine.decoder import Decoder, ModelOutput, SequenceChunk, weigh_checked
 from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
+from shoal.services.engine.hardware.streams import Download
 from shoal.services.engine.model import Model
-from shoal.services.engine.sampling import sample_batch
+from shoal.services.engine.sampling.sampler import sample_batch
 from shoal.services.engine.state import unpacked_state
-from shoal.services.engine.streams import Download
 from shoal.services.recipes.attended import attended_by_row
 from shoal.services.recipes.checking import Attended, Repair
 from shoal.services.workers.decode.job import DecodeJob
-from shoal.services.workers.decode.plan import Plan, Result, SequencePlan, SequenceResult
+from shoal.services.workers.decode.plan import (
+    DecodePlan,
+    DecodeResult,
+    SequencePlan,
+    SequenceResult,
+)
 
 Jobs = Mapping[int, DecodeJob]
 """By their sequences' ids."""
@@ -29,7 +34,7 @@ Jobs = Mapping[int, DecodeJob]
 class Launch:
     """A step that the device may still be running."""
 
-    plan: Plan
+    plan: DecodePlan
     jobs: Sequence[DecodeJob]
     tokens: Download
     at_s: float
@@ -53,7 +58,7 @@ class DecodeRunner:
         self.logits: dict[int, Tensor] = {}
 
     @torch.inference_mode()
-    def execute(self, plan: Plan, jobs: Jobs) -> Result:
+    def execute(self, plan: DecodePlan, jobs: Jobs) -> DecodeResult:
         started_s = time.monotonic()
         if plan.repairs:
             self._run_repairs(self._full.model, plan.repairs)
@@ -65,18 +70,18 @@ class DecodeRunner:
             SequenceResult(drawn.get(rows.id, ()), [*islice(attended, rows.checked_rows)])
             for rows in plan.sequences
         ]
-        return Result(plan, results, time.monotonic() - started_s)
+        return DecodeResult(plan, results, time.monotonic() - started_s)
 
-    def launch(self, plan: Plan, jobs: Jobs) -> Launch:
+    def launch(self, plan: DecodePlan, jobs: Jobs) -> Launch:
         """Queues a plan that runs ahead, and does not wait for it."""
         assert self._graphs is not None
         at_s, own = time.monotonic(), [jobs[rows.id] for rows in plan.sequences]
         return Launch(plan, own, self._graphs.launch(_inputs(plan, jobs)), at_s)
 
-    def collect(self, launch: Launch) -> Result:
+    def collect(self, launch: Launch) -> DecodeResult:
         results = [SequenceResult([token]) for token in launch.tokens.wait()]
         started_s, self._collected_s = max(launch.at_s, self._collected_s), time.monotonic()
-        return Result(launch.plan, results, self._collected_s - started_s)
+        return DecodeResult(launch.plan, results, self._collected_s - started_s)
 
     def _take_state(self, job: DecodeJob) -> None:
         spec, cache = self._full.model.spec, self._full.model.cache
@@ -85,7 +90,7 @@ class DecodeRunner:
             job.state.memories = unpacked_state(spec, range(spec.layers), pages)
             job.state_blocks = ()
 
-    def _forward(self, plan: Plan, jobs: Jobs) -> Output:
+    def _forward(self, plan: DecodePlan, jobs: Jobs) -> ModelOutput:
         chunks = [_chunk(rows, jobs[rows.id]) for rows in plan.sequences]
         openings = [_opening(rows, jobs[rows.id]) for rows in plan.sequences if rows.opening]
         graphs = self._graphs
@@ -94,16 +99,18 @@ class DecodeRunner:
             inputs = _inputs(plan, jobs)
             if len(inputs) <= graphs.most_rows:
                 logits = graphs.next_logits(inputs)
-                return Output(logits, weigh_checked(self._decoder.model, chunks, graphs.queries))
+                return ModelOutput(
+                    logits, weigh_checked(self._decoder.model, chunks, graphs.queries)
+                )
         if self._full is self._decoder:
             return self._decoder.forward([*chunks, *openings])
         pairs = [*zip(plan.sequences, chunks, strict=True)]
         if of_prompts := [chunk for rows, chunk in pairs if not rows.is_narrow] + openings:
             self._full.forward(of_prompts)
         narrow = [chunk for rows, chunk in pairs if rows.is_narrow]
-        return self._decoder.forward(narrow) if narrow else Output()
+        return self._decoder.forward(narrow) if narrow else ModelOutput()
 
-    def _draw(self, plan: Plan, jobs: Jobs, logits: Tensor | None) -> dict[int, list[int]]:
+    def _draw(self, plan: DecodePlan, jobs: Jobs, logits: Tensor | None) -> dict[int, list[int]]:
         """Returns the tokens by sequence. One whose grammar is not ready has none."""
         self.logits, drawing = {}, [rows for rows in plan.sequences if rows.drawn_rows]
         if logits is None or not drawing:
@@ -154,7 +161,7 @@ def _opening(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
     return SequenceChunk(job.sequence.tokens[: rows.opening], 0, rows.blocks, bands=job.bands)
 
 
-def _inputs(plan: Plan, jobs: Jobs) -> list[DecodeInput]:
+def _inputs(plan: DecodePlan, jobs: Jobs) -> list[DecodeInput]:
     """To a recorded step, each row of a draft is one more stream on the same blocks."""
     inputs = []
     for rows in plan.sequences:
@@ -166,7 +173,7 @@ def _inputs(plan: Plan, jobs: Jobs) -> list[DecodeInput]:
     return inputs
 
 
-def _last_rows(plan: Plan, logits: Tensor, count: Callable[[SequencePlan], int]) -> Tensor:
+def _last_rows(plan: DecodePlan, logits: Tensor, count: Callable[[SequencePlan], int]) -> Tensor:
     """Picks so many of each sequence's last rows. A replay has rows that are checked only."""
     kept, end = [], 0
     for rows in plan.sequences:
@@ -175,7 +182,7 @@ def _last_rows(plan: Plan, logits: Tensor, count: Callable[[SequencePlan], int])
     return logits if len(kept) == end else logits.index_select(0, upload(kept, logits.device))
 
 
-def _attended(plan: Plan, jobs: Jobs, output: Output) -> Iterator[Attended]:
+def _attended(plan: DecodePlan, jobs: Jobs, output: ModelOutput) -> Iterator[Attended]:
     """Yields what each checked row attends to, in the plan's order."""
     thresholds = [
         checker.threshold

@@ -6,20 +6,20 @@ from functools import partial
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.checkpoint import find_weights
 from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.overfill import load_narrow
-from shoal.services.engine.sampling import Sampling
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.weights.checkpoint import find_weights
+from shoal.services.infra import rpc
+from shoal.services.infra.tracing import open_tracer
 from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
-from shoal.services.kv_cache.catalog import Catalog
+from shoal.services.kv_cache.catalog import KeyCatalog
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.recipes.seams import run_repairs
-from shoal.services.tracing import open_tracer
-from shoal.services.workers.common.membership import Presence, Worker, WorkerServicer, health_of
+from shoal.services.workers.common.membership import Membership, Worker, WorkerServicer, health_of
 from shoal.services.workers.common.opening import checked_weights, open_host_tier
 from shoal.services.workers.common.pool import BlockPool
 from shoal.services.workers.common.ranks import Launch, Leadership, leading
@@ -66,7 +66,7 @@ async def _serving(
         weights = checked_weights(narrow.source, narrow.spec, narrow.fingerprint, "decode")
         decoder = load_narrow(weights, narrow.spec, model)
     # The first step compiles the kernels for single rows.
-    decoder.step([SequenceChunk([0], 0, [0], Sampling(1.0, 0.5))])
+    decoder.step([SequenceChunk([0], 0, [0], SamplingParams(1.0, 0.5))])
     graphs = None
     if is_plain and loader.device.kernels.plan_singles is not None:
         graphs = DecodeGraphs(decoder, setup.max_batch, setup.context)
@@ -81,8 +81,8 @@ async def _serving(
     runner = DecodeRunner(decoder, full, lead_repairs if ranks.followers else run_repairs, graphs)
     step = DecodeStep(core, runner, meter, timer)
     steps = StepLoop(step, partial(ranks.check, loader.device.synchronize), timer, step.running)
-    catalog = Catalog()
-    presence = Presence(catalog, {EXACT.pace: meter}, timer)
+    catalog = KeyCatalog()
+    presence = Membership(catalog, {EXACT.pace: meter}, timer)
     presence.speculation = lambda: (core.drafted_tokens, core.accepted_tokens)
     pool = BlockPool(BlockManager(cache.blocks - spare, cache.block_bytes, catalog.notice))
     cached = DecodeCache(cache, pool, open_host_tier(setup, "decode", cache, catalog))

@@ -7,12 +7,12 @@ from contextlib import aclosing
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services import rpc
-from shoal.services.errors import InvalidRequestError, PreemptedError, ShoalError, first_line
-from shoal.services.outbox import Outbox
-from shoal.services.tracing import Tracer
-from shoal.services.waiting import cancel_all
-from shoal.services.workers.common.membership import Presence
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import InvalidRequestError, PreemptedError, ShoalError, first_line
+from shoal.services.infra.outbox import Outbox
+from shoal.services.infra.tracing import Tracer
+from shoal.services.infra.waiting import cancel_all
+from shoal.services.workers.common.membership import Membership
 from shoal.services.workers.decode.attempt import HandoffError
 
 Answering = Callable[[pb.DecodeRequest, float], AsyncGenerator[pb.Token]]
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class DecodeServicer(stubs.DecodeServicer):
-    def __init__(self, presence: Presence, answering: Answering, tracer: Tracer) -> None:
+    def __init__(self, presence: Membership, answering: Answering, tracer: Tracer) -> None:
         self._presence = presence
         self._answering = answering
         self._tracer = tracer

@@ -11,7 +11,7 @@ from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.decode.audit import AUDITED_TOKENS
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.job import DecodeJob
-from shoal.services.workers.decode.plan import Event, Plan, Result
+from shoal.services.workers.decode.plan import DecodePlan, DecodeResult, SequenceEvent
 from shoal.services.workers.decode.runner import DecodeRunner, Jobs, Launch
 
 Update = Sequence[pb.Token]
@@ -56,7 +56,7 @@ class DecodeStep:
         events = [] if result is None else self._core.apply(result)
         return {by_id[event.id]: self._progress(event, by_id[event.id]) for event in events}
 
-    def _execute(self, plan: Plan, jobs: Jobs) -> Result:
+    def _execute(self, plan: DecodePlan, jobs: Jobs) -> DecodeResult:
         has_streams = any(rows.is_stream for rows in plan.sequences)
         other_s = self._core.stream_step_s if has_streams else 0
         with self._meter.timing(_prompt_spans(plan), self._core.layers, other_s):
@@ -64,12 +64,12 @@ class DecodeStep:
             self._tally(plan)
         return result
 
-    def _tally(self, plan: Plan) -> None:
+    def _tally(self, plan: DecodePlan) -> None:
         spans, streams = _prompt_spans(plan), [rows for rows in plan.sequences if rows.is_stream]
         count, context = sum(rows.drawn_rows for rows in streams), sum(rows.end for rows in streams)
         self._timer.did(MIXED if spans else DECODE, size_of(spans, count, context))
 
-    def _progress(self, event: Event, job: DecodeJob) -> Progress[Update]:
+    def _progress(self, event: SequenceEvent, job: DecodeJob) -> Progress[Update]:
         tokens = [pb.Token(id=token) for token in event.tokens]
         if tokens:
             tokens[0].mended_tokens, tokens[-1].finish_reason = event.mended, event.finish_reason
@@ -81,5 +81,5 @@ class DecodeStep:
         return Progress(tokens, last=bool(event.finish_reason) or event.must_wait)
 
 
-def _prompt_spans(plan: Plan) -> list[range]:
+def _prompt_spans(plan: DecodePlan) -> list[range]:
     return [range(rows.start, rows.end) for rows in plan.sequences if not rows.is_stream]

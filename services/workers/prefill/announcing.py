@@ -11,8 +11,8 @@ from shoal.services.kv_cache.blocks import blocks_for
 from shoal.services.kv_cache.handoff_state import PRIVATE
 from shoal.services.kv_cache.store import batches
 from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
-from shoal.services.kv_cache.transfer.parts import Parts
-from shoal.services.recipes.prompt import Outcome, Prompt
+from shoal.services.kv_cache.transfer.parts import BlockParts
+from shoal.services.recipes.prompt import PrefillOutcome, Prompt
 from shoal.services.recipes.seams import write_seams
 from shoal.services.workers.prefill.caching import PromptCache
 from shoal.services.workers.prefill.job import PrefillJob
@@ -42,7 +42,7 @@ class Announcer:
         ]
         return self._announcement(prompt, extents)
 
-    def last(self, job: PrefillJob, outcome: Outcome) -> pb.Announcement:
+    def last(self, job: PrefillJob, outcome: PrefillOutcome) -> pb.Announcement:
         prompt, recipe, size = job.prompt, job.prompt.recipe, self.cached.cache.block_size
         rest = range(job.announced, blocks_for(prompt.computed_at_end, size))
         # A repaired block was announced with its fill, perhaps even read while being repaired.
@@ -79,7 +79,7 @@ class Announcer:
     def _announcement(self, prompt: Prompt, extents: Sequence[pb.Extent]) -> pb.Announcement:
         cached, model = self.cached, self.cached.prefiller.models[prompt.recipe.precision]
         size, ranks = model.device.dtype.itemsize, self.cells.prefill_ranks
-        parts = Parts.of(prompt.recipe, model.spec, size, self.cells, ranks)
+        parts = BlockParts.of(prompt.recipe, model.spec, size, self.cells, ranks)
         for extent in extents:
             for part in parts.between(extent.first_layer, not extent.lacks_upper):
                 if part is not parts.seams and not part.is_packed:

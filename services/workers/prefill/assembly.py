@@ -1,11 +1,11 @@
 """Puts together what computes on a prefill worker. Every rank of one has all of it."""
 
-from shoal.services.engine.checkpoint import find_weights
-from shoal.services.engine.encoder import Encoder, Pictures
-from shoal.services.engine.group import Group
+from shoal.services.engine.layers.vision_encoder import PromptImages, VisionEncoder
+from shoal.services.engine.parallel.group import ProcessGroup
+from shoal.services.engine.weights.checkpoint import find_weights
 from shoal.services.kv_cache.blocks import blocks_for
-from shoal.services.kv_cache.catalog import Catalog
-from shoal.services.kv_cache.store import Store
+from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.kv_cache.store import PageStore
 from shoal.services.recipes.fill import maps_of_rank
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prefill import Prefiller
@@ -22,14 +22,14 @@ from shoal.services.workers.prefill.snapshots import Snapshots
 _WARM_UP_TOKENS = {"cpu": 96, "cuda": 1024}  # on a GPU, enough to reach the repair's kernels
 
 
-def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillRunner:
+def assemble(setup: WorkerSetup, group: ProcessGroup, catalog: KeyCatalog) -> PrefillRunner:
     setup = setup.agreed_by(group)
     loader, cache = open_engine(setup, "prefill", group)
     maps = maps_of_rank(setup.profile.maps, setup.spec, group)
     encoder = None
     if vision := setup.spec.vision:
-        encoder = Encoder(find_weights(setup.model), loader.device, setup.threads)
-        encoder.encode(Pictures({0: bytes(3 * vision.side**2)}), [0])
+        encoder = VisionEncoder(find_weights(setup.model), loader.device, setup.threads)
+        encoder.encode(PromptImages({0: bytes(3 * vision.side**2)}), [0])
     prefiller = load_prefiller(loader, cache, setup.profile.recipes.values(), maps, encoder=encoder)
     group.wait_for_all()  # on the host, which notices a rank that could not load
     _warm_up(prefiller, setup)
@@ -40,7 +40,7 @@ def assemble(setup: WorkerSetup, group: Group, catalog: Catalog) -> PrefillRunne
     }
     store_bytes = (setup.cache_blocks("prefill") - cache.blocks) * cache.block_bytes
     host_tier = open_host_tier(setup, "prefill", cache, catalog)
-    store = Store(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
+    store = PageStore(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
     snapshots = Snapshots(setup.spec, cache, store) if setup.spec.recurrence else None
     cached = PromptCache(prefiller, cache, store, snapshots)
     announcer = Announcer(cached, setup.cells)

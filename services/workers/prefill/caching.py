@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.kv_cache.store import Store
-from shoal.services.recipes.int8_cache import Packing
+from shoal.services.kv_cache.store import PageStore
+from shoal.services.recipes.int8_cache import Int8Packing
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.seams import seam_pages
@@ -33,7 +33,7 @@ class PromptCache:
 
     prefiller: Prefiller
     cache: PagedCache
-    store: Store
+    store: PageStore
     snapshots: Snapshots | None = None  # on a model with recurrent layers
 
     def restore(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
@@ -81,8 +81,8 @@ class PromptCache:
         count = packing.pages(len(lower)) + has_seams * self._seam_count(prompt)
         self.store.keep(shallow, count, job.owner, fetch_lower)
 
-    def packing(self, prompt: Prompt) -> Packing:
-        return Packing(self.cache, prompt.recipe.cache == "int8")
+    def packing(self, prompt: Prompt) -> Int8Packing:
+        return Int8Packing(self.cache, prompt.recipe.cache == "int8")
 
     def packed(self, prompt: Prompt, indexes: Sequence[int], layers: range) -> Tensor:
         pages = self.cache.read([prompt.blocks[index] for index in indexes], layers)

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-from shoal.services.kv_cache.block_manager import Entry
+from shoal.services.kv_cache.block_manager import CachedBlock
 from shoal.services.kv_cache.keys import Key, reusable_blocks, stretch_blocks
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
-from shoal.services.scheduler.chunking import plan_chunks
+from shoal.services.scheduler.core.chunking import plan_chunks
 
 Action = Literal["chunk", "restore", "deepen", "finish", "abandon"]
 
@@ -38,7 +38,7 @@ class PrefillRequest:
 
 
 @dataclass(frozen=True)
-class Rows:
+class PrefillRows:
     """One prompt's part in a step. A restore covers whole blocks."""
 
     job: int
@@ -49,7 +49,7 @@ class Rows:
 @dataclass(frozen=True)
 class PrefillPlan:
     action: Action
-    rows: tuple[Rows, ...]
+    rows: tuple[PrefillRows, ...]
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class PrefillCore:
 
     def __init__(
         self,
-        look_up: Callable[[Key], Entry | None],
+        look_up: Callable[[Key], CachedBlock | None],
         block_size: int,
         chunk_tokens: int,
         deepen_after_hits: int,
@@ -158,7 +158,7 @@ class PrefillCore:
                 return self._deepen(job, self._chunk_tokens)
             # Ending a prompt is a step of its own, so that its last chunk moves during the repair.
             if job.remaining == 0:
-                return PrefillPlan("finish", (Rows(job.number),))
+                return PrefillPlan("finish", (PrefillRows(job.number),))
         for job in jobs:
             if plan := self._restore(job, _RESTORED_CHUNKS * self._chunk_tokens):
                 return plan
@@ -167,14 +167,14 @@ class PrefillCore:
     def _plan_idle(self, job: _Job) -> PrefillPlan:
         """A prefix that has been evicted since it was hot is abandoned."""
         if job.owed_deep == 0:
-            abandon = PrefillPlan("abandon", (Rows(job.number),))
+            abandon = PrefillPlan("abandon", (PrefillRows(job.number),))
             return self._restore(job, self._chunk_tokens) or abandon
         blocks = max(self._chunk_tokens // _IDLE_STEPS_PER_CHUNK // self._block_size, 1)
         return self._deepen(job, blocks * self._block_size)
 
     def _deepen(self, job: _Job, most_rows: int) -> PrefillPlan:
         upper = range(job.deep, job.deep + min(job.owed_deep, most_rows))
-        return PrefillPlan("deepen", (Rows(job.number, upper=upper),))
+        return PrefillPlan("deepen", (PrefillRows(job.number, upper=upper),))
 
     def _leaders(self, jobs: Sequence[_Job]) -> list[_Job]:
         """Of prompts that need the same block next, one computes it. The rest then find it."""
@@ -191,7 +191,7 @@ class PrefillCore:
             is_sparse = job.done + count < sparse_tokens  # so it must end where a stretch does
             length = max(count - count % SPARSE_GRID, SPARSE_GRID) if is_sparse else count
             if count:
-                rows.append(Rows(job.number, range(job.done, job.done + length)))
+                rows.append(PrefillRows(job.number, range(job.done, job.done + length)))
         return PrefillPlan("chunk", tuple(rows))
 
     def _restore(self, job: _Job, most_tokens: int) -> PrefillPlan | None:
@@ -206,7 +206,7 @@ class PrefillCore:
             most = end if request.deep_tokens is None else min(end, request.deep_tokens // size)
             deep_hits = len(self._leading(job.keys(request.recipe.deep_form, start, most)))
         lower, upper = range(start * size, end * size), range(job.deep, job.deep + deep_hits * size)
-        return PrefillPlan("restore", (Rows(job.number, lower, upper),))
+        return PrefillPlan("restore", (PrefillRows(job.number, lower, upper),))
 
     def _hits(self, job: _Job, most_blocks: int) -> int:
         """Counts the blocks to restore.
@@ -233,7 +233,7 @@ class PrefillCore:
         end = min(request.body_tokens // size, reusable, request.blocks, start + most_blocks)
         return job.keys(request.recipe.form, start, end)
 
-    def _leading(self, keys: Iterable[Key]) -> list[Entry]:
+    def _leading(self, keys: Iterable[Key]) -> list[CachedBlock]:
         """Returns the entries of the first keys, as far as they are cached."""
         return list(filter(None, takewhile(bool, map(self._look_up, keys))))
 

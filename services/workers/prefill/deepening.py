@@ -6,13 +6,13 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.waiting import cancel_all
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.waiting import cancel_all
 from shoal.services.workers.common.pool import BlockPool
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.prefill.job import PrefillJob

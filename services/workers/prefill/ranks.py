@@ -14,19 +14,19 @@ import grpc
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.proto.inference_pb2 import TokenSpan
-from shoal.services import rpc
-from shoal.services.engine.encoder import Pictures
-from shoal.services.engine.group import Group
+from shoal.services.engine.layers.vision_encoder import PromptImages
+from shoal.services.engine.parallel.group import ProcessGroup
+from shoal.services.infra import rpc
 from shoal.services.kv_cache.block_manager import Owner
-from shoal.services.kv_cache.catalog import Catalog
-from shoal.services.kv_cache.transfer.endpoint import Endpoint
+from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
 from shoal.services.kv_cache.transfer.head_shards import as_cells
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.workers.common.ranks import Duties, Follower
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.prefill.assembly import assemble
-from shoal.services.workers.prefill.core import Action, PrefillPlan, Rows
+from shoal.services.workers.prefill.core import Action, PrefillPlan, PrefillRows
 from shoal.services.workers.prefill.job import PrefillJob
 from shoal.services.workers.prefill.runner import Executed, PrefillRunner
 
@@ -34,7 +34,9 @@ from shoal.services.workers.prefill.runner import Executed, PrefillRunner
 class SharedRunner:
     """A step ends only when it has on every rank, so what it announces can be read from any."""
 
-    def __init__(self, runner: PrefillRunner, group: Group, recipes: Sequence[Recipe]) -> None:
+    def __init__(
+        self, runner: PrefillRunner, group: ProcessGroup, recipes: Sequence[Recipe]
+    ) -> None:
         self._runner = runner
         self._group = group
         self._recipes = recipes
@@ -56,7 +58,9 @@ class SharedRunner:
         step = pb.PrefillStep.FromString(described)
         self._jobs |= {number: self._job(job) for number, job in step.new.items()}
         self._jobs = {number: self._jobs[number] for number in step.jobs}
-        rows = tuple(Rows(one.job, _range(one.lower), _range(one.upper)) for one in step.rows)
+        rows = tuple(
+            PrefillRows(one.job, _range(one.lower), _range(one.upper)) for one in step.rows
+        )
         self._execute(PrefillPlan(cast("Action", step.action), rows), self._jobs)
 
     def _execute(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
@@ -80,7 +84,7 @@ class SharedRunner:
 
     def _job(self, job: pb.PrefillJob) -> PrefillJob:
         keep = [_range(span) for span in job.keep]
-        recipe, pictures = self._recipes[job.recipe], Pictures(dict(job.tiles))
+        recipe, pictures = self._recipes[job.recipe], PromptImages(dict(job.tiles))
         cap_bytes = job.owner.cap_bytes if job.owner.HasField("cap_bytes") else None
         return PrefillJob(
             Prompt(list(job.tokens), list(job.blocks), recipe, keep, pictures=pictures),
@@ -100,7 +104,7 @@ def _range(span: TokenSpan) -> range:
 
 
 @contextmanager
-def being_read(endpoint: Endpoint, followers: Sequence[Follower]) -> Iterator[None]:
+def being_read(endpoint: TransferEndpoint, followers: Sequence[Follower]) -> Iterator[None]:
     """On every rank."""
     calls = [stubs.LenderStub(follower.channel).Lend(pb.Empty()) for follower in followers]
     try:
@@ -112,7 +116,7 @@ def being_read(endpoint: Endpoint, followers: Sequence[Follower]) -> Iterator[No
 
 
 class _Lender(stubs.LenderServicer):
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: TransferEndpoint) -> None:
         self._endpoint = endpoint
 
     async def Lend(self, request: pb.Empty, context: rpc.Context) -> None:
@@ -121,11 +125,11 @@ class _Lender(stubs.LenderServicer):
 
 
 def prepare_follower(
-    setup: WorkerSetup, group: Group, host: str, server: grpc.aio.Server
+    setup: WorkerSetup, group: ProcessGroup, host: str, server: grpc.aio.Server
 ) -> Duties:
-    runner = assemble(setup, group, Catalog())
+    runner = assemble(setup, group, KeyCatalog())
     pool = as_cells(runner.cached.cache, setup.cells.in_prefill_page)
-    endpoint = Endpoint(pool, host, setup.transport)
+    endpoint = TransferEndpoint(pool, host, setup.transport)
     stubs.add_TransferServicer_to_server(endpoint, server)
     stubs.add_LenderServicer_to_server(_Lender(endpoint), server)
     shared = SharedRunner(runner, group, list(setup.profile.recipes.values()))

@@ -12,7 +12,7 @@ from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.prefill.announcing import Announcer
 from shoal.services.workers.prefill.caching import PromptCache
-from shoal.services.workers.prefill.core import Position, PrefillPlan, PrefillResult, Rows
+from shoal.services.workers.prefill.core import Position, PrefillPlan, PrefillResult, PrefillRows
 from shoal.services.workers.prefill.job import PrefillJob
 
 Executed = tuple[PrefillResult, dict[PrefillJob, pb.Announcement]]
@@ -46,7 +46,7 @@ class PrefillRunner:
         positions = (Position(r.job, job.prompt.done, job.prompt.deep) for job, r in work.items())
         return PrefillResult(plan.action, tuple(positions)), announcements
 
-    def _advance(self, work: Mapping[PrefillJob, Rows]) -> None:
+    def _advance(self, work: Mapping[PrefillJob, PrefillRows]) -> None:
         for recipe in dict.fromkeys(job.prompt.recipe for job in work):
             spans = {job.prompt: r.lower for job, r in work.items() if job.prompt.recipe == recipe}
             for prompt, span in spans.items():
@@ -56,13 +56,13 @@ class PrefillRunner:
                 self.prefiller.advance({prompt: len(span) for prompt, span in spans.items()})
                 self.timer.did(kind_of("chunk", recipe), size_of(spans.values()))
 
-    def _restore(self, job: PrefillJob, rows: Rows) -> None:
+    def _restore(self, job: PrefillJob, rows: PrefillRows) -> None:
         gained = rows.lower.stop - job.prompt.done
         self.cached.restore(job, rows.lower, rows.upper)
         if not job.only_deepens:  # whose time is counted with the deepening that follows
             self.timer.did(kind_of("restore", job.prompt.recipe), StepSize(gained))
 
-    def _deepen(self, job: PrefillJob, rows: Rows) -> None:
+    def _deepen(self, job: PrefillJob, rows: PrefillRows) -> None:
         self.prefiller.deepen(job.prompt, len(rows.upper))
         self.timer.did(kind_of("deepen", job.prompt.recipe), size_of([rows.upper]))
 

@@ -11,21 +11,21 @@ import grpc
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.proto.inference_pb2 import Report
-from shoal.services import rpc
-from shoal.services.engine.encoder import Pictures
-from shoal.services.engine.state import State
-from shoal.services.errors import UnavailableError
+from shoal.services.engine.layers.vision_encoder import PromptImages
+from shoal.services.engine.state import RecurrentState
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import UnavailableError
+from shoal.services.infra.tracing import Tracer, open_tracer
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.kv_cache.blocks import blocks_for
-from shoal.services.kv_cache.catalog import Catalog
+from shoal.services.kv_cache.catalog import KeyCatalog
 from shoal.services.kv_cache.keys import chain, under
-from shoal.services.kv_cache.store import Store
-from shoal.services.kv_cache.transfer.endpoint import Endpoint
+from shoal.services.kv_cache.store import PageStore
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
 from shoal.services.kv_cache.transfer.head_shards import as_cells
 from shoal.services.recipes.prompt import Prompt
-from shoal.services.tracing import Tracer, open_tracer
-from shoal.services.workers.common.membership import Presence, Worker, WorkerServicer, health_of
+from shoal.services.workers.common.membership import Membership, Worker, WorkerServicer, health_of
 from shoal.services.workers.common.pool import BlockPool
 from shoal.services.workers.common.ranks import Launch, Leadership, leading
 from shoal.services.workers.common.setup import WorkerSetup, owner_of
@@ -44,7 +44,7 @@ class PrefillServicer(stubs.PrefillServicer):
     def __init__(
         self,
         setup: WorkerSetup,
-        presence: Presence,
+        presence: Membership,
         pool: BlockPool,
         steps: StepLoop[PrefillJob, pb.Announcement],
         deepener: Deepener,
@@ -120,9 +120,11 @@ class PrefillServicer(stubs.PrefillServicer):
         recipe = self._setup.profile.recipes[order.recipe]
         deep_tokens = order.deep_tokens if order.HasField("deep_tokens") else None
         has_state = self._setup.spec.recurrence is not None
-        state = State(marks={at: {} for at in snapshot_positions(len(tokens), size) if has_state})
+        state = RecurrentState(
+            marks={at: {} for at in snapshot_positions(len(tokens), size) if has_state}
+        )
         keep = [range(span.start, span.end) for span in order.keep]
-        pictures = Pictures({at: tile.pixels for tile in order.tiles for at in tile.starts})
+        pictures = PromptImages({at: tile.pixels for tile in order.tiles for at in tile.starts})
         return PrefillJob(
             Prompt(tokens, blocks, recipe, keep, state=state, pictures=pictures),
             under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),
@@ -149,16 +151,18 @@ async def serve_prefill(
         leading(setup, "prefill", prepare_follower, launch) as ranks,
         open_tracer("prefill", setup.network.otlp_endpoint) as tracer,
     ):
-        catalog = Catalog()
+        catalog = KeyCatalog()
         runner = assemble(setup, ranks.group, catalog)
         cache, store = runner.cached.cache, runner.cached.store
-        endpoint = Endpoint(as_cells(cache, setup.cells.in_prefill_page), host, setup.transport)
+        endpoint = TransferEndpoint(
+            as_cells(cache, setup.cells.in_prefill_page), host, setup.transport
+        )
         ranks.meet()
         endpoint.followers = [follower.address for follower in ranks.followers]
         steps = _step_loop(setup, runner, ranks)
         pool = BlockPool(BlockManager(cache.blocks, cache.block_bytes, catalog.notice))
         deepener = Deepener(setup.block_size, pool, steps)
-        presence = Presence(catalog, runner.meters, runner.timer)
+        presence = Membership(catalog, runner.meters, runner.timer)
 
         server, address = setup.network.listen(host, port)
         stubs.add_TransferServicer_to_server(endpoint, server)
@@ -190,5 +194,5 @@ def _step_loop(
     return StepLoop(step, partial(ranks.check, device.synchronize), runner.timer)
 
 
-def _stored_bytes(store: Store) -> tuple[int, int]:
+def _stored_bytes(store: PageStore) -> tuple[int, int]:
     return store.used_bytes, store.below.used_bytes if store.below else 0

@@ -12,7 +12,7 @@ from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.state import Memories, packed_state, unpacked_state
 from shoal.services.kv_cache.keys import Key
-from shoal.services.kv_cache.store import Store
+from shoal.services.kv_cache.store import PageStore
 from shoal.services.recipes.recipe import SPARSE_GRID
 from shoal.services.workers.prefill.job import PrefillJob
 
@@ -32,7 +32,7 @@ class Snapshots:
 
     spec: ModelSpec
     cache: PagedCache
-    store: Store
+    store: PageStore
 
     def keep(self, job: PrefillJob) -> None:
         """Stores those that the prompt's state has marks for, and has passed."""

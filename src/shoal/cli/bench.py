@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from shoal.cli import bench_speed, flags
 from shoal.cli.progress import stage
 from shoal.loadtest.traffic.traces import read_trace
-from shoal.services.errors import ShoalError
-from shoal.services.files import read_text, require_writable, write_atomically
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_text, require_writable, write_atomically
 
 if TYPE_CHECKING:
-    from shoal.loadtest.figures import Rig
-    from shoal.loadtest.suite import Results
+    from shoal.loadtest.bench.figures import BenchContext
+    from shoal.loadtest.bench.suite import Results
 
 _USUAL = ("ttft", "handoff", "recall", "footprint")
 _WITHOUT_A_MODEL = ("scheduler", "simulation")
@@ -69,7 +69,7 @@ def run(arguments: Namespace) -> None:
     rig = None if parts <= set(_WITHOUT_A_MODEL) else _rig(arguments, parts)
 
     from shoal.cli.bench_report import describe
-    from shoal.loadtest.suite import Workload, run_suite
+    from shoal.loadtest.bench.suite import Workload, run_suite
 
     work = Workload(
         parts,
@@ -94,7 +94,7 @@ def run(arguments: Namespace) -> None:
             raise ShoalError(figures.problem)
 
 
-def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
+def _rig(arguments: Namespace, parts: set[str]) -> "BenchContext":
     settings = flags.settings_from(arguments)
     if settings.recipes is not None and "exact" not in settings.recipes:
         raise ShoalError("recipes: must include exact, which the others are measured against")
@@ -110,10 +110,10 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
         raise ShoalError(f"{arguments.text} is empty")
 
     from shoal.cli.profiles import profile_for
-    from shoal.loadtest.figures import Rig
+    from shoal.loadtest.bench.figures import BenchContext
     from shoal.services.config.plan import context_of
-    from shoal.services.engine.checkpoint import open_checkpoint
     from shoal.services.engine.tokenizer import Tokenizer
+    from shoal.services.engine.weights.checkpoint import open_checkpoint
     from shoal.services.evaluation.needles import split_sentences
 
     checkpoint = open_checkpoint(settings.model)
@@ -129,7 +129,7 @@ def _rig(arguments: Namespace, parts: set[str]) -> "Rig":
             raise ShoalError(f"--{name.replace('_', '-')}: at most {most} fit in the context")
     if "answers" in parts and arguments.tokens > context - _TURNS_ROOM:
         raise ShoalError(f"--tokens: with later turns, at most {context - _TURNS_ROOM} fit")
-    return Rig(
+    return BenchContext(
         settings.model_copy(update={"speculative_tokens": 0}),
         checkpoint,
         profile_for(settings, checkpoint),  # now, so that the start that is timed is a warm one

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from shoal.cli.table import table
-from shoal.loadtest.benchmarks import Spread
-from shoal.loadtest.figures import Figures
-from shoal.loadtest.suite import Results
+from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.figures import Figures
+from shoal.loadtest.bench.suite import Results
 
 
 def describe(results: Results) -> str:
@@ -64,7 +64,7 @@ def _tabulate(figures: Figures) -> str:
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, Spread):
+    if isinstance(value, RatioSpread):
         return f"{_cell(value.median)} ({_cell(value.low)}-{_cell(value.high)})"
     if isinstance(value, float):
         return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

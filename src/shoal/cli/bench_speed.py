@@ -6,20 +6,20 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from shoal.cli import flags
-from shoal.loadtest.speed.sizes import (
+from shoal.loadtest.bench.speed.sizes import (
     CONTESTS,
     DECODE_TOKENS,
     GROWTH,
     GROWTH_BATCH,
     SHORT_TOKENS,
     Batch,
-    Sizes,
-    Traffic,
+    GoodputTraffic,
+    SpeedSizes,
 )
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 if TYPE_CHECKING:
-    from shoal.loadtest.speed.contenders import Contender
+    from shoal.loadtest.bench.speed.contenders import Contender
 
 USUAL = ("lengths", "decode")
 PARTS = (*CONTESTS, "bandwidth", "overhead", "growth", "kernels")
@@ -47,18 +47,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         group.add_argument(flag, type=kind, default=default, metavar=metavar, help=described)
 
 
-def sizes_from(arguments: Namespace) -> Sizes:
-    traffic = Traffic(
+def sizes_from(arguments: Namespace) -> SpeedSizes:
+    traffic = GoodputTraffic(
         arguments.goodput_in,
         arguments.goodput_out,
         arguments.goodput_requests,
         arguments.goodput_steps,
     )
-    return Sizes(arguments.lengths, arguments.batches, traffic, arguments.warm_up)
+    return SpeedSizes(arguments.lengths, arguments.batches, traffic, arguments.warm_up)
 
 
 def peers_from(arguments: Namespace, parts: Collection[str]) -> "list[Contender]":
-    from shoal.loadtest.speed.contenders import find_peer
+    from shoal.loadtest.bench.speed.contenders import find_peer
 
     urls, pids, scopes = (_by_name(arguments, flag) for flag in ("against", "pause", "only-in"))
     peers = []

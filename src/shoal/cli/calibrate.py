@@ -14,10 +14,10 @@ from shoal.cli.progress import stage
 from shoal.cli.table import table
 from shoal.services.config.custom_recipes import new_name
 from shoal.services.config.loading import listed
-from shoal.services.errors import ShoalError
 from shoal.services.evaluation.questions import Question
-from shoal.services.files import read_texts, require_writable
-from shoal.services.logs import tell
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_texts, require_writable
+from shoal.services.infra.logs import tell
 from shoal.services.recipes.recipe import (
     CALIBRATED_NAMES,
     EXACT,
@@ -28,9 +28,9 @@ from shoal.services.recipes.recipe import (
 )
 
 if TYPE_CHECKING:
-    from shoal.services.calibration.calibration import Order
-    from shoal.services.engine.checkpoint import Checkpoint
-    from shoal.services.recipes.profile import Fidelity, Profile
+    from shoal.services.calibration.calibration import CalibrationRequest
+    from shoal.services.engine.weights.checkpoint import Checkpoint
+    from shoal.services.recipes.profile import Profile, TrialFidelity
 
 _COVERED_TOKENS = {"cpu": 8192, "cuda": 32768}
 _FEWEST_TOKENS = 512
@@ -83,7 +83,7 @@ def run(arguments: Namespace) -> None:
         return
     if arguments.out is None:
         raise ShoalError("--controller needs --out")
-    from shoal.services.controller.link import supply_profile
+    from shoal.cluster.controller.client import supply_profile
 
     arguments.recheck = True  # if the controller has a profile to start from
     supply_profile(arguments.controller, arguments.out, partial(_calibrate, arguments))
@@ -96,8 +96,8 @@ def _calibrate(arguments: Namespace) -> None:
 
     from shoal.services.calibration import notebook
     from shoal.services.calibration.calibration import calibrate
-    from shoal.services.engine.checkpoint import open_checkpoint
-    from shoal.services.engine.device import open_device
+    from shoal.services.engine.hardware.device import open_device
+    from shoal.services.engine.weights.checkpoint import open_checkpoint
     from shoal.services.recipes.profile import cached_folder, save_profile
 
     checkpoint = open_checkpoint(settings.model)
@@ -143,8 +143,8 @@ def _base(arguments: Namespace, folder: Path, checkpoint: "Checkpoint") -> "Prof
 
 def _order(
     arguments: Namespace, checkpoint: "Checkpoint", base: "Profile", text: str | None, usual: int
-) -> "Order":
-    from shoal.services.calibration.calibration import Effort, Order
+) -> "CalibrationRequest":
+    from shoal.services.calibration.calibration import CalibrationRequest, Effort
     from shoal.services.calibration.judging import BUDGETS
     from shoal.services.engine.tokenizer import Tokenizer
 
@@ -167,14 +167,14 @@ def _order(
         budgets[name] = replace(BUDGETS["fast"], kl=arguments.max_kl)
     prompts = {}
     if arguments.prompts:
-        from shoal.loadtest.evaluation.prompts import own_questions
+        from shoal.loadtest.quality.prompts import own_questions
 
         prompts[name] = own_questions(arguments.prompts, Tokenizer(checkpoint.folder), spec.context)
         _require_fitting(prompts[name], base.covered_tokens or tokens)
     maps = [(kind, layer) for layer in arguments.split for kind in ("fused", "layerwise")]
     effort = Effort.usual(spec, max(tokens, _FEWEST_TOKENS), arguments.thorough)
     presets = [one for one in arguments.add if not (recheck and one in base.recipes)]
-    return Order(effort, budgets, presets, maps, text, prompts, recheck)
+    return CalibrationRequest(effort, budgets, presets, maps, text, prompts, recheck)
 
 
 def _require_fitting(questions: Sequence[Question], covered: int) -> None:
@@ -193,7 +193,7 @@ def _require_fitting(questions: Sequence[Question], covered: int) -> None:
 
 
 def _described(profile: "Profile", layers: int) -> str:
-    def counts(flips: "Fidelity | None") -> list[str]:
+    def counts(flips: "TrialFidelity | None") -> list[str]:
         if flips is None:
             return ["", "", ""]
         return [

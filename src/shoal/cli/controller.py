@@ -8,15 +8,15 @@ from pathlib import Path
 
 from shoal.cli import flags
 from shoal.cli.signals import until_signalled
+from shoal.services.config.authentication import key_digest
 from shoal.services.config.loading import load_settings
-from shoal.services.config.reloading import Source
+from shoal.services.config.reloading import SettingsSource
 from shoal.services.config.settings import Settings
 from shoal.services.config.yaml_file import read_mapping
-from shoal.services.errors import ShoalError
-from shoal.services.files import read_text
-from shoal.services.gateway.access import key_digest
-from shoal.services.logs import log_in_json
-from shoal.services.scheduler.messages import ROLES
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_text
+from shoal.services.infra.logs import log_in_json
+from shoal.services.scheduler.core.messages import ROLES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,12 +37,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    source = Source(partial(_read, arguments), [arguments.config, arguments.keys])
+    source = SettingsSource(partial(_read, arguments), [arguments.config, arguments.keys])
     if source.settings.log_format == "json":
         log_in_json()
 
     from shoal.cli.profiles import profile_for
-    from shoal.cluster.controller import run_controller
+    from shoal.cluster.controller.service import run_controller
 
     cores = {role: getattr(arguments, f"{role}_cores") for role in ROLES}
     # The head's pod has neither the memory nor a GPU for trials.

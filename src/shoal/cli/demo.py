@@ -26,13 +26,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from shoal import admin
-    from shoal.loadtest.benchmarks import cold
+    from shoal.loadtest.bench.basics import cold
     from shoal.loadtest.service import running_service
 
     settings = flags.settings_from(arguments, handoff="always")
     with running_service(settings) as service:
-        from shoal.services.engine.checkpoint import find_weights
         from shoal.services.engine.tokenizer import Tokenizer
+        from shoal.services.engine.weights.checkpoint import find_weights
         from shoal.services.evaluation.needles import bury
 
         state = admin.status(service.http)

@@ -11,14 +11,14 @@ from shoal.cli import flags, results
 from shoal.cli.progress import stage
 from shoal.services.config.loading import listed
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.errors import ShoalError
 from shoal.services.evaluation.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
-from shoal.services.files import read_texts, write_atomically
-from shoal.services.logs import tell
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_texts, write_atomically
+from shoal.services.infra.logs import tell
 from shoal.services.recipes.recipe import TEXT_PRESETS
 
 if TYPE_CHECKING:
-    from shoal.loadtest.evaluation.results import Evaluation
+    from shoal.loadtest.quality.results import Evaluation
     from shoal.services.engine.tokenizer import Tokenizer
     from shoal.services.evaluation.suite import Suite
 
@@ -95,16 +95,16 @@ def run(arguments: Namespace) -> None:
 
     from shoal.cli.profiles import profile_for
     from shoal.client import Client
-    from shoal.loadtest.evaluation.gate import breaches
-    from shoal.loadtest.evaluation.local import evaluate_here
-    from shoal.loadtest.evaluation.runs import Sittings
-    from shoal.services.engine.checkpoint import find_tokenizer, open_checkpoint, read_spec
-    from shoal.services.engine.device import open_device
+    from shoal.loadtest.quality.gate import breaches
+    from shoal.loadtest.quality.local import evaluate_here
+    from shoal.loadtest.quality.runs import EvaluationRun
+    from shoal.services.engine.hardware.device import open_device
     from shoal.services.engine.tokenizer import Tokenizer
+    from shoal.services.engine.weights.checkpoint import find_tokenizer, open_checkpoint, read_spec
 
     spec, tokenizer = read_spec(settings.model), Tokenizer(find_tokenizer(settings.model))
     documents = _suite(arguments, tasks, tokenizer, spec).documents(tokenizer)
-    sittings = Sittings(settings.model, tokenizer, documents, arguments.seed, stage)
+    sittings = EvaluationRun(settings.model, tokenizer, documents, arguments.seed, stage)
     if is_remote:
         address = flags.address(arguments)
         with Client(address, tls=flags.tls_from(arguments)) as client:
@@ -166,7 +166,7 @@ def _chosen_tasks(arguments: Namespace) -> list[str]:
 def _suite(
     arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", spec: ModelSpec
 ) -> "Suite":
-    from shoal.loadtest.evaluation.prompts import own_questions
+    from shoal.loadtest.quality.prompts import own_questions
     from shoal.services.evaluation.clips import clip
     from shoal.services.evaluation.files import read_squad
     from shoal.services.evaluation.sources import library_code, library_prose

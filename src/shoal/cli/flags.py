@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
-from shoal.loadtest.load.targets import TBT_MULTIPLE, TTFT_MULTIPLE
+from shoal.loadtest.generator.targets import TBT_MULTIPLE, TTFT_MULTIPLE
 from shoal.services.config import amounts
 from shoal.services.config.loading import VARIABLES, listed, load_settings
 from shoal.services.config.settings import FILE_ONLY, LISTS, Settings
 
 if TYPE_CHECKING:
-    from shoal.services.tls import Tls
+    from shoal.services.infra.tls import Tls
 
 _METAVARS = {
     "decode_model": "MODEL",
@@ -95,14 +95,14 @@ def add_service(parser: Any, names: Collection[str]) -> None:
 
 
 def tls_from(arguments: Namespace) -> "Tls | None":
-    from shoal.services.tls import Tls
+    from shoal.services.infra.tls import Tls
 
     files = arguments.tls_ca, arguments.tls_client_cert, arguments.tls_client_key
     return Tls(*files) if arguments.tls or any(files) else None
 
 
 def address(arguments: Namespace, port: str = "grpc_port") -> str:
-    from shoal.services.rpc import join_address
+    from shoal.services.infra.rpc import join_address
 
     settings = some_settings(arguments, ["host", port])
     return join_address(settings.host, getattr(settings, port))

@@ -7,7 +7,7 @@ from functools import partial
 from shoal.cli import flags
 from shoal.cli.signals import until_signalled
 from shoal.services.config.settings import OF_LISTENERS
-from shoal.services.logs import log_in_json
+from shoal.services.infra.logs import log_in_json
 
 _SETTINGS = (*OF_LISTENERS, "log_format")
 
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> None:
     if settings.log_format == "json":
         log_in_json()
 
-    from shoal.services.gateway.replica import run_replica
+    from shoal.cluster.controller.remote_gateway import run_replica
     from shoal.services.gateway.server import Listeners
 
     listeners = Listeners.of(settings)

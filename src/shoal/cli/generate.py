@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.cli import flags
 from shoal.cli.table import printable
-from shoal.services.errors import InvalidRequestError, ShoalError
-from shoal.services.files import MAX_TEXT_BYTES, decode_text, read_bytes, read_text
+from shoal.services.infra.errors import InvalidRequestError, ShoalError
+from shoal.services.infra.files import MAX_TEXT_BYTES, decode_text, read_bytes, read_text
 
 if TYPE_CHECKING:
     from shoal.client import Client, Prompt
@@ -100,7 +100,7 @@ def _named(kind: str, path: str) -> tuple[str, Path]:
 
 
 def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool) -> str:
-    from shoal.services import rpc
+    from shoal.services.infra import rpc
 
     pieces = []
     for reply in client.stream(prompt, **options):

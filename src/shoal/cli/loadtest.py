@@ -17,16 +17,16 @@ from shoal.loadtest.traffic.arrivals import stretched
 from shoal.loadtest.traffic.planned import Load
 from shoal.loadtest.units import rate as shown
 from shoal.loadtest.units import seconds
-from shoal.services.capacity.model import Targets
+from shoal.services.capacity.model import LatencyTargets
 from shoal.services.config.yaml_file import read_mapping
-from shoal.services.errors import ShoalError
-from shoal.services.files import write_atomically
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import write_atomically
 
 if TYPE_CHECKING:
-    from shoal.loadtest.load.callers import Manner
-    from shoal.loadtest.load.outcomes import Outcome
-    from shoal.loadtest.load.runs import Run, Trial
-    from shoal.loadtest.load.servers import Server
+    from shoal.loadtest.generator.callers import CallOptions
+    from shoal.loadtest.generator.outcomes import Outcome
+    from shoal.loadtest.generator.runs import LoadRun, Trial
+    from shoal.loadtest.generator.servers import TargetServer
 
 GATE_FAILED = 3
 _WORKLOAD_REQUESTS = 100
@@ -79,7 +79,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from shoal.services.http_server import allow_many_connections
+    from shoal.services.infra.http_server import allow_many_connections
 
     results.check_outputs(arguments, ["json", "html"], [arguments.trace, arguments.keys])
     trial = _trial(arguments)
@@ -105,7 +105,7 @@ def run(arguments: Namespace) -> None:
             raise SystemExit(GATE_FAILED)
 
 
-def _save(done: "Run", arguments: Namespace) -> None:
+def _save(done: "LoadRun", arguments: Namespace) -> None:
     from shoal.loadtest.records import write_record
 
     if arguments.json is not None:
@@ -117,8 +117,8 @@ def _save(done: "Run", arguments: Namespace) -> None:
 
 
 def _trial(arguments: Namespace) -> "Trial":
-    from shoal.loadtest.load.callers import Manner
-    from shoal.loadtest.load.runs import Trial
+    from shoal.loadtest.generator.callers import CallOptions
+    from shoal.loadtest.generator.runs import Trial
 
     if arguments.chat and not arguments.url:
         raise ShoalError("--chat needs --url")
@@ -130,7 +130,7 @@ def _trial(arguments: Namespace) -> "Trial":
         raise ShoalError("--sweep sets the rate, so it takes no --concurrency or --time-scale")
     if arguments.sweep and (arguments.arrivals == "ramp" or arguments.requests == 1):
         raise ShoalError("--sweep needs a steady rate, so it takes no ramp or lone request")
-    manner = Manner(
+    manner = CallOptions(
         arguments.model,
         arguments.recipe,
         arguments.chat,
@@ -158,7 +158,7 @@ def _trial(arguments: Namespace) -> "Trial":
     )
 
 
-def _paced(load: Load, arguments: Namespace, server: "Server") -> Load:
+def _paced(load: Load, arguments: Namespace, server: "TargetServer") -> Load:
     if context := flags.some_settings(arguments, ["max_context"]).max_context or server.context:
         load = traffic.fit(load, arguments, context - _TEMPLATE_TOKENS[arguments.chat])
     else:
@@ -173,7 +173,9 @@ def _paced(load: Load, arguments: Namespace, server: "Server") -> Load:
     return load.with_requests([one for one in load.requests if one.at_s <= until_s])
 
 
-def _step(trial: "Trial", arguments: Namespace, rate: float, targets: Targets | None) -> "Trial":
+def _step(
+    trial: "Trial", arguments: Namespace, rate: float, targets: LatencyTargets | None
+) -> "Trial":
     """Returns a sweep's load test at this rate, which takes the first of the trial's requests."""
     lasting = math.ceil(min((arguments.duration_s or _STEP_S) * rate, _MOST_IN_A_STEP))
     requests = trial.load.requests[: arguments.requests or max(lasting, _FEWEST_IN_A_STEP)]
@@ -185,8 +187,8 @@ def _step(trial: "Trial", arguments: Namespace, rate: float, targets: Targets | 
     return replace(trial, ttft_target_s=targets.ttft_s, tbt_target_s=targets.tbt_s)
 
 
-def _server(arguments: Namespace, manner: "Manner") -> "Server":
-    from shoal.loadtest.load.servers import openai_server, shoal_server
+def _server(arguments: Namespace, manner: "CallOptions") -> "TargetServer":
+    from shoal.loadtest.generator.servers import openai_server, shoal_server
 
     if arguments.url is not None:
         return replace(openai_server(arguments.url, manner), admin_key=flags.admin_key())
@@ -208,8 +210,8 @@ def _keys(path: Path | None) -> dict[str, str]:
     return {tenant: key.strip() for tenant, key in keys.items() if key.strip()}
 
 
-async def _until_signalled(trial: "Trial", arguments: Namespace) -> "Run | None":
-    from shoal.loadtest.load.sweeps import sweep
+async def _until_signalled(trial: "Trial", arguments: Namespace) -> "LoadRun | None":
+    from shoal.loadtest.generator.sweeps import sweep
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -218,7 +220,7 @@ async def _until_signalled(trial: "Trial", arguments: Namespace) -> "Run | None"
         if not arguments.sweep:
             return await _watched(trial, stop, show)
 
-        async def run_at(rate: float, targets: Targets | None) -> "Run | None":
+        async def run_at(rate: float, targets: LatencyTargets | None) -> "LoadRun | None":
             step = _step(trial, arguments, rate, targets)
             return await _watched(step, stop, lambda text: show(f"{shown(rate)} a second: {text}"))
 
@@ -229,13 +231,13 @@ async def _until_signalled(trial: "Trial", arguments: Namespace) -> "Run | None"
 
 async def _watched(
     trial: "Trial", stop: asyncio.Event, show: Callable[[str], None]
-) -> "Run | None":
-    from shoal.loadtest.load.runs import run_load
+) -> "LoadRun | None":
+    from shoal.loadtest.generator.runs import run_load
 
     open_ones: list[Outcome] = []
     seen = ended = good = errors = 0
 
-    def progress(outcomes: Sequence["Outcome"], targets: Targets) -> None:
+    def progress(outcomes: Sequence["Outcome"], targets: LatencyTargets) -> None:
         nonlocal open_ones, seen, ended, good, errors
         known, seen = [*open_ones, *outcomes[seen:]], len(outcomes)
         open_ones = [one for one in known if one.status == "unfinished"]

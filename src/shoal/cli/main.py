@@ -28,8 +28,8 @@ from shoal.cli import (
     tune,
 )
 from shoal.cli.table import printable
-from shoal.services.errors import ShoalError, nearest
-from shoal.services.logs import tell
+from shoal.services.infra.errors import ShoalError, nearest
+from shoal.services.infra.logs import tell
 
 _COMMANDS = (
     serve, generate, status, scale, calibrate, eval, slim, loadtest, tune, report, bench, demo,

@@ -11,10 +11,10 @@ from pathlib import Path
 from shoal.services.config.custom_recipes import base_of, built_on
 from shoal.services.config.loading import without_settings
 from shoal.services.config.settings import Settings
-from shoal.services.engine.checkpoint import Checkpoint
-from shoal.services.errors import ShoalError
-from shoal.services.files import read_text, require_writable
-from shoal.services.logs import tell
+from shoal.services.engine.weights.checkpoint import Checkpoint
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_text, require_writable
+from shoal.services.infra.logs import tell
 from shoal.services.recipes.fill import maps_needed
 from shoal.services.recipes.profile import (
     INDEX,
@@ -26,7 +26,7 @@ from shoal.services.recipes.profile import (
     save_profile,
 )
 from shoal.services.recipes.recipe import CALIBRATED_NAMES, EXACT, PRESET_NAMES, Recipe
-from shoal.services.scheduler.tenants import AUTO
+from shoal.services.scheduler.core.tenants import AUTO
 
 
 def profile_for(settings: Settings, checkpoint: Checkpoint, may_recheck: bool = True) -> Profile:

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from shoal.cli import results
-from shoal.services.errors import ShoalError
-from shoal.services.files import write_atomically
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import write_atomically
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from shoal.loadtest.evaluation.results import Evaluation
-    from shoal.loadtest.load.runs import Run
+    from shoal.loadtest.generator.runs import LoadRun
+    from shoal.loadtest.quality.results import Evaluation
     from shoal.loadtest.records import parse_record, read_json
     from shoal.loadtest.reports import pages, plots, tables
     from shoal.loadtest.tuning.results import Tuning
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
             return
         if kind != "loadtest":
             raise ShoalError(f"{path} is not from `shoal loadtest`, `shoal tune` or `shoal eval`")
-        runs.append(parse_record(content, Run, path))
+        runs.append(parse_record(content, LoadRun, path))
     names = [one.name for one in runs]
     if len(set(names)) < len(names):
         names = [f"{name} ({path})" for name, path in zip(names, paths, strict=True)]

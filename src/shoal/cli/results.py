@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal.cli.table import printable, table
-from shoal.services.errors import ShoalError
-from shoal.services.files import require_writable
+from shoal.loadtest.units import length
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import require_writable
 
 if TYPE_CHECKING:
-    from shoal.loadtest.evaluation.results import Evaluation
-    from shoal.loadtest.load.runs import Run
+    from shoal.loadtest.generator.runs import LoadRun
+    from shoal.loadtest.quality.results import Evaluation
     from shoal.loadtest.tuning.results import Tuning
 
 _WIDTH = 100
@@ -41,7 +42,7 @@ def check_outputs(
         taken.add(path.resolve())
 
 
-def describe_run(run: "Run") -> str:
+def describe_run(run: "LoadRun") -> str:
     from shoal.loadtest.reports import tables
 
     parts = [printable(run.name) + "\n" + _labelled(tables.figures(run))]
@@ -85,7 +86,7 @@ def describe_evaluation(evaluation: "Evaluation") -> str:
 
     parts = [printable(f"{evaluation.model} on {evaluation.where}")]
     for one in evaluation.summaries:
-        title = printable(f"{one.recipe}, at {quality.length(one.tokens)}")
+        title = printable(f"{one.recipe}, at {length(one.tokens)}")
         parts.append(f"{title}\n{table(**vars(quality.by_task(one)))}")
         if one.fidelity:
             parts.append(table(**vars(quality.fidelity_by_task(one))))

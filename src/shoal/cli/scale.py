@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from shoal.cli import flags
-from shoal.services.errors import ShoalError
-from shoal.services.scheduler.messages import ROLES
+from shoal.services.infra.errors import ShoalError
+from shoal.services.scheduler.core.messages import ROLES
 
 _POLL_S = 0.5
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from shoal.cli import flags
 from shoal.cli.signals import until_signalled
-from shoal.services.logs import log_in_json, tell
+from shoal.services.infra.logs import log_in_json, tell
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,18 +14,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from shoal.services.config.reloading import Source
+    from shoal.services.config.reloading import SettingsSource
 
     watched = [arguments.config] if arguments.config else []
-    source = Source(partial(flags.settings_from, arguments), watched)
+    source = SettingsSource(partial(flags.settings_from, arguments), watched)
     settings = source.settings
     if settings.log_format == "json":
         log_in_json()
 
     from shoal.cluster.connection import own_address_toward
     from shoal.services.config.exposure import require_guard, server_tls
-    from shoal.services.http_server import listen
-    from shoal.services.index.choice import check_redis
+    from shoal.services.infra.http_server import listen
+    from shoal.services.scheduler.index.choice import check_redis
 
     # Whatever can be refused at once is, ahead of minutes of downloading and calibrating.
     require_guard(settings)
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
     from shoal.cluster.service import run_service
     from shoal.services.config.plan import require_servable
     from shoal.services.config.tenancy import plan_access
-    from shoal.services.engine.checkpoint import open_checkpoint
+    from shoal.services.engine.weights.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(settings.model)
     require_servable(settings, checkpoint)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from shoal.services.garbage import settle_collector
+from shoal.services.infra.garbage import settle_collector
 
 if TYPE_CHECKING:
     from shoal.services.gateway.server import Gateway

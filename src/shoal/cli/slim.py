@@ -6,7 +6,7 @@ from pathlib import Path
 from shoal.cli import flags
 from shoal.cli.progress import stage
 from shoal.cli.table import table
-from shoal.services.files import read_texts
+from shoal.services.infra.files import read_texts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,14 +31,14 @@ def run(arguments: Namespace) -> None:
 
     from transformers.utils import logging
 
-    from shoal.services.engine.checkpoint import open_checkpoint
-    from shoal.services.engine.device import open_device
-    from shoal.services.slimming.slimming import Order, slim
+    from shoal.services.engine.hardware.device import open_device
+    from shoal.services.engine.weights.checkpoint import open_checkpoint
+    from shoal.services.slimming.slimming import SlimmingRequest, slim
 
     logging.disable_progress_bar()
     model = open_checkpoint(settings.model)
     folder = arguments.out or Path(f"{Path(model.source).resolve().name}-slim")
-    order = Order(arguments.width, arguments.steps, text)
+    order = SlimmingRequest(arguments.width, arguments.steps, text)
     device = open_device(settings.device, settings.dtype)
     narrow, found = slim(model, device, order, folder, stage)
 

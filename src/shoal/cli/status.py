@@ -11,8 +11,8 @@ from typing import Any
 from shoal.cli import flags
 from shoal.cli.table import table
 from shoal.loadtest.units import seconds
-from shoal.services.errors import ShoalError
-from shoal.services.scheduler.messages import ROLES
+from shoal.services.infra.errors import ShoalError
+from shoal.services.scheduler.core.messages import ROLES
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _FEW_WORKERS = 12

@@ -9,9 +9,9 @@ from shoal.loadtest.traffic.arrivals import ARRIVALS, arriving, stretched
 from shoal.loadtest.traffic.columns import UNITS_S
 from shoal.loadtest.traffic.lengths import fitted, scaled
 from shoal.loadtest.traffic.planned import Load
-from shoal.loadtest.traffic.traces import Reading, read_trace
+from shoal.loadtest.traffic.traces import TraceReading, read_trace
 from shoal.loadtest.traffic.workloads import WORKLOADS, workload
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 
 MOST_REQUESTS = 1_000_000
 _MOST_SCALE = 1000
@@ -62,7 +62,7 @@ def load_from(arguments: Namespace, of_a_workload: int, of_a_trace: int) -> Load
     if arguments.trace is None:
         load = workload(arguments.workload or "chat", count, arguments.seed)
     else:
-        reading = Reading(
+        reading = TraceReading(
             arguments.time_unit, arguments.decimal_mark, arguments.date_order, arguments.hash_tokens
         )
         load = read_trace(arguments.trace, count, reading)

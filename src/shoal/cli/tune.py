@@ -11,13 +11,13 @@ from shoal.cli import flags, results, traffic
 from shoal.cli.progress import stage
 from shoal.loadtest.tuning.datasheets import LINK_GBIT_S, SHEETS
 from shoal.services.config.settings import MOST_WORKERS, Settings
-from shoal.services.errors import ShoalError
-from shoal.services.files import write_atomically
-from shoal.services.scheduler.tenants import AUTO
+from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import write_atomically
+from shoal.services.scheduler.core.tenants import AUTO
 
 if TYPE_CHECKING:
-    from shoal.loadtest.simulator.costs import Costs
-    from shoal.loadtest.tuning.capacity import Gauge
+    from shoal.loadtest.perf_sim.costs import Costs
+    from shoal.loadtest.tuning.capacity import CapacityGauge
     from shoal.loadtest.tuning.results import Tuning
 
 _WORKLOAD_REQUESTS = 2000
@@ -151,8 +151,8 @@ def _has_costs(arguments: Namespace) -> bool:
 
 
 def _costs(arguments: Namespace, settings: Settings) -> "Costs":
+    from shoal.loadtest.perf_sim.costs import Costs
     from shoal.loadtest.records import read_record
-    from shoal.loadtest.simulator.costs import Costs
 
     if _has_costs(arguments):
         costs = read_record(arguments.costs, Costs)
@@ -164,7 +164,7 @@ def _costs(arguments: Namespace, settings: Settings) -> "Costs":
     from shoal.loadtest.tuning import sources
     from shoal.loadtest.tuning.probe import probe_settings
     from shoal.services.config.plan import context_of
-    from shoal.services.engine.checkpoint import open_checkpoint
+    from shoal.services.engine.weights.checkpoint import open_checkpoint
 
     if arguments.hardware:
         return sources.estimated(settings, arguments.hardware, arguments.link_gbit_s or LINK_GBIT_S)
@@ -188,7 +188,7 @@ def _only_offered(costs: "Costs", settings: Settings) -> "Costs":
     )
 
 
-def _confirmed(tuning: "Tuning", gauge: "Gauge", span_s: float) -> "Tuning":
+def _confirmed(tuning: "Tuning", gauge: "CapacityGauge", span_s: float) -> "Tuning":
     from shoal.cluster.room import hardware_at_hand
     from shoal.loadtest.tuning.confirming import confirm_finalists
 

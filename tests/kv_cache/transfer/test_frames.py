@@ -9,8 +9,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from shoal.proto import worker_pb2 as pb
-from shoal.services.engine.streams import CopyStream
-from shoal.services.errors import UnavailableError
+from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.infra.errors import UnavailableError
 from shoal.services.kv_cache.transfer.over_grpc import send_pages, unpack_frame
 
 SOURCE = torch.randint(

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from shoal.cli.status import describe
-from shoal.services.engine.device import open_device
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.evaluation.needles import make_needle
 from shoal.services.kv_cache.transfer import over_grpc
 from shoal.services.recipes.loading import load_prefiller

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from shoal.services.errors import ShoalError, UnavailableError
-from shoal.services.kv_cache.transfer.endpoint import Endpoint
+from shoal.services.infra.errors import ShoalError, UnavailableError
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
 from support import offer_pool
 from support.offer_pool import NETWORK, PAGE_BYTES, known_pool
 
@@ -34,7 +34,7 @@ def source(request, monkeypatch):
 def with_reader(source, scenario, page_bytes=PAGE_BYTES):
     async def run():
         pool = torch.zeros(900, page_bytes, dtype=torch.uint8)
-        endpoint = Endpoint(pool, "127.0.0.1", source.transport)
+        endpoint = TransferEndpoint(pool, "127.0.0.1", source.transport)
         channel = NETWORK.connect(source.address)
         async with asyncio.timeout(60):
             reader = await endpoint.connect(channel, source.transport)
@@ -88,6 +88,6 @@ def test_pools_with_different_pages_do_not_pair(source):
 def test_without_nixl_auto_uses_grpc_and_nixl_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
     pool = torch.zeros(4, 64, dtype=torch.uint8)
-    assert Endpoint(pool, "127.0.0.1", "auto").transports == ["grpc"]
+    assert TransferEndpoint(pool, "127.0.0.1", "auto").transports == ["grpc"]
     with pytest.raises(ShoalError, match="transport: NIXL failed"):
-        Endpoint(pool, "127.0.0.1", "nixl")
+        TransferEndpoint(pool, "127.0.0.1", "nixl")

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 import pytest
 
-from shoal.services.errors import ShoalError
+from shoal.services.infra.errors import ShoalError
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.workers.common.pool import BlockPool

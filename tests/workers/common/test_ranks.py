@@ -12,12 +12,12 @@ import torch
 from shoal.services.config.hardware import Node
 from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
-from shoal.services.engine import group
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.engine.device import open_device
-from shoal.services.engine.sharding import part_of
-from shoal.services.errors import ShoalError
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.parallel import group
+from shoal.services.engine.parallel.sharding import part_of
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.infra.errors import ShoalError
 from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
 from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.protection import Spelling

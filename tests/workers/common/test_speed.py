@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.services.scheduler.chunking import paced_budget
-from shoal.services.scheduler.costs import Speed
+from shoal.services.scheduler.core.chunking import paced_budget
+from shoal.services.scheduler.core.costs import PrefillSpeed
 from shoal.services.workers.common import speed as speeds
 from support.models import load_engine
 
@@ -17,7 +17,7 @@ def test_paced_chunks_settle_where_a_step_takes_its_share_of_the_target(
     tiny, monkeypatch, believed_row_s
 ):
     meter = speeds.Speedometer(load_engine(tiny)[1].model, 64, 128)
-    meter.measured = Speed(believed_row_s, 0)
+    meter.measured = PrefillSpeed(believed_row_s, 0)
     clock = SimpleNamespace(now_s=0, perf_counter=lambda: clock.now_s)
     monkeypatch.setattr(speeds, "time", clock)
     for _ in range(60):

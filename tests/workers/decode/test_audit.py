@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shoal.cli.status import describe
-from shoal.services.engine.checkpoint import open_checkpoint
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.workers.decode.audit import Replayer
 from support.metrics import scrape

@@ -10,7 +10,7 @@ import pytest
 
 from shoal.services.engine.decoder import Decoder
 from shoal.services.kv_cache.allocation import Allocation
-from shoal.services.scheduler.costs import Speed, filling_beats_reading
+from shoal.services.scheduler.core.costs import PrefillSpeed, filling_beats_reading
 from shoal.services.workers.decode import filling
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.speculation import Drafter
@@ -174,6 +174,6 @@ def test_seams_in_place_of_upper_pages_move_less_and_answer_alike(ask, monkeypat
 
 
 def test_only_a_slow_link_makes_filling_pay():
-    speed = Speed(row_s=1e-6, pair_s=0)
+    speed = PrefillSpeed(row_s=1e-6, pair_s=0)
     pays = [filling_beats_reading(speed, 4096 / bytes_per_s) for bytes_per_s in (5e8, 5e10)]
     assert pays == [True, False]

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from shoal.services.recipes.checking import Attended, Checker, filled_flags
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.scheduler.costs import Speed
+from shoal.services.scheduler.core.costs import PrefillSpeed
 from shoal.services.workers.decode.core import DecodeCore
-from shoal.services.workers.decode.plan import Result, SequenceResult
+from shoal.services.workers.decode.plan import DecodeResult, SequenceResult
 from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.speculation import Drafter
 
-RECIPE, SPEED, PROMPT, END = Recipe(1, decode_repair=4), Speed(1e-4, 1e-7), 200, 99
+RECIPE, SPEED, PROMPT, END = Recipe(1, decode_repair=4), PrefillSpeed(1e-4, 1e-7), 200, 99
 # A seed, the length of the answer, and the share of it that an earlier attempt sent.
 ASKS = st.tuples(st.integers(0, 999), st.integers(1, 60), st.floats(0, 1))
 
@@ -58,7 +58,7 @@ def execute(plan, toys, duration_s):
         made = [toys[rows.blocks[0]].row(*row) for row in own]
         drawn, checked = made[len(made) - rows.drawn_rows :], made[len(made) - rows.checked_rows :]
         results.append(SequenceResult([one[0] for one in drawn], [one[1] for one in checked]))
-    return Result(plan, results, duration_s)
+    return DecodeResult(plan, results, duration_s)
 
 
 def prompt_of(seed):
@@ -127,7 +127,9 @@ def test_a_sequence_with_a_repair_in_a_shared_block_waits_for_one_of_its_own():
     sequence = replace(sequence_of(0, prompt_of(0), 9), drafter=None, shared={2, 3, 9})
     core = DecodeCore(2, 16, 64, 4, 0)
     (event,) = core.apply(
-        Result(core.plan([sequence], SPEED), [SequenceResult([7], [Attended([(40, 1)], 1)])], 1)
+        DecodeResult(
+            core.plan([sequence], SPEED), [SequenceResult([7], [Attended([(40, 1)], 1)])], 1
+        )
     )
     assert (event.tokens, event.must_wait) == ([], True)
     assert sequence.blocks_to_unshare(16) == [2, 3]

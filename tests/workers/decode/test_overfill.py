@@ -10,8 +10,8 @@ from shoal.cli.main import main
 from shoal.cli.status import describe
 from shoal.services.config.plan import require_servable
 from shoal.services.config.settings import Settings
-from shoal.services.engine.checkpoint import open_checkpoint
-from shoal.services.errors import ShoalError
+from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.infra.errors import ShoalError
 from support.methods import METHODS, profile_of
 from support.models import ANSWER, TOKENS, Oracle, save_tiny_model
 from support.services import LocalService, tokens_of

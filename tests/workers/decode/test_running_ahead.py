@@ -13,10 +13,10 @@ import torch
 from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference.attention import ReferenceAttention
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.device import open_device
 from shoal.services.engine.graphs import DecodeGraphs, Sampled
-from shoal.services.engine.sampling import Sampling
-from shoal.services.engine.streams import Download
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.hardware.streams import Download
+from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.recipes.seams import run_repairs
@@ -79,7 +79,7 @@ def job_of(prompt, blocks, count, end_tokens=()):
     sequence = DecodeSequence(
         [*prompt], blocks, 0, len(prompt) + count, 16 * len(blocks), end_tokens
     )
-    return DecodeJob(sequence, Sampling())
+    return DecodeJob(sequence, SamplingParams())
 
 
 def test_jobs_that_come_and_go_get_the_tokens_of_plain_steps(step, expected, launched):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
 from shoal.services.calibration.judging import BUDGETS
-from shoal.services.engine.device import open_device
-from shoal.services.errors import ShoalError
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.protection import Spelling
 from shoal.services.recipes.recipe import EXACT, Recipe
@@ -46,7 +46,9 @@ def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, 
 def test_calibration_fits_maps_that_are_exact_in_the_splits_own_layer(tiny_of, name, tmp_path):
     model, text = tiny_of(name), " ".join(f"Item {token} is in stock." for token in TOKENS[:300])
     effort, maps = Effort(tokens=2048, trial_tokens=512, texts=1), [("fused", 2), ("layerwise", 2)]
-    order = Order(effort, {"fast": BUDGETS["fast"]}, ["pop", "mixquant-int8"], maps, text)
+    order = CalibrationRequest(
+        effort, {"fast": BUDGETS["fast"]}, ["pop", "mixquant-int8"], maps, text
+    )
     made = calibrate(model, open_device(dtype="float32"), order, Profile({}), tmp_path, silently)
     assert made.quality.keys() == {"fast", "pop", "mixquant-int8"}
     assert min(made.importance[:-1]) > 0
@@ -64,6 +66,6 @@ def test_calibration_fits_maps_that_are_exact_in_the_splits_own_layer(tiny_of, n
 
 @pytest.mark.parametrize("preset", WITHOUT_A_WINDOW)
 def test_a_preset_that_reads_past_a_window_is_refused(tiny_of, preset, tmp_path):
-    order = Order(Effort(2048, 512), presets=[preset])
+    order = CalibrationRequest(Effort(2048, 512), presets=[preset])
     with pytest.raises(ShoalError, match=f"preset {preset}: .* a model with a sliding window"):
         calibrate(tiny_of("mistral"), open_device(), order, Profile({}), tmp_path, silently)

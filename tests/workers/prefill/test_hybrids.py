@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from shoal.services.calibration.calibration import Effort, Order, calibrate
+from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
 from shoal.services.calibration.judging import BUDGETS
-from shoal.services.engine.checkpoint import open_checkpoint
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.device import open_device
+from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.evaluation.attribution import attribute
-from shoal.services.evaluation.examiner import Examiner
+from shoal.services.evaluation.evaluator import Evaluator
 from shoal.services.evaluation.questions import Question
 from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes import merging
@@ -64,7 +64,7 @@ def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, 
 def test_an_answer_outgrows_its_blocks_once_the_states_have_been_given_back(
     hybrid, hybrid_oracle, monkeypatch
 ):
-    monkeypatch.setattr("shoal.services.scheduler.attempts.GROWTH_TOKENS", 1)
+    monkeypatch.setattr("shoal.services.scheduler.core.attempts.GROWTH_TOKENS", 1)
     with LocalService(hybrid) as service:
         reply = service.generate(token_ids=FIRST, max_tokens=24, ignore_eos=True)
     assert (list(reply.token_ids), reply.report.retries) == (hybrid_oracle.greedy(FIRST, 24), 0)
@@ -130,7 +130,7 @@ def test_calibrated_fill_is_exact_in_the_splits_own_layer_and_blamed_above(
     hybrid, tokenizer, tmp_path
 ):
     effort = Effort(tokens=2048, trial_tokens=512, texts=1)
-    order = Order(effort, {"fast": BUDGETS["fast"]}, ["ridgefill"], [("layerwise", 2)])
+    order = CalibrationRequest(effort, {"fast": BUDGETS["fast"]}, ["ridgefill"], [("layerwise", 2)])
     made = calibrate(hybrid, open_device(dtype="float32"), order, Profile({}), tmp_path, silently)
     assert made.quality.keys() == {"fast", "ridgefill"}
 
@@ -143,7 +143,7 @@ def test_calibrated_fill_is_exact_in_the_splits_own_layer_and_blamed_above(
         assert 0.01 < (filled[4].matrix - true[4].matrix).norm() / true[4].matrix.norm() < 1.5
 
     question = Question("prose", FIRST, continuation=TOKENS[-16:])
-    found = attribute(lab, Examiner(lab, tokenizer, ()), [question], fills, id)["fused"]
+    found = attribute(lab, Evaluator(lab, tokenizer, ()), [question], fills, id)["fused"]
     assert found.state_by_layer == pytest.approx([0, 0, 0, 0, found.state, 0], abs=1e-3)
     assert abs(found.state) > 1e-2
     assert [abs(share) > 1e-3 for share in found.keys_by_layer] == [0, 0, 0, 1, 0, 1]

@@ -107,13 +107,13 @@ def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service
 
 
 def test_a_thin_pool_loads_only_the_lower_layers(tiny, alone, monkeypatch):
-    from shoal.services.engine.loader import Loader
+    from shoal.services.engine.weights.loader import ModelLoader
 
     thin, expected = profile_of(tiny.spec, {"thin": METHODS["thin"]}), alone("exact", FIRST)
     with LocalService(tiny, thin.only(["thin"]), recipe="thin", recipes=["thin"]) as service:
-        loaded, real = [], Loader.layer
+        loaded, real = [], ModelLoader.layer
         monkeypatch.setattr(
-            Loader, "layer", lambda own, at, make: loaded.append(at) or real(own, at, make)
+            ModelLoader, "layer", lambda own, at, make: loaded.append(at) or real(own, at, make)
         )
         service.stop("prefill")
         service.add("prefill")

@@ -1,0 +1,37 @@
+"""What a controller tells the gateways that run apart from it. Both ends are of one release."""
+
+import hashlib
+
+from pydantic import BaseModel, ConfigDict
+
+from shoal.services.config.authentication import Access
+from shoal.services.config.plan import GatewayConfig
+from shoal.services.scheduler.core.messages import Role
+
+SECRET_HEADER = "Shoal-Secret"
+RELEASE_HEADER = "Shoal-Release"
+
+
+def proof_of(secret: bytes) -> str:
+    """The cluster secret, made fit for a header."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+class Introduction(BaseModel):
+    """With this a gateway needs neither the model, nor the settings, nor Ray."""
+
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+    brief: GatewayConfig
+    tokenizer_files: dict[str, bytes]
+
+
+class ControllerState(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    digest: str  # of the introduction
+    scheduler: str | None  # its address, while it runs
+    counts: dict[Role, int]
+    autoscale: bool
+    reason: str
+    access: Access

@@ -1,0 +1,101 @@
+"""The whole engine on a GPU: the time to the first token of a long prompt, and decode."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, Timing, timed
+from shoal.loadtest.bench.gpu.models import BLOCK_SIZE, random_engine, random_fill
+from shoal.services.engine.decoder import Decoder, SequenceChunk
+from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.recipes.loading import load_prefiller
+from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.recipe import BLOCKS, EXACT, Recipe
+
+_REPAIR_SHARE, _DENSITY = 0.1, 0.25
+
+
+def time_engine(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
+    tokens = max(sizes.prompt_tokens, *(streams * context for streams, context in sizes.decodes))
+    loader, decoder = random_engine(sizes.spec, tokens // BLOCK_SIZE, device)
+    yield from _prefill(loader, decoder, sizes)
+    yield from _decode(decoder, sizes)
+
+
+def _prefill(loader: ModelLoader, decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
+    """As the two workers would do it, without the handoff between them."""
+    length, cache, device = sizes.prompt_tokens, decoder.model.cache, loader.device
+    tokens = random.Random(0).choices(range(sizes.spec.vocabulary), k=length)
+    blocks = random.Random(0).sample(range(cache.blocks), length // BLOCK_SIZE)
+
+    def first_token(prefiller: Prefiller, recipe: Recipe) -> Timing:
+        def answer() -> None:
+            prefiller.run(Prompt(tokens, blocks, recipe), sizes.chunk_tokens)
+            decoder.step([SequenceChunk(tokens[-1:], length - 1, blocks, SamplingParams())])
+
+        cache.layers.fill_(float("nan"))
+        timing = timed(answer, device, sizes)
+        if not decoder.logits(SequenceChunk(tokens[-1:], length - 1, blocks)).isfinite().all():
+            raise ArithmeticError(f"{recipe} left logits that are not finite")
+        return timing
+
+    exact = first_token(Prefiller({"full": decoder.model}, {}), EXACT)
+    work = _operations(sizes.spec, length)
+    yield GpuResult(f"first token of {length}, exact", exact, work, "full", "target: 50%")
+
+    recipe = Recipe(sizes.split, "fp8", sizes.tail, _REPAIR_SHARE, repair_max=length)
+    maps = {("fused", sizes.split): random_fill(loader, sizes.split)}
+    shallow = load_prefiller(loader, cache, [recipe], maps)
+    fp8 = "fp8" if device.kernels.fp8_linear else "simulated fp8"
+    dense = first_token(shallow, recipe)
+    name = f"  split {sizes.split}, {fp8}, {_REPAIR_SHARE:.0%} repair"
+    yield GpuResult(name, dense, 0, "full", f"{exact.median_s / dense.median_s:.2f}x sooner")
+    patterns = (BLOCKS * sizes.spec.heads,) * sizes.spec.layers
+    thinned = replace(recipe, sparsity="minference", density=_DENSITY, patterns=patterns)
+    sparse = first_token(shallow, thinned)
+    gain = f"{exact.median_s / sparse.median_s:.2f}x sooner; target: 3x"
+    yield GpuResult(f"  and {_DENSITY:.0%} attention density", sparse, 0, "full", gain)
+
+
+def _operations(spec: ModelSpec, tokens: int) -> float:
+    """Those that an exact prefill does. Its last layer only has to fill the cache."""
+    products = 2 * tokens * spec.layer_parameters / spec.layers
+    attention = 2 * tokens * (tokens + 1) * spec.heads * spec.head_dim
+    last = 2 * tokens * spec.hidden * (spec.heads * spec.head_dim + spec.kv_width)
+    return (spec.layers - 1) * (products + attention) + last
+
+
+def _decode(decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
+    spec, device = sizes.spec, decoder.model.device
+    decoder.model.cache.layers.normal_()
+    graphs = DecodeGraphs(decoder, max(streams for streams, _ in sizes.decodes), spec.context)
+    for streams, context in sizes.decodes:
+        steps = partial(_run_ahead, graphs, streams, range(context - sizes.repeats, context))
+        numbers = spec.layer_parameters + spec.vocabulary * spec.hidden
+        numbers += streams * context * spec.layers * spec.kv_width
+        timing, read = timed(steps, device, sizes, sizes.repeats), numbers * device.dtype.itemsize
+        yield GpuResult(
+            f"decode step, {streams} x {context}", timing, read, "memory", "target: 70%"
+        )
+
+
+def _run_ahead(graphs: DecodeGraphs, streams: int, positions: range) -> None:
+    """As a decode worker does: each step is queued before the last one's tokens are read."""
+    each, running = positions.stop // BLOCK_SIZE, None
+    tables = [range(row * each, (row + 1) * each) for row in range(streams)]
+    for position in positions:
+        batch = [
+            DecodeInput(
+                Sampled(row) if running else 0, position, table, SamplingParams(1.0, seed=row)
+            )
+            for row, table in enumerate(tables)
+        ]
+        earlier, running = running, graphs.launch(batch)
+        if earlier is not None:
+            earlier.wait()

@@ -1,0 +1,133 @@
+"""Each GPU kernel alone, at the sizes that the last chunk of a long prompt gives it."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from shoal.kernels.interface import STRETCH, Norm, Projection, SequenceSlice
+from shoal.kernels.reference.pages import Int8Pages
+from shoal.kernels.triton.attention import TritonAttention
+from shoal.kernels.triton.backend import capability_of
+from shoal.kernels.triton.matmul import FP8, EightBitLinear
+from shoal.kernels.triton.rows import GROUP, gate, normalise, quantise
+from shoal.kernels.triton.tiling import tiling_for
+from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, timed_kernel
+from shoal.loadtest.bench.gpu.models import BLOCK_SIZE
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.layers.rope import frequencies
+from shoal.services.recipes.prompt import PROBE_ROWS
+
+Case = tuple[str, Callable[[], object], float, str]
+"""A name, the launch, its operations or bytes, and the peak that limits it."""
+
+
+def time_kernels(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
+    for cases in (_attention, _rows_and_pages, _products):
+        for name, launch, work, limit in cases(device, sizes):
+            yield GpuResult(name, timed_kernel(launch, device, sizes), work, limit)
+
+
+def _attention(device: Device, sizes: GpuSizes) -> Iterator[Case]:
+    spec, length = sizes.spec, sizes.prompt_tokens
+    randn = partial(torch.randn, dtype=device.dtype, device=device.place)
+    count = max(length, *(streams * context for streams, context in sizes.decodes)) // BLOCK_SIZE
+    blocks = random.Random(0).sample(range(count), count)
+    pages = randn(count, BLOCK_SIZE, 2, spec.kv_heads, spec.head_dim)
+    turning = frequencies(spec).to(device.place)
+    pair = 4 * spec.heads * spec.head_dim
+
+    def plan(batch: Sequence[SequenceSlice]) -> tuple[TritonAttention, torch.Tensor]:
+        own = TritonAttention(batch, BLOCK_SIZE, turning, capability=capability_of(device.place))
+        return own, randn(sum(len(rows.positions) for rows in batch), spec.heads, spec.head_dim)
+
+    chunk = range(length - sizes.kernel_rows, length)
+    batch, queries = plan([SequenceSlice(chunk, blocks)])
+    attend, dense = partial(batch.attend, queries, pages), pair * (sum(chunk) + len(chunk))
+    yield "prefill attention, dense", attend, dense, "full"
+    served = device.kernels.plan_attention([SequenceSlice(chunk, blocks)], BLOCK_SIZE, turning)
+    if type(served) is not TritonAttention:
+        served.attend(queries, pages)
+        yield (
+            "  or FlashAttention, if it won",
+            partial(served.attend, queries, pages),
+            dense,
+            "full",
+        )
+    window = length // 8
+    yield f"  window of {window}", partial(attend, window), pair * window * len(chunk), "full"
+    shape = spec.heads, len({at // STRETCH for at in chunk}), -(-length // STRETCH)
+    kept = torch.rand(shape, device=device.place) < 0.25
+    yield "  25% of the stretches", partial(attend, None, kept), dense / 4, "full"
+    chosen = [at for at in range(length) if at // 8 % 10 == 0]
+    scattered, few = plan([SequenceSlice(chosen, blocks)])
+    yield "  10% of the rows", partial(scattered.attend, few, pages), pair * sum(chosen), "full"
+    probe, few = plan([SequenceSlice(range(length - PROBE_ROWS["probe"], length), blocks)])
+    yield "peaks", partial(probe.peaks, few, pages), length * pages[0, 0].nbytes, "memory"
+
+    kv = randn(len(chunk), 2, spec.kv_heads, spec.head_dim)
+    yield "RoPE and write", partial(batch.write, kv, pages), 2 * kv.nbytes, "memory"
+    upper = spec.layers - sizes.split
+    layers, filled = randn(upper, *pages.shape), randn(len(kv), upper, *kv.shape[1:])
+    yield "fill", partial(batch.fill, filled, layers), 2 * filled.nbytes, "memory"
+
+    small = Int8Pages.of(pages)
+    for streams, context in sizes.decodes:
+        each = context // BLOCK_SIZE
+        tables = [blocks[own * each :][:each] for own in range(streams)]
+        singles, few = plan([SequenceSlice([context - 1], table) for table in tables])
+        name, read = f"decode attention, {streams} x {context}", streams * each * pages[0].nbytes
+        yield name, partial(singles.attend, few, pages), read, "memory"
+        read = streams * each * (small.numbers[0].nbytes + small.scales[0].nbytes)
+        yield "  8-bit cache", partial(singles.attend, few, small), read, "memory"
+
+
+def _rows_and_pages(device: Device, sizes: GpuSizes) -> Iterator[Case]:
+    spec, kernels = sizes.spec, device.kernels
+    randn = partial(torch.randn, dtype=device.dtype, device=device.place)
+    x, norm = randn(sizes.kernel_rows, spec.hidden), Norm(randn(spec.hidden), spec.norm_eps)
+    yield "norm", partial(normalise, x, norm), 2 * x.nbytes, "memory"
+    moved, rotation = x.nbytes + x.numel(), randn(GROUP, GROUP)
+    yield (
+        "  with rotation, to int8",
+        partial(quantise, x, torch.int8, norm, rotation),
+        moved,
+        "memory",
+    )
+    if kernels.fp8_linear is not None:
+        yield "  to fp8", partial(quantise, x, FP8, norm), moved, "memory"
+    wide = randn(sizes.kernel_rows, 2 * spec.intermediate)
+    yield "gate", partial(gate, wide), 1.5 * wide.nbytes, "memory"
+    pool = randn(sizes.kernel_rows, BLOCK_SIZE * spec.kv_width).view(torch.int64)
+    ids, dense = torch.randperm(len(pool), device=device.place), pool.clone()
+    yield "gather pages", partial(kernels.gather_pages, pool, ids), 2 * pool.nbytes, "memory"
+    yield (
+        "scatter pages",
+        partial(kernels.scatter_pages, pool, ids, dense),
+        2 * pool.nbytes,
+        "memory",
+    )
+    if kernels.exponential_noise is not None:
+        keys = ids[:256]
+        draw = partial(kernels.exponential_noise, keys, spec.vocabulary)
+        yield "sampling noise", draw, 4 * len(keys) * spec.vocabulary, "memory"
+
+
+def _products(device: Device, sizes: GpuSizes) -> Iterator[Case]:
+    spec, kernels = sizes.spec, device.kernels
+    randn = partial(torch.randn, dtype=device.dtype, device=device.place)
+    norm = Norm(randn(spec.hidden), spec.norm_eps)
+    up = Projection(randn(2 * spec.intermediate, spec.hidden), norm=norm, gated=True)
+    down = Projection(randn(spec.hidden, spec.intermediate))
+    x, inner = randn(sizes.kernel_rows, spec.hidden), randn(sizes.kernel_rows, spec.intermediate)
+    makers = {"full": kernels.linear, "int8": kernels.int8_linear}
+    if kernels.fp8_linear is not None:
+        tile = tiling_for(capability_of(device.place)).product
+        makers["fp8"] = kernels.fp8_linear
+        makers["fp8 in Triton"] = partial(EightBitLinear, dtype=FP8, tile=tile)
+    work = 2 * len(x) * down.weight.numel()
+    for name, make in makers.items():
+        limit = name.split()[0]
+        yield f"{name}: norm, product, gate", partial(make(up), x), 2 * work, limit
+        yield f"{name}: product, residual", partial(make(down), inner, x), work, limit

@@ -1,0 +1,112 @@
+"""The sizes of the GPU benchmarks, their clock, and the device's own limits."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from shoal.loadtest.bench.gpu.models import LLAMA_8B, TINY
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.hardware.streams import GraphRecorder
+from shoal.services.engine.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class GpuSizes:
+    spec: ModelSpec
+    prompt_tokens: int
+    chunk_tokens: int
+    kernel_rows: int
+    split: int
+    tail: int
+    decodes: tuple[tuple[int, int], ...]  # streams, and the context of each
+    square: int  # the side of the matrices that find the peaks
+    rounds: int
+    repeats: int  # of a kernel or a decode step, in a round
+    warm_ups: int
+
+
+FULL = GpuSizes(
+    LLAMA_8B, prompt_tokens=32768, chunk_tokens=4096, kernel_rows=4096, split=12, tail=128,
+    decodes=((1, 32768), (1, 2048), (32, 2048)), square=8192, rounds=5, repeats=20, warm_ups=1,
+)  # fmt: skip
+SMALLEST = GpuSizes(
+    TINY, prompt_tokens=80, chunk_tokens=64, kernel_rows=2, split=1, tail=2,
+    decodes=((2, 32),), square=64, rounds=1, repeats=1, warm_ups=0,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_s: float
+    spread: float  # from the quickest round to the slowest, as a share of the median
+
+
+@dataclass(frozen=True)
+class GpuResult:
+    name: str
+    timing: Timing
+    work: float  # operations or bytes
+    limit: str  # a key of the peaks
+    target: str = ""
+
+    def line(self, peaks: Mapping[str, float]) -> str:
+        rate = self.work / self.timing.median_s
+        unit = "TB/s" if self.limit == "memory" else "TOP/s"
+        speed = f"{rate / 1e12:8.2f} {unit:5} {rate / peaks[self.limit]:4.0%} of {self.limit} peak"
+        took = f"{self.timing.median_s * 1e3:10.3f} ms, spread {self.timing.spread:3.0%}"
+        return f"{self.name:52}{took}  {speed if self.work else ''}  {self.target}".rstrip()
+
+
+def timed(work: Callable[[], object], device: Device, sizes: GpuSizes, repeats: int = 1) -> Timing:
+    """`work` does so many repeats, and the time is that of one."""
+    times_s = []
+    for _ in range(sizes.warm_ups + sizes.rounds):
+        device.synchronize()
+        started_s = time.perf_counter()
+        work()
+        device.synchronize()
+        times_s.append((time.perf_counter() - started_s) / repeats)
+    times_s = times_s[sizes.warm_ups :]
+    median_s = statistics.median(times_s)
+    return Timing(median_s, (max(times_s) - min(times_s)) / median_s)
+
+
+def timed_kernel(kernel: Callable[[], object], device: Device, sizes: GpuSizes) -> Timing:
+    """From a graph, so that the host's launches do not count."""
+
+    def repeated() -> None:
+        for _ in range(sizes.repeats):
+            kernel()
+
+    return timed(GraphRecorder(device.place).record(repeated), device, sizes, sizes.repeats)
+
+
+def measure_peaks(device: Device, sizes: GpuSizes) -> dict[str, float]:
+    """Operations or bytes a second, from the libraries' best cases. Datasheets claim more."""
+    side = sizes.square
+    x = torch.randn(side, side, dtype=device.dtype, device=device.place)
+    whole, small = (32 * x).clamp(-127, 127).to(torch.int8), x.to(torch.float8_e4m3fn)
+    products = {"full": partial(torch.mm, x, x.T), "int8": partial(torch._int_mm, whole, whole.T)}
+    if device.kernels.fp8_linear is not None:
+        one = torch.ones((), device=device.place)
+        products["fp8"] = partial(
+            torch._scaled_mm,
+            small,
+            small.T,
+            one,
+            one,
+            out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )
+    peaks = {
+        name: 2 * side**3 / timed_kernel(product, device, sizes).median_s
+        for name, product in products.items()
+    }
+    source, target = torch.zeros(2, 4 * side, side, device=device.place)
+    read_s = timed_kernel(source.sum, device, sizes).median_s
+    copy_s = timed_kernel(partial(target.copy_, source), device, sizes).median_s
+    return peaks | {"memory": source.nbytes / min(read_s, copy_s / 2)}

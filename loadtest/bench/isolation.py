@@ -1,0 +1,119 @@
+"""Separate workers against a colocated service: steadiness of streams, and a slow link."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import pairwise
+
+import numpy as np
+
+from shoal.loadtest.bench import basics
+from shoal.loadtest.bench.figures import BenchContext, Figures
+from shoal.loadtest.service import ChildService, running_service, threads_alone
+from shoal.proto.inference_pb2 import GenerateRequest
+
+_STREAMS, _STREAM_PROMPT_TOKENS, _STREAM_TOKENS = 4, 128, 256
+_QUIET_S = 4  # for each round
+# Each link moves a prompt's blocks in so many times the time that computing them takes.
+_LINKS = {"slow link": 2, "middling link": 0.3}
+
+
+def streams(rig: BenchContext) -> Figures:
+    """Both services have all the cores, and both prefill exactly."""
+    prompts = [rig.prompt(rig.tokens, seed) for seed in range(rig.rounds)]
+    gaps_s = {}
+    with rig.stage("Time between tokens", 2 * len(prompts)) as advance:
+        for name, prefill in (("separate", 1), ("colocated", 0)):
+            with running_service(rig.changed(prefill=prefill, decode=1)) as service:
+
+                def disturb(service: ChildService = service) -> None:
+                    for prompt in prompts:
+                        service.ask(basics.cold(prompt, "exact"))
+                        advance(1)
+
+                quiet = _gaps_s(rig, service, lambda: time.sleep(_QUIET_S * rig.rounds))
+                gaps_s[f"{name}, undisturbed"] = quiet
+                gaps_s[f"{name}, disturbed"] = _gaps_s(rig, service, disturb)
+    p95_s = {name: float(np.percentile(own, 95)) for name, own in gaps_s.items()}
+    rows = {
+        name: {
+            "gaps": len(own),
+            **{f"p{q} ms": 1000 * float(np.percentile(own, q)) for q in (50, 95, 99)},
+            "p95 against undisturbed": p95_s[name] / p95_s["separate, undisturbed"],
+            "p95 against disturbed": p95_s[name] / p95_s["separate, disturbed"],
+        }
+        for name, own in gaps_s.items()
+    }
+    title = f"Time between the tokens of {_STREAMS} streams, as {rig.tokens}-token prompts arrive"
+    return Figures(f"{title}; ratios are to the separate workers", rows)
+
+
+def _gaps_s(rig: BenchContext, service: ChildService, meanwhile: Callable[[], None]) -> list[float]:
+    """Of streams that were running before `meanwhile` began, and are renewed until it ends."""
+    begun, over = threading.Barrier(_STREAMS + 1), threading.Event()
+
+    def listen(seed: int) -> list[tuple[float, float]]:
+        request = GenerateRequest(
+            token_ids=rig.prompt(_STREAM_PROMPT_TOKENS, seed),
+            max_tokens=_STREAM_TOKENS,
+            ignore_eos=True,
+        )
+        spans: list[tuple[float, float]] = []
+        while not over.is_set():
+            times_s = []
+            for _ in service.stream(request):
+                times_s.append(time.perf_counter())
+                if not spans and len(times_s) == 1:
+                    begun.wait(600)
+                if over.is_set():
+                    break
+            spans += pairwise(times_s)
+        return spans
+
+    with ThreadPoolExecutor(_STREAMS) as pool:
+        listeners = [pool.submit(listen, seed) for seed in range(_STREAMS)]
+        try:
+            begun.wait(600)
+            time.sleep(1)
+            started_s = time.perf_counter()
+            meanwhile()
+        finally:
+            over.set()
+            begun.abort()
+    return [b - a for one in listeners for a, b in one.result() if a >= started_s]
+
+
+def link(rig: BenchContext) -> Figures:
+    """The colocated worker has as many threads as each of the others."""
+    prompts = [rig.prompt(rig.tokens, seed) for seed in range(rig.rounds + 1)]
+    separate = rig.changed(prefill=1, decode=1, handoff="auto", max_link_mb_s=None)
+    with running_service(separate) as service:
+        compute_s = service.ask(basics.cold(prompts[0], "exact")).to_first_token_s
+        worker = service.workers()[0]
+    megabytes = rig.cache_gib(rig.tokens, worker["dtype"]) * 2**30 / 1e6
+    rates = {name: max(megabytes / (times * compute_s), 0.1) for name, times in _LINKS.items()}
+    changes: dict[str, dict[str, float]] = {
+        "colocated": {"prefill": 0, "threads": threads_alone(worker)}
+    }
+    changes |= {name: {"max_link_mb_s": rate} for name, rate in rates.items()}
+    with ExitStack() as stack:
+        contenders = {
+            name: (stack.enter_context(running_service(separate.model_copy(update=own))), "exact")
+            for name, own in changes.items()
+        }
+        if (recipe := rig.settings.recipe) != "exact" and recipe in rig.profile.recipes:
+            contenders[f"middling link, {recipe}"] = contenders["middling link"][0], recipe
+        with rig.stage("Throttled links", len(prompts) * len(contenders)) as advance:
+            measured = basics.first_token(contenders, prompts, advance)
+    rows = {
+        name: {
+            "MB/s": rates.get(name.partition(",")[0], ""),
+            "seconds": result.seconds,
+            "times sooner": result.speedup,
+            "transport": result.transport,
+        }
+        for name, result in measured.items()
+    }
+    return Figures(f"First token at {rig.tokens} tokens: median (range) of {rig.rounds}", rows)

@@ -1,0 +1,150 @@
+"""Times whole answers to everyday prompts: cold, in later turns, and with and without drafts."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.figures import BenchContext, Figures
+from shoal.loadtest.service import ChildService, running_service
+from shoal.proto.inference_pb2 import GenerateRequest
+from shoal.services.evaluation.everyday import KINDS, everyday_document
+from shoal.services.evaluation.questions import ANSWER_TOKENS
+from shoal.services.evaluation.sources import library_code, library_prose
+
+_TURN_TOKENS = {"short turn": 40, "long turn": 768}
+_PAUSE_S = 0.1  # between turns, as the quickest client leaves
+_PASTED_CHARS = 900
+_STORY_TEMPERATURE = 0.8  # at which a small model does not repeat itself
+_STREAMS = (1, 16)
+
+
+@dataclass(frozen=True)
+class _Timed:
+    first_token_s: float
+    whole_s: float
+    tokens: Sequence[int]
+
+
+def _timed(service: ChildService, request: GenerateRequest) -> _Timed:
+    sent_s = time.perf_counter()
+    replies = service.stream(request)
+    first = next(replies)
+    first_token_s = time.perf_counter() - sent_s
+    tokens = [token for reply in (first, *replies) for token in reply.token_ids]
+    return _Timed(first_token_s, time.perf_counter() - sent_s, tokens)
+
+
+def answers(rig: BenchContext) -> Figures:
+    """Each round is a new conversation, which the recipes take in rotating order."""
+    settings = rig.changed(prefill=1, decode=1, speculative_tokens=rig.speculative_tokens)
+    names = list(rig.profile.recipes)
+    seconds: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    with (
+        running_service(settings) as service,
+        rig.stage("Conversations", rig.rounds + 1) as advance,
+    ):
+        for number in range(rig.rounds + 1):
+            turn = number % len(names)
+            for name in names[turn:] + names[:turn]:
+                measured = _conversation(rig, service, name, number)
+                for column, value_s in measured.items() if number else ():  # the first warms up
+                    seconds[name][column].append(value_s)
+            advance(1)
+    exact = seconds["exact"]
+    rows = {
+        name: {"first token, s": RatioSpread.of(seconds[name]["first token"])}
+        | {
+            column: RatioSpread.of_speedups(exact[column], own_s)
+            for column, own_s in seconds[name].items()
+        }
+        for name in names
+    }
+    title = f"Times sooner than exact, from {rig.tokens} tokens: median (range) of {rig.rounds}"
+    return Figures(title, rows)
+
+
+def _conversation(
+    rig: BenchContext, service: ChildService, recipe: str, seed: int
+) -> dict[str, float]:
+    document = everyday_document(rig.tokenizer, KINDS[seed % len(KINDS)], rig.tokens, seed)
+    request = GenerateRequest(token_ids=document.prompts[0], recipe=recipe, temperature=0)
+    request.max_tokens, request.ignore_eos = ANSWER_TOKENS, True
+    request.cache_salt = uuid.uuid4().hex
+    answer = _timed(service, request)
+    measured = {"first token": answer.first_token_s, "whole answer": answer.whole_s}
+    request.max_tokens = 1
+    for column, tokens in _TURN_TOKENS.items():
+        request.token_ids.extend([*answer.tokens, *rig.prompt(tokens, seed)])
+        time.sleep(_PAUSE_S)
+        answer = _timed(service, request)
+        measured[column] = answer.first_token_s
+    return measured
+
+
+def speculation(rig: BenchContext) -> Figures:
+    """Two services, with drafts and without, take turns on the same requests."""
+    alone = {"prefill": 0, "decode": 1, "recipe": "exact", "recipes": ["exact"]}
+    rows = {}
+    with (
+        running_service(rig.changed(**alone)) as plain,
+        running_service(
+            rig.changed(**alone, speculative_tokens=rig.speculative_tokens)
+        ) as drafting,
+        rig.stage("Drafts", 3 * len(_STREAMS)) as advance,
+    ):
+        for streams in _STREAMS:
+            for task in ("quoting", "editing code", "a story"):
+                services = {"plain": plain, "drafting": drafting}
+                rows[f"{task}, {streams} at once"] = _compared(rig, services, task, streams)
+                advance(1)
+    return Figures(f"Decoding {ANSWER_TOKENS} tokens: median (range) of {rig.rounds}", rows)
+
+
+def _compared(
+    rig: BenchContext, services: Mapping[str, ChildService], task: str, streams: int
+) -> dict[str, RatioSpread]:
+    seconds: dict[str, list[float]] = {name: [] for name in services}
+    with ThreadPoolExecutor(streams) as pool:
+        for number in range(rig.rounds + 1):
+            requests = [_request(rig, task, number * streams + one) for one in range(streams)]
+            for name in sorted(services, reverse=number % 2 == 1):
+                # The first pass caches the prompts, so that the second times only decoding.
+                for tokens in (1, ANSWER_TOKENS):
+                    for request in requests:
+                        request.max_tokens = tokens
+                    started_s = time.perf_counter()
+                    list(pool.map(partial(_timed, services[name]), requests))
+                seconds[name].append(time.perf_counter() - started_s)
+    plain_s, drafting_s = seconds["plain"][1:], seconds["drafting"][1:]
+    return {
+        "tokens a second, plain": RatioSpread.of(
+            [streams * ANSWER_TOKENS / one for one in plain_s]
+        ),
+        "times faster with drafts": RatioSpread.of_speedups(plain_s, drafting_s),
+    }
+
+
+def _request(rig: BenchContext, task: str, seed: int) -> GenerateRequest:
+    """The answer is begun for the model, since a small one may not do as it is asked."""
+    request = GenerateRequest(recipe="exact", temperature=0, ignore_eos=True, seed=seed)
+    if task == "quoting":
+        text = library_prose()[seed * _PASTED_CHARS :][:_PASTED_CHARS]
+        asked, begun = f"{text}\n\nQuote this text word for word.", " ".join(text.split()[:6])
+    elif task == "editing code":
+        text = "def " + library_code().split("\ndef ", seed + 1)[-1][:_PASTED_CHARS]
+        first_line = text.splitlines()[0]
+        asked = f"```python\n{text}\n```\n\nAdd the prefix safe_ to the first function's name."
+        begun = f"```python\n{first_line.replace('def ', 'def safe_')}\n"
+    else:
+        asked, begun = f"Write a story about a town of {100 + seed} people.", "Once"
+        request.temperature = _STORY_TEMPERATURE
+    request.token_ids.extend(rig.tokenizer.encode_request(asked))
+    request.token_ids.extend(rig.tokenizer.encode(begun, whole=False))
+    return request

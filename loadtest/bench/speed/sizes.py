@@ -1,0 +1,36 @@
+"""How much work the parts that measure speed are to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Batch:
+    streams: int
+    context: int  # of each, when it starts
+
+    def __str__(self) -> str:
+        return f"{self.streams}x{self.context}"
+
+
+@dataclass(frozen=True)
+class GoodputTraffic:
+    prompt_tokens: int
+    output_tokens: int
+    requests: int  # at each rate
+    steps: int  # rates tried
+
+
+@dataclass(frozen=True)
+class SpeedSizes:
+    lengths: Sequence[int]
+    batches: Sequence[Batch]
+    traffic: GoodputTraffic
+    warm_up_tokens: int  # for each server, before the lengths
+
+
+CONTESTS = ("lengths", "decode", "goodput")  # the parts that peers take turns in
+DECODE_TOKENS = 128  # of each stream
+SHORT_TOKENS = 32
+GROWTH = 10
+GROWTH_BATCH = Batch(streams=2, context=512)  # the smaller of the two

@@ -1,0 +1,53 @@
+"""Checks on the simulated service that count everything again, by themselves."""
+
+from collections import Counter
+
+from shoal.loadtest.fault_sim.control import Control
+from shoal.loadtest.fault_sim.workers import Prefill, Worker
+from shoal.loadtest.fault_sim.world import require
+from shoal.services.scheduler.core.messages import SchedulerPolicy
+
+
+def audit_blocks(worker: Worker) -> None:
+    manager = worker.pool.manager
+    worker.allocations[:] = [allocation for allocation in worker.allocations if allocation.users]
+    cached = {entry.slots[0]: entry for entry in manager.entries.values()}
+    require(len(cached) == len(manager.entries), "no block is cached under two keys")
+    tables = Counter(block for allocation in worker.allocations for block in allocation.blocks)
+    for block, users in tables.items():
+        pins = cached[block].pins if block in cached else 1
+        require(users <= pins, "a block is one request's own, or is pinned by all who share it")
+    in_use = len(tables.keys() | cached.keys())
+    free = manager.available - manager.idle_slots
+    require(in_use + free <= manager.total, "no block is both free and in use")
+    require(bool(worker.allocations) or not worker.pool.pinned, "only a request pins a block")
+    for tier in (manager, worker.store) if isinstance(worker, Prefill) else (manager,):
+        for owner, count in Counter(entry.owner for entry in tier.entries.values()).items():
+            require(count <= (owner.cap_bytes or count), "a tenant caches no more than its cap")
+
+
+def audit_scheduler(control: Control, policy: SchedulerPolicy) -> None:
+    core = control.core
+    fresh = sum(not ticket.demand.retry for ticket in core.tickets.values())
+    require(fresh <= policy.max_requests * core.fleet.most_decodes, "the queue is bounded")
+    for worker in core.fleet.workers.values():
+        own = [name for name in worker.shares if name.startswith(f"{control.name}:")]
+        require(all(name in core.tickets for name in own), "load ends with its request")
+        tokens = sum(share.tokens for share in worker.shares.values())
+        require(worker.tokens == tokens, "a worker's load is the sum of its requests'")
+        is_decode = worker.member.role == "decode"
+        require(not is_decode or len(own) <= policy.max_batch, "a batch is bounded")
+
+
+def audit_at_rest(control: Control, workers: list[Worker]) -> None:
+    core = control.core
+    require(not core.tickets and not core.waiting, "at rest the scheduler has no request")
+    members = core.fleet.workers
+    require(members.keys() == {w.name for w in workers}, "the members are the live workers")
+    for worker in workers:
+        require(not members[worker.name].shares, "at rest no worker has any load")
+        require(not worker.pool.pinned and not worker.pool.waiting, "at rest no block is pinned")
+        manager = worker.store if isinstance(worker, Prefill) else worker.pool.manager
+        for form, digest in manager.entries:
+            [holders] = control.index.find([digest])
+            require((worker.name, form) in holders, "at rest the index knows every cached block")

@@ -1,0 +1,45 @@
+"""What a service serves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shoal.services.engine.spec import VisionSpec
+from shoal.services.infra.errors import UnknownModelError, quoted
+
+_LAST_WRITE_S = 5
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    model: str
+    context: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+    generation: Mapping[str, float]  # defaults, by their names in generation_config.json
+    recipes: tuple[str, ...]
+    default_recipe: str
+    timeout_s: float
+    cache_traits: Mapping[str, str]  # what a cached block depends on, besides its request
+    block_size: int
+    deterministic: bool
+    max_requests: int  # that the scheduler admits for each decode worker
+    covered_tokens: int | None = None  # by calibration
+    # The longest prompt for each recipe that has a limit.
+    trusted_tokens: Mapping[str, int] = field(default_factory=dict)
+    pruning: tuple[str, ...] = ()  # recipes that drop tokens, except those to be kept
+    hiding: tuple[str, ...] = ()  # recipes that drop tokens, and can keep none
+    thin: tuple[str, ...] = ()  # recipes that leave some of the prompt to a decode worker
+    vision: VisionSpec | None = None
+    media_origins: tuple[str, ...] = ()
+    decode_model: str | None = None
+
+    @property
+    def patience_s(self) -> float:
+        """For a slow client, which should still hear that its deadline has passed."""
+        return self.timeout_s + _LAST_WRITE_S
+
+    def require_model(self, name: str) -> None:
+        if name and name != self.model:
+            raise UnknownModelError(
+                f"model: unknown model {quoted(name)}; this service has {self.model}"
+            )

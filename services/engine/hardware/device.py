@@ -1,0 +1,44 @@
+"""Chooses the device, the number type and the kernels for this machine."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shoal.kernels.interface import Kernels
+from shoal.services.engine.hardware.cpu import cpu_tuning, native_kernels
+from shoal.services.engine.parallel.group import ALONE, ProcessGroup
+from shoal.services.infra.errors import ShoalError
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    group: ProcessGroup = ALONE
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def synchronize(self) -> None:
+        """Wait until queued work has reached memory, where a peer may read it."""
+        if self.place.type == "cuda":
+            torch.cuda.current_stream(self.place).synchronize()  # transfers have other streams
+
+
+def open_device(kind: str = "auto", dtype: str = "auto") -> Device:
+    if kind == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "cpu"
+    if kind == "cpu":
+        tuning = cpu_tuning()
+        dtype = tuning.fastest_dtype() if dtype == "auto" else dtype
+        kernels = tuning.kernels(dtype, native_kernels().library)
+        return Device(torch.device("cpu"), getattr(torch, dtype), kernels)
+    if not torch.cuda.is_available():
+        raise ShoalError(f"device: cuda was asked for, but torch {torch.__version__} finds no GPU")
+    from shoal.kernels.triton.backend import capability_of, cuda_kernels
+
+    dtype = "bfloat16" if dtype == "auto" else dtype
+    place = torch.device("cuda", 0)
+    return Device(place, getattr(torch, dtype), cuda_kernels(capability_of(place)))

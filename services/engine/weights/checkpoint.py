@@ -1,0 +1,172 @@
+"""Finds a model's files, by hub name or folder, and reads what they say about it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal.services.engine.models.hf_config import spec_of
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.tokenizer import TOKENIZER_FILES
+from shoal.services.engine.weights import hub
+from shoal.services.infra.errors import ShoalError, UnknownModelError, first_line
+from shoal.services.infra.files import read_text
+
+_SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# Of generation_config.json, with the least and the most that each may be.
+_GENERATION = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "max_new_tokens": (1, math.inf),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    spec: ModelSpec
+    end_tokens: frozenset[int]
+    fingerprint: str
+    generation: Mapping[str, float]  # the defaults that the model's makers chose
+
+    @property
+    def source(self) -> str:
+        """The name by which a process with another working directory finds the model."""
+        return str(self.folder) if Path(self.name).expanduser().is_dir() else self.name
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    """Downloads the model if need be. An unsupported one is refused before its weights are."""
+    spec = read_spec(name)
+    folder = find_weights(name)
+    generation = _generation(folder / "generation_config.json")
+    ends = _end_tokens(folder)
+    return Checkpoint(name, folder, spec, ends, fingerprint(folder, spec), generation)
+
+
+def read_spec(name: str) -> ModelSpec:
+    return _read_spec(name, find_tokenizer(name))
+
+
+def find_tokenizer(name: str) -> Path:
+    """The model's folder, without downloading its weights."""
+    return _find(name, _SMALL_FILES)
+
+
+def find_weights(name: str) -> Path:
+    return _find(name, _SMALL_FILES + _WEIGHT_FILES)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = ["model.safetensors"]
+    if index.exists():
+        shards = _read_json(index).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            raise ShoalError(f"{index} has no weight_map from tensors to files")
+        names = sorted(set(map(str, shards.values())))
+    for name in names:
+        if not (folder / name).is_file():
+            raise ShoalError(f"{folder / name} is missing; Shoal reads safetensors weights only")
+    return [folder / name for name in names]
+
+
+def fingerprint(folder: Path, spec: ModelSpec) -> str:
+    """A hash of every weight file's bytes and of the settings that give them meaning."""
+    with ThreadPoolExecutor() as pool:
+        digests = list(pool.map(_file_digest, weight_files(folder)))
+    # Profiles store this value. Hashing anything else here would orphan them.
+    scaling = spec.rope_scaling and [float(value) for value in astuple(spec.rope_scaling)]
+    meaning: list[object] = [spec.layers, spec.heads, spec.kv_heads, spec.norm_eps]
+    meaning += [spec.rope_theta, scaling]
+    if spec.window:
+        meaning.append(spec.window)
+    if spec.experts:
+        meaning.append([spec.experts.chosen, spec.experts.normalised])
+    if spec.unturned:
+        meaning.append({"unturned": spec.unturned})
+    return hashlib.sha256(json.dumps([digests, meaning]).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _find(name: str, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists() or name.startswith(("/", ".", "~")):
+        raise UnknownModelError(f"unknown model {name!r}: that is not a folder")
+    # Any failure of the hub's client, from a malformed name to a refused connection, means
+    # the same to us. The cache is tried first so that a warm start needs no network.
+    try:
+        folder = hub.cached(name)
+        if folder is not None and _is_complete(folder, with_weights=_WEIGHT_FILES[0] in patterns):
+            return folder
+        return hub.fetch(name, patterns)
+    except Exception as error:
+        raise UnknownModelError(
+            f"unknown model {name!r}: it is not a folder, and the Hugging Face hub did not "
+            f"supply it ({first_line(error)})"
+        ) from error
+
+
+def _is_complete(folder: Path, with_weights: bool) -> bool:
+    try:
+        return (folder / hub.LAST).exists() and (not with_weights or bool(weight_files(folder)))
+    except ShoalError:
+        return False
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ShoalError(f"{path}, line {error.lineno}: {error.msg}") from error
+    if not isinstance(content, dict):
+        raise ShoalError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _read_spec(name: str, folder: Path) -> ModelSpec:
+    if not (folder / "config.json").exists():
+        raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
+    path, preparation = folder / "config.json", folder / "preprocessor_config.json"
+    return spec_of(name, path, _read_json(path), lambda: _read_json(preparation))
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return _read_json(path) if path.exists() else {}
+
+
+def _end_tokens(folder: Path) -> frozenset[int]:
+    """With the tokenizer's, since a chat model's configuration may name only the end of a text."""
+    configs = [_read_optional(folder / name) for name in ("generation_config.json", "config.json")]
+    given = (one.get("eos_token_id") for one in (*configs, configs[1].get("text_config") or {}))
+    found: Any = next((one for one in given if one is not None), [])
+    ending = _read_optional(folder / "tokenizer_config.json").get("eos_token")
+    text = ending.get("content") if isinstance(ending, dict) else ending
+    added = _read_optional(folder / "tokenizer.json").get("added_tokens", [])
+    own = [token["id"] for token in added if token["content"] == text]
+    return frozenset([*(found if isinstance(found, list) else [found]), *own])
+
+
+def _generation(path: Path) -> dict[str, float]:
+    given = _read_optional(path)
+    found = {name: given[name] for name in _GENERATION if given.get(name) is not None}
+    for name, value in found.items():
+        least, most = _GENERATION[name]
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise ShoalError(f"{path}: {name} is {value!r}, not a number from {least} to {most}")
+    return found | ({"temperature": 0} if given.get("do_sample") is False else {})

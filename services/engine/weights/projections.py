@@ -1,0 +1,53 @@
+"""Reads a checkpoint's tensors onto a device, as the projections that kernels take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.interface import Norm, Projection
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.tensors import Weights
+
+
+@dataclass(frozen=True)
+class Projections:
+    weights: Weights
+    spec: ModelSpec
+    device: Device
+
+    def joined(
+        self, inputs: int, outputs: Mapping[str, int], norm_name: str | None = None
+    ) -> Projection:
+        """One product for all the named outputs, which share an input."""
+        weight = torch.cat([self.read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
+        bias = None
+        if f"{next(iter(outputs))}.bias" in self.weights:
+            bias = torch.cat([self.read(f"{name}.bias", n) for name, n in outputs.items()])
+        return Projection(weight, bias, self.norm(norm_name) if norm_name else None)
+
+    def norm(self, name: str) -> Norm:
+        weight = self.norm_weight(name, self.spec.hidden)
+        return Norm(weight.to(self.device.dtype), self.spec.norm_eps)
+
+    def norm_weight(self, name: str, width: int) -> Tensor:
+        """In float32."""
+        return self.read(f"{name}.weight", width).float() + self.spec.norms_less_one
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self.kept(self.weights.read(name, *shape))
+
+    def precise(self, name: str, *shape: int) -> Tensor:
+        return self.weights.read(name, *shape).to(self.device.place, torch.float32, copy=True)
+
+    def kept(self, stored: Tensor) -> Tensor:
+        return stored.to(self.device.place, self.device.dtype, copy=True)
+
+
+def some_outputs(projection: Projection, outputs: Tensor) -> Projection:
+    """Those of these indexes, in their order."""
+    outputs, bias = outputs.to(projection.weight.device), projection.bias
+    bias = None if bias is None else bias[outputs]
+    return Projection(projection.weight[outputs], bias, projection.norm, projection.gated)

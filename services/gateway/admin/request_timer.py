@@ -1,0 +1,191 @@
+"""Times each request as its tokens reach the gateway, whenever its client may read them."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from shoal.proto import worker_pb2 as pb
+from shoal.proto.inference_pb2 import Report
+from shoal.services.capacity.model import percentile
+from shoal.services.capacity.usage import RECENT_S
+from shoal.services.capacity.verdict import Symptoms
+from shoal.services.gateway.admin.metrics import FAILURES, Metrics
+from shoal.services.gateway.admin.recent import RecentCounts
+from shoal.services.scheduler.core.tenants import Tier
+
+_MOST_RECENT = 5000
+_ALWAYS_COMPUTED = 160  # at most, of a prompt's last tokens: the probe's, and the rest of a block
+
+
+class RequestTimer:
+    """One answer, which the metrics count as a request."""
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        tier: Tier,
+        recent: deque["RequestTimer"],
+        tokens: RecentCounts,
+        started_s: float,
+    ) -> None:
+        self.started_s = self.first_s = self.last_s = started_s
+        self.report = Report()
+        self.prompt_tokens = 0
+        self.answer_tokens = 0
+        self.finish_reason = "abort"
+        self.note = ""  # the scheduler's, for the report
+        self._preempted = False
+        self._metrics = metrics
+        self._tier = tier
+        self._recent = recent
+        self._tokens = tokens
+
+    @property
+    def ttft_s(self) -> float:
+        return self.first_s - self.started_s
+
+    @property
+    def tbt_s(self) -> float | None:
+        gaps = self.answer_tokens - 1
+        return (self.last_s - self.first_s) / gaps if gaps > 0 else None
+
+    def symptoms(self) -> Symptoms:
+        return Symptoms(
+            self.report.prefill_s,
+            self.report.handoff_s,
+            self.ttft_s > (self._tier.ttft_target_s or math.inf),
+            (self.tbt_s or 0) > (self._tier.tbt_target_s or math.inf),
+            self._preempted,
+        )
+
+    def heard(self, token: pb.Token, placement: pb.Placement) -> None:
+        metrics, before_s, self.last_s = self._metrics, self.last_s, time.monotonic()
+        if token.HasField("report"):
+            if token.report.transport in metrics.handoff_bytes:
+                metrics.handoff_bytes[token.report.transport].inc(1024 * token.report.handoff_kib)
+            expected = min(placement.indexed_tokens, self.prompt_tokens - _ALWAYS_COMPUTED)
+            metrics.stale_hits.inc(token.report.cached_tokens < expected)
+        if self.answer_tokens == 0:
+            self._began(token.report)
+        else:
+            metrics.gap.observe(self.last_s - before_s)
+        if self.answer_tokens == 1:
+            metrics.second_token.observe(self.last_s - before_s)
+        self.answer_tokens += 1
+        self.report.mended_tokens += token.mended_tokens
+        metrics.answer_tokens[self.report.recipe].inc()
+        self._tokens.count(self.report.recipe, self.last_s)
+
+    def set_back(self, setback: pb.Setback, placement: pb.Placement) -> None:
+        if not setback.failed_worker:
+            self._preempted = True
+            self._metrics.preemptions.inc()
+        elif setback.failed_worker == placement.prefill.name:
+            self._metrics.handoff_failures.inc()
+        else:
+            self._metrics.decode_failures.inc()
+
+    def ended(self) -> None:
+        metrics = self._metrics
+        metrics.ended["stop" if self.finish_reason == "tool_calls" else self.finish_reason].inc()
+        if self.finish_reason != "abort":
+            metrics.whole.observe(self.last_s - self.started_s)
+            metrics.decode.observe(self.last_s - self.first_s)
+            metrics.answer_length.observe(self.answer_tokens)
+            if self.tbt_s is not None:
+                metrics.mean_gap.observe(self.tbt_s)
+
+    def _began(self, report: Report) -> None:
+        metrics, self.report, self.first_s = self._metrics, report, self.last_s
+        # Whatever was not spent computing or moving blocks was spent getting to it.
+        busy_s = report.prefill_s + report.handoff_s + report.first_token_s
+        report.queue_s = max(self.ttft_s - busy_s, 0.0)
+        self._recent.append(self)
+        metrics.ttft.observe(self.ttft_s)
+        metrics.queue.observe(report.queue_s)
+        metrics.prefill.observe(report.prefill_s)
+        if report.transport != "none":
+            metrics.handoff.observe(report.handoff_s)
+            metrics.first_step.observe(report.first_token_s)
+        metrics.prompt_length.observe(self.prompt_tokens)
+        metrics.prompt_tokens[report.recipe].inc(self.prompt_tokens)
+        metrics.filled[report.recipe].inc(report.filled_tokens)
+        metrics.repaired[report.recipe].inc(report.repaired_tokens)
+        metrics.cache_queries.inc(self.prompt_tokens)
+        metrics.cache_hits.inc(report.cached_tokens)
+
+
+class Watches:
+    """One call's answers."""
+
+    def __init__(self, begin: Callable[[float], RequestTimer]) -> None:
+        self.started_s = time.monotonic()
+        self.all: list[RequestTimer] = []
+        self._begin = begin
+
+    @property
+    def are_finished(self) -> bool:
+        return all(watch.finish_reason != "abort" for watch in self.all)
+
+    def add(self, prompt_tokens: int) -> RequestTimer:
+        self.all.append(watch := self._begin(self.started_s))
+        watch.prompt_tokens = prompt_tokens
+        return watch
+
+    def ended(self) -> None:
+        for watch in self.all:
+            watch.ended()
+
+
+class Watcher:
+    """Every request of one gateway."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self._recent: deque[RequestTimer] = deque(maxlen=_MOST_RECENT)
+        self._tokens = RecentCounts(RECENT_S, time.monotonic())
+        self._errors = RecentCounts(RECENT_S, time.monotonic())
+
+    @contextmanager
+    def watching(self, tier: Tier) -> Iterator[Watches]:
+        watches = Watches(partial(RequestTimer, self.metrics, tier, self._recent, self._tokens))
+        try:
+            yield watches
+        except Exception as error:
+            reason = next(name for kind, name in FAILURES.items() if isinstance(error, kind))
+            self.metrics.failed[reason].inc()
+            self._errors.count(reason, time.monotonic())
+            raise
+        except BaseException:  # the client left, perhaps with its last token
+            watches.ended()
+            raise
+        watches.ended()
+
+    def recent(self) -> list[RequestTimer]:
+        """Those that have had a token lately."""
+        since_s = time.monotonic() - RECENT_S
+        return [watch for watch in self._recent if watch.last_s >= since_s]
+
+    def summary(self) -> dict[str, Any]:
+        """Describes the last `RECENT_S`, for the status."""
+        watches, now_s = self.recent(), time.monotonic()
+        prompt_tokens = sum(watch.prompt_tokens for watch in watches)
+        cached_tokens = sum(watch.report.cached_tokens for watch in watches)
+        return {
+            "requests": len(watches),
+            "recipes": dict(Counter(watch.report.recipe for watch in watches).most_common()),
+            "errors": dict(self._errors.totals(now_s).most_common()),
+            "output_tokens_per_s": self._tokens.per_second(now_s),
+            "ttft_s": _spread([watch.ttft_s for watch in watches]),
+            "tbt_s": _spread([watch.tbt_s for watch in watches if watch.tbt_s is not None]),
+            "hit_rate": cached_tokens / max(prompt_tokens, 1),
+        }
+
+
+def _spread(values: list[float]) -> dict[str, float] | None:
+    values.sort()
+    return {"p50": percentile(values, 0.5), "p90": percentile(values, 0.9)} if values else None

@@ -1,0 +1,65 @@
+"""The HTTP application, with its routes for operators: health, status, metrics and scaling."""
+
+import asyncio
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from shoal.services.config.authentication import Authenticator
+from shoal.services.gateway.admin.api import AdminApi
+from shoal.services.gateway.admin.metrics import CONTENT_TYPE
+from shoal.services.gateway.frontend import Frontend
+from shoal.services.gateway.http_errors import errors_as_json
+from shoal.services.gateway.inputs.limits import BODY_BYTES
+from shoal.services.gateway.openai_api.routes import read_body
+from shoal.services.infra.errors import UnauthenticatedError, UnavailableError
+
+_FOR_ANYONE = ("/health", "/live", "/metrics")  # probes and scrapers have no key or certificate
+
+
+class HttpApi:
+    def __init__(self, door: Authenticator, frontend: Frontend, overseer: AdminApi) -> None:
+        self._door = door
+        self._overseer = overseer
+        self._frontend = frontend
+
+    def application(self, needs_certificates: bool) -> web.Application:
+        app = web.Application(client_max_size=BODY_BYTES, middlewares=[errors_as_json])
+        if needs_certificates:
+            app.middlewares.append(_require_certificate)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/live", self._live)
+        app.router.add_get("/status", self._status)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_put("/scale", self._scale)
+        return app
+
+    async def _health(self, http: web.Request) -> web.Response:
+        if problem := await self._frontend.problem():
+            raise UnavailableError(problem)
+        return web.json_response({"status": "ok"})
+
+    async def _live(self, http: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def _status(self, http: web.Request) -> web.Response:
+        if (access := self._door.access).needs_keys or access.admin_keys:
+            access.require_admin(http.headers.get("Authorization"))
+        return web.json_response(await self._overseer.status())
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        body = await self._overseer.metrics()
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    async def _scale(self, http: web.Request) -> web.Response:
+        self._door.access.require_admin(http.headers.get("Authorization"))
+        async with asyncio.timeout(self._frontend.offer.patience_s):
+            return web.json_response(await self._overseer.scale(await read_body(http)))
+
+
+@web.middleware
+async def _require_certificate(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """The handshake has refused any that the authority did not sign."""
+    if request.path not in _FOR_ANYONE and not request.get_extra_info("peercert"):
+        raise UnauthenticatedError("a client certificate is needed")
+    return await handler(request)

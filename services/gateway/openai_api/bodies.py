@@ -1,0 +1,307 @@
+"""Request bodies in OpenAI's form, with vLLM's extra fields, and the requests that they make."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from shoal.proto.inference_pb2 import DetokenizeRequest, GenerateRequest, Prompt, TokenizeRequest
+from shoal.services.config.problems import describe_problem
+from shoal.services.gateway.inputs import limits
+from shoal.services.gateway.openai_api.parts import (
+    ChatMessage,
+    NamedTool,
+    OfferedTool,
+    ResponseFormat,
+    Several,
+    StreamOptions,
+    StructuredOutputs,
+    TemplateOptions,
+    as_text,
+)
+from shoal.services.infra import rpc
+from shoal.services.infra.errors import InvalidRequestError, nearest, quoted
+
+_HARMLESS = {
+    "user", "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention",
+    "safety_identifier", "request_id", "guided_decoding_backend",
+}  # fmt: skip
+# Unsupported fields, with the values at which they would change nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "top_logprobs": [0],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "priority": [0],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "include_stop_str_in_output": [False],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True, False],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "chat_template_kwargs": [{}],
+    "logits_processors": [[]],
+    "vllm_xargs": [{}],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "return_token_strs": [False],
+}
+_SAME_IN_GRPC = (
+    "model", "recipe", "n", "min_tokens", "temperature", "top_p", "top_k", "min_p",
+    "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "stop", "stop_token_ids",
+    "ignore_eos", "prompt_logprobs", "cache_salt", "deterministic", "keep",
+)  # fmt: skip
+
+
+def _without_point(number: Any) -> Any:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+Whole = Annotated[int, BeforeValidator(_without_point)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        limits.check_json("body", data, limits.BODY_NESTING)
+        try:
+            body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as error:
+            where = "" if error.errors()[0]["loc"] else "body: "
+            raise InvalidRequestError(where + describe_problem(error)) from error
+        for name, value in (body.model_extra or {}).items():
+            if value is not None and name not in _HARMLESS and not body.is_neutral(name, value):
+                hint = "" if name in _NEUTRAL else nearest(name[:80], cls.model_fields)
+                raise InvalidRequestError(
+                    f"{quoted(name)[1:-1]}: this field is not supported{hint}"
+                )
+        return body
+
+    def is_neutral(self, name: str, value: Any) -> bool:
+        return value in _NEUTRAL.get(name, [])
+
+    def names(self) -> dict[str, str]:
+        """What this body calls the fields of its request, where that differs."""
+        return {}
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequestError as error:
+            message = re.sub(r"^batch(\.\d+)?(\.prompt|\.token_ids)?", r"prompt\1", str(error))
+            field = re.split(r"\W", message)[0]
+            raise type(error)(self.names().get(field, field) + message[len(field) :]) from error
+
+
+class GenerationBody(Body):
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
+    min_tokens: Whole | None = None
+    n: Whole | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Whole | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, Any] | None = None
+    seed: Whole | None = None
+    stop: Several[str] | None = None
+    stop_token_ids: Several[int] | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: Whole | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Several[str] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    recipe: str | None = None
+    cache_salt: str | None = None
+    deterministic: bool | None = None
+    keep: list[str] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_or_several(cls, stop: Any) -> Any:
+        return [stop] if stop and isinstance(stop, str) else None if stop == "" else stop
+
+    def is_neutral(self, name: str, value: Any) -> bool:
+        return (name, value) == ("best_of", self.n) or super().is_neutral(name, value)
+
+    def names(self) -> dict[str, str]:
+        names = {form: name for name, (form, _) in self._forms().items()}
+        return names | {"max_tokens": self._limit_name, "token_ids": "prompt"}
+
+    def request(self) -> GenerateRequest:
+        forms = self._forms()
+        if len(forms) > 1:
+            first, second, *_ = forms
+            raise InvalidRequestError(f"{first}: cannot be given together with {second}")
+        for name, (_, value) in forms.items():
+            if not value:
+                raise InvalidRequestError(f"{name}: it is empty")
+        fields = {name: getattr(self, name) for name in _SAME_IN_GRPC} | dict(forms.values())
+        fields |= {"max_tokens": getattr(self, self._limit_name), "logit_bias": self._biases()}
+        return rpc.built(GenerateRequest, fields | self._own_fields())
+
+    def _own_fields(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @property
+    def _limit_name(self) -> str:
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+
+    def _biases(self) -> dict[int, float]:
+        given = self.logit_bias or {}
+        limits.require_at_most("logit_bias", len(given), limits.BIASES, "tokens")
+        for token, bias in given.items():
+            if not re.fullmatch("[0-9]{1,18}", token) or type(bias) not in (int, float):
+                raise InvalidRequestError(
+                    f"logit_bias: must map token ids to numbers, which {quoted(token)} does not"
+                )
+        return {int(token): bias for token, bias in given.items()}
+
+    def _forms(self) -> dict[str, tuple[str, Any]]:
+        """Each way in which the answer's form is given: the request's field, and its value."""
+        outputs = self.structured_outputs or StructuredOutputs()
+        given = {
+            "response_format": ("json_schema", self.response_format and self.response_format.text),
+            "structured_outputs.json": ("json_schema", outputs.schema_text),
+            "structured_outputs.regex": ("regex", outputs.regex),
+            "structured_outputs.choice": ("choice", outputs.choice),
+            "guided_json": ("json_schema", as_text(self.guided_json)),
+            "guided_regex": ("regex", self.guided_regex),
+            "guided_choice": ("choice", self.guided_choice),
+        }
+        return {name: pair for name, pair in given.items() if pair[1] is not None}
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    echo: bool | None = None
+    logprobs: Whole | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        given = self.prompt
+        several = isinstance(given, list) and given and isinstance(given[0], str | list)
+        prompts: list[Any] = given if several else [given]
+        limits.require_at_most("prompt", len(prompts), limits.ANSWERS, "prompts")
+        for prompt in prompts:
+            if not isinstance(prompt, str) and not (
+                isinstance(prompt, list) and set(map(type, prompt)) <= {int}
+            ):
+                raise InvalidRequestError(
+                    "prompt: must be a string, a list of token ids, or a list of either"
+                )
+        return prompts
+
+    @property
+    def is_only_echo(self) -> bool:
+        return bool(self.echo) and getattr(self, self._limit_name) == 0
+
+    def is_neutral(self, name: str, value: Any) -> bool:
+        return (name, value) == ("add_special_tokens", True) or super().is_neutral(name, value)
+
+    def names(self) -> dict[str, str]:
+        echoed = {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
+        return super().names() | echoed
+
+    def _own_fields(self) -> dict[str, Any]:
+        prompts = [{"prompt" if isinstance(one, str) else "token_ids": one} for one in self.prompts]
+        fields: dict[str, Any] = {"logprobs": self.logprobs, **prompts[0]}
+        if len(prompts) > 1:
+            fields = {
+                "logprobs": self.logprobs,
+                "batch": [rpc.built(Prompt, one) for one in prompts],
+            }
+        if self.echo and self.logprobs is not None:
+            fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        if self.is_only_echo:  # the token that this makes is not sent
+            fields["max_tokens"] = 1
+        return fields
+
+
+class ChatBody(GenerationBody):
+    messages: Annotated[Several[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
+    logprobs: bool | None = None
+    top_logprobs: Whole | None = None
+    tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
+    tool_choice: NamedTool | str | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: TemplateOptions | None = None
+
+    def is_neutral(self, name: str, value: Any) -> bool:
+        return (name, value) == ("add_special_tokens", False) or super().is_neutral(name, value)
+
+    def names(self) -> dict[str, str]:
+        return super().names() | {"logprobs": "top_logprobs", "tool_name": "tool_choice"}
+
+    def _own_fields(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs: this needs logprobs to be true")
+        choice = self.tool_choice
+        return {
+            "messages": [message.proto() for message in self.messages],
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "tools": [tool.proto() for tool in self.tools or ()],
+            "tool_choice": "required" if isinstance(choice, NamedTool) else choice,
+            "tool_name": choice.function.name if isinstance(choice, NamedTool) else None,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "enable_thinking": (self.chat_template_kwargs or TemplateOptions()).enable_thinking,
+        }
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    messages: Annotated[Several[ChatMessage], Field(max_length=limits.MESSAGES)] | None = None
+    tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: TemplateOptions | None = None
+
+    def request(self) -> TokenizeRequest:
+        if self.prompt is None and not self.messages:
+            raise InvalidRequestError("prompt: give a prompt or messages")
+        fields = {
+            "model": self.model,
+            "prompt": self.prompt,
+            "messages": [message.proto() for message in self.messages or ()],
+            "tools": [tool.proto() for tool in self.tools or ()],
+            "add_special_tokens": self.add_special_tokens is not False,
+            "enable_thinking": (self.chat_template_kwargs or TemplateOptions()).enable_thinking,
+        }
+        return rpc.built(TokenizeRequest, fields)
+
+
+class DetokenizeBody(Body):
+    tokens: Several[int]
+
+    def names(self) -> dict[str, str]:
+        return {"token_ids": "tokens"}
+
+    def request(self) -> DetokenizeRequest:
+        return rpc.built(DetokenizeRequest, {"model": self.model, "token_ids": self.tokens})

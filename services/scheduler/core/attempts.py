@@ -1,0 +1,83 @@
+"""The gateway's account of one request, across every attempt that it takes.
+
+placed ─► token … token ─► end
+  ▲    ├─ preempted: once at most, since it then reserves all that it may need
+  └────┴─ failed: until that has happened too often
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shoal.services.infra.errors import UnavailableError
+from shoal.services.scheduler.core.messages import PlacementRequest
+
+GROWTH_TOKENS = 256
+"""A decode worker reserves room for an answer this much at a time."""
+
+MAX_FAILURES_IN_A_ROW = 4  # with no new token between them
+MAX_FAILURES = 12
+_SUSPECT_AFTER = 2
+
+
+class Attempts:
+    def __init__(self, first: PlacementRequest, max_tokens: int, deterministic: bool) -> None:
+        self.answer: list[int] = []
+        self.retries = 0
+        # How much of the prompt is at full depth, where that is not for the cache to decide.
+        self.deep_tokens = 0 if deterministic else None
+        self._first = first
+        self._max_tokens = max_tokens
+        self._deterministic = deterministic
+        self._recipes: Sequence[str] = first.recipes
+        self.was_preempted = False
+        self._failures = 0
+        self._failures_in_a_row = 0
+        self._avoid: frozenset[str] = frozenset()
+
+    @property
+    def answer_tokens(self) -> int:
+        """For the decode worker to reserve at first."""
+        wanted = self._max_tokens if self.was_preempted else len(self.answer) + GROWTH_TOKENS
+        return min(wanted, self._max_tokens)
+
+    def demand(self, timeout_s: float) -> PlacementRequest:
+        same_recipe = self._deterministic or bool(self.answer)
+        return replace(
+            self._first,
+            answer_tokens=self.answer_tokens,
+            max_tokens=self._max_tokens - len(self.answer),
+            recipes=self._recipes,
+            timeout_s=timeout_s,
+            retry=self.retries > 0,
+            insist=self._first.has_pictures or (same_recipe and list(self._recipes) != ["exact"]),
+            suspect=self._failures_in_a_row >= _SUSPECT_AFTER,
+            avoid=self._avoid,
+        )
+
+    def moved(self, recipe: str) -> None:
+        """The scheduler has replaced the recipe, and does so only at a first attempt."""
+        self._recipes = [recipe]
+
+    def heard(self, token: int, recipe: str, deep_tokens: int) -> None:
+        """Later attempts must rebuild the cache that the first token came from."""
+        if not self.answer:
+            self._recipes, self.deep_tokens = [recipe], deep_tokens
+        self.answer.append(token)
+        self._failures_in_a_row = 0
+
+    def preempted(self) -> None:
+        self.retries += 1
+        self.was_preempted = True
+
+    def failed(self, worker: str, reason: str) -> float:
+        """Returns the seconds to pause, in which the scheduler may notice a death."""
+        self.retries += 1
+        self._failures += 1
+        self._failures_in_a_row += 1
+        self._avoid |= {worker}
+        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW or self._failures >= MAX_FAILURES:
+            raise UnavailableError(
+                f"workers failed {self._failures} times while serving this request, "
+                f"so it is not tried again; the last time, {reason}"
+            )
+        return 0.05 * 4.0 ** (self._failures_in_a_row - 1)

@@ -1,0 +1,321 @@
+"""Chooses a request's workers, weighing what they have cached against what they have to do."""
+
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from operator import attrgetter
+
+from shoal.services.kv_cache.blocks import out_of_sight
+from shoal.services.kv_cache.keys import Key, Overlap
+from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.scheduler.core.costs import held_tokens, prefill_s
+from shoal.services.scheduler.core.fleet import SIZES, Fleet, WorkerState
+from shoal.services.scheduler.core.messages import (
+    TOO_SLOW,
+    Placement,
+    PlacementRequest,
+    SchedulerPolicy,
+    WorkerLoad,
+)
+
+# Computing a prefix again delays later requests too, and takes cache twice.
+_RECOMPUTE_WEIGHT = 3
+_MOST_FOLLOWERS = 16  # of one cold prefix, before a second worker computes it too
+_REMEMBERED_KEYS = 2**16
+_INDEX_LAG_S = 1
+
+
+class Wait(Enum):
+    FOR_PREFILL = auto()
+    FOR_DECODE = auto()  # a place in a batch
+    FOR_MEMORY = auto()  # of a decode worker
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One attempt, from its admission to its end."""
+
+    name: str
+    demand: PlacementRequest
+    overlap: Overlap  # as the index had it on arrival
+    arrived_s: float
+    placement: Placement | None = None
+    prefilled_s: float | None = None
+    local: bool = False  # as planned on arrival
+    answered_tokens: int = 0
+
+    def cached(self, worker: WorkerState, form: str) -> int:
+        return self.overlap.get(form, {}).get(worker.name, 0)
+
+
+@dataclass(frozen=True)
+class PlacementEstimate:
+    recipe: str
+    work_s: float
+    wait_s: float  # for what the workers have already
+    size: int
+    workers: int  # that could do it
+    local: bool
+
+
+class Placer:
+    def __init__(self, policy: SchedulerPolicy, fleet: Fleet) -> None:
+        self._policy = policy
+        self._fleet = fleet
+        # The index knows nothing of prompts still being computed, or done since a look-up.
+        self._recent: OrderedDict[Key, Ticket] = OrderedDict()
+
+    def estimate(self, ticket: Ticket, recipe: str, now_s: float) -> PlacementEstimate:
+        tokens = ticket.demand.prompt_tokens
+        if prefills := self._prefills(ticket, recipe):
+            worker, share = self._best_prefill(ticket, recipe, prefills)
+            size = self._size(tokens - ticket.cached(worker, self._policy.recipes[recipe].form))
+            wait_s = _wait_s(worker, share.work_s, size, now_s)
+            return PlacementEstimate(recipe, share.work_s, wait_s, size, len(prefills), local=False)
+        decodes = self._fleet.ready("decode")
+        if not decodes:
+            return PlacementEstimate(recipe, 0, 0, self._size(tokens), 1, local=True)
+        forms = self._reusable_forms(ticket, recipe)
+        worker = self._best_decode(ticket, decodes, *forms)
+        share = self._local_share(ticket, worker, self._local_hit(ticket, worker, forms))
+        wait_s = _wait_s(worker, share.work_s, share.size, now_s)
+        return PlacementEstimate(recipe, share.work_s, wait_s, share.size, len(decodes), local=True)
+
+    def choose(self, ticket: Ticket, plan: PlacementEstimate, now_s: float) -> Placement | Wait:
+        """Prefill workers get little at a time, so that the queue's order decides who is next."""
+        prefills = self._prefills(ticket, plan.recipe)
+        size, enough = plan.size, 2 * self._policy.chunk_tokens
+        free = [p for p in prefills if p.count_of[size] < 2 or p.tokens_of[size] < enough]
+        if prefills:
+            return self._hand_off(ticket, plan, prefills) if free else Wait.FOR_PREFILL
+        if self._awaits_prefill(ticket, plan.recipe, now_s):
+            return Wait.FOR_PREFILL
+        holders = self._nearly_done(ticket, plan.recipe)
+        if not (decodes := holders or self._with_room(ticket, EXACT)):
+            return self._lack_of_room()
+        forms = self._reusable_forms(ticket, plan.recipe) if holders else [EXACT.form]
+        decode = self._best_decode(ticket, decodes, *forms)
+        indexed = self._local_hit(ticket, decode, forms)
+        name = plan.recipe if indexed > ticket.cached(decode, EXACT.form) else "exact"
+        share = self._local_share(ticket, decode, indexed)
+        return Placement(name, decode.name, share, indexed_tokens=indexed)
+
+    def remember(self, ticket: Ticket, placement: Placement) -> None:
+        form = (self._policy.recipes[placement.recipe] if placement.prefill else EXACT).form
+        for digest in ticket.demand.landmarks.values():
+            self._recent[form, digest] = ticket
+            self._recent.move_to_end((form, digest))
+        while len(self._recent) > _REMEMBERED_KEYS:
+            self._recent.popitem(last=False)
+
+    def _hand_off(
+        self, ticket: Ticket, plan: PlacementEstimate, prefills: list[WorkerState]
+    ) -> Placement | Wait:
+        recipe, worth = self._policy.recipes[plan.recipe], _link_worth(ticket.demand)
+        skipped = self._skipped(ticket, recipe)
+        decodes = self._with_room(ticket, recipe, skipped)
+        while prefills and decodes:
+            prefill, share = self._best_prefill(ticket, plan.recipe, prefills)
+            name = prefill.name
+            if linked := [d for d in decodes if (d.links.get(name) or worth + 1) <= worth]:
+                warm = self._reusable_forms(ticket, plan.recipe) if recipe.stays_warm else ()
+                decode = self._best_decode(ticket, linked, recipe.form, recipe.deep_form, *warm)
+                held = WorkerLoad(ticket.name, self._held_tokens(ticket, decode, recipe, skipped))
+                work = WorkerLoad(ticket.name, share.tokens, share.work_s, plan.size)
+                indexed = ticket.cached(prefill, recipe.form)
+                return Placement(plan.recipe, decode.name, held, name, work, indexed)
+            prefills.remove(prefill)
+        # Those with a good link are full, or still pairing. Holding others back helps neither.
+        return Wait.FOR_PREFILL if decodes else self._lack_of_room()
+
+    def _lack_of_room(self) -> Wait:
+        places = (len(d.shares) < self._policy.max_batch for d in self._fleet.ready("decode"))
+        return Wait.FOR_MEMORY if any(places) else Wait.FOR_DECODE
+
+    def _reusable_forms(self, ticket: Ticket, name: str) -> list[str]:
+        """Returns the forms of the blocks from which a decode worker could go on by itself."""
+        recipe = self._policy.recipes[name]
+        if not recipe.stays_warm or ticket.demand.insist or self._policy.window:
+            return [EXACT.form]
+        return [EXACT.form, recipe.warm_form, *([] if recipe.split else [recipe.form])]
+
+    def _nearly_done(self, ticket: Ticket, name: str) -> list[WorkerState]:
+        """Returns the decode workers that have so much of the prompt that they should finish it.
+
+        A shortcut must never be slower than `exact`, so that is also so wherever computing the
+        rest exactly beats a handoff. None should if the answer must not depend on the cache. Nor
+        can one past a sliding window, where a worker that has a prompt's end lacks its start, or
+        with recurrent layers, whose state a decode worker does not keep.
+        """
+        policy, recipe = self._policy, self._policy.recipes[name]
+        tokens, forms = ticket.demand.prompt_tokens, self._reusable_forms(ticket, name)
+        is_exact = recipe.form == EXACT.form
+        if tokens <= policy.short_prompt_tokens or not any(map(ticket.overlap.get, forms)):
+            return []
+        if self._skipped(ticket, EXACT) or policy.is_recurrent:
+            return []
+        if ticket.demand.insist and not is_exact:
+            return []
+        # An exact prompt gains no time from a handoff, which serves to spare the streams.
+        handoff_s = 0 if is_exact else self._handoff_s(ticket, recipe)
+
+        def should_finish(hit: int) -> bool:
+            is_short = tokens - hit <= policy.short_prompt_tokens
+            return hit > 0 and (is_short or self._local_s(ticket, hit) < handoff_s)
+
+        decodes = self._with_room(ticket, EXACT)
+        return [one for one in decodes if should_finish(self._local_hit(ticket, one, forms))]
+
+    def _handoff_s(self, ticket: Ticket, recipe: Recipe) -> float:
+        """Returns the time that an idle prefill worker with the best cache would take."""
+        if (speed := self._fleet.speeds.get(("prefill", recipe.pace))) is None:
+            return math.inf
+        hit, deep = (
+            max(ticket.overlap.get(form, {}).values(), default=0)
+            for form in (recipe.form, recipe.deep_form)
+        )
+        tokens = ticket.demand.prompt_tokens
+        return prefill_s(speed, recipe, self._policy.layers, tokens, hit, min(deep, hit))
+
+    def _is_short(self, ticket: Ticket, recipe: str) -> bool:
+        if ticket.demand.has_pictures:
+            return False
+        short = ticket.demand.prompt_tokens <= self._policy.short_prompt_tokens
+        return short or ticket.demand.local or bool(self._nearly_done(ticket, recipe))
+
+    def _prefills(self, ticket: Ticket, recipe: str) -> list[WorkerState]:
+        demand, worth = ticket.demand, _link_worth(ticket.demand)
+        if self._is_short(ticket, recipe):
+            return []
+        able = [
+            worker
+            for worker in self._fleet.ready("prefill")
+            if worker.shortest <= worth and recipe in worker.member.recipes
+        ]
+        if not demand.avoid:
+            return able
+        trusted = [worker for worker in able if worker.name not in demand.avoid]
+        return trusted or (able if demand.insist else [])
+
+    def _awaits_prefill(self, ticket: Ticket, recipe: str, now_s: float) -> bool:
+        fleet = self._fleet
+        if not self._policy.has_prefill_pool or self._is_short(ticket, recipe):
+            return False
+        if any(recipe in worker.member.recipes for worker in fleet.ready("prefill")):
+            # It could not pair, and will try again. Only a begun answer is worth that wait.
+            recent = now_s < ticket.arrived_s + self._policy.recovery_s
+            return ticket.demand.retry and ticket.demand.insist and recent
+        waits = fleet.expects if ticket.demand.insist else fleet.settling
+        return waits("prefill", now_s)
+
+    def _skipped(self, ticket: Ticket, recipe: Recipe) -> int:
+        """The tokens that a handoff leaves out."""
+        return out_of_sight(recipe.decode_start(ticket.demand.prompt_tokens), self._policy.window)
+
+    def _with_room(self, ticket: Ticket, recipe: Recipe, skipped: int = 0) -> list[WorkerState]:
+        demand, most, form = ticket.demand, self._policy.max_batch, recipe.form
+        prompt = held_tokens(recipe, self._policy.layers, demand.prompt_tokens)
+        tokens = prompt - skipped + demand.answer_tokens
+        return [
+            worker
+            for worker in self._fleet.ready("decode")
+            if len(worker.shares) < most
+            and (
+                (lacking := worker.tokens + tokens - worker.member.capacity_tokens) <= 0
+                or lacking <= ticket.cached(worker, form) - skipped
+                or not worker.shares
+            )
+        ]
+
+    def _best_prefill(
+        self, ticket: Ticket, name: str, prefills: list[WorkerState]
+    ) -> tuple[WorkerState, WorkerLoad]:
+        """Among equals, caches are written to in turn."""
+        recipe, tokens = self._policy.recipes[name], ticket.demand.prompt_tokens
+        speed = self._fleet.speeds["prefill", recipe.pace]
+        cached, deep = self._holders(ticket, recipe.form), ticket.overlap.get(recipe.deep_form, {})
+        prefills = self._computing(ticket, cached, prefills, recipe.form) or prefills
+        alike: defaultdict[tuple[int, int], list[WorkerState]] = defaultdict(list)
+        for worker in prefills:
+            alike[cached.get(worker.name, 0), deep.get(worker.name, 0)].append(worker)
+        options = []
+        for (hit, deep_hit), workers in alike.items():
+            work_s = prefill_s(speed, recipe, self._policy.layers, tokens, hit, min(deep_hit, hit))
+            worker = min(workers, key=attrgetter("work_s", "written_tokens"))
+            cost = worker.work_s + _RECOMPUTE_WEIGHT * work_s, worker.written_tokens
+            options.append((cost, worker, WorkerLoad(ticket.name, tokens - hit, work_s)))
+        return min(options, key=lambda option: option[0])[1:]
+
+    def _computing(
+        self, ticket: Ticket, cached: Mapping[str, int], prefills: list[WorkerState], form: str
+    ) -> list[WorkerState]:
+        """The worker, if any, that is computing much more of the prompt than is cached anywhere."""
+        indexed = ticket.overlap.get(form, {})
+        if cached is indexed:
+            return []
+        most = max(indexed.values(), default=0) + ticket.demand.prompt_tokens // 2
+        ahead = [worker for worker in prefills if cached.get(worker.name, 0) >= most]
+        return [worker for worker in ahead if 0 < len(worker.shares) < _MOST_FOLLOWERS]
+
+    def _best_decode(
+        self, ticket: Ticket, decodes: list[WorkerState], form: str, *others: str
+    ) -> WorkerState:
+        if avoid := ticket.demand.avoid:
+            decodes = [worker for worker in decodes if worker.name not in avoid] or decodes
+        held = dict(self._holders(ticket, form))
+        for other in others:
+            for name, tokens in ticket.overlap.get(other, {}).items():
+                held[name] = max(held.get(name, 0), tokens)
+        costs = [worker.load - _RECOMPUTE_WEIGHT * held.get(worker.name, 0) for worker in decodes]
+        return decodes[costs.index(min(costs))]
+
+    def _holders(self, ticket: Ticket, form: str) -> Mapping[str, int]:
+        """Those in the index, and the workers of the most alike among recent requests."""
+        indexed = ticket.overlap.get(form, {})
+        for tokens, digest in ticket.demand.landmarks.items():
+            other = self._recent.get((form, digest))
+            if other is None or other.placement is None:
+                continue
+            if other.prefilled_s is None or other.prefilled_s > ticket.arrived_s - _INDEX_LAG_S:
+                names = other.placement.decode, other.placement.prefill or other.placement.decode
+                return {**indexed, **{name: max(indexed.get(name, 0), tokens) for name in names}}
+        return indexed
+
+    def _held_tokens(
+        self, ticket: Ticket, decode: WorkerState, recipe: Recipe, skipped: int = 0
+    ) -> int:
+        prompt = held_tokens(recipe, self._policy.layers, ticket.demand.prompt_tokens)
+        shared = 0 if recipe.drops else ticket.cached(decode, recipe.form)
+        return prompt - max(shared, skipped) + ticket.demand.answer_tokens
+
+    def _local_hit(self, ticket: Ticket, decode: WorkerState, forms: Sequence[str]) -> int:
+        return 0 if self._policy.is_recurrent else max(ticket.cached(decode, f) for f in forms)
+
+    def _local_s(self, ticket: Ticket, hit: int) -> float:
+        speed = self._fleet.speeds["decode", EXACT.pace]
+        return prefill_s(speed, EXACT, self._policy.layers, ticket.demand.prompt_tokens, hit)
+
+    def _local_share(self, ticket: Ticket, decode: WorkerState, hit: int) -> WorkerLoad:
+        held, size = (
+            self._held_tokens(ticket, decode, EXACT),
+            self._size(ticket.demand.prompt_tokens - hit),
+        )
+        return WorkerLoad(ticket.name, held, self._local_s(ticket, hit), size)
+
+    def _size(self, tokens: int) -> int:
+        bounds = (self._policy.chunk_tokens * 4**size for size in range(SIZES - 1))
+        return sum(tokens > bound for bound in bounds)
+
+
+def _link_worth(demand: PlacementRequest) -> int:
+    """A request that must keep its recipe takes any link, however slow."""
+    return TOO_SLOW if demand.insist else demand.prompt_tokens
+
+
+def _wait_s(worker: WorkerState, work_s: float, size: int, now_s: float) -> float:
+    """Prompts up to our size go first. Longer ones get at most half of each step meanwhile."""
+    before_s = sum(share.work_s for share in worker.shares.values() if share.size <= size)
+    wait_s = before_s + min(worker.work_s - before_s, before_s + work_s)
+    return max(min(wait_s, worker.work_s - (now_s - worker.progress_s)), 0)

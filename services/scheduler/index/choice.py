@@ -1,0 +1,33 @@
+"""The index that the settings ask for."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+
+from shoal.services.infra.errors import UnavailableError
+from shoal.services.scheduler.index.in_process import InProcessIndex
+from shoal.services.scheduler.index.in_redis import RedisIndex, RefusedError
+from shoal.services.scheduler.index.interface import PrefixIndex
+
+logger = logging.getLogger(__name__)
+
+
+def index_opener(url: str | None) -> Callable[[], PrefixIndex]:
+    """It can be sent to another process, and takes this one's password with it."""
+    if url is None:
+        return InProcessIndex
+    return partial(RedisIndex, url, os.environ.get("SHOAL_REDIS_PASSWORD", "").strip() or None)
+
+
+async def check_redis(url: str) -> None:
+    """Wrong settings are an error. A Redis that is down may come up, and only costs latency."""
+    index = index_opener(url)()
+    try:
+        await index.find([b""])
+    except RefusedError:
+        raise
+    except UnavailableError as error:
+        logger.warning("%s; starting without it", error)
+    finally:
+        await index.close()

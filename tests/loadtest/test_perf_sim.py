@@ -1,0 +1,141 @@
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+from shoal.loadtest.perf_sim.costs import Layout
+from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.traffic.arrivals import arriving
+from shoal.loadtest.traffic.lengths import fitted
+from shoal.loadtest.traffic.planned import Load, PlannedCall
+from shoal.loadtest.traffic.workloads import WORKLOADS, workload
+from shoal.loadtest.tuning.capacity import CapacityGauge
+from shoal.services.scheduler.core.costs import Link
+from support.costs import conditions, steady
+
+SPLIT, FAST, COLOCATED = (
+    Layout(1, 1, "exact", 512),
+    Layout(1, 1, "fast", 512),
+    Layout(0, 1, "exact", 512),
+)
+
+
+def play(layout, requests, given=None):
+    script = Script(Load("", requests), 16)
+    simulation = Simulation(given or conditions(), layout, script.block_size)
+    simulation.play(script.once())
+    simulation.finish()
+    return simulation
+
+
+@pytest.mark.parametrize(
+    ("layout", "ttft_s"),
+    [
+        (SPLIT, 1024 * 0.001 + 0.025),
+        (FAST, (1024 - 32) * 0.0004 + 96 * 0.0006 + 0.025),
+        (COLOCATED, 1024 * 0.001 + 2 * 0.02),
+    ],
+)
+def test_a_lone_request_takes_what_its_steps_cost(layout, ttft_s):
+    [outcome] = play(layout, [PlannedCall(0, 1024, 700)]).outcomes
+    assert (outcome.status, outcome.output_tokens) == ("ok", 700)
+    assert (outcome.ttft_s, outcome.tbt_s) == pytest.approx((ttft_s, 0.025), rel=1e-4)
+
+
+def test_a_request_joins_a_running_stream_at_the_end_of_its_step():
+    first, second = play(SPLIT, [PlannedCall(0, 1000, 201), PlannedCall(1.01, 1000, 10)]).outcomes
+    # The second is ready at 2.01 s, and the first's steps end at 1.025 + 0.025 n.
+    assert (second.ttft_s, second.tbt_s) == pytest.approx((2.025 + 0.03 - 1.01, 0.03))
+    assert first.total_s == pytest.approx(1.025 + 190 * 0.025 + 10 * 0.03)
+
+
+def test_a_colocated_prompt_is_paced_to_keep_a_stream_within_its_target():
+    stream, prompt = play(COLOCATED, [PlannedCall(0, 10, 40), PlannedCall(0.05, 8000, 2)]).outcomes
+    assert 0.07 < stream.tbt_s < 0.1
+    assert prompt.ttft_s > 8 + 40 * 0.02
+
+
+def test_only_the_last_chunk_of_a_handoff_is_not_hidden():
+    given = conditions(link=Link(4e6, 0.01))
+    [outcome] = play(SPLIT, [PlannedCall(0, 2048, 2)], given).outcomes
+    assert outcome.phases["handoff_s"] == pytest.approx(512 * 1000 / 4e6 + 0.01)
+
+
+def test_a_busy_link_does_not_hold_up_the_handoffs_of_a_whole_fleet():
+    given = conditions({"handoff": "always", "max_requests": 1000}, link=Link(5e5, 0))
+    mixed = Load("", [PlannedCall(0, 500, 2), PlannedCall(0, 7000, 2)] * 480)
+
+    def handoff_s(rate):
+        requests = arriving(mixed, "poisson", rate, 0).requests
+        outcomes = play(Layout(48, 48, "fast", 512), requests, given).outcomes
+        return fmean(outcome.phases["handoff_s"] for outcome in outcomes)
+
+    assert handoff_s(5.3) < 1.5 * handoff_s(1)  # at 5.3, the links are four fifths busy
+
+
+@pytest.mark.parametrize("layout", [SPLIT, FAST, COLOCATED, Layout(4, 4, "fast", 512)])
+def test_a_shared_prefix_is_computed_once_even_by_requests_that_overlap(layout):
+    request = PlannedCall(0, 2148, 2, "", (7, 8), 1024)
+    others = [
+        replace(request, at_s=0.1),
+        replace(request, at_s=9),
+        replace(request, at_s=20, pieces=(7, 9)),
+    ]
+    outcomes = play(layout, [request, *others]).outcomes
+    assert [outcome.cached_tokens for outcome in outcomes] == [0, 2048, 2048, 1024]
+
+
+def test_an_evicted_prefix_is_computed_again():
+    requests = [PlannedCall(20 * n, 2100, 2, "", (n % 3,), 2048) for n in range(6)]
+    for store_bytes, cached in ((3.2e6, 2048), (1.2e6, 0)):
+        simulation = play(FAST, requests, conditions(store_bytes=store_bytes))
+        assert [outcome.cached_tokens for outcome in simulation.outcomes[3:]] == [cached] * 3
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 2, "fast", 512), Layout(0, 3, "exact", 128)])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_under_overload_every_request_ends_with_all_its_tokens_and_nothing_is_held(name, layout):
+    load = arriving(fitted(workload(name, 200, 0), 8192, skip=False), "bursty", 20, 0)
+    given = conditions({"request_timeout_s": 86400}, decode_tokens=8192, store_bytes=10**7)
+    simulation = play(layout, load.requests, given)
+    assert [o.output_tokens for o in simulation.outcomes] == [
+        r.output_tokens for r in load.requests
+    ]
+    assert not simulation.core.tickets
+    assert not any(worker.shares for worker in simulation.core.fleet.workers.values())
+
+
+def test_answers_that_outgrow_memory_preempt_the_newest():
+    requests = [PlannedCall(0, 3000, 2000), PlannedCall(4, 3000, 2000)]
+    outcomes = play(SPLIT, requests, conditions(decode_tokens=8192)).outcomes
+    assert [(one.retries, one.output_tokens) for one in outcomes] == [(0, 2000), (1, 2000)]
+
+
+def test_a_full_queue_refuses():
+    outcomes = play(SPLIT, [PlannedCall(0, 1000, 2)] * 5, conditions({"max_requests": 3})).outcomes
+    assert [outcome.status for outcome in outcomes] == ["ok"] * 3 + ["refused"] * 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "layout", "lengths", "rate", "changes"),
+    [
+        ("none", SPLIT, (1000, 20), 0.1, {}),
+        ("prefill", SPLIT, (2000, 5), 0.6, {}),
+        ("prefill", COLOCATED, (2000, 5), 0.6, {}),
+        ("decode", SPLIT, (300, 300), 0.6, {}),
+        ("decode", SPLIT, (300, 300), 0.4, {"settings": {"max_batch": 2}}),
+        ("memory", Layout(4, 1, "exact", 512), (3000, 200), 0.3, {"decode_tokens": 8192}),
+        (
+            "transfer",
+            SPLIT,
+            (1000, 5),
+            0.1,
+            {"link": Link(5e5, 0), "settings": {"handoff": "always"}},
+        ),
+        ("transfer", SPLIT, (1000, 5), 0.1, {"link": Link(1e3, 0)}),
+    ],
+)
+def test_the_verdict_names_what_is_short(limit, layout, lengths, rate, changes):
+    gauge = CapacityGauge(conditions(**changes), Script(steady(*lengths), 16), 0.9)
+    assert gauge.read(layout, rate).verdict.limit == limit
