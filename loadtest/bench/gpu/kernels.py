@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from shoal.kernels.interface import STRETCH, Norm, Projection, SequenceSlice
-from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.attention import TritonAttention
 from shoal.kernels.triton.backend import capability_of
 from shoal.kernels.triton.matmul import FP8, EightBitLinear
@@ -72,15 +71,12 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[Case]:
     layers, filled = randn(upper, *pages.shape), randn(len(kv), upper, *kv.shape[1:])
     yield "fill", partial(batch.fill, filled, layers), 2 * filled.nbytes, "memory"
 
-    small = Int8Pages.of(pages)
     for streams, context in sizes.decodes:
         each = context // BLOCK_SIZE
         tables = [blocks[own * each :][:each] for own in range(streams)]
         singles, few = plan([SequenceSlice([context - 1], table) for table in tables])
         name, read = f"decode attention, {streams} x {context}", streams * each * pages[0].nbytes
         yield name, partial(singles.attend, few, pages), read, "memory"
-        read = streams * each * (small.numbers[0].nbytes + small.scales[0].nbytes)
-        yield "  8-bit cache", partial(singles.attend, few, small), read, "memory"
 
 
 def _rows_and_pages(device: Device, sizes: GpuSizes) -> Iterator[Case]:
