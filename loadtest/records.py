@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from shoal.services.config.problems import describe_problem
-from shoal.services.infra.errors import ShoalError, first_line
+from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import read_text, write_atomically
+from shoal.services.infra.json_records import RecordError, json_records
 
 T = TypeVar("T")
 
@@ -21,16 +22,19 @@ def write_record(path: Path, record: Any) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     def refuse(constant: str) -> None:
-        raise ValueError(f"it holds {constant}")
+        raise ShoalError(f"{path} is not JSON that Shoal wrote: it holds {constant}")
 
+    decoder = json.JSONDecoder(parse_constant=refuse)
     try:
-        content = json.loads(read_text(path, _MOST_BYTES), parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
-        raise ShoalError(f"{path} is not JSON that Shoal wrote: {first_line(error)}") from error
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if version is None:
+        records = [record for _, record in json_records(read_text(path, _MOST_BYTES), decoder)]
+    except RecordError as error:
+        raise ShoalError(
+            f"{path} is not JSON that Shoal wrote: line {error.line}: {error}"
+        ) from error
+    content = records[0] if len(records) == 1 else None
+    if not isinstance(content, dict) or content.get("format_version") is None:
         raise ShoalError(f"{path} is not JSON that Shoal wrote: it has no format_version")
-    return dict(content)
+    return content
 
 
 def parse_record(content: dict[str, Any], kind: type[T], path: Path) -> T:

@@ -1,10 +1,8 @@
 """Streams the rows of a CSV or JSONL file, plain or gzipped, in any Unicode encoding."""
 
-import codecs
 import csv
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -12,8 +10,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from shoal.services.infra.errors import ShoalError, first_line
-from shoal.services.infra.files import encoding_of
+from shoal.services.infra.json_records import RecordError, json_records
 
 Row = tuple[int, dict[str, Any]]
 """Its line's number, and its cells by column."""
@@ -23,16 +23,8 @@ _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"PAR1": "a Parquet file"}
-_AS_WINDOWS = "shoal-cp1252"
-
-
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """So that names which are not Unicode, such as Müller and Möller, stay apart."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(_AS_WINDOWS, _as_windows)
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "ascii"
+_SAMPLE_BYTES = 2**16  # from which the encoding is recognised
 
 
 class TraceTable:
@@ -93,27 +85,30 @@ class TraceTable:
 
     def _objects(self, lines: Iterable[str], first: int) -> Iterator[Row]:
         for number, line in enumerate(lines, first):
-            if not (line := line.strip()) or line.startswith("#"):
+            if line.lstrip().startswith("#"):
                 continue
             try:
-                row = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", None) or first_line(error)
-                raise self.problem(number, f"not one whole JSON object ({cause})") from error
-            if not isinstance(row, dict):
-                raise self.problem(number, "not a JSON object")
-            yield number, row
+                for _, row in json_records(line):
+                    if not isinstance(row, dict):
+                        raise self.problem(number, "not a JSON object")
+                    yield number, row
+            except RecordError as error:
+                raise self.problem(number, str(error)) from error
 
     def _lines(self) -> Iterator[str]:
         number = 0
         try:
             with ExitStack() as stack:
-                data: Any = stack.enter_context(self.path.open("rb"))
+                data: Any = stack.enter_context(self.path.open("rb", _SAMPLE_BYTES))
                 if data.peek(4).startswith(_GZIP):
-                    data = stack.enter_context(gzip.open(data))
+                    data = io.BufferedReader(stack.enter_context(gzip.open(data)), _SAMPLE_BYTES)
                 if other := _OTHER_FORMATS.get(data.peek(4)[:4]):
                     raise ShoalError(f"{self.path} is {other}; save it as CSV or JSONL")
-                text = io.TextIOWrapper(data, encoding_of(data.peek(4)), errors=_AS_WINDOWS)
+                found = chardet.detect(data.peek(), include_encodings=_ENCODINGS)["encoding"]
+                # A file that starts in ASCII may go on in UTF-8. Other bytes in it matter only in
+                # names, where they are refused.
+                encoding = "utf-8" if found in (None, "ascii") else found
+                text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
                 while line := text.readline(MAX_LINE_CHARS + 1):
                     number += 1
                     if len(line) > MAX_LINE_CHARS:
@@ -121,7 +116,7 @@ class TraceTable:
                     if "\0" in line:
                         raise self.problem(number, "not plain text; save it as UTF-8")
                     yield line.lstrip("\ufeff")  # files that were joined have several marks
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, EOFError, UnicodeError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or first_line(error)
             raise ShoalError(f"cannot read {self.path}: {reason}") from error
 

@@ -21,6 +21,7 @@ MOST_TOKENS = 10**8
 _CHARS_PER_TOKEN = 4
 _TEXT_PIECE_TOKENS = 32
 _SHOWN_CHARS = 40
+_SURROGATE = re.compile("[\ud800-\udfff]")  # stands for a byte that could not be decoded
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,10 @@ def _text(cell: object) -> str:
 
 
 def _name(cell: object) -> str:
-    return "" if cell is None else str(cell).strip().encode(errors="replace").decode()
+    name = "" if cell is None else str(cell).strip()
+    if _SURROGATE.search(name):
+        raise ValueError("it is not Unicode text; save the file as UTF-8")
+    return name
 
 
 def _hashes(cell: object) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Reads the user's own prompts, and question files in SQuAD's format."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from shoal.services.evaluation.questions import ANSWER_TOKENS, Question
 from shoal.services.evaluation.tasks import Passage
 from shoal.services.infra.errors import InvalidRequestError, ShoalError, nearest, quoted
 from shoal.services.infra.files import read_text
+from shoal.services.infra.json_records import RecordError, json_records
 from shoal.services.recipes.protection import Spelling
 
 MOST_PROMPTS = 10_000
@@ -19,7 +19,6 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 _OF_A_CHAT = ("tools", "tool_choice", "chat_template_kwargs")  # what else reaches the template
 _OF_A_MESSAGE = ("name", "tool_calls", "tool_call_id", "function_call")
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joining files leaves their byte-order marks inside
 
 Render = Callable[[Mapping[str, Any]], list[int]]
 """Turns a chat request in OpenAI's form into tokens."""
@@ -106,34 +105,10 @@ def _squad_questions(record: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each with its first line. They follow one another, or are the items of an array."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-
-    def past_space(at: int) -> int:
-        found = _NOT_SPACE.search(text, at)
-        return found.start() if found else len(text)
-
-    at = past_space(0)
-    is_array = text.startswith("[", at)
-    at = past_space(at + is_array)
-    while at < len(text) and not (is_array and text[at] == "]"):
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            record, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            # An unclosed record is only noticed where the next one starts.
-            is_whole_line = not is_array and text[at + 1 : at + 2] != "\n"
-            place = line if is_whole_line else error.lineno
-            cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-            raise ShoalError(f"{path}, line {place}: not JSON: {cause}") from error
-        except (ValueError, RecursionError) as error:
-            raise ShoalError(f"{path}, line {line}: this JSON is too deep or large") from error
-        yield line, record
-        at = past_space(at)
-        at = past_space(at + text.startswith(",", at))
-    if is_array and text[at:].strip() != "]":
-        line += text.count("\n", counted, at)
-        raise ShoalError(f"{path}, line {line}: not JSON: the file must end with its array's ]")
+    try:
+        yield from json_records(text)
+    except RecordError as error:
+        raise ShoalError(f"{path}, line {error.line}: {error}") from error
 
 
 def _own_prompt(record: Any, where: str) -> UserPrompt:

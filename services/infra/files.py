@@ -1,6 +1,6 @@
 """Reading users' text files, and writing our own so that no reader sees half of one."""
 
-import codecs
+import json
 import os
 import tempfile
 import uuid
@@ -10,13 +10,6 @@ from pathlib import Path
 from shoal.services.infra.errors import ShoalError
 
 MAX_TEXT_BYTES = 64 * 2**20
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def cache_folder() -> Path:
@@ -45,16 +38,12 @@ def read_texts(paths: Iterable[Path]) -> str:
     return "\n\n".join(read_text(path).strip() for path in paths)
 
 
-def encoding_of(start: bytes) -> str:
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-
-
 def decode_text(data: bytes, source: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
     """Accepts UTF-8, any encoding with a byte-order mark, and every kind of line end."""
     if len(data) > most_bytes:
         raise ShoalError(f"{source} is over the limit of {most_bytes // 2**20} MiB")
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ShoalError(f"{source}, line {line}: not Unicode text; save it as UTF-8") from error
