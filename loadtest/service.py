@@ -7,7 +7,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ import yaml
 from tqdm import tqdm
 
 from shoal import admin
-from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest
+from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Report
 from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services.config.loading import without_settings
 from shoal.services.config.settings import FORMAT_VERSION, OF_LISTENERS, OF_TENANCY, Settings
@@ -32,8 +33,10 @@ _STOP_TIMEOUT_S = 60
 @dataclass(frozen=True)
 class ServiceAnswer:
     text: str
-    to_first_token_s: float  # as the client saw it
-    last: GenerateReply
+    token_ids: list[int]
+    ttft_s: float  # both times are as the client saw them
+    total_s: float
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -54,20 +57,30 @@ class ChildService:
         sent_s = time.perf_counter()
         replies = self.stream(request)
         first = next(replies)
-        to_first_token_s = time.perf_counter() - sent_s
+        ttft_s = time.perf_counter() - sent_s
         every = [first, *replies]
-        if (ran := every[-1].report.recipe) != request.recipe:
+        total_s, report = time.perf_counter() - sent_s, every[-1].report
+        if (ran := report.recipe) != request.recipe:
             raise ShoalError(
                 f"{request.recipe} cannot be measured, since the decode worker ran {ran} in its "
                 "place: the prompt is short, the link is slow (see --handoff), or a handoff failed"
             )
-        return ServiceAnswer("".join(reply.text for reply in every), to_first_token_s, every[-1])
+        text = "".join(reply.text for reply in every)
+        token_ids = [token for reply in every for token in reply.token_ids]
+        return ServiceAnswer(text, token_ids, ttft_s, total_s, report)
 
     def workers(self, role: str | None = None) -> list[dict[str, Any]]:
         return [w for w in admin.status(self.http)["workers"] if role in (None, w["role"])]
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
+
+
+def cold_request(prompt: Sequence[int], recipe: str, max_tokens: int = 1) -> GenerateRequest:
+    """Returns a greedy request with a salt of its own, so that no cache can help it."""
+    request = GenerateRequest(token_ids=prompt, recipe=recipe, max_tokens=max_tokens, temperature=0)
+    request.cache_salt = uuid.uuid4().hex
+    return request
 
 
 def threads_alone(worker: Mapping[str, Any]) -> int:

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from shoal.admin import direct_opener
-from shoal.cli import bench_speed
+from shoal.cli import bench
 from shoal.cli.main import main as shoal
 from shoal.loadtest.bench.speed.sizes import CONTESTS, DECODE_TOKENS, SpeedSizes
 
@@ -217,14 +217,14 @@ def main() -> int:
     parser.add_argument("--only", action="append", metavar="PART", help="as for shoal bench")
     parser.add_argument("--compile", action="store_true", help="have vLLM use torch.compile")
     arguments, passed_on = parser.parse_known_args()
-    parts, folder = arguments.only or bench_speed.USUAL, arguments.folder.resolve()
+    parts, folder = arguments.only or bench.DEFAULT_WITH_PEERS, arguments.folder.resolve()
     if not (folder / "gguf").is_dir():
         raise SystemExit(f"no peers are installed in {folder}; run install-peers {folder}")
     (folder / "logs").mkdir(exist_ok=True)
     cores = sorted(os.sched_getaffinity(0))
     sizing = ArgumentParser(allow_abbrev=False)
-    bench_speed.add_arguments(sizing)
-    sizes = bench_speed.sizes_from(sizing.parse_known_args(passed_on)[0])
+    bench.add_sizes(sizing)
+    sizes = bench.sizes_from(sizing.parse_known_args(passed_on)[0])
     setup = Setup(folder, arguments.model, cores, sizes, arguments.compile)
     scopes = dict(arguments.peer or PEERS)
     peers = {

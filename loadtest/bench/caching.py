@@ -8,9 +8,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from shoal.loadtest.bench.basics import RatioSpread, cold
+from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.figures import BenchContext, Figures
-from shoal.loadtest.service import ChildService, ServiceAnswer, running_service
+from shoal.loadtest.service import ChildService, ServiceAnswer, cold_request, running_service
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.config.settings import Settings
 from shoal.services.engine.hardware.device import open_device
@@ -30,18 +30,18 @@ def prefix(rig: BenchContext) -> Figures:
     answers: defaultdict[str, list[ServiceAnswer]] = defaultdict(list)
     with running_service(settings) as service, rig.stage("Cached prefixes", rig.rounds) as advance:
         for recipe in rig.profile.recipes:
-            service.ask(cold(rig.prompt(512, 0), recipe))
+            service.ask(cold_request(rig.prompt(512, 0), recipe))
         for number in range(rig.rounds):
             for name, answer in _one_document(rig, service, 100 * number).items():
                 answers[name].append(answer)
             advance(1)
-    cold_s = [answer.to_first_token_s for answer in answers[_COLD]]
+    cold_s = [answer.ttft_s for answer in answers[_COLD]]
     rows = {
         name: {
-            "seconds": RatioSpread.of([a.to_first_token_s for a in own]),
-            "times sooner": RatioSpread.of_speedups(cold_s, [a.to_first_token_s for a in own]),
-            "cached tokens": min(a.last.report.cached_tokens for a in own),
-            "MiB moved": statistics.median(a.last.report.handoff_kib / 1024 for a in own),
+            "seconds": RatioSpread.of([a.ttft_s for a in own]),
+            "times sooner": RatioSpread.of_speedups(cold_s, [a.ttft_s for a in own]),
+            "cached tokens": min(a.report.cached_tokens for a in own),
+            "MiB moved": statistics.median(a.report.handoff_kib / 1024 for a in own),
         }
         for name, own in answers.items()
     }
@@ -72,7 +72,7 @@ def _one_document(rig: BenchContext, service: ChildService, seed: int) -> dict[s
             _await_deepening(service)
             deep = answers[f"{name}, deepened"] = ask(name)
             shared = min(len(document), _cacheable(recipe, rig.tokens))
-            if deep.last.report.deepened_tokens < shared - rig.settings.block_size:
+            if deep.report.deepened_tokens < shared - rig.settings.block_size:
                 raise ShoalError(f"{name} was not deepened; raise --cache-gib")
             _await_deepening(service)
     return answers
@@ -97,10 +97,7 @@ def capacity(rig: BenchContext) -> Figures:
     with running_service(rig.changed(prefill=1, decode=1)) as service:
         blocks, used = 0, 0.0
         for name, recipe in rig.profile.recipes.items():
-            salt = uuid.uuid4().hex
-            service.ask(
-                GenerateRequest(token_ids=tokens, recipe=name, max_tokens=1, cache_salt=salt)
-            )
+            service.ask(cold_request(tokens, name))
             [worker] = service.workers("prefill")
             before = blocks, used
             blocks, used = worker["shallow_blocks"] + worker["deep_blocks"], worker["cached_bytes"]
@@ -162,6 +159,6 @@ def _hit_rate(rig: BenchContext, settings: Settings, prompts: list[list[int]]) -
         def cached(prompt: list[int]) -> int:
             answer = service.ask(GenerateRequest(token_ids=prompt, recipe=recipe, max_tokens=1))
             advance(1)
-            return answer.last.report.cached_tokens
+            return answer.report.cached_tokens
 
         return sum(pool.map(cached, prompts)) / sum(map(len, prompts))

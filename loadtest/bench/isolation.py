@@ -9,9 +9,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from shoal.loadtest.bench import basics
 from shoal.loadtest.bench.figures import BenchContext, Figures
-from shoal.loadtest.service import ChildService, running_service, threads_alone
+from shoal.loadtest.bench.first_token import measure_first_token
+from shoal.loadtest.service import ChildService, cold_request, running_service, threads_alone
 from shoal.proto.inference_pb2 import GenerateRequest
 
 _STREAMS, _STREAM_PROMPT_TOKENS, _STREAM_TOKENS = 4, 128, 256
@@ -30,7 +30,7 @@ def streams(rig: BenchContext) -> Figures:
 
                 def disturb(service: ChildService = service) -> None:
                     for prompt in prompts:
-                        service.ask(basics.cold(prompt, "exact"))
+                        service.ask(cold_request(prompt, "exact"))
                         advance(1)
 
                 quiet = _gaps_s(rig, service, lambda: time.sleep(_QUIET_S * rig.rounds))
@@ -90,7 +90,7 @@ def link(rig: BenchContext) -> Figures:
     prompts = [rig.prompt(rig.tokens, seed) for seed in range(rig.rounds + 1)]
     separate = rig.changed(prefill=1, decode=1, handoff="auto", max_link_mb_s=None)
     with running_service(separate) as service:
-        compute_s = service.ask(basics.cold(prompts[0], "exact")).to_first_token_s
+        compute_s = service.ask(cold_request(prompts[0], "exact")).ttft_s
         worker = service.workers()[0]
     megabytes = rig.cache_gib(rig.tokens, worker["dtype"]) * 2**30 / 1e6
     rates = {name: max(megabytes / (times * compute_s), 0.1) for name, times in _LINKS.items()}
@@ -106,7 +106,7 @@ def link(rig: BenchContext) -> Figures:
         if (recipe := rig.settings.recipe) != "exact" and recipe in rig.profile.recipes:
             contenders[f"middling link, {recipe}"] = contenders["middling link"][0], recipe
         with rig.stage("Throttled links", len(prompts) * len(contenders)) as advance:
-            measured = basics.first_token(contenders, prompts, advance)
+            measured = measure_first_token(contenders, prompts, advance)
     rows = {
         name: {
             "MB/s": rates.get(name.partition(",")[0], ""),

@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 from shoal import admin
-from shoal.loadtest.bench.basics import memory_bytes
 from shoal.loadtest.bench.figures import BenchContext, Figures
+from shoal.loadtest.bench.footprint import memory_gib
 from shoal.loadtest.service import ChildService, running_service
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.infra.errors import ShoalError
@@ -131,7 +131,7 @@ def _keep_killing(
         for start_s in range(0, seconds, _KILL_EVERY_S):
             role, pause_s = next(roles), min(_KILL_EVERY_S, seconds - start_s)
             time.sleep(pause_s / 2)
-            memory.append(sum(memory_bytes(process, "uss") for process in lasting) / 2**30)
+            memory.append(memory_gib(lasting, "uss"))
             with suppress(ShoalError, StopIteration, ProcessLookupError):  # it is not yet back
                 status = admin.status(service.http)
                 everyone = [*status["workers"], status["scheduler"] | {"role": "scheduler"}]

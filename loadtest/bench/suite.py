@@ -9,8 +9,11 @@ from typing import Any
 import torch
 
 from shoal import __version__, admin
-from shoal.loadtest.bench import basics, caching, isolation, scheduling
+from shoal.loadtest.bench import caching, isolation, scheduling
 from shoal.loadtest.bench.figures import BenchContext, Figures
+from shoal.loadtest.bench.first_token import FirstToken, measure_first_token
+from shoal.loadtest.bench.footprint import Footprint, measure_footprint
+from shoal.loadtest.bench.recall import Recall, measure_recall
 from shoal.loadtest.bench.soak import soak
 from shoal.loadtest.bench.speed import (
     answering,
@@ -54,9 +57,9 @@ class Workload:
 @dataclass
 class Results:
     setup: dict[str, Any]
-    first_token: dict[str, basics.FirstToken] = field(default_factory=dict)
-    recall: dict[str, basics.Recall] = field(default_factory=dict)
-    footprint: basics.Footprint | None = None
+    first_token: dict[str, FirstToken] = field(default_factory=dict)
+    recall: dict[str, Recall] = field(default_factory=dict)
+    footprint: Footprint | None = None
     parts: dict[str, Figures] = field(default_factory=dict)  # all the others
     format_version: int = FORMAT_VERSION
 
@@ -162,7 +165,7 @@ def _run_on_one_service(rig: BenchContext, work: Workload, results: Results) -> 
                     alone = rig.changed(prefill=0, decode=1, threads=threads_alone(worker))
                     contenders[NO_HANDOFF] = stack.enter_context(running_service(alone)), "exact"
                 with stage("Time to first token", len(prompts) * len(contenders)) as advance:
-                    results.first_token = basics.first_token(contenders, prompts, advance)
+                    results.first_token = measure_first_token(contenders, prompts, advance)
         if "recall" in work.parts:
             needles = [
                 make_needle(tokenizer, work.question_tokens, seed, rig.prose)
@@ -170,10 +173,10 @@ def _run_on_one_service(rig: BenchContext, work: Workload, results: Results) -> 
             ]
             at_once = max(settings.prefill, 1)
             with stage("Buried facts", len(needles) * len(recipes)) as advance:
-                results.recall = basics.recall(
+                results.recall = measure_recall(
                     service, recipes, needles, tokenizer, at_once, advance
                 )
         if "footprint" in work.parts:
             with stage("Idling", 1) as advance:
-                results.footprint = basics.footprint(service)
+                results.footprint = measure_footprint(service)
                 advance(1)

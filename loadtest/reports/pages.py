@@ -14,6 +14,13 @@ from shoal.loadtest.reports.quality_plots import quality_plots
 from shoal.loadtest.tuning.results import Tuning
 
 
+def page_of(record: LoadRun | Tuning | Evaluation) -> bytes:
+    """Renders the report of one result, of any kind."""
+    if isinstance(record, LoadRun):
+        return runs_page([record], [record.name])
+    return tuning_page(record) if isinstance(record, Tuning) else evaluation_page(record)
+
+
 def runs_page(runs: Sequence[LoadRun], names: Sequence[str]) -> bytes:
     return _render(
         "runs.html",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shoal.loadtest.generator.outcomes import Spread, Summary
 from shoal.loadtest.generator.runs import LoadRun, Sweep
@@ -21,8 +21,7 @@ _PHASE_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 

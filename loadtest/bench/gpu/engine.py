@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, Timing, timed
+from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, timed
 from shoal.loadtest.bench.gpu.models import BLOCK_SIZE, random_engine, random_fill
 from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
@@ -34,7 +35,7 @@ def _prefill(loader: ModelLoader, decoder: Decoder, sizes: GpuSizes) -> Iterator
     tokens = random.Random(0).choices(range(sizes.spec.vocabulary), k=length)
     blocks = random.Random(0).sample(range(cache.blocks), length // BLOCK_SIZE)
 
-    def first_token(prefiller: Prefiller, recipe: Recipe) -> Timing:
+    def first_token(prefiller: Prefiller, recipe: Recipe) -> RatioSpread:
         def answer() -> None:
             prefiller.run(Prompt(tokens, blocks, recipe), sizes.chunk_tokens)
             decoder.step([SequenceChunk(tokens[-1:], length - 1, blocks, SamplingParams())])
@@ -55,11 +56,11 @@ def _prefill(loader: ModelLoader, decoder: Decoder, sizes: GpuSizes) -> Iterator
     fp8 = "fp8" if device.kernels.fp8_linear else "simulated fp8"
     dense = first_token(shallow, recipe)
     name = f"  split {sizes.split}, {fp8}, {_REPAIR_SHARE:.0%} repair"
-    yield GpuResult(name, dense, 0, "full", f"{exact.median_s / dense.median_s:.2f}x sooner")
+    yield GpuResult(name, dense, 0, "full", f"{exact.median / dense.median:.2f}x sooner")
     patterns = (BLOCKS * sizes.spec.heads,) * sizes.spec.layers
     thinned = replace(recipe, sparsity="minference", density=_DENSITY, patterns=patterns)
     sparse = first_token(shallow, thinned)
-    gain = f"{exact.median_s / sparse.median_s:.2f}x sooner; target: 3x"
+    gain = f"{exact.median / sparse.median:.2f}x sooner; target: 3x"
     yield GpuResult(f"  and {_DENSITY:.0%} attention density", sparse, 0, "full", gain)
 
 

@@ -1,6 +1,5 @@
 """The sizes of the GPU benchmarks, their clock, and the device's own limits."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from functools import partial
 
 import torch
 
+from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.gpu.models import LLAMA_8B, TINY
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.hardware.streams import GraphRecorder
@@ -40,28 +40,25 @@ SMALLEST = GpuSizes(
 
 
 @dataclass(frozen=True)
-class Timing:
-    median_s: float
-    spread: float  # from the quickest round to the slowest, as a share of the median
-
-
-@dataclass(frozen=True)
 class GpuResult:
     name: str
-    timing: Timing
+    timing: RatioSpread  # in seconds
     work: float  # operations or bytes
     limit: str  # a key of the peaks
     target: str = ""
 
     def line(self, peaks: Mapping[str, float]) -> str:
-        rate = self.work / self.timing.median_s
+        rate = self.work / self.timing.median
         unit = "TB/s" if self.limit == "memory" else "TOP/s"
         speed = f"{rate / 1e12:8.2f} {unit:5} {rate / peaks[self.limit]:4.0%} of {self.limit} peak"
-        took = f"{self.timing.median_s * 1e3:10.3f} ms, spread {self.timing.spread:3.0%}"
+        spread = (self.timing.high - self.timing.low) / self.timing.median
+        took = f"{self.timing.median * 1e3:10.3f} ms, spread {spread:3.0%}"
         return f"{self.name:52}{took}  {speed if self.work else ''}  {self.target}".rstrip()
 
 
-def timed(work: Callable[[], object], device: Device, sizes: GpuSizes, repeats: int = 1) -> Timing:
+def timed(
+    work: Callable[[], object], device: Device, sizes: GpuSizes, repeats: int = 1
+) -> RatioSpread:
     """`work` does so many repeats, and the time is that of one."""
     times_s = []
     for _ in range(sizes.warm_ups + sizes.rounds):
@@ -70,12 +67,10 @@ def timed(work: Callable[[], object], device: Device, sizes: GpuSizes, repeats: 
         work()
         device.synchronize()
         times_s.append((time.perf_counter() - started_s) / repeats)
-    times_s = times_s[sizes.warm_ups :]
-    median_s = statistics.median(times_s)
-    return Timing(median_s, (max(times_s) - min(times_s)) / median_s)
+    return RatioSpread.of(times_s[sizes.warm_ups :])
 
 
-def timed_kernel(kernel: Callable[[], object], device: Device, sizes: GpuSizes) -> Timing:
+def timed_kernel(kernel: Callable[[], object], device: Device, sizes: GpuSizes) -> RatioSpread:
     """From a graph, so that the host's launches do not count."""
 
     def repeated() -> None:
@@ -103,10 +98,10 @@ def measure_peaks(device: Device, sizes: GpuSizes) -> dict[str, float]:
             use_fast_accum=True,
         )
     peaks = {
-        name: 2 * side**3 / timed_kernel(product, device, sizes).median_s
+        name: 2 * side**3 / timed_kernel(product, device, sizes).median
         for name, product in products.items()
     }
     source, target = torch.zeros(2, 4 * side, side, device=device.place)
-    read_s = timed_kernel(source.sum, device, sizes).median_s
-    copy_s = timed_kernel(partial(target.copy_, source), device, sizes).median_s
+    read_s = timed_kernel(source.sum, device, sizes).median
+    copy_s = timed_kernel(partial(target.copy_, source), device, sizes).median
     return peaks | {"memory": source.nbytes / min(read_s, copy_s / 2)}

@@ -1,16 +1,13 @@
 """Times whole answers to everyday prompts: cold, in later turns, and with and without drafts."""
 
 import time
-import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 
-from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.basics import RatioSpread, rotated
 from shoal.loadtest.bench.figures import BenchContext, Figures
-from shoal.loadtest.service import ChildService, running_service
+from shoal.loadtest.service import ChildService, cold_request, running_service
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.evaluation.everyday import KINDS, everyday_document
 from shoal.services.evaluation.questions import ANSWER_TOKENS
@@ -21,22 +18,6 @@ _PAUSE_S = 0.1  # between turns, as the quickest client leaves
 _PASTED_CHARS = 900
 _STORY_TEMPERATURE = 0.8  # at which a small model does not repeat itself
 _STREAMS = (1, 16)
-
-
-@dataclass(frozen=True)
-class _Timed:
-    first_token_s: float
-    whole_s: float
-    tokens: Sequence[int]
-
-
-def _timed(service: ChildService, request: GenerateRequest) -> _Timed:
-    sent_s = time.perf_counter()
-    replies = service.stream(request)
-    first = next(replies)
-    first_token_s = time.perf_counter() - sent_s
-    tokens = [token for reply in (first, *replies) for token in reply.token_ids]
-    return _Timed(first_token_s, time.perf_counter() - sent_s, tokens)
 
 
 def answers(rig: BenchContext) -> Figures:
@@ -51,8 +32,7 @@ def answers(rig: BenchContext) -> Figures:
         rig.stage("Conversations", rig.rounds + 1) as advance,
     ):
         for number in range(rig.rounds + 1):
-            turn = number % len(names)
-            for name in names[turn:] + names[:turn]:
+            for name in rotated(names, number):
                 measured = _conversation(rig, service, name, number)
                 for column, value_s in measured.items() if number else ():  # the first warms up
                     seconds[name][column].append(value_s)
@@ -74,17 +54,16 @@ def _conversation(
     rig: BenchContext, service: ChildService, recipe: str, seed: int
 ) -> dict[str, float]:
     document = everyday_document(rig.tokenizer, KINDS[seed % len(KINDS)], rig.tokens, seed)
-    request = GenerateRequest(token_ids=document.prompts[0], recipe=recipe, temperature=0)
-    request.max_tokens, request.ignore_eos = ANSWER_TOKENS, True
-    request.cache_salt = uuid.uuid4().hex
-    answer = _timed(service, request)
-    measured = {"first token": answer.first_token_s, "whole answer": answer.whole_s}
+    request = cold_request(document.prompts[0], recipe, ANSWER_TOKENS)
+    request.ignore_eos = True
+    answer = service.ask(request)
+    measured = {"first token": answer.ttft_s, "whole answer": answer.total_s}
     request.max_tokens = 1
     for column, tokens in _TURN_TOKENS.items():
-        request.token_ids.extend([*answer.tokens, *rig.prompt(tokens, seed)])
+        request.token_ids.extend([*answer.token_ids, *rig.prompt(tokens, seed)])
         time.sleep(_PAUSE_S)
-        answer = _timed(service, request)
-        measured[column] = answer.first_token_s
+        answer = service.ask(request)
+        measured[column] = answer.ttft_s
     return measured
 
 
@@ -114,13 +93,13 @@ def _compared(
     with ThreadPoolExecutor(streams) as pool:
         for number in range(rig.rounds + 1):
             requests = [_request(rig, task, number * streams + one) for one in range(streams)]
-            for name in sorted(services, reverse=number % 2 == 1):
+            for name in rotated(list(services), number):
                 # The first pass caches the prompts, so that the second times only decoding.
                 for tokens in (1, ANSWER_TOKENS):
                     for request in requests:
                         request.max_tokens = tokens
                     started_s = time.perf_counter()
-                    list(pool.map(partial(_timed, services[name]), requests))
+                    list(pool.map(services[name].ask, requests))
                 seconds[name].append(time.perf_counter() - started_s)
     plain_s, drafting_s = seconds["plain"][1:], seconds["drafting"][1:]
     return {

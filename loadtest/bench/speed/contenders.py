@@ -86,12 +86,6 @@ def paused(processes: Sequence[psutil.Process]) -> Iterator[None]:
         _signal_all(processes, signal.SIGCONT)
 
 
-def rotated(contenders: Sequence[Contender], round_: int) -> list[Contender]:
-    """Each round starts with the next one, so that drift favours none."""
-    first = round_ % len(contenders)
-    return [*contenders[first:], *contenders[:first]]
-
-
 def _pausable(pid: int) -> psutil.Process:
     try:
         process = psutil.Process(pid)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import median
 
-from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.basics import RatioSpread, rotated
 from shoal.loadtest.bench.figures import BenchContext, Figures
-from shoal.loadtest.bench.speed.contenders import Contender, Entrants, rotated
+from shoal.loadtest.bench.speed.contenders import Contender, Entrants
 from shoal.loadtest.bench.speed.sizes import DECODE_TOKENS, Batch
 from shoal.loadtest.bench.speed.timing import Stream, against_best, new_prompt, together
 from shoal.services.infra.errors import ShoalError

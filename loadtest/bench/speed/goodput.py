@@ -3,13 +3,16 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import truediv
 from random import Random
 from statistics import median
+from typing import Any
 
+from shoal.loadtest.bench.basics import MedianInterval, rotated
 from shoal.loadtest.bench.figures import BenchContext, Figures
-from shoal.loadtest.bench.speed.contenders import Contender, Entrants, rotated
+from shoal.loadtest.bench.speed.contenders import Contender, Entrants
 from shoal.loadtest.bench.speed.sizes import GoodputTraffic
 from shoal.loadtest.generator.callers import open_caller
 from shoal.loadtest.generator.generator import LoadGenerator
@@ -53,68 +56,111 @@ def goodput(rig: BenchContext, entrants: Entrants, traffic: GoodputTraffic) -> F
         raise ShoalError(f"recipe: goodput needs one of {', '.join(entrants.recipes)}")
     peers = entrants.peers_in("goodput")
     contenders = [entrants.recipes[recipe], *peers]
-    alone: dict[str, LatencyTargets] = {}
-    searches: dict[str, GoodputSearch] = {}
-    with rig.stage("Goodput", len(contenders) * (traffic.steps + 1)) as advance:
-        for contender in contenders:
-            alone[contender.name], most = _extremes(rig, contender, traffic)
-            searches[contender.name] = GoodputSearch(most / _SEARCHED_RANGE, most)
-            advance(1)
+    searches: dict[str, list[GoodputSearch]] = {contender.name: [] for contender in contenders}
+    work = len(contenders) * (1 + traffic.searches * (traffic.steps + 1))
+    with rig.stage("Goodput", work) as advance:
+        alone = {
+            contender.name: _lone_latencies(rig, contender, traffic) for contender in contenders
+        }
+        advance(len(contenders))
         pace = min((alone[peer.name] for peer in peers), key=lambda lone: lone.ttft_s)
         targets = LatencyTargets(_TTFT_MULTIPLE * pace.ttft_s, _TBT_MULTIPLE * pace.tbt_s)
-        for step in range(traffic.steps):
-            for contender in rotated(contenders, step):
-                search = searches[contender.name]
-                gaps_s = [gap / search.rate for gap in poisson_gaps(traffic.requests)]
-                outcomes = _offer(rig, contender, traffic, gaps_s, targets)
-                search.note(sum(one.is_good(targets) for one in outcomes), traffic.requests)
-                advance(1)
-    best = max(searches[peer.name].goodput for peer in peers)
-    beyond_peers = max(searches[peer.name].high for peer in peers)
+        for seed in range(traffic.searches):
+            for name, search in _search(rig, contenders, traffic, targets, seed, advance).items():
+                searches[name].append(search)
     rows = {
-        name: {
-            "alone: first token s": alone[name].ttft_s,
-            "alone: gap ms": 1000 * alone[name].tbt_s,
-            "rate met": search.low if search.attainment else None,
-            "upper bound": search.high,
-            "goodput": search.goodput,
-            "against the best peer": search.goodput / best if best else None,
-            "against their upper bound": search.goodput / beyond_peers,
-        }
-        for name, search in searches.items()
+        name: {"alone: first token s": lone.ttft_s, "alone: gap ms": 1000 * lone.tbt_s}
+        | summarise_searches(searches, name, [peer.name for peer in peers])
+        for name, lone in alone.items()
     }
     title = (
         f"Requests a second, {traffic.prompt_tokens} tokens in and {traffic.output_tokens} out, "
         f"with 90% of {traffic.requests} within {targets.ttft_s:.3g} s to the first token and "
-        f"{1000 * targets.tbt_s:.3g} ms between tokens"
+        f"{1000 * targets.tbt_s:.3g} ms between tokens: median of {traffic.searches} search(es)"
     )
     return Figures(title, rows)
 
 
-def poisson_gaps(count: int) -> list[float]:
+def summarise_searches(
+    searches: Mapping[str, Sequence[GoodputSearch]], name: str, peers: Sequence[str]
+) -> dict[str, Any]:
+    """Returns one server's medians, and with several searches their intervals.
+
+    The goodput's interval runs up to the rates that were not met, so that searches which agree
+    only because their steps are coarse cannot make it narrow. Ratios are taken search by search,
+    and there is none if in some search no peer met a rate.
+    """
+    goodputs = [search.goodput for search in searches[name]]
+    bounds = [search.high for search in searches[name]]
+    rates_met = [search.low if search.attainment else 0 for search in searches[name]]
+    rivals = list(zip(*(searches[peer] for peer in peers), strict=True))
+    best = [max(search.goodput for search in round_) for round_ in rivals]
+    beyond = [max(search.high for search in round_) for round_ in rivals]
+    ratios = list(map(truediv, goodputs, best)) if all(best) else []
+    return {
+        "rate met": median(rates_met) or None,
+        "upper bound": median(bounds),
+        "goodput": median(goodputs),
+        "interval": MedianInterval.of(goodputs, bounds) if len(goodputs) > 1 else None,
+        "against the best peer": median(ratios) if ratios else None,
+        "interval of that": MedianInterval.of(ratios, ratios) if len(ratios) > 1 else None,
+        "against their upper bound": median(map(truediv, goodputs, beyond)),
+    }
+
+
+def poisson_gaps(count: int, seed: int = 0) -> list[float]:
     """Evenly spaced quantiles of the gap at rate 1, in a fixed order, so a short run is typical."""
     gaps = [-math.log((index + 0.5) / count) for index in range(count)]
-    Random(0).shuffle(gaps)
+    Random(seed).shuffle(gaps)
     mean = sum(gaps) / count
     return [gap / mean for gap in gaps]
 
 
-def _extremes(
-    rig: BenchContext, contender: Contender, traffic: GoodputTraffic
-) -> tuple[LatencyTargets, float]:
-    """A lone request's latencies, and the rate at which a burst is cleared.
+def _search(
+    rig: BenchContext,
+    contenders: Sequence[Contender],
+    traffic: GoodputTraffic,
+    targets: LatencyTargets,
+    seed: int,
+    advance: Callable[[int], None],
+) -> dict[str, GoodputSearch]:
+    """Searches once on each server, in turns. The seed gives the order of the gaps."""
+    searches = {}
+    for contender in rotated(contenders, seed):
+        # No higher rate is tried, since a short run could end before its growing queue showed.
+        burst = _all_answered(rig, contender, traffic, [0] * _BURST_REQUESTS)
+        highest = len(burst) / max(outcome.total_s for outcome in burst)
+        searches[contender.name] = GoodputSearch(highest / _SEARCHED_RANGE, highest)
+        advance(1)
+    for step in range(traffic.steps):
+        for contender in rotated(contenders, seed + step):
+            search = searches[contender.name]
+            gaps_s = [gap / search.rate for gap in poisson_gaps(traffic.requests, seed)]
+            outcomes = _offer(rig, contender, traffic, gaps_s, targets)
+            search.note(sum(outcome.is_good(targets) for outcome in outcomes), traffic.requests)
+            advance(1)
+    return searches
 
-    No higher rate is tried, since a short run could end before its growing queue showed.
-    """
-    lone = _offer(rig, contender, traffic, [rig.settings.request_timeout_s] * _LONE_REQUESTS)
-    burst = _offer(rig, contender, traffic, [0] * _BURST_REQUESTS)
-    for outcome in (*lone, *burst):
+
+def _lone_latencies(
+    rig: BenchContext, contender: Contender, traffic: GoodputTraffic
+) -> LatencyTargets:
+    gaps_s = [rig.settings.request_timeout_s] * _LONE_REQUESTS
+    outcomes = _all_answered(rig, contender, traffic, gaps_s)
+    return LatencyTargets(
+        median(outcome.ttft_s or 0 for outcome in outcomes),
+        median(outcome.tbt_s or 0 for outcome in outcomes),
+    )
+
+
+def _all_answered(
+    rig: BenchContext, contender: Contender, traffic: GoodputTraffic, gaps_s: Sequence[float]
+) -> list[Outcome]:
+    outcomes = _offer(rig, contender, traffic, gaps_s)
+    for outcome in outcomes:
         if outcome.status != "ok" or outcome.output_tokens < traffic.output_tokens:
             raise ShoalError(f"{contender.name}: {outcome.error or 'an answer ended early'}")
-    latencies = LatencyTargets(
-        median(one.ttft_s or 0 for one in lone), median(one.tbt_s or 0 for one in lone)
-    )
-    return latencies, len(burst) / max(one.total_s for one in burst)
+    return outcomes
 
 
 def _offer(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ import psutil
 
 from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.figures import BenchContext, Figures
+from shoal.loadtest.bench.footprint import memory_gib
 from shoal.loadtest.bench.speed.contenders import Contender, own
 from shoal.loadtest.bench.speed.decoding import tokens_per_s
 from shoal.loadtest.bench.speed.sizes import DECODE_TOKENS, GROWTH, GROWTH_BATCH, Batch
@@ -71,8 +71,10 @@ def _compare(rig: BenchContext, cases: tuple[GrowthCase, GrowthCase]) -> dict[st
     """On a new service, since memory once used is kept. It is sampled before any timing."""
     with running_service(rig.settings) as service:
         exact, processes = own("exact", service.http), service.processes()
-        dtype, idle = service.workers()[0]["dtype"], _resident_mib(processes)
-        added = [_peak_mib(processes, partial(case.fill, exact)) - idle for case in cases]
+        dtype, idle_gib = service.workers()[0]["dtype"], memory_gib(processes, "rss")
+        added = [
+            1024 * (_peak_gib(processes, partial(case.fill, exact)) - idle_gib) for case in cases
+        ]
         rounds = [[case.time_s(exact) for case in cases] for _ in range(rig.rounds)]
     return {
         case.name: {
@@ -88,18 +90,10 @@ def _compare(rig: BenchContext, cases: tuple[GrowthCase, GrowthCase]) -> dict[st
     }
 
 
-def _peak_mib(processes: Sequence[psutil.Process], work: Callable[[], object]) -> float:
+def _peak_gib(processes: Sequence[psutil.Process], work: Callable[[], object]) -> float:
     with ThreadPoolExecutor(1) as pool:
         working, peak = pool.submit(work), 0.0
         while not wait([working], _SAMPLE_S).done:
-            peak = max(peak, _resident_mib(processes))
+            peak = max(peak, memory_gib(processes, "rss"))
         working.result()
-    return max(peak, _resident_mib(processes))
-
-
-def _resident_mib(processes: Sequence[psutil.Process]) -> float:
-    total = 0
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
-    return total / 2**20
+    return max(peak, memory_gib(processes, "rss"))

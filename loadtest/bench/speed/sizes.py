@@ -18,7 +18,8 @@ class GoodputTraffic:
     prompt_tokens: int
     output_tokens: int
     requests: int  # at each rate
-    steps: int  # rates tried
+    steps: int  # rates tried in each search
+    searches: int
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from shoal import admin
-    from shoal.loadtest.bench.basics import cold
-    from shoal.loadtest.service import running_service
+    from shoal.loadtest.service import cold_request, running_service
 
     settings = flags.settings_from(arguments, handoff="always")
     with running_service(settings) as service:
@@ -48,13 +47,13 @@ def run(arguments: Namespace) -> None:
         answers = {}
         for recipe in state["recipes"]:
             print(f"{recipe + ':':<10}{_BEGUN} ", end="", flush=True)
-            answers[recipe] = service.ask(cold(prompt, recipe, _ANSWER_TOKENS))
+            answers[recipe] = service.ask(cold_request(prompt, recipe, _ANSWER_TOKENS))
             print(" ".join(answers[recipe].text.split()))
 
         rows = []
         for recipe, answer in answers.items():
-            report, first_s = answer.last.report, answer.to_first_token_s
-            speedup = answers["exact"].to_first_token_s / first_s
+            report, first_s = answer.report, answer.ttft_s
+            speedup = answers["exact"].ttft_s / first_s
             times = f"{first_s:.2f} s ({speedup:.1f}x)", f"{first_s + report.decode_s:.2f} s"
             counts = report.filled_tokens, report.repaired_tokens, report.mended_tokens
             rows.append([recipe, *times, *counts])

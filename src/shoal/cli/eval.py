@@ -13,12 +13,11 @@ from shoal.services.config.loading import listed
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.evaluation.questions import ANSWER_TOKENS, MEASURED_ON, TASKS
 from shoal.services.infra.errors import ShoalError
-from shoal.services.infra.files import read_texts, write_atomically
+from shoal.services.infra.files import read_texts
 from shoal.services.infra.logs import tell
 from shoal.services.recipes.recipe import TEXT_PRESETS
 
 if TYPE_CHECKING:
-    from shoal.loadtest.quality.results import Evaluation
     from shoal.services.engine.tokenizer import Tokenizer
     from shoal.services.evaluation.suite import Suite
 
@@ -125,7 +124,7 @@ def run(arguments: Namespace) -> None:
             has_floor=not arguments.no_floor,
         )
 
-    _deliver(evaluation, arguments)
+    results.deliver(evaluation, arguments.json, arguments.html)
     if sittings.stopped_by is not None:
         raise sittings.stopped_by
     if found := list(breaches(evaluation.summaries, arguments.fail_above)):
@@ -202,19 +201,6 @@ def _suite(
         own_questions(arguments.prompts or (), tokenizer, context),
         clips,
     )
-
-
-def _deliver(evaluation: "Evaluation", arguments: Namespace) -> None:
-    from shoal.loadtest.records import write_record
-    from shoal.loadtest.reports.pages import evaluation_page
-
-    try:
-        if arguments.json is not None:
-            write_record(arguments.json, evaluation)
-        if arguments.html is not None:
-            write_atomically(arguments.html, evaluation_page(evaluation))
-    finally:
-        print(results.describe_evaluation(evaluation))
 
 
 def _tasks(text: str) -> list[str]:

@@ -20,7 +20,6 @@ from shoal.loadtest.units import seconds
 from shoal.services.capacity.model import LatencyTargets
 from shoal.services.config.yaml_file import read_mapping
 from shoal.services.infra.errors import ShoalError
-from shoal.services.infra.files import write_atomically
 
 if TYPE_CHECKING:
     from shoal.loadtest.generator.callers import CallOptions
@@ -87,10 +86,7 @@ def run(arguments: Namespace) -> None:
     if (done := asyncio.run(_until_signalled(trial, arguments))) is None:
         raise KeyboardInterrupt
 
-    try:
-        _save(done, arguments)
-    finally:
-        print(results.describe_run(done))
+    results.deliver(done, arguments.json, arguments.html)
     if done.interrupted:
         raise KeyboardInterrupt
     if not done.summary.ok:
@@ -103,17 +99,6 @@ def run(arguments: Namespace) -> None:
         if least is not None and got < least:
             print(f"shoal: {name} was {got:.4g}, under --min-{name} {least:g}", file=sys.stderr)
             raise SystemExit(GATE_FAILED)
-
-
-def _save(done: "LoadRun", arguments: Namespace) -> None:
-    from shoal.loadtest.records import write_record
-
-    if arguments.json is not None:
-        write_record(arguments.json, done)
-    if arguments.html is not None:
-        from shoal.loadtest.reports.pages import runs_page
-
-        write_atomically(arguments.html, runs_page([done], [done.name]))
 
 
 def _trial(arguments: Namespace) -> "Trial":

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -67,7 +67,8 @@ def _interrupt(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse_arguments(argv: Sequence[str] | None) -> Namespace:
+    """Reads a command line, or exits with status 2 if it is malformed."""
     parser = _Parser(prog="shoal", description="Serve language models with cheap prefill.")
     parser.add_argument("--version", action="version", version=f"shoal {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -86,7 +87,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         meant = _VLLM_FLAGS[flag] if _VLLM_FLAGS.get(flag) in known else flag
         hint = nearest(meant, known) if flag.startswith("-") else ""
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return arguments
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
+    arguments = parse_arguments(argv)
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot

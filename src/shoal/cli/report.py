@@ -28,19 +28,15 @@ def run(arguments: Namespace) -> None:
     for path in paths:
         content = read_json(path)
         kind = content.get("kind")
-        if kind in ("tune", "eval") and len(paths) > 1:
-            raise ShoalError(f"{path} is from `shoal {kind}`, and only load tests can be compared")
-        if kind == "tune":
-            tuning = parse_record(content, Tuning, path)
-            if arguments.html is not None:
-                write_atomically(arguments.html, pages.tuning_page(tuning))
-            print(results.describe_tuning(tuning))
-            return
-        if kind == "eval":
-            evaluation = parse_record(content, Evaluation, path)
-            if arguments.html is not None:
-                write_atomically(arguments.html, pages.evaluation_page(evaluation))
-            print(results.describe_evaluation(evaluation))
+        if kind in ("tune", "eval"):
+            if len(paths) > 1:
+                raise ShoalError(
+                    f"{path} is from `shoal {kind}`, and only load tests can be compared"
+                )
+            if kind == "tune":
+                results.deliver(parse_record(content, Tuning, path), None, arguments.html)
+            else:
+                results.deliver(parse_record(content, Evaluation, path), None, arguments.html)
             return
         if kind != "loadtest":
             raise ShoalError(f"{path} is not from `shoal loadtest`, `shoal tune` or `shoal eval`")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from shoal.cli.table import printable, table
 from shoal.loadtest.units import length
 from shoal.services.infra.errors import ShoalError
-from shoal.services.infra.files import require_writable
+from shoal.services.infra.files import require_writable, write_atomically
 
 if TYPE_CHECKING:
     from shoal.loadtest.generator.runs import LoadRun
@@ -42,14 +42,34 @@ def check_outputs(
         taken.add(path.resolve())
 
 
+def deliver(record: "LoadRun | Tuning | Evaluation", json: Path | None, html: Path | None) -> None:
+    """Writes a result to the files that were asked for, and prints it even if that fails."""
+    from shoal.loadtest.records import write_record
+
+    try:
+        if json is not None:
+            write_record(json, record)
+        if html is not None:
+            from shoal.loadtest.reports.pages import page_of
+
+            write_atomically(html, page_of(record))
+    finally:
+        if record.kind == "loadtest":
+            print(describe_run(record))
+        elif record.kind == "tune":
+            print(describe_tuning(record))
+        else:
+            print(describe_evaluation(record))
+
+
 def describe_run(run: "LoadRun") -> str:
     from shoal.loadtest.reports import tables
 
     parts = [printable(run.name) + "\n" + _labelled(tables.figures(run))]
     if run.sweep:
-        parts.append(table(**vars(tables.sweep_steps(run.sweep))))
+        parts.append(table(*tables.sweep_steps(run.sweep)))
     if run.tenants:
-        parts.append(table(**vars(tables.by_tenant(run))))
+        parts.append(table(*tables.by_tenant(run)))
     return "\n\n".join(filter(None, [*parts, _paragraphs(tables.remarks(run))]))
 
 
@@ -72,8 +92,8 @@ def describe_tuning(tuning: "Tuning") -> str:
         _labelled(tables.tuning_facts(tuning)),
         "Goodput in requests a second; ~ marks a quick estimate, and the rest were simulated\n"
         + table(["prefill:decode", *(f"{recipe:>7}" for recipe in recipes)], rows),
-        table(**vars(tables.candidates(tuning))),
-        table(**vars(tables.confirmations(tuning))) if tuning.confirmations else "",
+        table(*tables.candidates(tuning)),
+        table(*tables.confirmations(tuning)) if tuning.confirmations else "",
         _paragraphs(f"Note: {note}" for note in tuning.notes),
         _paragraphs([tuning.advice, tuning.bottleneck.advice]),
         printable(_serve_command(tuning)) if tuning.best.goodput else "",
@@ -87,12 +107,12 @@ def describe_evaluation(evaluation: "Evaluation") -> str:
     parts = [printable(f"{evaluation.model} on {evaluation.where}")]
     for one in evaluation.summaries:
         title = printable(f"{one.recipe}, at {length(one.tokens)}")
-        parts.append(f"{title}\n{table(**vars(quality.by_task(one)))}")
+        parts.append(f"{title}\n{table(*quality.by_task(one))}")
         if one.fidelity:
-            parts.append(table(**vars(quality.fidelity_by_task(one))))
+            parts.append(table(*quality.fidelity_by_task(one)))
     if evaluation.attribution:
-        parts.append(table(**vars(quality.attribution(evaluation))))
-    parts += [table(**vars(overview)) for overview in quality.overviews(evaluation)]
+        parts.append(table(*quality.attribution(evaluation)))
+    parts += [table(*overview) for overview in quality.overviews(evaluation)]
     parts.append(_paragraphs(quality.remarks(evaluation)))
     return "\n\n".join(parts)
 

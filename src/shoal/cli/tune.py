@@ -115,9 +115,11 @@ def run(arguments: Namespace) -> None:
             tuning = _confirmed(tuning, gauge, arguments.confirm_s)
     finally:  # a failure or Ctrl-C now loses only the confirmation
         try:
-            _save(tuning, arguments)
+            if arguments.values is not None and tuning.best.goodput:
+                values = yaml.safe_dump(tuning.values, sort_keys=False)
+                write_atomically(arguments.values, values.encode())
         finally:
-            print(results.describe_tuning(tuning))
+            results.deliver(tuning, arguments.json, arguments.html)
     if not tuning.best.goodput:
         raise ShoalError("no layout meets the targets")
 
@@ -194,16 +196,3 @@ def _confirmed(tuning: "Tuning", gauge: "CapacityGauge", span_s: float) -> "Tuni
 
     nodes = hardware_at_hand(gauge.conditions.settings.ray)
     return confirm_finalists(tuning, gauge, nodes, span_s, stage)
-
-
-def _save(tuning: "Tuning", arguments: Namespace) -> None:
-    from shoal.loadtest.records import write_record
-
-    if arguments.json is not None:
-        write_record(arguments.json, tuning)
-    if arguments.values is not None and tuning.best.goodput:
-        write_atomically(arguments.values, yaml.safe_dump(tuning.values, sort_keys=False).encode())
-    if arguments.html is not None:
-        from shoal.loadtest.reports.pages import tuning_page
-
-        write_atomically(arguments.html, tuning_page(tuning))
