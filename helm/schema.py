@@ -16,15 +16,19 @@ Schema = dict[str, Any]
 
 
 def fields(**properties: Schema) -> Schema:
+    """Returns the schema of an object that may have only these properties."""
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 def section(**properties: Schema) -> Schema:
-    """Helm removes a value that is set to null, and the templates need all of these."""
+    """Returns the schema of an object that must have all these properties.
+
+    Helm removes a value that is set to null, and the templates need every one.
+    """
     return fields(**properties) | {"required": list(properties)}
 
 
-def whole(least: int, most: int) -> Schema:
+def integer(least: int, most: int) -> Schema:
     return {"type": "integer", "minimum": least, "maximum": most}
 
 
@@ -52,9 +56,9 @@ AMOUNT = text(r"[0-9]+(\.[0-9]+)?(m|k|Ki|[MGT]i?)?") | {"type": ["string", "numb
 AMOUNTS = map_of(AMOUNT) | {
     "propertyNames": text("cpu|memory|ephemeral-storage|hugepages-.+|.+/.+")
 }
-# A setting's amount, by the end of its name. The service itself takes a few more spellings.
+# How an amount may be written, by its name's suffix. The service takes a few more forms.
 NUMBER = r"[0-9]+(\.[0-9]+)? ?"
-WRITTEN = {
+WITH_UNIT = {
     "_mb_s": f"{NUMBER}[kKMGT]i?(B/s|bit/s|bps)",
     "_s": f"({NUMBER}(ms|s|m|min|h))+",
     "_gib": f"{NUMBER}[kKMGT]i?B?",
@@ -78,9 +82,10 @@ POD: dict[str, Schema] = {
 
 
 def workers(fewest: int) -> Schema:
+    """Returns the schema of a pool of at least `fewest` workers."""
     return section(
-        replicas=whole(fewest, MOST_WORKERS),
-        tensorParallel=whole(1, MOST_RANKS),
+        replicas=integer(fewest, MOST_WORKERS),
+        tensorParallel=integer(1, MOST_RANKS),
         sharedMemory=SIZE,
         env=VARIABLES,
         **POD,
@@ -88,43 +93,50 @@ def workers(fewest: int) -> Schema:
 
 
 def settings() -> Schema:
+    """Returns the schema of the service's settings, less those that the chart sets itself."""
     schema = Settings.model_json_schema()
-    schema = _plain(schema, schema["$defs"])
-    own = {k: v for k, v in schema["properties"].items() if k not in SET_BY_THE_CHART}
-    del own["tenants"]["additionalProperties"]["required"]  # a key may come from the Secret
-    own["tenants"]["propertyNames"] = KEY
-    own["custom_recipes"]["additionalProperties"] = recipe()
+    schema = _inlined(schema, schema["$defs"])
+    properties = {k: v for k, v in schema["properties"].items() if k not in SET_BY_THE_CHART}
+    del properties["tenants"]["additionalProperties"]["required"]  # a key may come from the Secret
+    properties["tenants"]["propertyNames"] = KEY
+    properties["custom_recipes"]["additionalProperties"] = recipe()
     digest = text("[0-9A-Fa-f]{64}")
     hashes = digest | {"type": ["string", "array"], "items": digest, "minItems": 1}
-    own["tenants"]["additionalProperties"]["properties"]["key_sha256"] = hashes
-    own["admin_key_sha256"] = hashes
-    for named in (own, own["tiers"]["additionalProperties"]["properties"]):
-        for name in named:
-            if ending := next((one for one in WRITTEN if name.endswith(one)), None):
+    properties["tenants"]["additionalProperties"]["properties"]["key_sha256"] = hashes
+    properties["admin_key_sha256"] = hashes
+    for group in (properties, properties["tiers"]["additionalProperties"]["properties"]):
+        for name in group:
+            if ending := next((suffix for suffix in WITH_UNIT if name.endswith(suffix)), None):
                 # `--set` passes a fraction as text.
-                named[name] |= text(f"{NUMBER}|{WRITTEN[ending]}") | {"type": ["number", "string"]}
-    return fields(**own)
+                group[name] |= text(f"{NUMBER}|{WITH_UNIT[ending]}") | {
+                    "type": ["number", "string"]
+                }
+    return fields(**properties)
 
 
 def recipe() -> Schema:
-    own = _plain(TypeAdapter(Recipe).json_schema(), {})["properties"]
-    return fields(base=TEXT, **own)
+    """Returns the schema of a custom recipe."""
+    properties = _inlined(TypeAdapter(Recipe).json_schema(), {})["properties"]
+    return fields(base=TEXT, **properties)
 
 
-def _plain(schema: Any, definitions: Schema) -> Any:
-    """With no references, and no null beside a type, so that Helm's messages are short."""
+def _inlined(schema: Any, definitions: Schema) -> Any:
+    """Resolves references, and drops null beside a type, so that Helm's messages are short."""
     if not isinstance(schema, dict):
         return schema
     if "$ref" in schema:
-        return _plain(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+        model = definitions[schema["$ref"].rpartition("/")[2]]
+        # A model's description is its docstring, which is not written for the chart's users.
+        return _inlined({k: v for k, v in model.items() if k != "description"}, definitions)
     if "anyOf" in schema:
         [kind] = [option for option in schema["anyOf"] if option != {"type": "null"}]
-        return _plain({k: v for k, v in schema.items() if k != "anyOf"} | kind, definitions)
+        return _inlined({k: v for k, v in schema.items() if k != "anyOf"} | kind, definitions)
     dropped = "title", "default", "format", "$defs"
-    return {k: _plain(v, definitions) for k, v in schema.items() if k not in dropped}
+    return {k: _inlined(v, definitions) for k, v in schema.items() if k not in dropped}
 
 
 def values() -> Schema:
+    """Returns the schema of the whole values file."""
     schema = section(
         version={"const": VALUES_VERSION},
         model=TEXT,
@@ -142,7 +154,7 @@ def values() -> Schema:
         rdma=section(enabled=FLAG, resource=DEVICE),
         head=section(sharedMemory=SIZE, env=VARIABLES, **POD),
         gateway=section(
-            replicas=whole(1, 1024), maxUnavailable=whole(0, 1024), env=VARIABLES, **POD
+            replicas=integer(1, 1024), maxUnavailable=integer(0, 1024), env=VARIABLES, **POD
         ),
         service=section(
             type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]}, annotations=map_of(TEXT)
@@ -167,7 +179,7 @@ def values() -> Schema:
         ),
         calibration=section(
             textConfigMap=NAME,
-            maxContext=whole(0, 2**24),
+            maxContext=integer(0, 2**24),
             thorough=FLAG,
             onCpu=FLAG,
             revision={"type": ["string", "integer"]},
@@ -181,7 +193,7 @@ def values() -> Schema:
             passwordSecret=NAME,
             passwordKey=KEY,
             image=text(r"\S+"),
-            maxMemoryMb=whole(16, 2**20),
+            maxMemoryMb=integer(16, 2**20),
             **POD,
         ),
         env=VARIABLES,

@@ -1,4 +1,4 @@
-"""Results as JSON files. Each is a dataclass with a `format_version`."""
+"""Writes and reads results as JSON files. Each is a dataclass with a `format_version`."""
 
 import json
 from pathlib import Path
@@ -21,6 +21,8 @@ def write_record(path: Path, record: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the content of a results file of any kind or version."""
+
     def refuse(constant: str) -> None:
         raise ShoalError(f"{path} is not JSON that Shoal wrote: it holds {constant}")
 
@@ -38,7 +40,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_record(content: dict[str, Any], kind: type[T], path: Path) -> T:
-    """A record's default `format_version` is its newest, and it reads every one before that."""
+    """Validates a file's content as a record of this kind.
+
+    A record's default `format_version` is its newest, and every earlier one is read too.
+    """
     version, known = content["format_version"], range(1, vars(kind)["format_version"] + 1)
     if version not in known:
         readable = " and ".join(map(str, known))

@@ -32,6 +32,8 @@ _STOP_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class ServiceAnswer:
+    """Holds a whole answer, with its timings and the service's report."""
+
     text: str
     token_ids: list[int]
     ttft_s: float  # both times are as the client saw them
@@ -41,6 +43,8 @@ class ServiceAnswer:
 
 @dataclass(frozen=True)
 class ChildService:
+    """Represents a running `shoal serve`, with its gRPC and HTTP addresses."""
+
     process: psutil.Process
     grpc: str
     http: str
@@ -53,23 +57,24 @@ class ChildService:
                 yield from call
 
     def ask(self, request: GenerateRequest) -> ServiceAnswer:
-        """The request must name its recipe, and be served by that one."""
+        """Returns the whole answer to a request, which must name its recipe and be served by it."""
         sent_s = time.perf_counter()
         replies = self.stream(request)
         first = next(replies)
         ttft_s = time.perf_counter() - sent_s
-        every = [first, *replies]
-        total_s, report = time.perf_counter() - sent_s, every[-1].report
+        received = [first, *replies]
+        total_s, report = time.perf_counter() - sent_s, received[-1].report
         if (ran := report.recipe) != request.recipe:
             raise ShoalError(
                 f"{request.recipe} cannot be measured, since the decode worker ran {ran} in its "
                 "place: the prompt is short, the link is slow (see --handoff), or a handoff failed"
             )
-        text = "".join(reply.text for reply in every)
-        token_ids = [token for reply in every for token in reply.token_ids]
+        text = "".join(reply.text for reply in received)
+        token_ids = [token for reply in received for token in reply.token_ids]
         return ServiceAnswer(text, token_ids, ttft_s, total_s, report)
 
     def workers(self, role: str | None = None) -> list[dict[str, Any]]:
+        """Returns the status of each worker, or of each in one role."""
         return [w for w in admin.status(self.http)["workers"] if role in (None, w["role"])]
 
     def processes(self) -> list[psutil.Process]:
@@ -84,13 +89,15 @@ def cold_request(prompt: Sequence[int], recipe: str, max_tokens: int = 1) -> Gen
 
 
 def threads_alone(worker: Mapping[str, Any]) -> int:
-    """That a worker, given by its status, computes on while the others are idle."""
+    """Returns the threads that a worker, given by its status, uses while the others are idle."""
     return int(worker["threads"] + worker["borrowed_threads"])
 
 
 @contextmanager
 def running_service(settings: Settings, label: str = "") -> Iterator[ChildService]:
-    """On free loopback ports, with no keys. Its progress and errors go to our standard error.
+    """Starts a service on free loopback ports, with no keys.
+
+    Its progress and errors go to our standard error.
 
     A `label` starts each of those lines, so that none is taken for news of the user's own service.
     """
@@ -127,6 +134,7 @@ def _relay(lines: Iterable[str], label: str) -> None:
 
 
 def _await_ready(child: "subprocess.Popen[str]") -> tuple[str, str]:
+    """Returns the gRPC and HTTP addresses from the service's `Ready` line."""
     for line in child.stdout or ():
         if ready := re.fullmatch(r"Ready: gRPC (\S+), HTTP (\S+)\n", line):
             return ready[1], ready[2]

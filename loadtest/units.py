@@ -1,7 +1,8 @@
-"""Numbers as reports show them."""
+"""Formats numbers for reports."""
 
 
 def seconds(value: float | None) -> str:
+    """Formats a duration to three digits, in milliseconds if it is under a second."""
     if value is None:
         return "-"
     if value < 0.9995:
@@ -10,6 +11,7 @@ def seconds(value: float | None) -> str:
 
 
 def rate(per_s: float) -> str:
+    """Formats a rate to three digits, or as a whole number from 100 up."""
     return f"{per_s:.3g}" if per_s < 100 else f"{per_s:,.0f}"
 
 

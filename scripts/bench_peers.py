@@ -39,6 +39,8 @@ _START_TIMEOUT_S = 1800  # vLLM may compile the model
 
 @dataclass(frozen=True)
 class Setup:
+    """Holds what every peer is started with."""
+
     folder: Path
     model: str
     cores: list[int]
@@ -48,6 +50,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Server:
+    """Represents one process of a peer, with its command and environment."""
+
     name: str
     port: int
     command: list[str]
@@ -59,6 +63,7 @@ class Server:
 
 
 def vllm(setup: Setup, name: str, cores: list[int], nixl_role: str | None = None) -> Server:
+    """Returns a vLLM server bound to these cores, alone or as one side of a NIXL pair."""
     port, home = _free_port(), setup.folder / "vllm"
     # vLLM's guide asks for both: Intel's OpenMP, and TCMalloc.
     preloaded = ctypes.util.find_library("tcmalloc_minimal"), str(home / "lib/libiomp5.so")
@@ -101,7 +106,7 @@ def vllm(setup: Setup, name: str, cores: list[int], nixl_role: str | None = None
 
 
 def vllm_nixl(setup: Setup, name: str) -> list[Server]:
-    """The proxy comes last, as the one to be called."""
+    """Returns vLLM's prefill and decode servers, and last the proxy that is to be called."""
     half = (len(setup.cores) + 1) // 2
     prefill = vllm(setup, f"{name}-prefill", setup.cores[:half], "kv_producer")
     decode = vllm(setup, f"{name}-decode", setup.cores[half:] or setup.cores, "kv_consumer")
@@ -111,6 +116,7 @@ def vllm_nixl(setup: Setup, name: str) -> list[Server]:
 
 
 def llama_cpp(setup: Setup, name: str, parts: set[str], flash_attention: bool) -> Server:
+    """Returns a llama.cpp server with room for the requests of these parts."""
     port, weights = _free_port(), setup.folder / "gguf" / f"{Path(setup.model).name}-bf16.gguf"
     if not weights.exists():
         raise SystemExit(f"there is no {weights}; run install-peers {setup.folder} {setup.model}")
@@ -136,7 +142,7 @@ def llama_cpp(setup: Setup, name: str, parts: set[str], flash_attention: bool) -
 
 
 def _room_for(sizes: SpeedSizes, parts: set[str]) -> tuple[int, int]:
-    """Slots, and the tokens in each. llama.cpp takes the memory for them all at its start."""
+    """Returns the slots, and the tokens in each. llama.cpp allocates them all at its start."""
     traffic = sizes.traffic
     needs = {
         "lengths": [(1, length) for length in sizes.lengths],
@@ -157,6 +163,7 @@ def servers_of(setup: Setup, peer: str, parts: set[str]) -> list[Server]:
 
 @contextmanager
 def running(setup: Setup, server: Server) -> Iterator[psutil.Process]:
+    """Starts a server, and kills it and its children afterwards."""
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with _log_of(setup, server).open("w") as log:
         process = psutil.Popen(
@@ -170,13 +177,14 @@ def running(setup: Setup, server: Server) -> Iterator[psutil.Process]:
         yield process
     finally:
         with suppress(psutil.NoSuchProcess):
-            for one in (*process.children(recursive=True), process):
+            for member in (*process.children(recursive=True), process):
                 with suppress(psutil.NoSuchProcess):
-                    one.kill()
+                    member.kill()
         process.wait()
 
 
 def await_ready(setup: Setup, server: Server, process: psutil.Process) -> None:
+    """Waits until a server lists its models, or exits if it ends first."""
     deadline_s = time.monotonic() + _START_TIMEOUT_S
     while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline_s:
         with suppress(OSError), direct_opener().open(f"{server.url}/v1/models", timeout=10):

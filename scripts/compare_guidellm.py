@@ -15,7 +15,8 @@ _REQUESTS_EACH_STREAM = 6
 _MEASURES = "first token, s", "between tokens, s", "whole request, s", "requests a second"
 
 
-def ours(url: str, model: str, streams: int, folder: Path) -> list[float]:
+def run_shoal(url: str, model: str, streams: int, folder: Path) -> list[float]:
+    """Runs `shoal loadtest`, and returns the mean of each measure."""
     trace, result = folder / "trace.csv", folder / "ours.json"
     rows = f"{_PROMPT_TOKENS},{_OUTPUT_TOKENS}\n" * streams * _REQUESTS_EACH_STREAM
     trace.write_text(f"prompt_tokens,output_tokens\n{rows}")
@@ -26,8 +27,11 @@ def ours(url: str, model: str, streams: int, folder: Path) -> list[float]:
     return [*means, summary["throughput"]]
 
 
-def theirs(url: str, model: str, streams: int, folder: Path, seed: int) -> list[float]:
-    """Each round needs a seed of its own, or its prompts would be cached."""
+def run_guidellm(url: str, model: str, streams: int, folder: Path, seed: int) -> list[float]:
+    """Runs guidellm, and returns the mean of each measure.
+
+    Each round needs a seed of its own, or its prompts would be cached.
+    """
     result = folder / "theirs.json"
     lengths = f"prompt_tokens={_PROMPT_TOKENS},output_tokens={_OUTPUT_TOKENS}"
     flags = {
@@ -63,11 +67,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         load = arguments.url, arguments.model, arguments.streams, Path(folder)
-        rounds = [(ours(*load), theirs(*load, seed)) for seed in range(arguments.rounds)]
+        rounds = [(run_shoal(*load), run_guidellm(*load, seed)) for seed in range(arguments.rounds)]
     for index, name in enumerate(_MEASURES):
-        ratios = [our[index] / their[index] for our, their in rounds]
+        ratios = [shoal[index] / guidellm[index] for shoal, guidellm in rounds]
         print(
-            f"{name:18} ours {median(our[index] for our, _ in rounds):.4f}  against guidellm "
+            f"{name:18} ours {median(shoal[index] for shoal, _ in rounds):.4f}  against guidellm "
             f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
         )
 

@@ -13,12 +13,17 @@ from aiohttp import web
 
 
 class Proxy:
+    """Sends each completion to the prefill server, and then to the decode server."""
+
     def __init__(self, prefill_url: str, decode_url: str) -> None:
         self._prefill_url = prefill_url
         self._decode_url = decode_url
 
     async def connected(self, app: web.Application) -> AsyncIterator[None]:
-        """No connection is kept, since a server may close an idle one while we are paused."""
+        """Holds the client session.
+
+        It keeps no connection, since a server may close an idle one while we are paused.
+        """
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with aiohttp.ClientSession(
             connector=connector, timeout=aiohttp.ClientTimeout()
@@ -31,13 +36,13 @@ class Proxy:
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
-        order = body | {
+        prefill_body = body | {
             "max_tokens": 1,
             "stream": False,
             "stream_options": None,
             "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
         }
-        async with self._session.post(self._prefill_url + request.path, json=order) as reply:
+        async with self._session.post(self._prefill_url + request.path, json=prefill_body) as reply:
             if not reply.ok:
                 return await _relay(request, reply)
             body["kv_transfer_params"] = (await reply.json()).get("kv_transfer_params")

@@ -1,4 +1,4 @@
-"""Parts of a service that a benchmark runs in processes of their own."""
+"""Runs parts of a service in processes of their own, for a benchmark."""
 
 import asyncio
 import multiprocessing
@@ -20,15 +20,15 @@ _START_TIMEOUT_S = 300
 def in_child(
     serving: Callable[[], AbstractAsyncContextManager[T]],
 ) -> Iterator[tuple[T, psutil.Process]]:
-    """Yields what `serving` yields there, and the process."""
+    """Enters `serving` in a new process, and yields its value and that process."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_run, args=(serving, theirs), daemon=True)
+    parent_end, child_end = context.Pipe()
+    process = context.Process(target=_run, args=(serving, child_end), daemon=True)
     process.start()
-    theirs.close()
+    child_end.close()
     try:
         try:
-            ready = ours.recv() if ours.poll(_START_TIMEOUT_S) else None
+            ready = parent_end.recv() if parent_end.poll(_START_TIMEOUT_S) else None
         except EOFError:
             ready = None
         if ready is None:

@@ -1,4 +1,4 @@
-"""What a part of `shoal bench` is given, and the table that it gives back."""
+"""Defines what a part of `shoal bench` is given, and the table that it returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _NEEDLE_TOKENS = 256  # the least in which facts can be buried
 
 @dataclass(frozen=True)
 class Figures:
+    """Holds one part's results, as a table with named rows and columns."""
+
     title: str
     rows: Mapping[str, Mapping[str, Any]]  # every row has the same columns
     problem: str | None = None  # what makes the command fail
@@ -24,6 +26,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class BenchContext:
+    """Holds the model, the settings and the sizes that all parts share."""
+
     settings: Settings
     checkpoint: Checkpoint
     profile: Profile
@@ -37,14 +41,15 @@ class BenchContext:
     speculative_tokens: int = 0
 
     def prompt(self, tokens: int, seed: int) -> list[int]:
-        """Just so many tokens, which end in a question."""
+        """Returns a prompt of exactly this length, which ends in a question."""
         needle = make_needle(self.tokenizer, max(tokens + 32, _NEEDLE_TOKENS), seed, self.prose)
         return needle.prompt(self.tokenizer)[-tokens:]
 
     def changed(self, **changes: Any) -> Settings:
+        """Returns the settings with these changes."""
         return self.settings.model_copy(update=changes)
 
     def cache_gib(self, tokens: int, dtype: str) -> float:
-        """That so many tokens take at full depth."""
+        """Returns the size of so many tokens' KV cache, at full depth."""
         spec = self.checkpoint.spec
         return tokens * spec.token_width * (4 if dtype == "float32" else 2) / 2**30

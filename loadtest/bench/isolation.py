@@ -1,4 +1,4 @@
-"""Separate workers against a colocated service: steadiness of streams, and a slow link."""
+"""Compares separate workers with a colocated one, for steady streams and over a slow link."""
 
 import threading
 import time
@@ -20,43 +20,51 @@ _QUIET_S = 4  # for each round
 _LINKS = {"slow link": 2, "middling link": 0.3}
 
 
-def streams(rig: BenchContext) -> Figures:
-    """Both services have all the cores, and both prefill exactly."""
-    prompts = [rig.prompt(rig.tokens, seed) for seed in range(rig.rounds)]
+def streams(bench: BenchContext) -> Figures:
+    """Measures the time between tokens while long prompts arrive.
+
+    Both services have all the cores, and both prefill exactly.
+    """
+    prompts = [bench.prompt(bench.tokens, seed) for seed in range(bench.rounds)]
     gaps_s = {}
-    with rig.stage("Time between tokens", 2 * len(prompts)) as advance:
+    with bench.stage("Time between tokens", 2 * len(prompts)) as advance:
         for name, prefill in (("separate", 1), ("colocated", 0)):
-            with running_service(rig.changed(prefill=prefill, decode=1)) as service:
+            with running_service(bench.changed(prefill=prefill, decode=1)) as service:
 
                 def disturb(service: ChildService = service) -> None:
                     for prompt in prompts:
                         service.ask(cold_request(prompt, "exact"))
                         advance(1)
 
-                quiet = _gaps_s(rig, service, lambda: time.sleep(_QUIET_S * rig.rounds))
+                quiet = _gaps_s(bench, service, lambda: time.sleep(_QUIET_S * bench.rounds))
                 gaps_s[f"{name}, undisturbed"] = quiet
-                gaps_s[f"{name}, disturbed"] = _gaps_s(rig, service, disturb)
-    p95_s = {name: float(np.percentile(own, 95)) for name, own in gaps_s.items()}
+                gaps_s[f"{name}, disturbed"] = _gaps_s(bench, service, disturb)
+    p95_s = {name: float(np.percentile(samples_s, 95)) for name, samples_s in gaps_s.items()}
     rows = {
         name: {
-            "gaps": len(own),
-            **{f"p{q} ms": 1000 * float(np.percentile(own, q)) for q in (50, 95, 99)},
+            "gaps": len(samples_s),
+            **{f"p{q} ms": 1000 * float(np.percentile(samples_s, q)) for q in (50, 95, 99)},
             "p95 against undisturbed": p95_s[name] / p95_s["separate, undisturbed"],
             "p95 against disturbed": p95_s[name] / p95_s["separate, disturbed"],
         }
-        for name, own in gaps_s.items()
+        for name, samples_s in gaps_s.items()
     }
-    title = f"Time between the tokens of {_STREAMS} streams, as {rig.tokens}-token prompts arrive"
+    title = f"Time between the tokens of {_STREAMS} streams, as {bench.tokens}-token prompts arrive"
     return Figures(f"{title}; ratios are to the separate workers", rows)
 
 
-def _gaps_s(rig: BenchContext, service: ChildService, meanwhile: Callable[[], None]) -> list[float]:
-    """Of streams that were running before `meanwhile` began, and are renewed until it ends."""
+def _gaps_s(
+    bench: BenchContext, service: ChildService, meanwhile: Callable[[], None]
+) -> list[float]:
+    """Returns the gaps between tokens while `meanwhile` runs.
+
+    The streams start before it, and are renewed until it ends.
+    """
     begun, over = threading.Barrier(_STREAMS + 1), threading.Event()
 
     def listen(seed: int) -> list[tuple[float, float]]:
         request = GenerateRequest(
-            token_ids=rig.prompt(_STREAM_PROMPT_TOKENS, seed),
+            token_ids=bench.prompt(_STREAM_PROMPT_TOKENS, seed),
             max_tokens=_STREAM_TOKENS,
             ignore_eos=True,
         )
@@ -82,17 +90,25 @@ def _gaps_s(rig: BenchContext, service: ChildService, meanwhile: Callable[[], No
         finally:
             over.set()
             begun.abort()
-    return [b - a for one in listeners for a, b in one.result() if a >= started_s]
+    return [
+        end_s - start_s
+        for listener in listeners
+        for start_s, end_s in listener.result()
+        if start_s >= started_s
+    ]
 
 
-def link(rig: BenchContext) -> Figures:
-    """The colocated worker has as many threads as each of the others."""
-    prompts = [rig.prompt(rig.tokens, seed) for seed in range(rig.rounds + 1)]
-    separate = rig.changed(prefill=1, decode=1, handoff="auto", max_link_mb_s=None)
+def link(bench: BenchContext) -> Figures:
+    """Times the first token over throttled links.
+
+    The colocated worker has as many threads as each of the others.
+    """
+    prompts = [bench.prompt(bench.tokens, seed) for seed in range(bench.rounds + 1)]
+    separate = bench.changed(prefill=1, decode=1, handoff="auto", max_link_mb_s=None)
     with running_service(separate) as service:
         compute_s = service.ask(cold_request(prompts[0], "exact")).ttft_s
         worker = service.workers()[0]
-    megabytes = rig.cache_gib(rig.tokens, worker["dtype"]) * 2**30 / 1e6
+    megabytes = bench.cache_gib(bench.tokens, worker["dtype"]) * 2**30 / 1e6
     rates = {name: max(megabytes / (times * compute_s), 0.1) for name, times in _LINKS.items()}
     changes: dict[str, dict[str, float]] = {
         "colocated": {"prefill": 0, "threads": threads_alone(worker)}
@@ -100,12 +116,15 @@ def link(rig: BenchContext) -> Figures:
     changes |= {name: {"max_link_mb_s": rate} for name, rate in rates.items()}
     with ExitStack() as stack:
         contenders = {
-            name: (stack.enter_context(running_service(separate.model_copy(update=own))), "exact")
-            for name, own in changes.items()
+            name: (
+                stack.enter_context(running_service(separate.model_copy(update=update))),
+                "exact",
+            )
+            for name, update in changes.items()
         }
-        if (recipe := rig.settings.recipe) != "exact" and recipe in rig.profile.recipes:
+        if (recipe := bench.settings.recipe) != "exact" and recipe in bench.profile.recipes:
             contenders[f"middling link, {recipe}"] = contenders["middling link"][0], recipe
-        with rig.stage("Throttled links", len(prompts) * len(contenders)) as advance:
+        with bench.stage("Throttled links", len(prompts) * len(contenders)) as advance:
             measured = measure_first_token(contenders, prompts, advance)
     rows = {
         name: {
@@ -116,4 +135,4 @@ def link(rig: BenchContext) -> Figures:
         }
         for name, result in measured.items()
     }
-    return Figures(f"First token at {rig.tokens} tokens: median (range) of {rig.rounds}", rows)
+    return Figures(f"First token at {bench.tokens} tokens: median (range) of {bench.rounds}", rows)

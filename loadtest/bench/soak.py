@@ -1,4 +1,4 @@
-"""Steady load while a worker or the scheduler is killed again and again."""
+"""Keeps a service under load while a worker or the scheduler is killed again and again."""
 
 import os
 import random
@@ -30,17 +30,17 @@ _CLIENTS, _PROMPTS, _CONTEXT = 4, 12, 1024
 _SETTLE_S = 60
 
 
-def soak(rig: BenchContext, seconds: int) -> Figures:
-    """In unquantised float32, where a disturbed answer must equal the undisturbed one.
+def soak(bench: BenchContext, seconds: int) -> Figures:
+    """Runs in unquantised float32, where a disturbed answer must equal the undisturbed one.
 
     One worker of each role is never killed, so that its memory shows any leak.
     """
-    if rig.settings.ray is not None:
+    if bench.settings.ray is not None:
         raise ShoalError("ray: the soak kills processes by their ids, so it needs a local Ray")
-    recipes = {name: replace(r, precision="full") for name, r in rig.profile.recipes.items()}
+    recipes = {name: replace(r, precision="full") for name, r in bench.profile.recipes.items()}
     with tempfile.TemporaryDirectory() as folder:
-        save_profile(replace(rig.profile, recipes=recipes), Path(folder), rig.checkpoint)
-        settings = rig.changed(
+        save_profile(replace(bench.profile, recipes=recipes), Path(folder), bench.checkpoint)
+        settings = bench.changed(
             prefill=2,
             decode=2,
             profile=Path(folder),
@@ -48,17 +48,17 @@ def soak(rig: BenchContext, seconds: int) -> Figures:
             deterministic=True,
             handoff="always",
             max_context=_CONTEXT,
-            cache_gib=rig.cache_gib(3 * _CONTEXT, "float32"),
+            cache_gib=bench.cache_gib(3 * _CONTEXT, "float32"),
         )
         with running_service(settings) as service:
-            return _soak(rig, service, _requests(rig, list(recipes)), seconds)
+            return _soak(bench, service, _requests(bench, list(recipes)), seconds)
 
 
-def _requests(rig: BenchContext, recipes: Sequence[str]) -> list[GenerateRequest]:
-    documents = [rig.prompt(tokens, tokens) for tokens in (100, 300, 400, 500)]
+def _requests(bench: BenchContext, recipes: Sequence[str]) -> list[GenerateRequest]:
+    documents = [bench.prompt(tokens, tokens) for tokens in (100, 300, 400, 500)]
     return [
         GenerateRequest(
-            token_ids=documents[number % len(documents)] + rig.prompt(48, number),
+            token_ids=documents[number % len(documents)] + bench.prompt(48, number),
             recipe=recipes[number % len(recipes)],
             max_tokens=32,
             ignore_eos=True,
@@ -69,7 +69,7 @@ def _requests(rig: BenchContext, recipes: Sequence[str]) -> list[GenerateRequest
 
 
 def _soak(
-    rig: BenchContext, service: ChildService, requests: list[GenerateRequest], seconds: int
+    bench: BenchContext, service: ChildService, requests: list[GenerateRequest], seconds: int
 ) -> Figures:
     def answer(request: GenerateRequest, salt: str) -> tuple[list[int], int]:
         salted = GenerateRequest(cache_salt=salt)
@@ -97,10 +97,10 @@ def _soak(
     with ThreadPoolExecutor(_CLIENTS) as pool:
         clients = [pool.submit(keep_asking, seed) for seed in range(_CLIENTS)]
         try:
-            kills, memory = _keep_killing(rig, service, spared, seconds)
+            kills, memory = _keep_killing(bench, service, spared, seconds)
         finally:
             over.set()
-    counts = sum((one.result() for one in clients), Counter[str]())
+    counts = sum((client.result() for client in clients), Counter[str]())
     pinned = _pinned_at_rest(service)
     fifth = max(len(memory) // 5, 1)
     row = {
@@ -119,23 +119,23 @@ def _soak(
 
 
 def _keep_killing(
-    rig: BenchContext, service: ChildService, spared: Sequence[int], seconds: int
+    bench: BenchContext, service: ChildService, spared: Sequence[int], seconds: int
 ) -> tuple[int, list[float]]:
-    """The number of kills, and the memory before each."""
-    ours = {process.pid for process in service.processes()}
-    mortal = {worker["pid"] for worker in service.workers()} - set(spared)
-    mortal.add(admin.status(service.http)["scheduler"]["pid"])
-    lasting = [psutil.Process(pid) for pid in ours - mortal]
+    """Kills each role in turn, and returns the number of kills and the GiB used before each."""
+    all_pids = {process.pid for process in service.processes()}
+    victims = {worker["pid"] for worker in service.workers()} - set(spared)
+    victims.add(admin.status(service.http)["scheduler"]["pid"])
+    survivors = [psutil.Process(pid) for pid in all_pids - victims]
     roles, kills, memory = cycle(["decode", "prefill", "scheduler"]), 0, []
-    with rig.stage("Soaking", seconds) as advance:
+    with bench.stage("Soaking", seconds) as advance:
         for start_s in range(0, seconds, _KILL_EVERY_S):
             role, pause_s = next(roles), min(_KILL_EVERY_S, seconds - start_s)
             time.sleep(pause_s / 2)
-            memory.append(memory_gib(lasting, "uss"))
+            memory.append(memory_gib(survivors, "uss"))
             with suppress(ShoalError, StopIteration, ProcessLookupError):  # it is not yet back
                 status = admin.status(service.http)
-                everyone = [*status["workers"], status["scheduler"] | {"role": "scheduler"}]
-                pids = {one["pid"] for one in everyone if one["role"] == role} - set(spared)
+                members = [*status["workers"], status["scheduler"] | {"role": "scheduler"}]
+                pids = {member["pid"] for member in members if member["role"] == role} - set(spared)
                 os.kill(next(p.pid for p in service.processes() if p.pid in pids), signal.SIGKILL)
                 kills += 1
             time.sleep(pause_s / 2)
@@ -144,6 +144,7 @@ def _keep_killing(
 
 
 def _pinned_at_rest(service: ChildService) -> int:
+    """Waits until all four workers are back, and returns the blocks that are still pinned."""
     deadline_s = time.monotonic() + _SETTLE_S
     while time.monotonic() < deadline_s:
         with suppress(ShoalError):

@@ -1,4 +1,4 @@
-"""One run of `shoal bench`: starts the services, and gathers the chosen measurements."""
+"""Runs `shoal bench`: starts the services, and gathers the chosen measurements."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -42,7 +42,9 @@ Parts = Mapping[str, Callable[[], Figures]]
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchPlan:
+    """Names the parts to run, and gives their sizes."""
+
     parts: Collection[str]
     rounds: int
     questions: int
@@ -55,7 +57,9 @@ class Workload:
 
 
 @dataclass
-class Results:
+class BenchResults:
+    """Holds everything that was measured, in the form that `--json` writes."""
+
     setup: dict[str, Any]
     first_token: dict[str, FirstToken] = field(default_factory=dict)
     recall: dict[str, Recall] = field(default_factory=dict)
@@ -64,60 +68,72 @@ class Results:
     format_version: int = FORMAT_VERSION
 
 
-Save = Callable[[Results], None]
+Save = Callable[[BenchResults], None]
 
 
-def run_suite(rig: BenchContext | None, work: Workload, stage: Stage, save: Save) -> Results:
-    """Without a rig, only the parts that need no model are run. Saves after each part."""
-    results = Results(
+def run_suite(
+    bench: BenchContext | None, plan: BenchPlan, stage: Stage, save: Save
+) -> BenchResults:
+    """Runs the chosen parts, and saves after each.
+
+    Without a context, only those that need no model are run.
+    """
+    results = BenchResults(
         {"shoal": __version__, "torch": torch.__version__, "processor": processor_name()}
     )
-    with paused([process for peer in work.peers for process in peer.processes]):
-        _run_all(rig, work, stage, results, save)
+    with paused([process for peer in plan.peers for process in peer.processes]):
+        _run_all(bench, plan, stage, results, save)
     return results
 
 
 def _run_all(
-    rig: BenchContext | None, work: Workload, stage: Stage, results: Results, save: Save
+    bench: BenchContext | None, plan: BenchPlan, stage: Stage, results: BenchResults, save: Save
 ) -> None:
     parts: dict[str, Callable[[], Figures]] = {
-        "scheduler": partial(scheduling.placing, work.rounds, stage),
-        "simulation": partial(scheduling.faults, work.seeds, stage),
+        "scheduler": partial(scheduling.placing, plan.rounds, stage),
+        "simulation": partial(scheduling.faults, plan.seeds, stage),
     }
-    if rig is not None:
-        results.setup |= {"model": rig.settings.model, "tokens": rig.tokens, "rounds": rig.rounds}
-        if _ON_ONE_SERVICE & set(work.parts):
-            _run_on_one_service(rig, work, results)
-            save(results)
-        if set(CONTESTS) & set(work.parts):
-            _run_against_peers(rig, work, results, save)
-        parts |= {
-            "bandwidth": partial(bandwidth.bandwidth, rig),
-            "overhead": partial(overhead.overhead, rig),
-            "growth": partial(growth.growth, rig, max(work.sizes.lengths)),
-            "kernels": partial(kernels.kernels, rig),
-            "answers": partial(answering.answers, rig),
-            "speculation": partial(answering.speculation, rig),
-            "prefix": partial(caching.prefix, rig),
-            "capacity": partial(caching.capacity, rig),
-            "affinity": partial(caching.affinity, rig),
-            "streams": partial(isolation.streams, rig),
-            "link": partial(isolation.link, rig),
-            "soak": partial(soak, rig, work.soak_s),
-            "simulator": partial(accuracy.against_real_workers, rig, work.load_s),
-            "stand-ins": partial(accuracy.against_stand_ins, rig, work.load_s),
-            "gateway": partial(relaying.gateway, rig, work.load_s),
-            "ratios": partial(planning.ratios, rig),
-            "autoscaling": partial(planning.autoscaling, rig),
-            "scaling": partial(scale.scaling, rig),
+    if bench is not None:
+        results.setup |= {
+            "model": bench.settings.model,
+            "tokens": bench.tokens,
+            "rounds": bench.rounds,
         }
-    _run_each(parts, work, results, save)
+        if _ON_ONE_SERVICE & set(plan.parts):
+            _run_on_one_service(bench, plan, results)
+            save(results)
+        if set(CONTESTS) & set(plan.parts):
+            _run_against_peers(bench, plan, results, save)
+        parts |= {
+            "bandwidth": partial(bandwidth.bandwidth, bench),
+            "overhead": partial(overhead.overhead, bench),
+            "growth": partial(growth.growth, bench, max(plan.sizes.lengths)),
+            "kernels": partial(kernels.kernels, bench),
+            "answers": partial(answering.answers, bench),
+            "speculation": partial(answering.speculation, bench),
+            "prefix": partial(caching.prefix, bench),
+            "capacity": partial(caching.capacity, bench),
+            "affinity": partial(caching.affinity, bench),
+            "streams": partial(isolation.streams, bench),
+            "link": partial(isolation.link, bench),
+            "soak": partial(soak, bench, plan.soak_s),
+            "simulator": partial(accuracy.against_real_workers, bench, plan.load_s),
+            "stand-ins": partial(accuracy.against_stand_ins, bench, plan.load_s),
+            "gateway": partial(relaying.gateway, bench, plan.load_s),
+            "ratios": partial(planning.ratios, bench),
+            "autoscaling": partial(planning.autoscaling, bench),
+            "scaling": partial(scale.scaling, bench),
+        }
+    _run_each(parts, plan, results, save)
 
 
-def _run_each(parts: Parts, work: Workload, results: Results, save: Save) -> None:
-    """A part that fails leaves its problem in place of its figures, and the others still run."""
+def _run_each(parts: Parts, plan: BenchPlan, results: BenchResults, save: Save) -> None:
+    """Runs the chosen ones among these parts.
+
+    One that fails leaves its problem in place of its figures, and the others still run.
+    """
     for name, measure in parts.items():
-        if name in work.parts:
+        if name in plan.parts:
             try:
                 results.parts[name] = measure()
             except ShoalError as error:
@@ -125,58 +141,61 @@ def _run_each(parts: Parts, work: Workload, results: Results, save: Save) -> Non
             save(results)
 
 
-def _run_against_peers(rig: BenchContext, work: Workload, results: Results, save: Save) -> None:
-    with contest(rig, work.peers) as entrants:
-        results.setup |= _layout(rig, entrants.worker) | {
-            "peers": [peer.name for peer in work.peers]
+def _run_against_peers(
+    bench: BenchContext, plan: BenchPlan, results: BenchResults, save: Save
+) -> None:
+    with contest(bench, plan.peers) as entrants:
+        results.setup |= _layout(bench, entrants.worker) | {
+            "peers": [peer.name for peer in plan.peers]
         }
         parts = {
-            "lengths": partial(lengths.first_token, rig, entrants, work.sizes),
-            "decode": partial(decoding.decode_rate, rig, entrants, work.sizes.batches),
-            "goodput": partial(goodput.goodput, rig, entrants, work.sizes.traffic),
+            "lengths": partial(lengths.first_token, bench, entrants, plan.sizes),
+            "decode": partial(decoding.decode_rate, bench, entrants, plan.sizes.batches),
+            "goodput": partial(goodput.goodput, bench, entrants, plan.sizes.traffic),
         }
-        _run_each(parts, work, results, save)
+        _run_each(parts, plan, results, save)
 
 
-def _layout(rig: BenchContext, worker: Mapping[str, Any]) -> dict[str, Any]:
+def _layout(bench: BenchContext, worker: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        "prefill": rig.settings.prefill,
-        "decode": rig.settings.decode,
+        "prefill": bench.settings.prefill,
+        "decode": bench.settings.decode,
         **{name: worker[name] for name in ("device", "dtype", "threads", "borrowed_threads")},
     }
 
 
-def _run_on_one_service(rig: BenchContext, work: Workload, results: Results) -> None:
-    settings, tokenizer, stage = rig.settings, rig.tokenizer, rig.stage
+def _run_on_one_service(bench: BenchContext, plan: BenchPlan, results: BenchResults) -> None:
+    """Runs `ttft`, `handoff`, `recall` and `footprint`, which share a service."""
+    settings, tokenizer, stage = bench.settings, bench.tokenizer, bench.stage
     with running_service(settings) as service:
         state = admin.status(service.http)
         worker = state["workers"][0]
         recipes = state["recipes"] if settings.prefill else ["exact"]
-        results.setup |= _layout(rig, worker) | {"question_tokens": work.question_tokens}
-        if "ttft" in work.parts:
+        results.setup |= _layout(bench, worker) | {"question_tokens": plan.question_tokens}
+        if "ttft" in plan.parts:
             prompts = [
-                make_needle(tokenizer, rig.tokens, seed, rig.prose).prompt(tokenizer)
-                for seed in range(rig.rounds + 1)
+                make_needle(tokenizer, bench.tokens, seed, bench.prose).prompt(tokenizer)
+                for seed in range(bench.rounds + 1)
             ]
             with ExitStack() as stack:
                 contenders = {recipe: (service, recipe) for recipe in recipes}
-                if "handoff" in work.parts:
+                if "handoff" in plan.parts:
                     # Its one worker has the same threads, and prefills for itself.
-                    alone = rig.changed(prefill=0, decode=1, threads=threads_alone(worker))
+                    alone = bench.changed(prefill=0, decode=1, threads=threads_alone(worker))
                     contenders[NO_HANDOFF] = stack.enter_context(running_service(alone)), "exact"
                 with stage("Time to first token", len(prompts) * len(contenders)) as advance:
                     results.first_token = measure_first_token(contenders, prompts, advance)
-        if "recall" in work.parts:
+        if "recall" in plan.parts:
             needles = [
-                make_needle(tokenizer, work.question_tokens, seed, rig.prose)
-                for seed in range(work.questions)
+                make_needle(tokenizer, plan.question_tokens, seed, bench.prose)
+                for seed in range(plan.questions)
             ]
-            at_once = max(settings.prefill, 1)
+            concurrency = max(settings.prefill, 1)
             with stage("Buried facts", len(needles) * len(recipes)) as advance:
                 results.recall = measure_recall(
-                    service, recipes, needles, tokenizer, at_once, advance
+                    service, recipes, needles, tokenizer, concurrency, advance
                 )
-        if "footprint" in work.parts:
+        if "footprint" in plan.parts:
             with stage("Idling", 1) as advance:
                 results.footprint = measure_footprint(service)
                 advance(1)

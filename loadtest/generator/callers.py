@@ -21,12 +21,12 @@ _MOST_ERROR_BYTES = 4096
 _LONGEST_EVENT_BYTES = 2**20
 
 Prompt = str | list[int]
-"""Text, or token ids, which the chat route does not take."""
+"""A prompt is text or token ids. The chat route takes only text."""
 
 
 @dataclass(frozen=True)
 class CallOptions:
-    """How every request of a run is put."""
+    """Holds the options that every request of a run is sent with."""
 
     model: str = ""
     recipe: str = ""
@@ -37,75 +37,82 @@ class CallOptions:
     tls: Tls | None = None
 
     def headers(self, tenant: str) -> dict[str, str]:
+        """Returns the header with this tenant's key, or else with the default one."""
         return authorization(self.keys.get(tenant) or self.keys.get("", ""))
 
 
 class Caller(Protocol):
+    """Sends requests to one server, over one API."""
+
     async def ask(
-        self, prompt: Prompt, tokens: int, outcome: Outcome, heard: Callable[[], None]
+        self, prompt: Prompt, tokens: int, outcome: Outcome, on_token: Callable[[], None]
     ) -> None:
-        """Calls `heard` at each token, and notes what the server reports. Raises ShoalError."""
+        """Calls `on_token` at each token, and records the server's report. Raises ShoalError."""
 
 
 class GrpcCaller:
-    def __init__(self, channel: grpc.aio.Channel, address: str, manner: CallOptions) -> None:
+    """Calls Shoal's gRPC API."""
+
+    def __init__(self, channel: grpc.aio.Channel, address: str, options: CallOptions) -> None:
         self._stub = InferenceStub(channel)
         self._address = address
-        self._manner = manner
+        self._options = options
 
     async def ask(
-        self, prompt: Prompt, tokens: int, outcome: Outcome, heard: Callable[[], None]
+        self, prompt: Prompt, tokens: int, outcome: Outcome, on_token: Callable[[], None]
     ) -> None:
-        manner = self._manner
+        options = self._options
         request = GenerateRequest(
-            model=manner.model,
-            recipe=manner.recipe,
+            model=options.model,
+            recipe=options.recipe,
             max_tokens=tokens,
             temperature=0,
-            ignore_eos=manner.ignore_eos,
-            cache_salt=manner.cache_salt,
+            ignore_eos=options.ignore_eos,
+            cache_salt=options.cache_salt,
         )
         if isinstance(prompt, str):
             request.prompt = prompt
         else:
             request.token_ids.extend(prompt)
-        metadata = tuple(manner.headers(outcome.tenant).items())
+        metadata = tuple(options.headers(outcome.tenant).items())
         call = self._stub.GenerateStream(request, metadata=metadata)
         with rpc.stream_to(f"the service at {self._address}", call):
             async for reply in call:
-                heard()
+                on_token()
                 if reply.finish_reason:
-                    _note_usage(outcome, rpc.as_dict(reply.usage))
-                    _note_report(outcome, rpc.as_dict(reply.report))
+                    _record_usage(outcome, rpc.as_dict(reply.usage))
+                    _record_report(outcome, rpc.as_dict(reply.report))
 
 
 class OpenAiCaller:
-    def __init__(self, session: aiohttp.ClientSession, url: str, manner: CallOptions) -> None:
+    """Calls the streaming completions or chat route of an OpenAI-compatible server."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, options: CallOptions) -> None:
         self._session = session
-        self._url = f"{url}/v1/chat/completions" if manner.chat else f"{url}/v1/completions"
-        self._manner = manner
+        self._url = f"{url}/v1/chat/completions" if options.chat else f"{url}/v1/completions"
+        self._options = options
 
     async def ask(
-        self, prompt: Prompt, tokens: int, outcome: Outcome, heard: Callable[[], None]
+        self, prompt: Prompt, tokens: int, outcome: Outcome, on_token: Callable[[], None]
     ) -> None:
-        manner = self._manner
+        options = self._options
         messages = [{"role": "user", "content": prompt}]
-        asking = {"messages": messages} if manner.chat else {"prompt": prompt}
-        options = {
-            "model": manner.model,
-            "recipe": manner.recipe,
-            "ignore_eos": manner.ignore_eos,
-            "cache_salt": manner.cache_salt,
+        prompt_field = {"messages": messages} if options.chat else {"prompt": prompt}
+        extras = {
+            "model": options.model,
+            "recipe": options.recipe,
+            "ignore_eos": options.ignore_eos,
+            "cache_salt": options.cache_salt,
         }
         body = {
-            **asking,
-            **{name: value for name, value in options.items() if value},
+            **prompt_field,
+            **{name: value for name, value in extras.items() if value},
             "max_tokens": tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        headers = manner.headers(outcome.tenant)
+        headers = options.headers(outcome.tenant)
         try:
             async with self._session.post(
                 self._url, json=body, headers=headers, allow_redirects=False
@@ -114,7 +121,7 @@ class OpenAiCaller:
                     raise await _error_of(response)
                 if response.content_type == "application/json":
                     raise ShoalError(f"{self._url} sent its answer whole, not as a stream")
-                await _read_events(response, outcome, heard)
+                await _read_events(response, outcome, on_token)
         except aiohttp.ClientError as error:
             raise UnavailableError(f"{self._url}: {first_line(error)}") from error
         except (ValueError, TypeError, AttributeError, aiohttp.http.HttpProcessingError) as error:
@@ -122,9 +129,12 @@ class OpenAiCaller:
 
 
 async def _read_events(
-    response: aiohttp.ClientResponse, outcome: Outcome, heard: Callable[[], None]
+    response: aiohttp.ClientResponse, outcome: Outcome, on_token: Callable[[], None]
 ) -> None:
-    """A chunk with only a role, which some servers send at once, is not the first token."""
+    """Reads a stream of server-sent events.
+
+    A chunk with only a role, which some servers send at once, is not the first token.
+    """
     finished = False
     usage: Mapping[str, Any] = {}
     async for line in response.content:
@@ -142,17 +152,17 @@ async def _read_events(
                 *map(delta.get, ("content", "reasoning", "reasoning_content")),
             )
             if any(texts) or (ending and outcome.ttft_s is None):
-                heard()
+                on_token()
             finished |= ending
         usage = event.get("usage") or usage
         if "shoal" in event:
-            _note_report(outcome, event["shoal"])
+            _record_report(outcome, event["shoal"])
     if not finished:
         raise UnavailableError("the stream ended before the answer did")
     if usage.get("completion_tokens") == 0:
         outcome.output_tokens, outcome.ttft_s = 0, None
         raise ShoalError("the answer was empty")
-    _note_usage(outcome, usage)
+    _record_usage(outcome, usage)
 
 
 async def _error_of(response: aiohttp.ClientResponse) -> ShoalError:
@@ -169,32 +179,32 @@ def _message_in(body: Any) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
-def _note_usage(outcome: Outcome, usage: Mapping[str, Any]) -> None:
-    """The server's counts replace ours, since a chunk may hold several tokens."""
+def _record_usage(outcome: Outcome, usage: Mapping[str, Any]) -> None:
+    """Replaces our counts with the server's, since a chunk may hold several tokens."""
     outcome.prompt_tokens = int(usage.get("prompt_tokens") or outcome.prompt_tokens)
     outcome.output_tokens = int(usage.get("completion_tokens") or outcome.output_tokens)
     if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
         outcome.cached_tokens = int(cached)
 
 
-def _note_report(outcome: Outcome, report: Mapping[str, Any]) -> None:
+def _record_report(outcome: Outcome, report: Mapping[str, Any]) -> None:
     outcome.recipe, outcome.retries = str(report.get("recipe", "")), int(report.get("retries", 0))
     outcome.cached_tokens = int(report.get("cached_tokens", 0))
     outcome.phases = {name: float(report.get(name, 0)) for name in PHASES}
 
 
 @asynccontextmanager
-async def open_caller(address: str, manner: CallOptions) -> AsyncIterator[Caller]:
-    """`address` is a URL, or HOST:PORT for gRPC."""
+async def open_caller(address: str, options: CallOptions) -> AsyncIterator[Caller]:
+    """Connects to a URL over HTTP, or to HOST:PORT over gRPC."""
     if "://" not in address:
-        async with async_channel(address, manner.tls) as channel:
-            yield GrpcCaller(channel, address, manner)
+        async with async_channel(address, options.tls) as channel:
+            yield GrpcCaller(channel, address, options)
         return
-    trust = manner.tls.for_http() if manner.tls else True
+    trust = options.tls.for_http() if options.tls else True
     async with aiohttp.ClientSession(
         # With a limit, the client would do the server's queueing.
         connector=aiohttp.TCPConnector(limit=0, ssl=trust),
         timeout=aiohttp.ClientTimeout(),
         read_bufsize=_LONGEST_EVENT_BYTES,
     ) as session:
-        yield OpenAiCaller(session, address, manner)
+        yield OpenAiCaller(session, address, options)

@@ -15,7 +15,10 @@ _ERROR_CHARS = 300
 
 
 class LoadGenerator:
-    """`outcomes` and `gaps` are current at every moment, and stay so if `run` is cancelled."""
+    """Sends requests and records what becomes of them.
+
+    `outcomes` and `gaps` are current at every moment, and stay so if `run` is cancelled.
+    """
 
     def __init__(
         self, caller: Caller, timeout_s: float, prompts: PromptWriter | None = None
@@ -33,13 +36,16 @@ class LoadGenerator:
         concurrency: int | None = None,
         until_s: float | None = None,
     ) -> None:
-        """Without `concurrency`, no request waits for another, however slow the server is."""
+        """Sends the requests in an open loop, or with `concurrency` in a closed one.
+
+        In an open loop no request waits for another, however slow the server is.
+        """
         self._start_s = time.perf_counter() + (0 if concurrency else _LEAD_S)
         async with asyncio.TaskGroup() as group:
             if concurrency:
                 waiting = iter(requests)
                 for _ in range(min(concurrency, len(requests))):
-                    group.create_task(self._take_turns(waiting, until_s))
+                    group.create_task(self._send_in_sequence(waiting, until_s))
                 return
             for request in requests:
                 text = self._prompts.text(request)
@@ -47,7 +53,9 @@ class LoadGenerator:
                 group.create_task(self._send(request, text, request.at_s))
                 await asyncio.sleep(0)
 
-    async def _take_turns(self, waiting: Iterator[PlannedCall], until_s: float | None) -> None:
+    async def _send_in_sequence(
+        self, waiting: Iterator[PlannedCall], until_s: float | None
+    ) -> None:
         for request in waiting:
             text = self._prompts.text(request)
             if until_s is not None and self._now_s() > until_s:
@@ -59,7 +67,7 @@ class LoadGenerator:
         self.outcomes.append(outcome)
         last_s = 0.0
 
-        def heard() -> None:
+        def on_token() -> None:
             nonlocal last_s
             before_s, last_s = last_s, self._now_s() - at_s
             outcome.output_tokens += 1
@@ -70,7 +78,7 @@ class LoadGenerator:
 
         try:
             async with asyncio.timeout(self._timeout_s):
-                await self._caller.ask(text, request.output_tokens, outcome, heard)
+                await self._caller.ask(text, request.output_tokens, outcome, on_token)
             outcome.status = "ok"
         except TimeoutError:
             outcome.status, outcome.error = "failed", f"no whole answer in {self._timeout_s:g} s"

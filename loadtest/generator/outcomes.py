@@ -1,4 +1,4 @@
-"""What became of each request, real or simulated, and the figures drawn from that."""
+"""Records what became of each request, real or simulated, and summarises a run."""
 
 import math
 from collections import Counter
@@ -12,13 +12,13 @@ from shoal.services.capacity.model import LatencyTargets, percentile
 from shoal.services.capacity.verdict import Symptoms
 
 PHASES = ("queue_s", "prefill_s", "handoff_s", "first_token_s", "decode_s")
-_SHARES = 0.5, 0.9, 0.99
+_QUANTILES = 0.5, 0.9, 0.99
 _BINS = 200  # for each factor of e
 
 
 @dataclass(slots=True)
 class Outcome:
-    """Times count from when the request should have been sent."""
+    """Records what became of one request. Times count from when it should have been sent."""
 
     at_s: float
     prompt_tokens: int
@@ -37,19 +37,24 @@ class Outcome:
     phases: dict[str, float] = field(default_factory=dict)
 
     def is_good(self, targets: LatencyTargets) -> bool:
+        """Says whether the request was answered within both targets."""
         return self.status == "ok" and targets.met_by(self.ttft_s or 0, self.tbt_s)
 
     def is_late(self, targets: LatencyTargets) -> bool:
-        """For its first token, whether or not that has come."""
+        """Says whether the first token missed its target, whether or not it has come."""
         return (self.total_s if self.ttft_s is None else self.ttft_s) > targets.ttft_s
 
     def has_missed(self, targets: LatencyTargets) -> bool:
-        """One that is still open is judged by how it has gone so far."""
+        """Says whether it failed or missed a target.
+
+        An open one is judged by how it has gone so far.
+        """
         if self.status == "unfinished":
             return self.is_late(targets) or (self.tbt_s or 0) > targets.tbt_s
         return not self.is_good(targets)
 
     def symptoms(self, targets: LatencyTargets) -> Symptoms:
+        """Returns what the diagnosis of a bottleneck needs to know of this request."""
         return Symptoms(
             self.phases.get("prefill_s", 0),
             self.phases.get("handoff_s", 0),
@@ -61,6 +66,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Spread:
+    """Holds the mean and the percentiles of a latency."""
+
     mean: float
     p50: float
     p90: float
@@ -69,15 +76,16 @@ class Spread:
 
 
 def spread(values: Iterable[float | None]) -> Spread | None:
+    """Returns the percentiles of the values that are not None, or None if there are none."""
     known = sorted(value for value in values if value is not None)
     if not known:
         return None
-    p50, p90, p99 = (percentile(known, share) for share in _SHARES)
+    p50, p90, p99 = (percentile(known, share) for share in _QUANTILES)
     return Spread(fmean(known), p50, p90, p99, len(known))
 
 
 class Gaps:
-    """Every gap between two tokens, to half a percent, in room that does not grow with the run."""
+    """Counts every gap between two tokens in a histogram, whose bins are half a percent wide."""
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
@@ -92,14 +100,17 @@ class Gaps:
         if not count:
             return None
         upto = dict(zip(bins, accumulate(self._counts[at] for at in bins), strict=True))
-        found = (next(at for at in bins if upto[at] >= share * count) for share in _SHARES)
+        found = (next(at for at in bins if upto[at] >= share * count) for share in _QUANTILES)
         p50, p90, p99 = (math.exp(at / _BINS) for at in found)
         return Spread(self._total_s / count, p50, p90, p99, count)
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Rates are over the whole run, from the first request's planned time to the last one's end."""
+    """Holds a run's counts, rates and latencies.
+
+    Rates are over the whole run, from the first request's planned time to the last one's end.
+    """
 
     requests: int
     ok: int
@@ -123,12 +134,17 @@ class Summary:
 def summarise(
     outcomes: Sequence[Outcome], targets: LatencyTargets, duration_s: float = 0
 ) -> Summary:
-    """A request that an interruption cut short is a miss only if it was late already."""
+    """Summarises a run.
+
+    A request that an interruption cut short is a miss only if it was late already.
+    """
     statuses = Counter(outcome.status for outcome in outcomes)
     ok = [outcome for outcome in outcomes if outcome.status == "ok"]
     good = sum(outcome.is_good(targets) for outcome in ok)
     judged = good + sum(outcome.has_missed(targets) for outcome in outcomes)
-    duration_s = duration_s or max((one.at_s + one.total_s for one in outcomes), default=0)
+    duration_s = duration_s or max(
+        (outcome.at_s + outcome.total_s for outcome in outcomes), default=0
+    )
     per_s = 1 / duration_s if duration_s else 0
     phased = [outcome.phases for outcome in ok if outcome.phases]
     looked_up = [outcome for outcome in ok if outcome.cached_tokens is not None]
@@ -149,7 +165,7 @@ def summarise(
         ttft_s=spread(outcome.ttft_s for outcome in outcomes),
         tbt_s=spread(outcome.tbt_s for outcome in ok),
         total_s=spread(outcome.total_s for outcome in ok),
-        phases={name: fmean(own.get(name, 0) for own in phased) for name in PHASES if phased},
+        phases={name: fmean(phases.get(name, 0) for phases in phased) for name in PHASES if phased},
         hit_rate=cached_tokens / prompt_tokens if prompt_tokens else None,
         recipes=dict(Counter(outcome.recipe for outcome in ok if outcome.recipe)),
     )

@@ -1,4 +1,4 @@
-"""One load test from start to end, and the record that it leaves."""
+"""Runs one load test from start to end, and defines the record that it leaves."""
 
 import asyncio
 from collections import defaultdict
@@ -21,8 +21,8 @@ from shoal.services.capacity.verdict import Verdict, diagnose, links_unused
 from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.waiting import cancel_all, wait_at_most
 
-_TRIAL_TOKENS = 16
-_TRIALS, _TRIALS_ENOUGH_S = 3, 5
+_PROBE_TOKENS = 16
+_PROBES, _PROBES_ENOUGH_S = 3, 5
 _LAG_S, _LAG_SHARE = 0.02, 0.05  # of the median time to first token
 _PROGRESS_S = 0.5
 _HEARTBEAT_S = 0.2  # after which workers have told of their last steps
@@ -31,7 +31,7 @@ _MOST_TENANTS = 20
 
 @dataclass(frozen=True)
 class SweepStep:
-    """One load test of a sweep."""
+    """Holds the result of one load test of a sweep."""
 
     rate: float
     passed: bool
@@ -41,6 +41,8 @@ class SweepStep:
 
 @dataclass(frozen=True)
 class Sweep:
+    """Holds the result of a search for the highest rate within the targets."""
+
     attainment: float  # that a step needs to pass
     highest_rate: float | None  # that passed
     steps: list[SweepStep]
@@ -48,6 +50,8 @@ class Sweep:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadRun:
+    """Holds the record that `shoal loadtest --json` writes."""
+
     format_version: Literal[1] = 1
     kind: Literal["loadtest"] = "loadtest"
     name: str
@@ -71,9 +75,11 @@ class LoadRun:
 
 @dataclass(frozen=True)
 class Trial:
+    """Describes a load test that is yet to be run."""
+
     server: TargetServer
     load: Load
-    manner: CallOptions = field(default_factory=CallOptions)
+    options: CallOptions = field(default_factory=CallOptions)
     ttft_target_s: float | None = None
     tbt_target_s: float | None = None
     concurrency: int | None = None
@@ -85,9 +91,12 @@ Progress = Callable[[Sequence[Outcome], LatencyTargets], None]
 
 
 async def run_load(trial: Trial, progress: Progress, stop: asyncio.Event) -> LoadRun | None:
-    """`stop` ends the run early, with what it has. That is None if it had yet to begin."""
+    """Runs a load test.
+
+    `stop` ends it early with what it has, which is None if it had yet to begin.
+    """
     server, load = trial.server, trial.load
-    async with open_caller(server.address, trial.manner) as caller:
+    async with open_caller(server.address, trial.options) as caller:
         preparing = asyncio.create_task(_prepare(trial, caller))
         if not await _wait_for(preparing, stop, lambda: None):
             return None
@@ -97,7 +106,7 @@ async def run_load(trial: Trial, progress: Progress, stop: asyncio.Event) -> Loa
         sending = asyncio.create_task(
             generator.run(load.requests, trial.concurrency, trial.until_s)
         )
-        whole = await _wait_for(sending, stop, lambda: progress(generator.outcomes, targets))
+        is_complete = await _wait_for(sending, stop, lambda: progress(generator.outcomes, targets))
         await wait_at_most(stop, _HEARTBEAT_S)
         after = await asyncio.to_thread(server.status)
     outcomes = generator.outcomes
@@ -110,7 +119,7 @@ async def run_load(trial: Trial, progress: Progress, stop: asyncio.Event) -> Loa
         model=server.model,
         offered_rate=None if trial.concurrency else load.rate,
         concurrency=trial.concurrency,
-        interrupted=not whole,
+        interrupted=not is_complete,
         targets=targets,
         summary=summary,
         gaps_s=generator.gaps.spread(),
@@ -124,7 +133,7 @@ async def run_load(trial: Trial, progress: Progress, stop: asyncio.Event) -> Loa
 
 
 async def _wait_for(work: asyncio.Task[Any], stop: asyncio.Event, tick: Callable[[], None]) -> bool:
-    """Whether it ended by itself."""
+    """Waits for `work` or `stop`, and returns whether the work ended by itself."""
     stopping = asyncio.create_task(stop.wait())
     try:
         while not work.done() and not stop.is_set():
@@ -138,10 +147,13 @@ async def _wait_for(work: asyncio.Task[Any], stop: asyncio.Event, tick: Callable
 
 
 async def _prepare(trial: Trial, caller: Caller) -> tuple[LatencyTargets, list[str]]:
-    """A first request shows that the server takes ours at all. More may set the targets."""
+    """Checks that the server takes our requests, and returns the targets with notes on them.
+
+    Targets that were not given come from the latencies of lone requests.
+    """
     tenant = trial.load.requests[0].tenant
 
-    async def alone(prompt_tokens: int, output_tokens: int) -> Outcome:
+    async def send_alone(prompt_tokens: int, output_tokens: int) -> Outcome:
         generator = LoadGenerator(caller, trial.timeout_s)
         await generator.run([PlannedCall(0, prompt_tokens, output_tokens, tenant)], concurrency=1)
         if (outcome := generator.outcomes[0]).status != "ok":
@@ -149,17 +161,17 @@ async def _prepare(trial: Trial, caller: Caller) -> tuple[LatencyTargets, list[s
             raise ShoalError(f"a first request did not succeed: {outcome.error}{hint}")
         return outcome
 
-    await alone(1, 1)
+    await send_alone(1, 1)
     if trial.ttft_target_s and trial.tbt_target_s:
         return LatencyTargets(trial.ttft_target_s, trial.tbt_target_s), []
     long = trial.load.long_request()
-    trials: list[Outcome] = []
-    while len(trials) < _TRIALS and sum(one.total_s for one in trials) < _TRIALS_ENOUGH_S:
-        room = long.prompt_tokens + long.output_tokens - _TRIAL_TOKENS
-        trials.append(await alone(max(min(long.prompt_tokens, room), 1), _TRIAL_TOKENS))
+    probes: list[Outcome] = []
+    while len(probes) < _PROBES and sum(outcome.total_s for outcome in probes) < _PROBES_ENOUGH_S:
+        room = long.prompt_tokens + long.output_tokens - _PROBE_TOKENS
+        probes.append(await send_alone(max(min(long.prompt_tokens, room), 1), _PROBE_TOKENS))
     ttft_s, tbt_s = (
-        median(one.ttft_s or 0 for one in trials),
-        median(one.tbt_s or 0 for one in trials),
+        median(outcome.ttft_s or 0 for outcome in probes),
+        median(outcome.tbt_s or 0 for outcome in probes),
     )
     if not (trial.tbt_target_s or tbt_s):
         raise ShoalError("the server sent its answer all at once; give --tbt-target-s")
@@ -174,7 +186,10 @@ def _diagnose(
     outcomes: Sequence[Outcome],
     targets: LatencyTargets,
 ) -> tuple[PoolUse | None, Verdict | None]:
-    """A scheduler that restarted has lost its totals."""
+    """Returns the pools' use and the bottleneck, from the service's status before and after.
+
+    A scheduler that restarted has lost its totals, so then there is neither.
+    """
     if not (before and after and before["scheduler"]["pid"] == after["scheduler"]["pid"]):
         return None, None
     usage = Usage(**after["usage"]).since(Usage(**before["usage"]))
@@ -185,7 +200,7 @@ def _diagnose(
 def _by_tenant(
     outcomes: Sequence[Outcome], targets: LatencyTargets, span_s: float
 ) -> dict[str, Summary]:
-    """The busiest few."""
+    """Summarises each of the busiest tenants, if there are several."""
     groups = defaultdict(list)
     for outcome in outcomes:
         groups[outcome.tenant].append(outcome)
@@ -205,6 +220,9 @@ def _warnings(
             f"{seconds(max(lags_s))}, which counts in their latency; give it a core of its own"
         )
     pairs = zip(planned, outcomes, strict=False)
-    if short := sum(got.status == "ok" and got.output_tokens < p.output_tokens for p, got in pairs):
+    if short := sum(
+        outcome.status == "ok" and outcome.output_tokens < call.output_tokens
+        for call, outcome in pairs
+    ):
         warnings.append(f"{short:,} answers ended early, so the load was lighter than planned")
     return warnings

@@ -1,4 +1,4 @@
-"""Where a load goes, and what can be learnt of that server besides its answers."""
+"""Finds the server that a load goes to, with its model, its context and its status."""
 
 import json
 import urllib.request
@@ -18,6 +18,8 @@ _TIMEOUT_S = 10
 
 @dataclass(frozen=True)
 class TargetServer:
+    """Describes the server under test."""
+
     address: str  # a URL, or HOST:PORT for gRPC
     status_url: str | None = None  # if it is a Shoal service
     model: str = ""
@@ -26,21 +28,23 @@ class TargetServer:
     admin_key: str = field(default="", repr=False)
 
     def status(self) -> dict[str, Any] | None:
+        """Returns the status of a Shoal service, or None if it cannot be read."""
         with suppress(ShoalError):
             if self.status_url:
                 return admin.status(self.status_url, self.admin_key, self.tls)
         return None
 
 
-def shoal_server(grpc_address: str, url: str | None, manner: CallOptions) -> TargetServer:
-    listed = openai_server(url, manner, "--host") if url else None
+def shoal_server(grpc_address: str, url: str | None, options: CallOptions) -> TargetServer:
+    """Describes a Shoal service that is called over gRPC, from its HTTP port if that is known."""
+    listed = openai_server(url, options, "--host") if url else None
     if listed is None or listed.status_url is None:
         return TargetServer(grpc_address)
     return replace(listed, address=grpc_address)
 
 
-def openai_server(url: str, manner: CallOptions, flag: str = "--url") -> TargetServer:
-    """Takes the first model that it lists, unless one is named."""
+def openai_server(url: str, options: CallOptions, flag: str = "--url") -> TargetServer:
+    """Describes the server at a URL, with the first model that it lists unless one is named."""
     try:
         parts = urlsplit(url)
         plain = parts.hostname and parts.port != 0 and not (parts.query or parts.fragment)
@@ -51,13 +55,13 @@ def openai_server(url: str, manner: CallOptions, flag: str = "--url") -> TargetS
             f"{flag}: give one such as http://127.0.0.1:8000, with no password or query"
         )
     url = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    headers = manner.headers(next(iter(manner.keys), ""))
+    headers = options.headers(next(iter(options.keys), ""))
     with suppress(OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError):
         request = urllib.request.Request(f"{url}/v1/models", headers=headers)
-        with admin.direct_opener(manner.tls).open(request, timeout=_TIMEOUT_S) as response:
+        with admin.direct_opener(options.tls).open(request, timeout=_TIMEOUT_S) as response:
             models = json.load(response)["data"]
-        model = {model["id"]: model for model in models}[manner.model or models[0]["id"]]
+        model = {model["id"]: model for model in models}[options.model or models[0]["id"]]
         status_url = url if model.get("owned_by") == "shoal" else None
         context = int(model.get("max_model_len") or 0) or None
-        return TargetServer(url, status_url, str(model["id"]), context, manner.tls)
-    return TargetServer(url, model=manner.model)
+        return TargetServer(url, status_url, str(model["id"]), context, options.tls)
+    return TargetServer(url, model=options.model)

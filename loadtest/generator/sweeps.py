@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from shoal.loadtest.generator.outcomes import Outcome
 from shoal.loadtest.generator.runs import LoadRun, Sweep, SweepStep
-from shoal.loadtest.units import rate as shown
+from shoal.loadtest.units import rate as format_rate
 from shoal.services.capacity.model import LatencyTargets
 from shoal.services.infra.errors import ShoalError
 
@@ -36,7 +36,9 @@ async def sweep(
         except ShoalError as error:
             if not steps:
                 raise
-            warnings.append(f"the sweep ended early, at {shown(rate)} requests a second: {error}")
+            warnings.append(
+                f"the sweep ended early, at {format_rate(rate)} requests a second: {error}"
+            )
             break
         if run is None or run.interrupted:
             if not steps:
@@ -46,10 +48,14 @@ async def sweep(
         is_growing = has_growing_queue(run.requests)
         passed = run.summary.attainment >= attainment and not is_growing
         steps.append(SweepStep(rate, passed, is_growing, run.summary))
-        warnings += [f"at {shown(rate)} requests a second, {one}" for one in run.warnings]
+        warnings += [
+            f"at {format_rate(rate)} requests a second, {warning}" for warning in run.warnings
+        ]
     if not steps:
         return None
-    found = Sweep(attainment, max((s.rate for s in steps if s.passed), default=None), steps)
+    found = Sweep(
+        attainment, max((step.rate for step in steps if step.passed), default=None), steps
+    )
     chosen, first = runs[found.highest_rate or min(runs)], runs[first_rate]
     notes = list(dict.fromkeys([*first.notes, *chosen.notes]))
     return replace(chosen, sweep=found, interrupted=stop.is_set(), notes=notes, warnings=warnings)
@@ -60,12 +66,12 @@ def has_growing_queue(outcomes: Sequence[Outcome]) -> bool:
 
     A short run can meet loose targets at a rate that the server could not keep up.
     """
-    served = [one for one in outcomes if one.ttft_s is not None]
+    served = [outcome for outcome in outcomes if outcome.ttft_s is not None]
     if not (third := len(served) // 3):
         return False
     thirds = served[:third], served[-third:]
-    early_s, late_s = (median(one.ttft_s or 0 for one in part) for part in thirds)
-    from_s, to_s = (fmean(one.at_s for one in part) for part in thirds)
+    early_s, late_s = (median(outcome.ttft_s or 0 for outcome in part) for part in thirds)
+    from_s, to_s = (fmean(outcome.at_s for outcome in part) for part in thirds)
     return late_s - early_s > _GROWTH * (to_s - from_s)
 
 

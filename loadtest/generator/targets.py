@@ -1,4 +1,4 @@
-"""Latency targets for a load that was given none."""
+"""Chooses latency targets for a load that was given none."""
 
 from shoal.loadtest.traffic.planned import PlannedCall
 from shoal.loadtest.units import seconds
@@ -11,7 +11,7 @@ TBT_MULTIPLE = 4
 def default_targets(
     ttft_s: float | None, tbt_s: float | None, unloaded: LatencyTargets, long: PlannedCall
 ) -> tuple[LatencyTargets, list[str]]:
-    """Those given, or else multiples of a lone request's latencies, with notes that say so."""
+    """Returns the given targets, or multiples of a lone request's latencies with notes on them."""
     notes = [
         f"the target {name} is {multiple} times the {seconds(alone_s)} of a lone request with "
         f"{long.prompt_tokens:,} prompt tokens, the 90th percentile"

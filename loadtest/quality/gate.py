@@ -1,4 +1,4 @@
-"""Holds an evaluation against `--fail-above`. A limit on what was not measured is not met."""
+"""Checks an evaluation against `--fail-above`. A limit on what was not measured is not met."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,13 +16,14 @@ _AMOUNTS = {
 def breaches(
     summaries: Sequence[EvaluationSummary], limits: Sequence[tuple[str, float]]
 ) -> Iterator[str]:
+    """Yields a message for each limit that some recipe is over."""
     for measure, limit in limits:
-        judged = [one for one in summaries if _was_asked(one, measure)]
+        judged = [summary for summary in summaries if _was_asked(summary, measure)]
         if not judged:
             yield f"{measure} was not measured: no question with an answer was asked"
-        for one in judged:
-            where, value = f"{one.recipe} at {length(one.tokens)}", _value(one, measure)
-            if one.replaced == sum(result.questions for result in one.tasks.values()):
+        for summary in judged:
+            where, value = f"{summary.recipe} at {length(summary.tokens)}", _value(summary, measure)
+            if summary.replaced == sum(result.questions for result in summary.tasks.values()):
                 yield f"{where} was not measured: the service always used another recipe"
             elif value is None:
                 yield f"{where} has no measured {measure}: exact could not give the answers"

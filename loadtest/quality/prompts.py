@@ -16,8 +16,8 @@ from shoal.services.gateway.tools.dialects import dialect_of, tools_on_offer
 
 def own_questions(paths: Sequence[Path], tokenizer: Tokenizer, context: int) -> list[Question]:
     """Returns a question for each prompt in the files."""
-    render = partial(_render, tokenizer)
-    return [prompt.question(tokenizer, context, render) for prompt in read_prompts(paths)]
+    render_chat = partial(_render, tokenizer)
+    return [prompt.question(tokenizer, context, render_chat) for prompt in read_prompts(paths)]
 
 
 def _render(tokenizer: Tokenizer, chat: Mapping[str, Any]) -> list[int]:

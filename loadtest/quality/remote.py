@@ -30,6 +30,8 @@ _SAMPLE = "Is this the same tokenizer? 1234567, naïve, 你好."
 
 
 class RemoteEvaluator:
+    """Compares recipes with `exact` through a running service's API."""
+
     def __init__(self, client: Client, tokenizer: Tokenizer) -> None:
         if client.tokenize(_SAMPLE) != tokenizer.encode(_SAMPLE):
             raise ShoalError("model: the service has another model's tokenizer")
@@ -39,7 +41,7 @@ class RemoteEvaluator:
     def examine(
         self, document: Document, recipes: Iterable[str], advance: Callable[[int], None]
     ) -> dict[str, DocumentScores]:
-        """By recipe, `exact` included. `advance` is told of each answer."""
+        """Returns the scores of each recipe, `exact` included. `advance` is told of each answer."""
         replies: dict[str, list[GenerateReply]] = {}
         for name in ("exact", *recipes):
             salt = secrets.token_hex(16)  # so that the first question finds nothing cached
@@ -51,13 +53,13 @@ class RemoteEvaluator:
                         f"the service decodes with {narrow}, so it has no exact answers to compare"
                     )
                 advance(1)
-        sittings = {}
-        for name, own in replies.items():
-            first = own[0].report
+        scores = {}
+        for name, answers in replies.items():
+            first = answers[0].report
             took_s = first.prefill_s + first.handoff_s + first.first_token_s
-            marks = list(map(partial(_mark, name), document.questions, replies["exact"], own))
-            sittings[name] = DocumentScores(marks, took_s)
-        return sittings
+            marks = list(map(partial(_score, name), document.questions, replies["exact"], answers))
+            scores[name] = DocumentScores(marks, took_s)
+        return scores
 
     def _ask(self, question: Question, recipe: str, salt: str) -> GenerateReply:
         kept = (question.prompt[span.start : span.stop] for span in question.keep)
@@ -84,7 +86,7 @@ class RemoteEvaluator:
             return generate()  # this recipe can keep nothing
 
 
-def _mark(
+def _score(
     recipe: str, question: Question, exact: GenerateReply, reply: GenerateReply
 ) -> AnswerScore:
     agreed = shared_length([exact.token_ids, reply.token_ids])
@@ -107,24 +109,29 @@ def seen_flips(exact: GenerateReply, reply: GenerateReply) -> Flips:
 
 
 def least_kl(exact: TokenLogprobs, other: TokenLogprobs) -> float:
-    """Merging tokens can only lower a KL, and none is likelier than the last one shown.
+    """Returns a lower bound on the KL between two distributions, from their top tokens.
 
-    The tokens that only one side shows are merged, and the other side gives them as fair a share
-    of what it has left as it can.
+    Merging tokens can only lower a KL, and no hidden token is likelier than the last one shown.
+
+    The tokens that only one side shows are merged, and the other side gives them as fair a share of
+    what it has left as it can.
     """
-    true, own = ({c.token_id: math.exp(c.logprob) for c in one.top} for one in (exact, other))
-    shared = [(true[token], own[token]) for token in true if token in own]
+    true, approximate = (
+        {choice.token_id: math.exp(choice.logprob) for choice in side.top}
+        for side in (exact, other)
+    )
+    shared = [(true[token], approximate[token]) for token in true if token in approximate]
     p_left, q_left = 1 - sum(p for p, _ in shared), 1 - sum(q for _, q in shared)
-    lost = _unshown(true, own, q_left / max(p_left, _TINY))
-    gained = _unshown(own, true, p_left / max(q_left, _TINY))[::-1]
+    lost = _unshared_mass(true, approximate, q_left / max(p_left, _TINY))
+    gained = _unshared_mass(approximate, true, p_left / max(q_left, _TINY))[::-1]
     return max(_kl([*shared, (p, q), (p_left - p, q_left - q)]) for p, q in (lost, gained))
 
 
-def _unshown(
-    shown: Mapping[int, float], other: Mapping[int, float], fair: float
+def _unshared_mass(
+    top: Mapping[int, float], other: Mapping[int, float], fair: float
 ) -> tuple[float, float]:
-    """What each side gives to the tokens that only the first shows."""
-    alone = [share for token, share in shown.items() if token not in other]
+    """Returns the probability that each side gives to the tokens that only the first shows."""
+    alone = [share for token, share in top.items() if token not in other]
     return sum(alone), min(fair * sum(alone), len(alone) * min(other.values()))
 
 

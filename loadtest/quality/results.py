@@ -1,4 +1,4 @@
-"""What `shoal eval` found. docs/evaluation.md describes the JSON."""
+"""Defines the results of `shoal eval`. docs/evaluation.md describes their JSON."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +10,8 @@ from shoal.services.recipes.recipe import Recipe
 
 @dataclass(frozen=True)
 class AnswerRecord:
+    """Holds one question's scores under every recipe."""
+
     task: str
     prompt_tokens: int
     place: int | None  # of the needle, in the prompt
@@ -20,17 +22,17 @@ class AnswerRecord:
 
 @dataclass(frozen=True)
 class DocumentRecord:
-    """One document's answers."""
+    """Holds one document's timings and answers."""
 
     tokens: int  # the length that was asked for, or 0 for the user's own prompt
     first_token_s: dict[str, float]
     answers: list[AnswerRecord]
-    encoder_s: float = 0.0  # for its pictures, which `first_token_s` leaves out
+    encoder_s: float = 0.0  # for its images, which `first_token_s` leaves out
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% interval, where there are enough documents to give one."""
+    """Represents a value with its 95% interval, where there are enough documents to give one."""
 
     value: float
     low: float | None = None
@@ -39,7 +41,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Scores:
-    """In points out of 100."""
+    """Compares a recipe's score with that of `exact`, in points out of 100."""
 
     questions: int
     exact: float
@@ -51,7 +53,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Fidelity:
-    """How often a token that `exact` was sure of was flipped."""
+    """Counts how often a token that `exact` was sure of was flipped."""
 
     answers: int
     flipped_answers: int  # that have at least one flip
@@ -63,6 +65,8 @@ class Fidelity:
 
 @dataclass(frozen=True)
 class TaskResult:
+    """Holds one recipe's results on one task."""
+
     questions: int
     scores: Scores | None
     kl: Estimate
@@ -73,7 +77,7 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class EvaluationSummary:
-    """One recipe, at one length."""
+    """Holds one recipe's results at one prompt length."""
 
     recipe: str
     tokens: int
@@ -89,18 +93,21 @@ class EvaluationSummary:
 
     @property
     def main_kl(self) -> Estimate | None:
-        """On the user's own prompts, or else on prose, or else on video."""
+        """Returns the KL on the user's own prompts, or else on prose, or else on video."""
         kls = (self.tasks[task].kl for task in ("own", "prose", "video") if task in self.tasks)
         return next(kls, None)
 
     @property
     def main_scores(self) -> Scores | None:
+        """Returns the scores on the user's own prompts, or else on video, or else the average."""
         apart = (self.tasks[task].scores for task in ("own", "video") if task in self.tasks)
         return next(apart, self.average)
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Holds the record that `shoal eval --json` writes."""
+
     model: str
     where: str  # the hardware, or the service
     date: str

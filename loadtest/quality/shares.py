@@ -1,4 +1,4 @@
-"""Confidence intervals for rare events, such as flips, that come in clusters.
+"""Gives confidence intervals for rare events, such as flips, that come in clusters.
 
 A bootstrap of a sample with no flip would claim that there can be none. This is Wilson's interval
 instead, on a sample that is shrunk by as much as a document's answers are seen to flip together.
@@ -16,7 +16,7 @@ _Z = 1.96
 
 @dataclass(frozen=True)
 class Cluster:
-    """One document's counts."""
+    """Holds one document's counts."""
 
     answers: int
     trials: int  # its answers, or their sure tokens
@@ -25,11 +25,11 @@ class Cluster:
 
 def percentage(clusters: Sequence[Cluster]) -> Estimate | None:
     """Returns the events in 100 trials, with a 95% interval, or None if there is no trial."""
-    clusters = [one for one in clusters if one.trials]
+    clusters = [cluster for cluster in clusters if cluster.trials]
     if not clusters:
         return None
-    trials = sum(one.trials for one in clusters)
-    share = sum(one.events for one in clusters) / trials
+    trials = sum(cluster.trials for cluster in clusters)
+    share = sum(cluster.events for cluster in clusters) / trials
     if len(clusters) < FEWEST_DOCUMENTS:
         return Estimate(100 * share)
     size = trials / _design_effect(clusters)
@@ -45,9 +45,9 @@ def _design_effect(clusters: Sequence[Cluster]) -> float:
     A few events cannot show whether they cluster. So two more documents like the largest are
     supposed: one with no event, and one with an event in every answer.
     """
-    largest = max(clusters, key=lambda one: (one.answers, one.trials))
+    largest = max(clusters, key=lambda cluster: (cluster.answers, cluster.trials))
     supposed = (0, min(largest.answers, largest.trials))
-    counts = [(one.trials, one.events) for one in clusters]
+    counts = [(cluster.trials, cluster.events) for cluster in clusters]
     counts += [(largest.trials, events) for events in supposed]
     all_trials, all_events = map(sum, zip(*counts, strict=True))
     share = all_events / all_trials

@@ -1,4 +1,4 @@
-"""Self-contained HTML reports. They hold no script, and fetch nothing."""
+"""Renders self-contained HTML reports, which hold no script and fetch nothing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,7 @@ def page_of(record: LoadRun | Tuning | Evaluation) -> bytes:
 
 
 def runs_page(runs: Sequence[LoadRun], names: Sequence[str]) -> bytes:
+    """Renders one load test, or several side by side."""
     return _render(
         "runs.html",
         title="Load test" if len(runs) == 1 else "Load tests compared",

@@ -1,10 +1,10 @@
-"""An evaluation's tables, for the terminal and the browser alike."""
+"""Builds an evaluation's tables, for the terminal and the browser alike."""
 
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, groupby
 
 from shoal.loadtest.quality.results import Estimate, Evaluation, EvaluationSummary, Fidelity, Scores
-from shoal.loadtest.quality.statistics import ABLE
+from shoal.loadtest.quality.statistics import PASSING_POINTS
 from shoal.loadtest.reports.tables import Table
 from shoal.loadtest.units import length
 from shoal.services.evaluation.flips import SURE
@@ -24,9 +24,11 @@ def _fidelity(evaluation: Evaluation) -> Table:
     rows = []
     for tokens, group in groupby(evaluation.summaries, lambda summary: summary.tokens):
         summaries = list(group)
-        counted = [(one.recipe, one.fidelity) for one in summaries]
+        counted = [(summary.recipe, summary.fidelity) for summary in summaries]
         counted.append(("(floor)", summaries[0].floor))
-        rows += [[name, length(tokens), *_flips(own)] for name, own in counted if own]
+        rows += [
+            [name, length(tokens), *_flips(fidelity)] for name, fidelity in counted if fidelity
+        ]
     return Table(["recipe", "at", *_FLIPS], rows)
 
 
@@ -35,14 +37,18 @@ def fidelity_by_task(summary: EvaluationSummary) -> Table:
     rows = []
     for task, result in summary.tasks.items():
         scores, floor = result.scores, result.floor
-        row = [task, *_flips(result.fidelity), _shown(scores.lost if scores else None, "{:.1f}")]
+        row = [
+            task,
+            *_flips(result.fidelity),
+            _with_interval(scores.lost if scores else None, "{:.1f}"),
+        ]
         if floor:
-            row.append(_shown(scores.lost_beyond_rounding if scores else None, "{:z.1f}"))
+            row.append(_with_interval(scores.lost_beyond_rounding if scores else None, "{:z.1f}"))
             row.append(f"{floor.flipped_answers}, {floor.flipped_tokens}")
         rows.append(row)
     of_floor = ["beyond rounding's", "floor: answers, tokens"] if summary.floor else []
-    for kind, own in summary.everyday.items():
-        rows.append([f"everyday: {kind}", *_flips(own), "", *[""] * len(of_floor)])
+    for kind, fidelity in summary.everyday.items():
+        rows.append([f"everyday: {kind}", *_flips(fidelity), "", *[""] * len(of_floor)])
     return Table(["task", *_FLIPS, "points lost", *of_floor], rows)
 
 
@@ -51,9 +57,9 @@ def _speed(evaluation: Evaluation) -> Table:
         [
             summary.recipe,
             length(summary.tokens),
-            _shown(summary.speed_up, "{:.2f}"),
+            _with_interval(summary.speed_up, "{:.2f}"),
             *_scores(summary.main_scores),
-            _shown(summary.main_kl, "{:.3f}"),
+            _with_interval(summary.main_kl, "{:.3f}"),
         ]
         for summary in evaluation.summaries
     ]
@@ -61,10 +67,11 @@ def _speed(evaluation: Evaluation) -> Table:
 
 
 def by_task(summary: EvaluationSummary) -> Table:
+    """Returns each task's scores and its divergence from `exact`."""
     rows = []
     for task, result in summary.tasks.items():
         is_left_out = task in RULER_TASKS and task not in summary.averaged
-        drift = _shown(result.kl, "{:.3f}"), _shown(result.agreement, "{:.1f}")
+        drift = _with_interval(result.kl, "{:.3f}"), _with_interval(result.agreement, "{:.1f}")
         count = str(result.questions)
         if result.scores and result.scores.questions < result.questions:
             count += f", {result.scores.questions} scored"
@@ -75,29 +82,31 @@ def by_task(summary: EvaluationSummary) -> Table:
 
 
 def attribution(evaluation: Evaluation) -> Table:
+    """Returns how much of each recipe's KL goes when the true keys or values are put back."""
+
     def worst(shares: Sequence[float]) -> str:
         layers = sorted(compress(count(), shares), key=shares.__getitem__, reverse=True)
         return ", ".join(f"{layer} ({shares[layer]:.0%})" for layer in layers[:_WORST_LAYERS])
 
     rows = []
     header = ["recipe", "KL", "true keys return", "most in layers", "true values", "most in layers"]
-    for name, own in evaluation.attribution.items():
-        rows.append([name, f"{own.kl:.3f}", f"{own.keys:.0%}", worst(own.keys_by_layer)])
-        rows[-1] += [f"{own.values:.0%}", worst(own.values_by_layer)]
-        if own.state_by_layer is not None:
-            rows[-1] += [f"{own.state:.0%}", worst(own.state_by_layer)]
-    if any(own.state_by_layer for own in evaluation.attribution.values()):
+    for name, cause in evaluation.attribution.items():
+        rows.append([name, f"{cause.kl:.3f}", f"{cause.keys:.0%}", worst(cause.keys_by_layer)])
+        rows[-1] += [f"{cause.values:.0%}", worst(cause.values_by_layer)]
+        if cause.state_by_layer is not None:
+            rows[-1] += [f"{cause.state:.0%}", worst(cause.state_by_layer)]
+    if any(cause.state_by_layer for cause in evaluation.attribution.values()):
         header += ["true recurrent state", "most in layers"]
     return Table(header, rows)
 
 
 def heat_map(evaluation: Evaluation, recipe: str) -> dict[int, list[tuple[float, int] | None]]:
-    """By length and then by depth: the needles' mean points, and how many there were."""
+    """Returns the needles' mean points and their number, by prompt length and then by depth."""
     cells: dict[int, list[list[float]]] = {}
-    for paper in sorted(evaluation.papers, key=lambda paper: paper.tokens):
-        for answer in paper.answers:
+    for record in sorted(evaluation.papers, key=lambda record: record.tokens):
+        for answer in record.answers:
             if answer.task in NEEDLE_TASKS[:2] and answer.place is not None:
-                row = cells.setdefault(paper.tokens, [[] for _ in range(DEPTHS)])
+                row = cells.setdefault(record.tokens, [[] for _ in range(DEPTHS)])
                 depth = DEPTHS * answer.place // answer.prompt_tokens
                 row[depth].append(100 * (answer.marks[recipe].score or 0))
     return {
@@ -107,6 +116,7 @@ def heat_map(evaluation: Evaluation, recipe: str) -> dict[int, list[tuple[float,
 
 
 def remarks(evaluation: Evaluation) -> Iterator[str]:
+    """Yields the notes that explain the tables."""
     average = "of the RULER-style tasks, in points out of 100, and its KL is on prose"
     if any(not summary.tokens or "video" in summary.tasks for summary in evaluation.summaries):
         average = "in points out of 100"
@@ -119,7 +129,7 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         for summary in evaluation.summaries
         for task in summary.tasks
     ):
-        yield f"* Exact scores under {ABLE} here, so the task is left out of the average."
+        yield f"* Exact scores under {PASSING_POINTS} here, so the task is left out of the average."
     if any(summary.fidelity for summary in evaluation.summaries):
         yield (
             f"A flip is a place where exact gives its token more than {SURE}, and the recipe "
@@ -129,24 +139,24 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
     yield from evaluation.notes
 
 
-def _flips(own: Fidelity | None) -> list[str]:
-    if own is None:
+def _flips(fidelity: Fidelity | None) -> list[str]:
+    if fidelity is None:
         return [""] * len(_FLIPS)
     return [
-        f"{own.flipped_answers:,} of {own.answers:,}",
-        _shown(own.answers_percent, "{:.1f}"),
-        f"{own.flipped_tokens:,} of {own.sure_tokens:,}",
-        _shown(own.tokens_percent, "{:.2f}"),
+        f"{fidelity.flipped_answers:,} of {fidelity.answers:,}",
+        _with_interval(fidelity.answers_percent, "{:.1f}"),
+        f"{fidelity.flipped_tokens:,} of {fidelity.sure_tokens:,}",
+        _with_interval(fidelity.tokens_percent, "{:.2f}"),
     ]
 
 
 def _scores(scores: Scores | None) -> list[str]:
     if scores is None:
         return ["", "", ""]
-    return [f"{scores.exact:.1f}", f"{scores.score:.1f}", _shown(scores.change, "{:+z.1f}")]
+    return [f"{scores.exact:.1f}", f"{scores.score:.1f}", _with_interval(scores.change, "{:+z.1f}")]
 
 
-def _shown(estimate: Estimate | None, form: str) -> str:
+def _with_interval(estimate: Estimate | None, form: str) -> str:
     if estimate is None:
         return ""
     if estimate.low is None or estimate.high is None:

@@ -1,4 +1,4 @@
-"""Plots of an evaluation: the frontier of speed and quality, and the loss by layer."""
+"""Plots an evaluation: the frontier of speed and quality, and the loss by layer."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
@@ -6,22 +6,24 @@ from itertools import accumulate, groupby
 from matplotlib.ticker import PercentFormatter
 
 from shoal.loadtest.quality.results import Estimate, Evaluation, EvaluationSummary
-from shoal.loadtest.reports.plots import COLOURS, blank, data_url
+from shoal.loadtest.reports.plots import COLOURS, blank_figure, data_url
 from shoal.loadtest.units import length
 from shoal.services.evaluation.attribution import Attribution
 
 
 def quality_plots(evaluation: Evaluation) -> Iterator[tuple[str, str]]:
-    """Each one's title and data URL."""
+    """Yields each plot's title and data URL."""
     measures: dict[str, Callable[[EvaluationSummary], Estimate | None]] = {
-        "% of answers flipped": lambda one: one.fidelity.answers_percent if one.fidelity else None,
+        "% of answers flipped": lambda summary: (
+            summary.fidelity.answers_percent if summary.fidelity else None
+        ),
         "KL": lambda summary: summary.main_kl,
         "points lost": _points_lost,
     }
     for tokens, group in groupby(evaluation.summaries, lambda summary: summary.tokens):
         summaries = list(group)
         for name, measure in measures.items():
-            if points := [(one, loss) for one in summaries if (loss := measure(one))]:
+            if points := [(summary, loss) for summary in summaries if (loss := measure(summary))]:
                 yield f"Speed against {name}, at {length(tokens)}", _frontier(points, name)
     for name, attribution in evaluation.attribution.items():
         yield f"{name}: the KL that goes when one layer is true", _by_layer(attribution)
@@ -37,9 +39,12 @@ def _points_lost(summary: EvaluationSummary) -> Estimate | None:
 
 
 def _frontier(measured: Sequence[tuple[EvaluationSummary, Estimate]], loss_name: str) -> str:
-    """The line is the least loss at which each speed can be had."""
-    figure, axes = blank("speed-up of the first token", loss_name)
-    points = [(one.speed_up.value, one.recipe, loss) for one, loss in measured]
+    """Plots each recipe's loss against its speed.
+
+    The line is the least loss at which each speed can be had.
+    """
+    figure, axes = blank_figure("speed-up of the first token", loss_name)
+    points = [(summary.speed_up.value, summary.recipe, loss) for summary, loss in measured]
     points = sorted([(1.0, "exact", Estimate(0)), *points], key=lambda point: -point[0])
     least = list(accumulate((loss.value for _, _, loss in points), min))
     axes.step([speed for speed, _, _ in points], least, where="post", color="#999999")
@@ -55,7 +60,7 @@ def _frontier(measured: Sequence[tuple[EvaluationSummary, Estimate]], loss_name:
 
 
 def _by_layer(attribution: Attribution) -> str:
-    figure, axes = blank("layer", "of the recipe's KL")
+    figure, axes = blank_figure("layer", "of the recipe's KL")
     parts = [
         ("keys", attribution.keys_by_layer, -0.2),
         ("values", attribution.values_by_layer, 0.2),

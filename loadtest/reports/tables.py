@@ -1,4 +1,4 @@
-"""Results as rows of text, which the terminal and the HTML reports both show."""
+"""Turns results into rows of text, which the terminal and the HTML reports both show."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,11 +22,14 @@ _PHASE_NAMES = {
 
 
 class Table(NamedTuple):
+    """Holds a header and rows of text."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
 
 def figures(run: LoadRun) -> dict[str, str]:
+    """Returns a load test's main figures by label, leaving out those that it lacks."""
     summary = run.summary
     statuses = {
         "refused": summary.refused,
@@ -63,19 +66,24 @@ def figures(run: LoadRun) -> dict[str, str]:
 
 
 def compare(runs: Sequence[LoadRun], names: Sequence[str]) -> Table:
-    each = [figures(run) for run in runs]
-    labels = dict.fromkeys(label for own in sorted(each, key=len, reverse=True) for label in own)
+    """Returns several load tests' figures, in a column for each."""
+    columns = [figures(run) for run in runs]
+    labels = dict.fromkeys(
+        label for column in sorted(columns, key=len, reverse=True) for label in column
+    )
     return Table(
-        ["", *names], [[label, *(own.get(label, "-") for own in each)] for label in labels]
+        ["", *names], [[label, *(column.get(label, "-") for column in columns)] for label in labels]
     )
 
 
 def cautions(runs: Sequence[LoadRun]) -> list[str]:
+    """Returns a warning if these runs cannot be compared."""
     differ = len({run.targets for run in runs}) > 1
     return ["Warning: these runs' targets differ, so their goodputs cannot be compared"] * differ
 
 
 def remarks(run: LoadRun) -> list[str]:
+    """Returns a run's warnings, its commonest errors and its notes."""
     errors = Counter(outcome.error for outcome in run.requests if outcome.error)
     return [
         *(f"Warning: {warning}" for warning in run.warnings),
@@ -85,16 +93,19 @@ def remarks(run: LoadRun) -> list[str]:
 
 
 def by_tenant(run: LoadRun) -> Table:
-    rows = [[name, *_brief(summary)] for name, summary in run.tenants.items()]
-    return Table(["tenant", *_BRIEF], rows)
+    rows = [[name, *_summary_cells(summary)] for name, summary in run.tenants.items()]
+    return Table(["tenant", *_SUMMARY_HEADER], rows)
 
 
 def sweep_steps(sweep: Sweep) -> Table:
+    """Returns a row for each rate that a sweep tried."""
     rows = []
     for step in sorted(sweep.steps, key=lambda step: step.rate):
         cause = "targets missed" if step.summary.attainment < sweep.attainment else "queue grew"
-        rows.append([rate(step.rate), *_brief(step.summary), "passed" if step.passed else cause])
-    return Table(["rate", *_BRIEF, "result"], rows)
+        rows.append(
+            [rate(step.rate), *_summary_cells(step.summary), "passed" if step.passed else cause]
+        )
+    return Table(["rate", *_SUMMARY_HEADER, "result"], rows)
 
 
 def _highest_rate(sweep: Sweep) -> str:
@@ -111,6 +122,7 @@ def describe_targets(targets: LatencyTargets) -> str:
 
 
 def tuning_facts(tuning: Tuning) -> dict[str, str]:
+    """Returns what a tuning assumed, by label."""
     costs = tuning.costs
     source = f"measured on {costs.date}: {costs.hardware}"
     if costs.source == "estimated":
@@ -125,32 +137,37 @@ def tuning_facts(tuning: Tuning) -> dict[str, str]:
 
 
 def candidates(tuning: Tuning) -> Table:
+    """Returns the best layouts, with their simulated goodput and latencies."""
     rows = [
         [
-            str(one.layout),
-            str(one.chunk_tokens),
-            rate(one.goodput),
-            rate(one.rate),
-            seconds(one.ttft_p90_s),
-            seconds(one.tbt_p90_s),
+            str(candidate.layout),
+            str(candidate.chunk_tokens),
+            rate(candidate.goodput),
+            rate(candidate.rate),
+            seconds(candidate.ttft_p90_s),
+            seconds(candidate.tbt_p90_s),
         ]
-        for one in dict.fromkeys([tuning.best_split, tuning.exact_split, tuning.colocated])
-        if one is not None
+        for candidate in dict.fromkeys([tuning.best_split, tuning.exact_split, tuning.colocated])
+        if candidate is not None
     ]
     return Table(["simulated", "chunk", "goodput", "at rate", "first p90", "between p90"], rows)
 
 
 def confirmations(tuning: Tuning) -> Table:
+    """Returns each finalist's real load test, beside the simulation of it."""
     rows = [
-        [f"{one.layout.prefill}:{one.layout.decode} {how}", *_brief(summary)]
-        for one in tuning.confirmations
-        for how, summary in (("real", one.real), ("simulated", one.simulated))
+        [
+            f"{confirmation.layout.prefill}:{confirmation.layout.decode} {how}",
+            *_summary_cells(summary),
+        ]
+        for confirmation in tuning.confirmations
+        for how, summary in (("real", confirmation.real), ("simulated", confirmation.simulated))
     ]
-    return Table(["one short load", *_BRIEF], rows)
+    return Table(["one short load", *_SUMMARY_HEADER], rows)
 
 
 def heat_map(tuning: Tuning) -> tuple[list[str], dict[str, list[Cell | None]]]:
-    """The recipes, and each ratio's cells."""
+    """Returns the recipes, and their cells for each ratio of prefill to decode workers."""
     recipes = list(dict.fromkeys(["exact", *tuning.costs.recipes]))
     cells = {(cell.prefill, cell.recipe): cell for cell in tuning.heat_map}
     return recipes, {
@@ -162,13 +179,14 @@ def heat_map(tuning: Tuning) -> tuple[list[str], dict[str, list[Cell | None]]]:
 
 
 def cell_text(cell: Cell | None) -> str:
+    """Formats a cell's goodput, with `~` before one that was only estimated."""
     return "" if cell is None else ("" if cell.simulated else "~") + rate(cell.goodput)
 
 
-_BRIEF = "requests", "met both", "goodput", "first p50", "first p90", "between p50"
+_SUMMARY_HEADER = "requests", "met both", "goodput", "first p50", "first p90", "between p50"
 
 
-def _brief(summary: Summary) -> list[str]:
+def _summary_cells(summary: Summary) -> list[str]:
     ttft, tbt = _supported(summary.ttft_s, summary), _supported(summary.tbt_s, summary)
     return [
         f"{summary.requests:,}",
@@ -181,7 +199,7 @@ def _brief(summary: Summary) -> list[str]:
 
 
 def _supported(spread: Spread | None, summary: Summary) -> dict[str, float]:
-    """Returns the percentiles that have samples enough. Uncounted, those are the answers."""
+    """Returns the percentiles that have enough samples. Old records count only the answers."""
     if spread is None:
         return {}
     samples = spread.samples or summary.ok
@@ -192,7 +210,7 @@ def _percentiles(spread: Spread | None, summary: Summary, of_what: str = "") -> 
     if spread is None:
         return ""
     supported = _supported(spread, summary)
-    shown = ", ".join(f"{name} {seconds(value)}" for name, value in supported.items())
+    listed = ", ".join(f"{name} {seconds(value)}" for name, value in supported.items())
     lacking = next((name for name in _SAMPLES_NEEDED if name not in supported), None)
     why = f"; {lacking} needs {_SAMPLES_NEEDED[lacking]} samples" if lacking else ""
-    return f"{shown or seconds(spread.mean)}{of_what}{why}"
+    return f"{listed or seconds(spread.mean)}{of_what}{why}"

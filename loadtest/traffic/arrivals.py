@@ -1,4 +1,4 @@
-"""When requests arrive."""
+"""Gives requests their times of arrival."""
 
 import math
 import random
@@ -12,17 +12,23 @@ _BURSTY_VARIATION = 3  # the gaps' standard deviation over their mean; Poisson's
 
 
 def arriving(load: Load, kind: str, rate: float, seed: int) -> Load:
-    """At just this mean rate. A ramp rises evenly from nothing to twice that."""
-    chance, count = random.Random(f"arrivals {seed}"), len(load.requests)
+    """Spaces the requests at exactly this mean rate.
+
+    A ramp rises evenly from nothing to twice that.
+    """
+    rng, count = random.Random(f"arrivals {seed}"), len(load.requests)
     shape = _BURSTY_VARIATION**-2 if kind == "bursty" else 1
-    times = [0.0, *accumulate(chance.gammavariate(shape, 1) for _ in range(count - 1))]
+    times = [0.0, *accumulate(rng.gammavariate(shape, 1) for _ in range(count - 1))]
     shares = [time / (times[-1] or 1) for time in times]
     if kind == "ramp":
         shares = [math.sqrt(share) for share in shares]
     span_s = (count - 1) / rate
     pairs = zip(load.requests, shares, strict=True)
-    return load.with_requests([replace(one, at_s=share * span_s) for one, share in pairs])
+    return load.with_requests([replace(request, at_s=share * span_s) for request, share in pairs])
 
 
 def stretched(load: Load, factor: float) -> Load:
-    return load.with_requests([replace(one, at_s=one.at_s * factor) for one in load.requests])
+    """Multiplies every time of arrival by `factor`."""
+    return load.with_requests(
+        [replace(request, at_s=request.at_s * factor) for request in load.requests]
+    )

@@ -1,4 +1,4 @@
-"""Numbers and dates as people write them. Each function raises ValueError with the cause.
+"""Parses numbers and dates as people write them. Each function raises ValueError with the cause.
 
 Where one cell has two readings, as with 1,234 or 01/02/2024, the rest of the file decides.
 """
@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 import dateutil.parser
 
 _SPACERS = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'\u2019_](?=\d{3}(?!\d))")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER = {  # by decimal mark
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
@@ -26,13 +26,16 @@ _RESPELLINGS = {
     r"(?<=/\d{4}):(?=\d\d:)| @ ": " ",  # web servers' logs, and Kibana
     r"(?<=\d ([+-])\d{4}) [A-Z]+$": "",  # a zone's name after its offset
 }
-_SOME_DAY = datetime(2000, 1, 1)
+_DEFAULT_DAY = datetime(2000, 1, 1)
 
 
 def number(
     cell: object, decimal_mark: Callable[[], str | None], whole: bool = False
 ) -> float | None:
-    """None if the cell is not a number at all. `decimal_mark` is asked only when it matters."""
+    """Parses a number, or returns None if the cell is not one.
+
+    `decimal_mark` is called only when it matters.
+    """
     if isinstance(cell, bool) or not isinstance(cell, str | int | float):
         return None
     text = cell if isinstance(cell, str) else repr(cell)
@@ -42,7 +45,7 @@ def number(
         if not marks or not any(map(str.isdigit, text.lower().partition("e")[0])):
             return None
         mark: str | None = marks[0]
-        if _EITHER.fullmatch(text):
+        if _AMBIGUOUS.fullmatch(text):
             grouped = "." if "," in text else ","
             mark = grouped if whole and not text.endswith("000") else decimal_mark()
         if mark is None:
@@ -53,19 +56,22 @@ def number(
 
 
 def find_decimal_mark(counts_and_times: Iterable[tuple[bool, str]]) -> str | None:
-    """From the first cell that shows it. Each comes with whether it must be a whole number."""
+    """Returns the mark of the first cell that shows it.
+
+    Each cell comes with whether it must be a whole number.
+    """
     for whole, cell in counts_and_times:
         text = _SPACERS.sub("", cell)
         marks = [mark for mark, form in _NUMBER.items() if form.fullmatch(text)]
         if len(marks) == 1:
             return marks[0]
-        if whole and _EITHER.fullmatch(text) and not text.endswith("000"):
+        if whole and _AMBIGUOUS.fullmatch(text) and not text.endswith("000"):
             return "." if "," in text else ","
     return None
 
 
-def moment_s(cell: str, date_order: Callable[[], str | None]) -> float:
-    """Seconds since 1970. A time with no zone is taken as UTC."""
+def timestamp_s(cell: str, date_order: Callable[[], str | None]) -> float:
+    """Parses a date and time into seconds since 1970. A time with no zone is taken as UTC."""
     for odd, usual in _RESPELLINGS.items():
         cell = re.sub(odd, usual, cell)
     if _HOURS_LOST.fullmatch(cell):
@@ -83,7 +89,7 @@ def moment_s(cell: str, date_order: Callable[[], str | None]) -> float:
         try:
             with warnings.catch_warnings(action="error"):  # such as for an unknown zone
                 moment = dateutil.parser.parse(
-                    cell, default=_SOME_DAY, dayfirst=order == "dmy", yearfirst=order == "ymd"
+                    cell, default=_DEFAULT_DAY, dayfirst=order == "dmy", yearfirst=order == "ymd"
                 )
         except (ValueError, OverflowError, Warning) as error:
             raise ValueError("it is not a date and time that we can read") from error
@@ -91,7 +97,10 @@ def moment_s(cell: str, date_order: Callable[[], str | None]) -> float:
 
 
 def find_date_order(cells: Iterable[str]) -> str | None:
-    """If every row is of one day, the order makes no difference."""
+    """Returns "dmy" or "mdy" if the cells show which.
+
+    If every row is of one day, the order makes no difference.
+    """
     days = set()
     for found in filter(None, map(_DAY_AND_MONTH.search, cells)):
         first, second = int(found[1]), int(found[3])

@@ -1,4 +1,4 @@
-"""Which of a trace's columns mean what. Case, spaces and punctuation in names do not matter."""
+"""Recognises a trace's columns. Case, spaces and punctuation in their names do not matter."""
 
 import re
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names.sp
 
 @dataclass(frozen=True)
 class Columns:
-    """Each is the file's own name for it, or None if there is none."""
+    """Holds the file's own name for each column, or None where it has none."""
 
     time: str | None = None
     date: str | None = None
@@ -44,24 +44,25 @@ class Columns:
 
     @property
     def has_mooncakes_names(self) -> bool:
-        return (_plain(self.time), _plain(self.prompt)) == ("timestamp", "inputlength")
+        return (_normalised(self.time), _normalised(self.prompt)) == ("timestamp", "inputlength")
 
     @property
     def time_unit(self) -> str | None:
-        """As the name gives it."""
-        return _UNIT_OF.get(_plain(self.time))
+        """Returns the unit that the time column's name gives, if any."""
+        return _UNIT_OF.get(_normalised(self.time))
 
 
 def is_header(names: Iterable[str]) -> bool:
-    fields = {_FIELD_OF.get(_plain(name)) for name in names}
+    """Says whether these names include both a prompt and an output length."""
+    fields = {_FIELD_OF.get(_normalised(name)) for name in names}
     return bool(fields & {"prompt", "text"} and fields & {"output", "limit"})
 
 
 def find_columns(names: Iterable[str]) -> Columns:
-    """Raises ValueError."""
+    """Maps a header's names to their meanings. Raises ValueError."""
     found: dict[str, str] = {}
     for name in names:
-        field = _FIELD_OF.get(_plain(name))
+        field = _FIELD_OF.get(_normalised(name))
         if field and found.setdefault(field, name) != name:
             raise ValueError(f"{found[field]!r} and {name!r} mean the same; rename one")
     if not is_header(found.values()):
@@ -71,5 +72,5 @@ def find_columns(names: Iterable[str]) -> Columns:
     return Columns(**found)
 
 
-def _plain(name: str | None) -> str:
+def _normalised(name: str | None) -> str:
     return re.sub(r"[^a-z0-9]", "", (name or "").lower().replace("µ", "u"))

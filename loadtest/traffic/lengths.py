@@ -7,29 +7,38 @@ from shoal.services.infra.errors import ShoalError
 
 
 def scaled(load: Load, prompts: float, outputs: float) -> Load:
-    def scale(one: PlannedCall) -> PlannedCall:
+    """Multiplies the lengths of prompts and of answers."""
+
+    def scale(request: PlannedCall) -> PlannedCall:
         return replace(
-            one,
-            prompt_tokens=max(round(one.prompt_tokens * prompts), 1),
-            output_tokens=max(round(one.output_tokens * outputs), min(one.output_tokens, 2)),
-            piece_tokens=one.piece_tokens * prompts,
+            request,
+            prompt_tokens=max(round(request.prompt_tokens * prompts), 1),
+            output_tokens=max(
+                round(request.output_tokens * outputs), min(request.output_tokens, 2)
+            ),
+            piece_tokens=request.piece_tokens * prompts,
         )
 
     return load if prompts == outputs == 1 else load.with_requests(list(map(scale, load.requests)))
 
 
 def fitted(load: Load, room: int, skip: bool) -> Load:
-    """Any request with more than `room` tokens is left out, or loses the end of both its parts."""
+    """Fits every request into `room` tokens.
 
-    def fits(one: PlannedCall) -> bool:
-        return one.prompt_tokens + one.output_tokens <= room
+    A longer one is left out, or has both its prompt and its answer shortened.
+    """
 
-    def shorten(one: PlannedCall) -> PlannedCall:
-        share = room / (one.prompt_tokens + one.output_tokens)
-        output = min(max(round(share * one.output_tokens), min(one.output_tokens, 2)), room - 1)
-        return replace(one, prompt_tokens=room - output, output_tokens=output)
+    def fits(request: PlannedCall) -> bool:
+        return request.prompt_tokens + request.output_tokens <= room
 
-    count, total = sum(not fits(one) for one in load.requests), len(load.requests)
+    def shorten(request: PlannedCall) -> PlannedCall:
+        share = room / (request.prompt_tokens + request.output_tokens)
+        output = min(
+            max(round(share * request.output_tokens), min(request.output_tokens, 2)), room - 1
+        )
+        return replace(request, prompt_tokens=room - output, output_tokens=output)
+
+    count, total = sum(not fits(request) for request in load.requests), len(load.requests)
     if not count:
         return load
     if room < 2 or (skip and count == total):
@@ -37,5 +46,5 @@ def fitted(load: Load, room: int, skip: bool) -> Load:
     note = f"{count:,} of {total:,} requests were longer than {room:,} tokens, and were "
     if skip:
         return load.with_requests(list(filter(fits, load.requests)), note + "left out")
-    kept = [one if fits(one) else shorten(one) for one in load.requests]
+    kept = [request if fits(request) else shorten(request) for request in load.requests]
     return load.with_requests(kept, note + "scaled down to that")

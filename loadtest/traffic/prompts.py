@@ -1,4 +1,4 @@
-"""Text for planned requests: common words, each of which most tokenizers make one token."""
+"""Writes planned requests' prompts in common words, each of which is usually one token."""
 
 import secrets
 from random import Random
@@ -18,16 +18,20 @@ voice wife mind price report decision son view town road arm value building acti
 
 
 class PromptWriter:
-    """No two runs have the same text, so none gains from what an earlier one left cached."""
+    """Writes one run's prompts.
+
+    No two runs have the same text, so none gains from what an earlier one left cached.
+    """
 
     def __init__(self) -> None:
         self._run = secrets.token_hex(8)
-        self._own = Random()
+        self._rng = Random()
 
     def text(self, request: PlannedCall) -> str:
+        """Returns a prompt in which equal pieces have equal words."""
         words: list[str] = []
         for piece, end in zip(request.pieces, request.piece_ends(), strict=True):
             if end > len(words):
                 words += Random(f"{self._run} {piece}").choices(WORDS, k=end - len(words))
-        words += self._own.choices(WORDS, k=request.prompt_tokens - len(words))
+        words += self._rng.choices(WORDS, k=request.prompt_tokens - len(words))
         return " " + " ".join(words)

@@ -1,4 +1,4 @@
-"""Streams the rows of a CSV or JSONL file, plain or gzipped, in any Unicode encoding."""
+"""Streams the rows of a CSV or JSONL file, plain or gzipped, in Unicode or Windows-1252."""
 
 import csv
 import gzip
@@ -16,7 +16,7 @@ from shoal.services.infra.errors import ShoalError, first_line
 from shoal.services.infra.json_records import RecordError, json_records
 
 Row = tuple[int, dict[str, Any]]
-"""Its line's number, and its cells by column."""
+"""A row is its line's number, and its cells by column."""
 
 MAX_LINE_CHARS = 8 * 2**20
 _DELIMITERS = ",;\t|"
@@ -28,28 +28,30 @@ _SAMPLE_BYTES = 2**16  # from which the encoding is recognised
 
 
 class TraceTable:
-    """It may be read more than once."""
+    """Represents a trace's file, whose rows may be read more than once."""
 
     def __init__(self, path: Path, is_header: Callable[[Sequence[str]], bool], needs: str) -> None:
-        """`needs` tells a user what `is_header` looks for."""
+        """Takes a test for the header row, and in `needs` the same in words for the user."""
         self.path = path
         self.delimiter = ""  # of a CSV file, once its first row has been read
         self._is_header = is_header
         self._needs = needs
 
     def problem(self, line: int, cause: str) -> ShoalError:
+        """Returns an error that names the file and the row."""
         return ShoalError(f"{self.path}, row {line}: {cause}")
 
     def rows(self) -> Iterator[Row]:
+        """Yields the rows after the header or the first JSON object, skipping any title lines."""
         lines = self._lines()
         for number, line in enumerate(islice(lines, _MOST_TITLE_LINES), 1):
             if line.lstrip().startswith("{"):
-                yield from self._objects(chain([line], lines), number)
+                yield from self._json_rows(chain([line], lines), number)
                 return
             if line.strip() == "[" or line.replace(" ", "").startswith("[{"):
                 raise self.problem(number, "this is a JSON list; give one object on each line")
             if header := self._header(line):
-                yield from self._records(lines, header, number)
+                yield from self._csv_rows(lines, header, number)
                 return
         raise ShoalError(f"{self.path} has no header row that names {self._needs}")
 
@@ -62,7 +64,7 @@ class TraceTable:
                     return [name.strip() for name in names]
         return None
 
-    def _records(self, lines: Iterable[str], header: list[str], above: int) -> Iterator[Row]:
+    def _csv_rows(self, lines: Iterable[str], header: list[str], above: int) -> Iterator[Row]:
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise self.problem(above, f"there are two columns named {twice[0]!r}")
         csv.field_size_limit(MAX_LINE_CHARS)
@@ -83,7 +85,7 @@ class TraceTable:
         except csv.Error as error:
             raise self.problem(number, f"{first_line(error)}; is a quote left open?") from error
 
-    def _objects(self, lines: Iterable[str], first: int) -> Iterator[Row]:
+    def _json_rows(self, lines: Iterable[str], first: int) -> Iterator[Row]:
         for number, line in enumerate(lines, first):
             if line.lstrip().startswith("#"):
                 continue
@@ -122,5 +124,8 @@ class TraceTable:
 
 
 def _is_comment(cells: Sequence[str]) -> bool:
-    """Markdown prompts and a spreadsheet's errors start with the same sign, but have lengths."""
+    """Says whether a row is a comment.
+
+    Markdown prompts and a spreadsheet's errors start with the same sign, but have lengths.
+    """
     return cells[0].startswith("#") and not any(cell[:1].isdigit() for cell in cells[1:])

@@ -14,13 +14,13 @@ _SPREADSHEET_DAYS = 36526, 73050  # this century, as a spreadsheet counts
 _DATE_IN_DIGITS = re.compile(r"20\d{12}")
 _NO_DATE = re.compile(r"\d\d?:[\d:.,]+ ?([ap]m|z|utc|[+-][\d:]+)?", re.IGNORECASE)
 _HALF_A_DAY_S = 12 * 3600
-_EITHER = "seconds or milliseconds"  # until the whole file has been read
+_UNDECIDED = "seconds or milliseconds"  # until the whole file has been read
 _LEAST_GAP_MS = 10  # between requests, on average; Mooncake's published traces have about 300
 _DOUBTFUL_GAP_S = 60
 
 
 class Times:
-    """Each method raises ValueError with the cause."""
+    """Parses one trace's time column, row by row. Each method raises ValueError with the cause."""
 
     def __init__(
         self,
@@ -55,15 +55,16 @@ class Times:
 
     @property
     def missing(self) -> bool:
+        """Says whether the trace has no time column."""
         return self._clock == "no time"
 
     def unit_s(self, requests: Sequence[PlannedCall]) -> float:
-        """Returns what the times of these, which are in order, must yet be multiplied by.
+        """Returns what the times of these requests, which are in order, must yet be multiplied by.
 
         Mooncake writes whole milliseconds beside hash ids, and guidellm seconds, under one name.
         """
         span = requests[-1].at_s - requests[0].at_s
-        if self._clock != f"a number of {_EITHER}" or not span:
+        if self._clock != f"a number of {_UNDECIDED}" or not span:
             return 1
         if self._has_fractions and not self._has_hashes:
             return 1
@@ -71,10 +72,10 @@ class Times:
         if self._has_hashes and not self._has_fractions and is_plausible:
             self._assumed_seconds = False
             return UNITS_S["ms"]
-        raise ValueError(f"its times may be {_EITHER}; give --time-unit s or --time-unit ms")
+        raise ValueError(f"its times may be {_UNDECIDED}; give --time-unit s or --time-unit ms")
 
     def review(self, requests: Sequence[PlannedCall]) -> list[str]:
-        """Notes on the times of these, which are in order."""
+        """Returns notes on doubtful times among these requests, which are in order."""
         first_s, last_s = requests[0].at_s, requests[-1].at_s
         earliest, latest = _SPREADSHEET_DAYS
         if self._assumed_seconds and earliest < first_s < last_s < min(first_s + 366, latest):
@@ -84,7 +85,7 @@ class Times:
         is_sparse = last_s - first_s > _DOUBTFUL_GAP_S * max(len(requests) - 1, 1)
         if self._assumed_seconds and is_sparse and not self._has_fractions:
             return ["times are taken to be seconds; if they are not, give --time-unit"]
-        minutes = [one.at_s / 60 for one in requests]
+        minutes = [request.at_s / 60 for request in requests]
         shared = self._clock == "a date" and len(set(minutes)) < len(minutes)
         if shared and all(minute.is_integer() for minute in minutes):
             return ["times are given only to the minute, so each minute's requests come at once"]
@@ -99,14 +100,14 @@ class Times:
         epoch = next((unit for unit, floor in _EPOCH_FLOORS.items() if value >= floor), None)
         unit = self._unit or columns.time_unit or epoch
         self._assumed_seconds = unit is None
-        return unit or (_EITHER if columns.has_mooncakes_names else "s")
+        return unit or (_UNDECIDED if columns.has_mooncakes_names else "s")
 
     def _moment_s(self, text: str, date: object) -> float:
         if not _NO_DATE.fullmatch(text):
-            return cells.moment_s(text, self._date_order)
+            return cells.timestamp_s(text, self._date_order)
         if date is not None:
-            return cells.moment_s(f"{date} {text}", self._date_order)
-        before_s, self._last_s = self._last_s, cells.moment_s(text, self._date_order)
+            return cells.timestamp_s(f"{date} {text}", self._date_order)
+        before_s, self._last_s = self._last_s, cells.timestamp_s(text, self._date_order)
         if before_s - self._last_s > _HALF_A_DAY_S:
             raise ValueError("it may be of the next day; add a column named date")
         return self._last_s

@@ -20,13 +20,13 @@ T = TypeVar("T")
 MOST_TOKENS = 10**8
 _CHARS_PER_TOKEN = 4
 _TEXT_PIECE_TOKENS = 32
-_SHOWN_CHARS = 40
+_EXCERPT_CHARS = 40
 _SURROGATE = re.compile("[\ud800-\udfff]")  # stands for a byte that could not be decoded
 
 
 @dataclass(frozen=True)
 class TraceReading:
-    """What settles a file that could be read in two ways."""
+    """Holds the flags that settle a file which could be read in two ways."""
 
     time_unit: str | None = None
     decimal_mark: str | None = None
@@ -35,7 +35,7 @@ class TraceReading:
 
 
 def read_trace(path: Path, most: int, reading: TraceReading | None = None) -> Load:
-    """The earliest `most` requests, which is all that is ever held in memory."""
+    """Returns the earliest `most` requests, which is all that is ever held in memory."""
     reader = _Reader(TraceTable(path, is_header, NEEDED), reading or TraceReading())
     requests = heapq.nsmallest(most, reader.requests(), key=_order)
     if not requests:
@@ -43,7 +43,7 @@ def read_trace(path: Path, most: int, reading: TraceReading | None = None) -> Lo
         raise ShoalError(f"{path} has no requests{failed}")
     try:
         if (unit_s := reader.times.unit_s(requests)) != 1:
-            requests = [replace(one, at_s=one.at_s * unit_s) for one in requests]
+            requests = [replace(request, at_s=request.at_s * unit_s) for request in requests]
         notes = [*reader.notes, *reader.times.review(requests)]
     except ValueError as error:
         raise ShoalError(f"{path}: {error}") from error
@@ -52,16 +52,24 @@ def read_trace(path: Path, most: int, reading: TraceReading | None = None) -> Lo
     if reader.count > most:
         notes.append(f"only the earliest {most:,} of {reader.count:,} requests are used")
     if reader.times.missing:
-        requests = [replace(one, at_s=0) for one in requests]
+        requests = [replace(request, at_s=0) for request in requests]
     return Load(path.name, (), notes).with_requests(requests)
 
 
-def _order(one: PlannedCall) -> tuple[object, ...]:
-    """Total, so that the order of the rows makes no difference."""
-    return one.at_s, one.prompt_tokens, one.output_tokens, one.tenant, one.pieces
+def _order(request: PlannedCall) -> tuple[object, ...]:
+    """Returns a sort key that breaks every tie, so that the rows' order makes no difference."""
+    return (
+        request.at_s,
+        request.prompt_tokens,
+        request.output_tokens,
+        request.tenant,
+        request.pieces,
+    )
 
 
 class _Reader:
+    """Turns a table's rows into requests, and counts those that it keeps and leaves out."""
+
     def __init__(self, table: TraceTable, reading: TraceReading) -> None:
         self.count = 0
         self.empty = 0
@@ -69,7 +77,7 @@ class _Reader:
         self._table = table
         self._reading = reading
         self._columns_of = lru_cache(64)(find_columns)
-        self._shown_decimal_mark = cache(self._find_decimal_mark)
+        self._found_decimal_mark = cache(self._find_decimal_mark)
         self.times = Times(reading.time_unit, self._decimal_mark, cache(self._find_date_order))
 
     def requests(self) -> Iterator[PlannedCall]:
@@ -99,6 +107,7 @@ class _Reader:
     def _sharing(
         self, row: dict[str, Any], columns: Columns, prompt: int
     ) -> tuple[tuple[int, ...], float]:
+        """Returns the prompt's pieces, and the tokens in each."""
         if columns.hashes and (pieces := _read(row, columns.hashes, _hashes)):
             size = self._reading.hash_tokens
             if prompt and not len(pieces) - 1 <= prompt / size:
@@ -124,36 +133,42 @@ class _Reader:
     def _find_decimal_mark(self) -> str | None:
         return self._reading.decimal_mark or cells.find_decimal_mark(
             (name != columns.time, row[name])
-            for row, columns in self._again()
+            for row, columns in self._second_pass()
             for name in (columns.time, columns.prompt, columns.output)
             if name and isinstance(row[name], str)
         )
 
     def _decimal_mark(self, time: object = "") -> str | None:
-        """A file that commas divide has decimal points, unless it shows otherwise."""
+        """Returns the file's decimal mark.
+
+        One that commas divide has decimal points, unless it shows otherwise.
+        """
         by_commas = self._table.delimiter in ("", ",") and "," not in str(time)
-        return self._shown_decimal_mark() or ("." if by_commas else None)
+        return self._found_decimal_mark() or ("." if by_commas else None)
 
     def _find_date_order(self) -> str | None:
-        days = (f"{row.get(c.date or '')} {row.get(c.time or '')}" for row, c in self._again())
+        days = (
+            f"{row.get(c.date or '')} {row.get(c.time or '')}" for row, c in self._second_pass()
+        )
         return self._reading.date_order or cells.find_date_order(days)
 
-    def _again(self) -> Iterator[tuple[dict[str, Any], Columns]]:
-        """A second pass, for a cell that cannot be read alone. A pipe allows none."""
+    def _second_pass(self) -> Iterator[tuple[dict[str, Any], Columns]]:
+        """Reads the rows a second time, for a cell that is ambiguous alone. A pipe yields none."""
         for _, row in self._table.rows() if self._table.path.is_file() else ():
             if is_header(row):
                 yield row, self._columns_of(tuple(row))
 
 
 def _read(row: dict[str, Any], column: str | None, parse: Callable[[Any], T]) -> T:
+    """Parses one cell, and adds its column and content to any error."""
     cell = row.get(column or "")
     try:
         return parse(cell)
     except ValueError as error:
         if column is None:
             raise
-        shown = repr(cell)[:_SHOWN_CHARS]
-        cause = "is empty" if cell in (None, "") else f"is {shown}, and {error}"
+        excerpt = repr(cell)[:_EXCERPT_CHARS]
+        cause = "is empty" if cell in (None, "") else f"is {excerpt}, and {error}"
         raise ValueError(f"{column} {cause}") from error
 
 

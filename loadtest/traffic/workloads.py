@@ -1,4 +1,4 @@
-"""Built-in workloads. Their lengths are our own choice, and come from no measured traffic."""
+"""Generates the built-in workloads. Their lengths are our choice, and come from no real traffic."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,41 +14,43 @@ _SESSIONS = 8  # at once
 _MOST_TURNS = 8
 
 
-def _length(chance: Random, median: int, spread: float) -> int:
-    """Log-normal, within a factor of eight."""
-    length = chance.lognormvariate(math.log(median), spread)
+def _length(rng: Random, median: int, spread: float) -> int:
+    """Draws a log-normal length, within a factor of eight of the median."""
+    length = rng.lognormvariate(math.log(median), spread)
     return round(min(max(length, median / 8, 2), median * 8))
 
 
-def _request(shared: str, shared_tokens: int, own_tokens: int, output_tokens: int) -> PlannedCall:
+def _request(
+    shared: str, shared_tokens: int, unique_tokens: int, output_tokens: int
+) -> PlannedCall:
     pieces = tuple(piece_of(shared, index) for index in range(shared_tokens // _PIECE_TOKENS))
-    return PlannedCall(0, shared_tokens + own_tokens, output_tokens, "", pieces, _PIECE_TOKENS)
+    return PlannedCall(0, shared_tokens + unique_tokens, output_tokens, "", pieces, _PIECE_TOKENS)
 
 
-def _chat(chance: Random) -> Iterator[PlannedCall]:
+def _chat(rng: Random) -> Iterator[PlannedCall]:
     while True:
-        yield _request("system", 128, _length(chance, 300, 0.9), _length(chance, 200, 0.7))
+        yield _request("system", 128, _length(rng, 300, 0.9), _length(rng, 200, 0.7))
 
 
-def _retrieval(chance: Random) -> Iterator[PlannedCall]:
-    lengths = [_length(chance, 3000, 0.4) for _ in range(_DOCUMENTS)]
+def _retrieval(rng: Random) -> Iterator[PlannedCall]:
+    lengths = [_length(rng, 3000, 0.4) for _ in range(_DOCUMENTS)]
     popularity = [1 / rank for rank in range(1, _DOCUMENTS + 1)]
     while True:
-        [document] = chance.choices(range(_DOCUMENTS), popularity)
-        question, answer = _length(chance, 80, 0.5), _length(chance, 120, 0.6)
+        [document] = rng.choices(range(_DOCUMENTS), popularity)
+        question, answer = _length(rng, 80, 0.5), _length(rng, 120, 0.6)
         yield _request(f"document {document}", lengths[document], question, answer)
 
 
-def _agents(chance: Random) -> Iterator[PlannedCall]:
-    """Each turn's prompt is the last one's, then its answer and a tool's result."""
+def _agents(rng: Random) -> Iterator[PlannedCall]:
+    """Yields turns whose prompt is the last turn's, then its answer and a tool's result."""
     tools, names = _request("tools", 1024, 0, 0), count()
 
     def session() -> Iterator[PlannedCall]:
         name, tokens = f"session {next(names)}", 0
-        for _ in range(chance.randint(2, _MOST_TURNS)):
-            tokens, answer = tokens + _length(chance, 400, 0.7), _length(chance, 100, 0.6)
-            own = _request(name, tokens, tools.prompt_tokens, answer)
-            yield replace(own, pieces=tools.pieces + own.pieces)
+        for _ in range(rng.randint(2, _MOST_TURNS)):
+            tokens, answer = tokens + _length(rng, 400, 0.7), _length(rng, 100, 0.6)
+            history = _request(name, tokens, tools.prompt_tokens, answer)
+            yield replace(history, pieces=tools.pieces + history.pieces)
             tokens += answer
 
     sessions = [session() for _ in range(_SESSIONS)]
@@ -59,15 +61,15 @@ def _agents(chance: Random) -> Iterator[PlannedCall]:
         yield request
 
 
-def _documents(chance: Random) -> Iterator[PlannedCall]:
+def _documents(rng: Random) -> Iterator[PlannedCall]:
     while True:
-        yield PlannedCall(0, _length(chance, 12_000, 0.5), _length(chance, 250, 0.5))
+        yield PlannedCall(0, _length(rng, 12_000, 0.5), _length(rng, 250, 0.5))
 
 
-def _tenants(chance: Random) -> Iterator[PlannedCall]:
-    sources = {"chat": _chat(chance), "search": _retrieval(chance), "batch": _documents(chance)}
+def _tenants(rng: Random) -> Iterator[PlannedCall]:
+    sources = {"chat": _chat(rng), "search": _retrieval(rng), "batch": _documents(rng)}
     while True:
-        [tenant] = chance.choices(list(sources), [6, 3, 1])
+        [tenant] = rng.choices(list(sources), [6, 3, 1])
         yield replace(next(sources[tenant]), tenant=tenant)
 
 
@@ -81,5 +83,5 @@ WORKLOADS: dict[str, Callable[[Random], Iterator[PlannedCall]]] = {
 
 
 def workload(name: str, requests: int, seed: int) -> Load:
-    """With no times yet."""
+    """Returns a built-in workload's requests, which have no times yet."""
     return Load(name, list(islice(WORKLOADS[name](Random(f"{name} {seed}")), requests)))

@@ -1,4 +1,4 @@
-"""Durations, sizes and rates as people write them. A bare number is in the unit of its name."""
+"""Parses durations, sizes and rates. A bare number is in the unit that ends its setting's name."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _BYTES = {"b": 1.0} | {
 
 
 def in_unit_of(name: str, value: Any) -> Any:
-    """Any other value than text for a setting with a unit in its name is left as it is."""
+    """Converts text to the unit in a setting's name, and returns any other value as it is."""
     if isinstance(value, str):
         for ending, read in (("_mb_s", _mb_per_s), ("_s", seconds), ("_gib", _gib)):
             if name.endswith(ending):
@@ -30,6 +30,7 @@ def in_unit_of(name: str, value: Any) -> Any:
 
 
 def seconds(text: str) -> float:
+    """Parses a duration such as 30, 500ms or 1m30s. Raises ValueError."""
     return _read(text, _SECONDS, 1, "a duration such as 30, 500ms or 1m30s")
 
 

@@ -1,4 +1,4 @@
-"""Which tenant a request belongs to, and who may see and change the service itself."""
+"""Decides which tenant a request belongs to, and who may see and change the service itself."""
 
 import hashlib
 import hmac
@@ -9,17 +9,17 @@ from shoal.services.infra.errors import UnauthenticatedError
 from shoal.services.scheduler.core.tenants import Tenant
 
 ANYONE = ""
-"""The one tenant of a service that has none configured."""
+"""This names the one tenant of a service that has none configured."""
 
 
 def key_digest(key: str) -> str:
-    """As a tenant's `key_sha256` holds it."""
+    """Returns a key's SHA-256, as a tenant's `key_sha256` holds it."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
 @dataclass(frozen=True)
 class Access:
-    """Keys are known only by their SHA-256, in hex."""
+    """Holds the tenants and the keys. Keys are known only by their SHA-256, in hex."""
 
     tenants: Mapping[str, Tenant]
     tenant_of_key: Mapping[str, str]
@@ -31,6 +31,7 @@ class Access:
         return ANYONE not in self.tenants
 
     def tenant(self, authorization: str | None) -> Tenant:
+        """Returns the tenant whose key is in this header, or raises UnauthenticatedError."""
         if not self.needs_keys:
             return self.tenants[ANYONE]
         digest = _matching(authorization, self.tenant_of_key, "an API key", "SHOAL_API_KEY")
@@ -39,6 +40,7 @@ class Access:
         return self.tenants[self.tenant_of_key[digest]]
 
     def require_admin(self, authorization: str | None) -> None:
+        """Raises UnauthenticatedError unless this header may see and scale the service."""
         if self.admin_keys:
             if (
                 _matching(authorization, self.admin_keys, "the admin key", "SHOAL_ADMIN_KEY")
@@ -54,7 +56,7 @@ class Access:
 
 @dataclass
 class Authenticator:
-    """Whoever reads the keys keeps this current."""
+    """Holds the current `Access`, which is replaced whenever the keys are read again."""
 
     access: Access
 
@@ -62,7 +64,10 @@ class Authenticator:
 def _matching(
     authorization: str | None, digests: Iterable[str], what: str, variable: str
 ) -> str | None:
-    """Every digest is compared in full, so the time that this takes says nothing about any."""
+    """Returns the digest of the header's key, if it is among these.
+
+    Every digest is compared in full, so the time that this takes says nothing about any.
+    """
     scheme, _, key = (authorization or "").strip().partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise UnauthenticatedError(

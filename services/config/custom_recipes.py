@@ -1,4 +1,4 @@
-"""Recipes that the settings file defines, each as changes to another."""
+"""Validates and builds the recipes that the settings file defines as changes to others."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from shoal.services.scheduler.core.tenants import AUTO
 
 
 def new_name(name: str) -> str:
+    """Returns the name if a custom recipe may have it. Raises ValueError."""
     if name in (*CALIBRATED_NAMES, *PRESET_NAMES, AUTO):
         raise ValueError(f"{name} is the name of one of Shoal's own recipes; choose another")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", name):
@@ -21,15 +22,17 @@ def new_name(name: str) -> str:
 
 
 def base_of(fields: Mapping[str, Any]) -> str:
+    """Returns the name of the recipe that a custom one changes."""
     return str(fields.get("base", "exact"))
 
 
 def built_on(base: Recipe, fields: Mapping[str, Any]) -> Recipe:
+    """Applies a custom recipe's fields to its base."""
     return base.changed({name: value for name, value in fields.items() if name != "base"})
 
 
 def _can_work(fields: dict[str, Any]) -> dict[str, Any]:
-    """As far as can be told with no model, so on a base whose layers rule nothing out."""
+    """Checks the fields as far as can be done with no model, on a base that rules nothing out."""
     name, base = base_of(fields), Recipe(1, repair_share=0.1)
     if name in PRESET_NAMES:
         base = preset(name, 2, [1, 1], [WINDOW])

@@ -1,4 +1,4 @@
-"""Who can reach the gateway's ports. All this can be checked before the model is loaded."""
+"""Checks who can reach the gateway's ports, which can be done before the model is loaded."""
 
 import ipaddress
 
@@ -15,6 +15,7 @@ def is_loopback(host: str) -> bool:
 
 
 def require_guard(settings: Settings) -> None:
+    """Refuses to listen beyond loopback with no authentication, unless that is allowed."""
     guards = settings.tenants, settings.tls_client_ca, settings.allow_no_keys
     if not (is_loopback(settings.host) or any(guards)):
         raise ShoalError(
@@ -24,6 +25,7 @@ def require_guard(settings: Settings) -> None:
 
 
 def server_tls(settings: Settings) -> ServerTls | None:
+    """Loads the gateway's TLS files, or returns None if it has none."""
     if settings.tls_cert is None or settings.tls_key is None:
         return None
     return ServerTls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)

@@ -12,13 +12,15 @@ _MOST_THREADS_BESIDE_A_GPU = 4
 
 @dataclass(frozen=True)
 class Node:
+    """Gives one machine's cores and GPUs."""
+
     cores: int
     gpus: int
 
 
 @dataclass(frozen=True)
 class ProcessResources:
-    """Of each rank."""
+    """Gives the device, the cores and the threads of each rank's process."""
 
     device: str
     cores: float  # to reserve, which is a fraction where the ranks outnumber them
@@ -28,6 +30,7 @@ class ProcessResources:
 
 
 def share_out(settings: Settings, nodes: list[Node]) -> ProcessResources:
+    """Returns each rank's equal share of these nodes."""
     # This machine is shared out for the most workers to come. The user's own Ray may grow.
     local = settings.ray is None
     most_ranks = settings.most_ranks
@@ -67,5 +70,5 @@ def share_out(settings: Settings, nodes: list[Node]) -> ProcessResources:
 
 
 def round_down(share: float) -> float:
-    """Ray counts resources in ten-thousandths, and three thirds must fit in one."""
+    """Rounds down to the ten-thousandths that Ray counts in, so that three thirds fit in one."""
     return math.floor(share * 10_000) / 10_000

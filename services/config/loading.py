@@ -23,11 +23,16 @@ _MISSPELT = 0.8  # other programs' variables, and our secrets, are less like a s
 def load_settings(
     path: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str] | None = None
 ) -> Settings:
-    """A value of None, or an empty variable, counts as not given."""
+    """Returns the validated settings.
+
+    A value of None, or an empty variable, counts as not given.
+    """
     in_file, lines = _read(path) if path else ({}, {})
     in_variables = _from_variables(environment or {})
     given = in_file, in_variables, flags
-    values = {name: value for one in given for name, value in one.items() if value is not None}
+    values = {
+        name: value for source in given for name, value in source.items() if value is not None
+    }
 
     def where(place: Place) -> str:
         if not place or flags.get(place[0]) is not None:
@@ -43,7 +48,10 @@ def load_settings(
 
 
 def _explain(error: ValidationError, where: Callable[[Place], str]) -> str:
-    """A misspelt name comes first, since it is why the right one is missing."""
+    """Describes the first problem.
+
+    A misspelt name comes first, since it is why the right one is missing.
+    """
     for problem in error.errors():
         if problem["type"] == "extra_forbidden":
             place = tuple(map(str, problem["loc"]))
@@ -71,11 +79,12 @@ def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a child process, which is told its settings in another way."""
+    """Drops the settings' variables, for a child process that is told its settings another way."""
     return {name: text for name, text in environment.items() if name not in VARIABLES}
 
 
 def listed(text: str) -> list[str]:
+    """Splits a list at its commas."""
     return [item.strip() for item in text.split(",")]
 
 
@@ -88,7 +97,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Place, int]]:
         if name not in Settings.model_fields and value is None:
             values[name] = ""  # or it would count as not given, and go unreported
         if name in FILE_ONLY and isinstance(value, dict):
-            values[name] = {str(key): {} if own is None else own for key, own in value.items()}
+            values[name] = {
+                str(key): {} if entry is None else entry for key, entry in value.items()
+            }
     is_spelt_right = values.keys() <= Settings.model_fields.keys()
     if (
         is_spelt_right

@@ -27,7 +27,7 @@ _HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
 
 @dataclass(frozen=True)
 class GatewayConfig:
-    """What a gateway is told."""
+    """Holds what a gateway needs to know of its service."""
 
     offer: ServedModel
     network: Network
@@ -37,6 +37,8 @@ class GatewayConfig:
 
 @dataclass(frozen=True)
 class ServicePlan:
+    """Holds the configuration of every process of a service."""
+
     worker: WorkerSetup
     worker_cores: float  # to reserve for each rank
     policy: SchedulerPolicy
@@ -53,6 +55,7 @@ class ServicePlan:
 
 
 def context_of(settings: Settings, spec: ModelSpec) -> int:
+    """Returns the most tokens that a request may have, in its prompt and answer together."""
     context = settings.max_context or spec.context
     if context > spec.context:
         raise ShoalError(f"max_context: {context} is more than the model's {spec.context} tokens")
@@ -60,12 +63,13 @@ def context_of(settings: Settings, spec: ModelSpec) -> int:
 
 
 def host_cache_bytes(settings: Settings, device: str) -> int:
+    """Returns the host memory that each worker's cache may spill to."""
     given = settings.host_cache_gib
     return int(GIB * (_HOST_CACHE_GIB[device] if given is None else given))
 
 
 def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
-    """As far as that can be told before calibrating."""
+    """Refuses settings that this model rules out, as far as can be told before calibrating."""
     context_of(settings, checkpoint.spec)
     for role, ranks in settings.ranks.items():
         try:
@@ -81,9 +85,10 @@ def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
 def plan_service(
     settings: Settings, checkpoint: Checkpoint, profile: Profile, nodes: list[Node]
 ) -> ServicePlan:
+    """Resolves every `auto` and default for this model and these nodes."""
     require_servable(settings, checkpoint)
-    share, narrow = share_out(settings, nodes), settings.decode_model
-    device = share.device
+    resources, decode_model = share_out(settings, nodes), settings.decode_model
+    device = resources.device
     dtype: str = settings.dtype
     if dtype == "auto":
         dtype = "bfloat16" if device == "cuda" else cpu_tuning().fastest_dtype()
@@ -104,10 +109,10 @@ def plan_service(
         host_cache_bytes=host_cache_bytes(settings, device),
         deepen_after_hits=settings.deepen_after_hits,
         audit_share=settings.audit_share,
-        threads=share.threads,
+        threads=resources.threads,
         speculative_tokens=settings.speculative_tokens,
-        borrowed_threads=share.borrowed_threads,
-        gpu_share=share.gpu,
+        borrowed_threads=resources.borrowed_threads,
+        gpu_share=resources.gpu,
         network=Network(
             cluster_secret(shared=False), settings.heartbeat_timeout_s, settings.otlp_endpoint
         ),
@@ -117,15 +122,17 @@ def plan_service(
         step_timeout_s=settings.step_timeout_s,
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
-        decode_model=open_decode_model(narrow, checkpoint.spec) if narrow else None,
+        decode_model=open_decode_model(decode_model, checkpoint.spec) if decode_model else None,
         cells=HeadShards(settings.prefill_tp, settings.decode_tp),
     )
-    offer, access = _offer(settings, checkpoint, worker), plan_access(settings, profile)
+    served, access = _served_model(settings, checkpoint, worker), plan_access(settings, profile)
     policy = _policy(settings, worker, access)
-    return ServicePlan(worker, share.cores, policy, offer, access, settings.log_format == "json")
+    return ServicePlan(
+        worker, resources.cores, policy, served, access, settings.log_format == "json"
+    )
 
 
-def _offer(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> ServedModel:
+def _served_model(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> ServedModel:
     dropping = {name: recipe for name, recipe in worker.profile.recipes.items() if recipe.drops}
     return ServedModel(
         model=checkpoint.name,

@@ -1,4 +1,4 @@
-"""Keeps a running service's keys as its files have them."""
+"""Reloads a running service's keys when their files change."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -17,25 +17,29 @@ PlanAccess = Callable[[Settings], Access]
 
 
 class SettingsSource:
-    """`settings` are those that the service starts with."""
+    """Reads the settings and watches their files.
+
+    `settings` are those that the service starts with.
+    """
 
     def __init__(self, read: Callable[[], Settings], paths: Sequence[Path]) -> None:
         self._files = FileWatcher(paths)
         self._read = read
         self.settings = read()
 
-    async def keep_current(self, door: Authenticator, plan_access: PlanAccess) -> None:
-        await self._files.on_change(partial(self._reload, door, plan_access))
+    async def keep_current(self, authenticator: Authenticator, plan_access: PlanAccess) -> None:
+        """Runs for ever, and gives the authenticator the new keys after each valid change."""
+        await self._files.on_change(partial(self._reload, authenticator, plan_access))
 
-    def _reload(self, door: Authenticator, plan_access: PlanAccess) -> None:
+    def _reload(self, authenticator: Authenticator, plan_access: PlanAccess) -> None:
         try:
             fresh = self._read()
-            self._check(fresh, door.access)
+            self._check(fresh, authenticator.access)
             keys = {name: getattr(fresh, name) for name in _RELOADED}
             access = plan_access(self.settings.model_copy(update=keys))
-            if door.access.admin_keys and not access.admin_keys:
+            if authenticator.access.admin_keys and not access.admin_keys:
                 raise ShoalError("no admin key is listed, and only a restart removes the last")
-            door.access = access
+            authenticator.access = access
         except ShoalError as error:
             logger.error("the keys stay as they were: %s", error)
             return
@@ -48,7 +52,10 @@ class SettingsSource:
         logger.warning("the keys have been read again%s", note)
 
     def _check(self, fresh: Settings, now: Access) -> None:
-        """A file that is cut short must not open the service to everyone."""
+        """Refuses what needs a restart.
+
+        A file that is cut short must not open the service to all.
+        """
         if now.needs_keys and not fresh.tenants:
             raise ShoalError("no tenant is listed, and only a restart opens the service to all")
         for name, tenant in fresh.tenants.items():

@@ -1,4 +1,4 @@
-"""What a service serves."""
+"""Describes the model that a service serves, as its gateways see it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ _LAST_WRITE_S = 5
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Holds the limits, defaults and recipes that a gateway validates requests against."""
+
     model: str
     context: int
     vocabulary: int
@@ -35,10 +37,11 @@ class ServedModel:
 
     @property
     def patience_s(self) -> float:
-        """For a slow client, which should still hear that its deadline has passed."""
+        """Returns how long to wait for a slow client, which should still hear of its deadline."""
         return self.timeout_s + _LAST_WRITE_S
 
     def require_model(self, name: str) -> None:
+        """Raises UnknownModelError if a request names another model."""
         if name and name != self.model:
             raise UnknownModelError(
                 f"model: unknown model {quoted(name)}; this service has {self.model}"

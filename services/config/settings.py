@@ -1,4 +1,4 @@
-"""A service's settings."""
+"""Defines a service's settings, from which its flags, variables and Helm schema are made."""
 
 import re
 from pathlib import Path
@@ -40,6 +40,8 @@ SET_BY_THE_CHART = (
 
 
 class Settings(Section):
+    """Holds a service's validated settings. Each field's description is its flag's help."""
+
     model: str = Field(min_length=1, description="a Hugging Face name or a folder")
     prefill: int = Field(1, ge=0, le=MOST_WORKERS, description="prefill workers")
     decode: int = Field(1, ge=1, le=MOST_WORKERS, description="decode workers")
@@ -159,7 +161,7 @@ class Settings(Section):
         return origins
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _are_consistent(self) -> Self:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise ValueError("tls_cert and tls_key must be given together")
         if self.tls_client_ca and not self.tls_cert:
@@ -192,10 +194,12 @@ class Settings(Section):
 
     @property
     def counts(self) -> Counts:
+        """Returns the workers of each role at the start."""
         return {"prefill": self.prefill, "decode": self.decode}
 
     @property
     def ranks(self) -> Counts:
+        """Returns the tensor-parallel size of each role."""
         return {"prefill": self.prefill_tp, "decode": self.decode_tp}
 
     @property
@@ -204,12 +208,15 @@ class Settings(Section):
 
     @property
     def processes(self) -> int:
-        """Of the workers at the start."""
+        """Returns the ranks of all the workers at the start."""
         return self.prefill * self.prefill_tp + self.decode * self.decode_tp
 
     @property
     def bounds(self) -> PoolBounds:
-        """The autoscaler leaves a service with no prefill pool without one."""
+        """Returns the sizes that the pools may be scaled to.
+
+        The autoscaler leaves a service with no prefill pool without one.
+        """
         total = self.max_workers or 2 * MOST_WORKERS
         least: dict[Role, int] = {"prefill": 0, "decode": 1}
         most: dict[Role, int] = {"prefill": self.max_prefill, "decode": self.max_decode}

@@ -1,4 +1,4 @@
-"""Tiers and tenants, as the settings file gives them."""
+"""Defines tiers and tenants, as the settings file gives them."""
 
 from typing import Annotated, Any
 
@@ -33,12 +33,14 @@ Digests = Annotated[list[str], ONE_OR_SEVERAL, AfterValidator(_are_hashes)]
 
 
 class Section(BaseModel):
+    """Represents a group of settings that refuses unknown names, and takes amounts with units."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_written(cls, value: Any, known: ValidationInfo) -> Any:
-        name = known.field_name or ""
+    def _as_written(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.field_name or ""
         # Or `priority: yes` would mean 1.
         if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
             raise ValueError("this is not a yes-or-no setting")
@@ -46,6 +48,8 @@ class Section(BaseModel):
 
 
 class TierSettings(Section):
+    """Gives the priority, recipes, targets and quotas of a class of tenants."""
+
     priority: int = Field(default=0, ge=0, le=9)
     recipe: str | None = None
     recipes: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(default=None, min_length=1)
@@ -57,6 +61,8 @@ class TierSettings(Section):
 
 
 class TenantSettings(Section):
+    """Gives a tenant's keys, its tier and the group that it shares cached blocks with."""
+
     key_sha256: Digests = Field(min_length=1)
     tier: str | None = None
     cache_group: str | None = Field(default=None, min_length=1)

@@ -16,13 +16,17 @@ _LONG_WORD = re.compile(r" '[^' ]{16,}'")  # which may be a key, pasted in place
 
 
 def read_mapping(path: Path, exact_names: bool = False) -> dict[str, Any]:
-    """At the top level, `a-b` is the same name as `a_b`, unless names are to be exact."""
+    """Returns a file's mapping.
+
+    At its top level `a-b` is the same name as `a_b`, unless names are to be exact.
+    """
     return read_with_lines(path, exact_names)[0]
 
 
 def read_with_lines(
     path: Path, exact_names: bool = False
 ) -> tuple[dict[str, Any], dict[Place, int]]:
+    """Returns a file's mapping, and the line of each name down to the third level."""
     text = read_text(path)
     try:
         content = yaml.safe_load(text)

@@ -26,6 +26,8 @@ Render = Callable[[Mapping[str, Any]], list[int]]
 
 @dataclass(frozen=True)
 class UserPrompt:
+    """Represents one prompt from the user's files: text to continue, or a conversation."""
+
     where: str  # its file and line
     text: str = ""  # to be continued
     turns: Sequence[tuple[str, str]] = ()  # or else a conversation's roles and contents
@@ -34,6 +36,7 @@ class UserPrompt:
     chat: Mapping[str, Any] = field(default_factory=dict)  # the conversation, with any tools
 
     def question(self, tokenizer: Tokenizer, context: int, render: Render) -> Question:
+        """Tokenizes the prompt, and checks that it fits the context and holds what it keeps."""
         room = context - ANSWER_TOKENS
         too_long = ShoalError(f"{self.where}: the prompt is over the limit of {room} tokens")
         chars = len(self.text) + sum(len(content) for _, content in self.turns)
@@ -53,17 +56,22 @@ class UserPrompt:
 
 
 def read_prompts(paths: Sequence[Path]) -> list[UserPrompt]:
-    """A file of JSON has one in each record. Any other file is one, to be continued."""
+    """Reads a prompt from each record of a JSON file.
+
+    Any other file is one prompt, to be continued.
+    """
     prompts: list[UserPrompt] = []
     for path in paths:
         text = read_text(path)
-        own: Iterator[UserPrompt] = iter(
+        in_file: Iterator[UserPrompt] = iter(
             [UserPrompt(str(path), text.strip())] if text.strip() else []
         )
         if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
-            own = (_own_prompt(record, f"{path}, line {n}") for n, record in _records(text, path))
+            in_file = (
+                _user_prompt(record, f"{path}, line {n}") for n, record in _records(text, path)
+            )
         before = len(prompts)
-        for prompt in own:
+        for prompt in in_file:
             prompts.append(prompt)
             if len(prompts) > MOST_PROMPTS:
                 raise ShoalError(f"{prompt.where}: at most {MOST_PROMPTS:,} prompts can be given")
@@ -73,7 +81,10 @@ def read_prompts(paths: Sequence[Path]) -> list[UserPrompt]:
 
 
 def read_squad(path: Path) -> list[Passage]:
-    """Also takes a record for each question, as the Hugging Face hub exports them."""
+    """Reads passages and their questions.
+
+    It also takes a record for each question, as the Hugging Face hub exports them.
+    """
     found: dict[str, list[tuple[str, Sequence[str]]]] = {}
     for line, record in _records(read_text(path), path):
         asked = None
@@ -111,7 +122,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         raise ShoalError(f"{path}, line {error.line}: {error}") from error
 
 
-def _own_prompt(record: Any, where: str) -> UserPrompt:
+def _user_prompt(record: Any, where: str) -> UserPrompt:
     fields = {"prompt": record} if isinstance(record, str) else record
     if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
         names = [] if not isinstance(fields, dict) or "prompt" in fields else list(fields)
@@ -146,7 +157,7 @@ def _picked(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def _content(message: Any) -> Any:
-    """A turn that calls tools may have none."""
+    """Returns a message's text, which a turn that calls tools may lack."""
     content = message.get("content") or "" if "tool_calls" in message else message["content"]
     return "\n".join(part["text"] for part in content) if isinstance(content, list) else content
 
@@ -160,7 +171,7 @@ def _texts(given: Any, name: str, where: str) -> list[str]:
 
 
 def _are_texts(values: Any) -> bool:
-    """JSON can spell half of a surrogate pair, which is no text."""
+    """Says whether this is a list of strings with no lone surrogate, which JSON can spell."""
     return isinstance(values, list) and all(
         isinstance(value, str) and not re.search("[\ud800-\udfff]", value) for value in values
     )

@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Each message is one line that names the cause."""
+"""Defines the errors that a user can act on. Each message is one line that names the cause."""
 
 import math
 import re
@@ -8,23 +8,23 @@ _QUOTED_CHARS = 80
 
 
 class ShoalError(Exception):
-    """Shown as it is, without a traceback."""
+    """An error of this kind is shown as it is, without a traceback."""
 
 
 class InvalidRequestError(ShoalError):
-    """Bad, overlong or unsupported input. The message starts with the field."""
+    """The input is malformed, too long or unsupported. The message starts with the field."""
 
 
 class TooLargeError(InvalidRequestError):
-    """A body past the limit."""
+    """A request's body is over the limit."""
 
 
 class UnknownModelError(ShoalError):
-    pass
+    """The model that was named is not served, or cannot be found."""
 
 
 class UnauthenticatedError(ShoalError):
-    pass
+    """A key or the cluster secret is missing or wrong."""
 
 
 class OverloadedError(ShoalError):
@@ -48,11 +48,11 @@ class PreemptedError(ShoalError):
 
 
 class DeadlineError(ShoalError):
-    pass
+    """A request's deadline passed before it was answered."""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, short enough to quote in one of ours."""
+    """Returns the first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
@@ -62,7 +62,7 @@ def shortened(text: str, most_chars: int) -> str:
 
 
 def quoted(text: str) -> str:
-    """A client's text, made fit for a one-line message and for a gRPC trailer."""
+    """Quotes a client's text so that it fits a one-line message and a gRPC trailer."""
     return repr(shortened(text, _QUOTED_CHARS))
 
 
@@ -72,7 +72,11 @@ def nearest(name: str, known: Iterable[str]) -> str:
     A name with another word in it gets none, since it may well mean the opposite.
     """
     given = _words(name)
-    near = [(slips, one) for one in known if (slips := _slips(given, _words(one))) is not None]
+    near = [
+        (typos, candidate)
+        for candidate in known
+        if (typos := _typos(given, _words(candidate))) is not None
+    ]
     return f"; did you mean {min(near)[1]}?" if near else ""
 
 
@@ -80,22 +84,22 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.lower())
 
 
-def _slips(given: list[str], meant: list[str]) -> int | None:
+def _typos(given: list[str], meant: list[str]) -> int | None:
     """Counts the misspelt words, or returns None if any is a different word."""
     if "".join(given) == "".join(meant):
         return 0
     if len(given) != len(meant):
-        return 1 if _is_slip("".join(given), "".join(meant)) else None
-    wrong = [(one, other) for one, other in zip(given, meant, strict=True) if one != other]
-    return len(wrong) if all(_is_slip(*pair) for pair in wrong) else None
+        return 1 if _is_typo("".join(given), "".join(meant)) else None
+    wrong = [(word, other) for word, other in zip(given, meant, strict=True) if word != other]
+    return len(wrong) if all(_is_typo(*pair) for pair in wrong) else None
 
 
-def _is_slip(given: str, meant: str) -> bool:
+def _is_typo(given: str, meant: str) -> bool:
     """Says whether one letter is extra, missing or wrong, or two have changed places."""
     if len(given) == len(meant) == 1:  # top_a is not a misspelling of top_p
         return False
     pairs = enumerate(zip(given, meant, strict=False))
-    at = next((at for at, (one, other) in pairs if one != other), min(len(given), len(meant)))
+    at = next((at for at, (letter, other) in pairs if letter != other), min(len(given), len(meant)))
     given, meant = given[at:], meant[at:]
     is_swap = given[1::-1] + given[2:] == meant
     return is_swap or given[1:] in (meant, meant[1:]) or given == meant[1:]

@@ -11,15 +11,18 @@ logger = logging.getLogger(__name__)
 
 
 class FileWatcher:
-    """Make it before the files are first read, so that no change falls in between."""
+    """Polls files for changes.
+
+    Make it before they are first read, so that no change falls in between.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        """A folder stands for the files in it."""
+        """Takes the files to watch, where a folder stands for the files in it."""
         self._paths = paths
         self._acted_on = self._stamps()
 
     async def on_change(self, act: Callable[[], None]) -> None:
-        """Runs for ever. It acts, on a thread, once the files have stopped changing."""
+        """Runs for ever, and calls `act` on a thread each time the files have stopped changing."""
         seen = self._acted_on
         while True:
             await asyncio.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""Reading users' text files, and writing our own so that no reader sees half of one."""
+"""Reads users' text files, and writes ours so that no reader sees half of one."""
 
 import json
 import os
@@ -13,7 +13,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 
 
 def cache_folder() -> Path:
-    """Where profiles and processor measurements are kept."""
+    """Returns the folder in which profiles and processor measurements are kept."""
     if folder := os.environ.get("SHOAL_CACHE"):
         return Path(folder).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
@@ -31,15 +31,17 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Returns a file's text, as `decode_text` gives it."""
     return decode_text(read_bytes(path, most_bytes), str(path), most_bytes)
 
 
 def read_texts(paths: Iterable[Path]) -> str:
+    """Returns several files' texts, with a blank line between them."""
     return "\n\n".join(read_text(path).strip() for path in paths)
 
 
 def decode_text(data: bytes, source: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Accepts UTF-8, any encoding with a byte-order mark, and every kind of line end."""
+    """Decodes UTF-8, UTF-16 or UTF-32, and turns every kind of line end into a newline."""
     if len(data) > most_bytes:
         raise ShoalError(f"{source} is over the limit of {most_bytes // 2**20} MiB")
     try:
@@ -53,6 +55,7 @@ def decode_text(data: bytes, source: str, most_bytes: int = MAX_TEXT_BYTES) -> s
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Replaces a file in one step, making its folder if need be."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

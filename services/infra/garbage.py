@@ -1,4 +1,4 @@
-"""Keeps Python's collector of cycles out of the streams' way."""
+"""Keeps Python's garbage collector from stalling streams."""
 
 import gc
 
@@ -6,7 +6,7 @@ _YOUNG_OBJECTS = 50_000
 
 
 def settle_collector() -> None:
-    """For a server that has finished loading."""
+    """Tunes the collector, in a server that has finished loading."""
     gc.freeze()  # or each full collection would stall every stream to scan the libraries
     # A waiting stream's objects outlive Python's usual 700 allocations, so with a thousand
     # streams they would all be promoted, and full collections would take two fifths of our time.

@@ -1,4 +1,4 @@
-"""HTTP servers as Shoal sets them up."""
+"""Sets up and runs Shoal's HTTP servers."""
 
 import errno
 import logging
@@ -20,7 +20,7 @@ _BACKLOG = 4096
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for each client that does not speak HTTP properly."""
+    """Drops the traceback that aiohttp logs for each client that sends malformed HTTP."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
@@ -30,13 +30,14 @@ logger.addFilter(_is_our_fault)
 
 
 def allow_many_connections() -> None:
-    """Each takes a file, and a process may by default have only 1,024."""
+    """Raises the limit on open files, which is often 1,024, since each connection takes one."""
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Binds a socket. If the port is taken, the error names the `flag` that chooses another."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family)
@@ -53,7 +54,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 async def serve_http(
     application: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[str]:
-    """Yields the URL."""
+    """Serves an application, and yields its URL."""
     with listen(host, port, "--http-port") as listener:
         runner = web.AppRunner(
             application,

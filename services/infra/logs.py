@@ -1,4 +1,4 @@
-"""A process's log, as plain lines or as JSON. No prompt, answer or key is ever put in it."""
+"""Sets up a process's log, as plain lines or JSON. No prompt, answer or key is ever put in it."""
 
 import json
 import logging
@@ -14,7 +14,10 @@ _request: ContextVar[tuple[str, int]] = ContextVar("request", default=("", 0))
 
 @contextmanager
 def about_request(request_id: str, trace_id: int) -> Iterator[None]:
-    """A generator may be closed by another task than began it, so no reset token would do."""
+    """Adds a request's ids to whatever is logged within.
+
+    It keeps no reset token, since a generator may be closed by another task than began it.
+    """
     before = _request.get()
     _request.set((request_id, trace_id))
     try:
@@ -24,7 +27,7 @@ def about_request(request_id: str, trace_id: int) -> Iterator[None]:
 
 
 class JsonLines(logging.Formatter):
-    """A record's `fields`, given by `extra`, go beside its message."""
+    """Formats each record as a JSON line, with any `fields` from `extra` beside its message."""
 
     def format(self, record: logging.LogRecord) -> str:
         request_id, trace_id = _request.get()
@@ -43,7 +46,7 @@ class JsonLines(logging.Formatter):
 
 
 def tell(message: str, level: int = logging.INFO) -> None:
-    """A line for whoever runs the command, in the log's form if that is JSON."""
+    """Prints a line for whoever runs the command, or logs it if the log is JSON."""
     if any(isinstance(handler.formatter, JsonLines) for handler in logging.root.handlers):
         logging.getLogger("shoal").log(level, "%s", message)
     else:
@@ -51,7 +54,7 @@ def tell(message: str, level: int = logging.INFO) -> None:
 
 
 def log_in_json() -> None:
-    """Also turns on the line for each request, which would drown a terminal."""
+    """Switches the log to JSON, and turns on the line for each request."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
     logging.basicConfig(handlers=[handler], force=True)

@@ -1,7 +1,7 @@
-"""The private network between a service's own processes.
+"""Connects a service's own processes over authenticated gRPC.
 
-Every call carries the cluster secret. Both ends ping during a call, so one that waits on a
-frozen or unreachable process fails within the heartbeat timeout.
+Every call carries the cluster secret. Both ends ping during a call, so one that waits on a frozen
+or unreachable process fails within the heartbeat timeout.
 """
 
 import asyncio
@@ -29,11 +29,14 @@ _SECRET_HEADER = "shoal-secret-bin"
 _SECRET_VARIABLE = "SHOAL_CLUSTER_SECRET"
 _SHORTEST_SECRET = 16
 _IDLE_CHANNEL_S = 60
-_LONGEST_BEAT_S = 1
+_LONGEST_HEARTBEAT_S = 1
 
 
 def cluster_secret(shared: bool) -> bytes:
-    """One is made up if none is given, unless it is `shared` with commands that start apart."""
+    """Returns the secret from the environment.
+
+    Without one a new one is drawn, unless it must be `shared` with commands that start apart.
+    """
     secret = os.environ.get(_SECRET_VARIABLE, "").strip()
     if not secret and not shared:
         secret = secrets.token_hex(32)
@@ -43,7 +46,7 @@ def cluster_secret(shared: bool) -> bytes:
 
 
 class Channel:
-    """A channel whose calls all carry the secret. Stubs take it in place of gRPC's own."""
+    """Wraps a gRPC channel so that every call carries the secret. Stubs take it as a channel."""
 
     def __init__(self, channel: grpc.aio.Channel, secret: bytes) -> None:
         self.close = channel.close
@@ -52,10 +55,10 @@ class Channel:
 
     def __getattr__(self, call_kind: str) -> Any:
         make = getattr(self._channel, call_kind)
-        return lambda *given, **named: partial(make(*given, **named), metadata=self._metadata)
+        return lambda *args, **kwargs: partial(make(*args, **kwargs), metadata=self._metadata)
 
 
-class _Doorman(grpc.aio.ServerInterceptor):
+class _SecretInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
@@ -63,34 +66,42 @@ class _Doorman(grpc.aio.ServerInterceptor):
         given = dict(handler_call_details.invocation_metadata or ()).get(_SECRET_HEADER, b"")
         if hmac.compare_digest(given, self._secret):
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_turn_away)
+        return grpc.stream_stream_rpc_method_handler(_reject)
 
 
-async def _turn_away(requests: Any, context: Any) -> Any:
+async def _reject(requests: Any, context: Any) -> Any:
     async with rpc.reporting_errors(context):
         raise UnauthenticatedError("the cluster secret is missing or wrong")
 
 
 @dataclass(frozen=True)
 class Network:
+    """Holds what a process needs to listen to the others, and to call them."""
+
     secret: bytes = field(repr=False)
     heartbeat_timeout_s: float
     otlp_endpoint: str | None = None  # where each process sends its traces
 
     @property
     def heartbeat_s(self) -> float:
-        """Beats also carry the news that placement waits for, so patience must not slow them."""
-        return min(self.heartbeat_timeout_s / 10, _LONGEST_BEAT_S)
+        """Returns the time between heartbeats.
+
+        They also carry the load that placement waits for, so a long timeout must not slow them.
+        """
+        return min(self.heartbeat_timeout_s / 10, _LONGEST_HEARTBEAT_S)
 
     def listen(self, host: str, port: int = 0) -> tuple[grpc.aio.Server, str]:
+        """Returns an unstarted server that refuses calls without the secret, and its address."""
         options = (*self._pings(), ("grpc.http2.max_ping_strikes", 0))
-        return rpc.new_server(host, port, options=options, interceptors=[_Doorman(self.secret)])
+        return rpc.new_server(
+            host, port, options=options, interceptors=[_SecretInterceptor(self.secret)]
+        )
 
     def connect(self, address: str) -> Channel:
         options = (
             *rpc.CHANNEL_OPTIONS,
             *self._pings(),
-            ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's woes
+            ("grpc.use_local_subchannel_pool", 1),  # or it inherits an old channel's backoff
             ("grpc.min_reconnect_backoff_ms", self._ms(1)),  # in fact, the time to connect
             ("grpc.initial_reconnect_backoff_ms", self._ms(0.02)),
             ("grpc.max_reconnect_backoff_ms", self._ms(0.1)),
@@ -106,11 +117,12 @@ class Network:
         )
 
     def _ms(self, share: float) -> int:
+        """Returns a share of the heartbeat timeout, in milliseconds."""
         return max(int(1000 * share * self.heartbeat_timeout_s), 100)
 
 
 class Channels:
-    """One channel for each incarnation, closed some time after its last use."""
+    """Keeps a channel for each incarnation of a peer, and closes it a while after its last use."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -120,6 +132,7 @@ class Channels:
 
     @asynccontextmanager
     async def to(self, peer: pb.Peer) -> AsyncIterator[Channel]:
+        """Lends the channel to a peer, opening it if need be."""
         await self._close_one_idle()
         name = peer.name
         if name not in self._open:

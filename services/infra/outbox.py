@@ -12,7 +12,10 @@ _BATCH_BYTES = 2**20  # which its last item may take it past
 
 
 class Outbox:
-    """Nothing is held back: a batch is what was put while the last one was being written."""
+    """Queues messages for one stream.
+
+    Nothing is held back: a batch is what was put while the last one was being written.
+    """
 
     def __init__(self) -> None:
         self._items: deque[bytes] = deque()
@@ -23,6 +26,7 @@ class Outbox:
         self._filled.set()
 
     async def send_for_ever(self, write: Callable[[pb.Batch], Awaitable[None]]) -> None:
+        """Writes batches until it is cancelled."""
         while await self._filled.wait():
             items, size = [], 0
             while self._items and size < _BATCH_BYTES:

@@ -1,4 +1,4 @@
-"""gRPC channels and servers as Shoal sets them up, and errors across them."""
+"""Sets up gRPC channels and servers, and carries Shoal's errors across them."""
 
 import asyncio
 import logging
@@ -51,7 +51,7 @@ _CODES: dict[type[ShoalError], grpc.StatusCode] = {
     DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()}
-_OURS = "shoal-error"  # a trailer that marks a status whose message we wrote
+_SHOAL_ERROR = "shoal-error"  # a trailer that marks a status whose message we wrote
 _RETRY_AFTER = "retry-after"
 # The last is raised when gRPC's core has ended a call, and Python has yet to hear of it.
 _CALL_HAS_ENDED = asyncio.InvalidStateError, grpc.RpcError, grpc.aio.InternalError
@@ -59,12 +59,13 @@ logger = logging.getLogger(__name__)
 
 
 def join_address(host: str, port: int) -> str:
+    """Returns HOST:PORT, with brackets around an IPv6 host."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @dataclass(frozen=True)
 class RunningServer:
-    """A server, as whoever supervises it sees it."""
+    """Represents a running server, as its supervisor sees it."""
 
     address: str
     is_healthy: Callable[[], bool]
@@ -84,7 +85,7 @@ def new_server(
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     credentials: grpc.ServerCredentials | None = None,
 ) -> tuple[grpc.aio.Server, str]:
-    """A bound server, not yet started, and its address."""
+    """Returns a bound server that is not yet started, and its address."""
     options = (
         *options,
         ("grpc.so_reuseport", 0),  # or two services would share a port without a word
@@ -111,7 +112,10 @@ def new_server(
 async def running(
     server: grpc.aio.Server, *loops: Coroutine[Any, Any, None]
 ) -> AsyncIterator[Callable[[], bool]]:
-    """The server, and the endless loops that work beside it. Yields whether they all still do."""
+    """Runs a server with its background loops.
+
+    Yields a function that says if all are still alive.
+    """
     tasks = [asyncio.create_task(logged(loop)) for loop in loops]
     try:
         await server.start()
@@ -122,7 +126,7 @@ async def running(
 
 
 async def logged(loop: Coroutine[Any, Any, None]) -> None:
-    """For a task that nobody awaits."""
+    """Runs a task that nobody awaits, and logs its failure."""
     try:
         await loop
     except Exception:
@@ -130,7 +134,10 @@ async def logged(loop: Coroutine[Any, Any, None]) -> None:
 
 
 def built(kind: type[M], fields: Mapping[str, Any]) -> M:
-    """Names the field that protobuf refuses, such as a number that is too large for it."""
+    """Builds a message.
+
+    If protobuf refuses a value, such as too large a number, the error names its field.
+    """
     message = kind()
     for name, value in fields.items():
         try:
@@ -141,7 +148,7 @@ def built(kind: type[M], fields: Mapping[str, Any]) -> M:
 
 
 def as_dict(message: Message) -> dict[str, Any]:
-    """For JSON, with the proto's own field names, and with zeros written out."""
+    """Converts a message for JSON, with the proto's own field names and with zeros written out."""
     return MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
@@ -154,7 +161,7 @@ async def reporting_errors(context: Context) -> AsyncIterator[None]:
         yield
     except ShoalError as error:
         codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
-        trailers = [(_OURS, "1")]
+        trailers = [(_SHOAL_ERROR, "1")]
         if isinstance(error, OverloadedError):
             trailers.append((_RETRY_AFTER, str(error.retry_after_s)))
         await context.abort(next(codes, grpc.StatusCode.INTERNAL), str(error), tuple(trailers))
@@ -171,7 +178,7 @@ def calling(peer: str) -> Iterator[None]:
         trailers = {name: value for name, value in call.trailing_metadata() or ()}  # noqa: C416
         if _RETRY_AFTER in trailers:
             raise OverloadedError(details, int(trailers[_RETRY_AFTER])) from error
-        if _OURS in trailers:
+        if _SHOAL_ERROR in trailers:
             raise _ERRORS.get(code, ShoalError)(details) from error
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             raise DeadlineError(f"the deadline passed while waiting for {peer}") from error
@@ -182,7 +189,7 @@ def calling(peer: str) -> Iterator[None]:
 
 @contextmanager
 def stream_to(peer: str, call: Any) -> Iterator[Any]:
-    """A streaming call that is cancelled on leaving, however that comes about."""
+    """Guards a streaming call: translates its errors, and cancels it however the block ends."""
     try:
         with calling(peer):
             yield call
@@ -191,7 +198,7 @@ def stream_to(peer: str, call: Any) -> Iterator[Any]:
 
 
 async def exchange(call: Any, message: Any) -> Any:
-    """Send one message on a two-way stream, and read the one that answers it."""
+    """Sends one message on a two-way stream, and reads the one that answers it."""
     await send(call, message)
     reply = await call.read()
     if reply is grpc.aio.EOF:
@@ -200,11 +207,15 @@ async def exchange(call: Any, message: Any) -> Any:
 
 
 async def send(call: Any, message: Any) -> None:
-    """A write to a call that has ended is dropped; the next read says why it ended."""
+    """Writes to a stream.
+
+    If the call has ended the message is dropped, and the next read says why.
+    """
     with suppress(*_CALL_HAS_ENDED):
         await call.write(message)
 
 
 async def stop_sending(call: Any) -> None:
+    """Closes our side of a stream, unless the call has ended."""
     with suppress(*_CALL_HAS_ENDED):
         await call.done_writing()

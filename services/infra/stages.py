@@ -1,4 +1,4 @@
-"""How long work tells of its progress."""
+"""Defines how long work reports its progress."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

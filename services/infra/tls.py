@@ -1,4 +1,4 @@
-"""TLS on the public ports, from either end. Certificates and keys are PEM files."""
+"""Sets up TLS on the public ports, from either end. Certificates and keys are PEM files."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Loaded:
-    """Files that OpenSSL has accepted, since gRPC would not say what is wrong with them."""
+    """Holds files that OpenSSL has accepted, since gRPC would not say what is wrong with them."""
 
     context: ssl.SSLContext
     authority: bytes | None
@@ -28,7 +28,9 @@ class _Loaded:
 
 
 def _load(context: ssl.SSLContext, ca: Path | None, cert: Path | None, key: Path | None) -> _Loaded:
-    authority, chain, secret = (read_text(one).encode() if one else None for one in (ca, cert, key))
+    authority, chain, secret = (
+        read_text(path).encode() if path else None for path in (ca, cert, key)
+    )
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:
         if authority is not None:
@@ -49,7 +51,7 @@ def _load(context: ssl.SSLContext, ca: Path | None, cert: Path | None, key: Path
 
 @dataclass(frozen=True)
 class Tls:
-    """A client's. With no `ca`, the usual public authorities are trusted."""
+    """Gives a client's TLS files. With no `ca`, the usual public authorities are trusted."""
 
     ca: Path | str | None = None
     cert: Path | str | None = None  # these two are for a service that asks for a certificate
@@ -69,18 +71,22 @@ class Tls:
         if not self.ca:
             context.load_default_certs()
         return _load(
-            context, *(Path(one) if one else None for one in (self.ca, self.cert, self.key))
+            context, *(Path(path) if path else None for path in (self.ca, self.cert, self.key))
         )
 
 
 def async_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
+    """Opens an asyncio gRPC channel, with TLS if that is given."""
     if tls is None:
         return grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS)
     return grpc.aio.secure_channel(address, tls.for_grpc(), rpc.CHANNEL_OPTIONS)
 
 
 class ServerTls:
-    """New connections get the files as they now are, so a renewal needs no restart."""
+    """Holds the gateway's TLS files.
+
+    New connections get the files as they now are, so a renewal needs no restart.
+    """
 
     def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
         self.is_mutual = client_ca is not None
@@ -88,21 +94,22 @@ class ServerTls:
         self._files = FileWatcher([path for path in self._paths if path])
         self._current = self._read()
         self.for_http = self._current.context
-        self.for_http.sni_callback = self._greet
+        self.for_http.sni_callback = self._use_current_context
 
     def for_grpc(self) -> grpc.ServerCredentials:
-        given = self._current
+        in_use = self._current
 
         def renewed() -> Any:
-            nonlocal given
-            if given is self._current:
+            nonlocal in_use
+            if in_use is self._current:
                 return None
-            given = self._current
-            return _configuration(given)
+            in_use = self._current
+            return _configuration(in_use)
 
-        return grpc.dynamic_ssl_server_credentials(_configuration(given), renewed, self.is_mutual)
+        return grpc.dynamic_ssl_server_credentials(_configuration(in_use), renewed, self.is_mutual)
 
     async def keep_current(self) -> None:
+        """Runs for ever, and reads the files again whenever they change."""
         await self._files.on_change(self._renew)
 
     def _read(self) -> _Loaded:
@@ -120,7 +127,7 @@ class ServerTls:
         except ShoalError as error:
             logger.error("the TLS files stay as they were: %s", error)
 
-    def _greet(self, connection: Any, name: str | None, first: Any) -> None:
+    def _use_current_context(self, connection: Any, name: str | None, first: Any) -> None:
         connection.context = self._current.context
 
 

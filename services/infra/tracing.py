@@ -1,5 +1,7 @@
-"""OpenTelemetry spans. They hold counts, times and names of ours, and nothing a client wrote
-but its request's id. Parents are passed by hand, since a request's work outlives its tasks.
+"""Records OpenTelemetry spans.
+
+They hold our own counts, times and names, and nothing that a client wrote but its request's id.
+Parents are passed by hand, since a request's work outlives its tasks.
 """
 
 import asyncio
@@ -21,6 +23,8 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Span:
+    """Represents one span of a request. `onward` is the context to send to the next process."""
+
     def __init__(self, inner: trace.Span, request_id: str) -> None:
         self._inner = inner
         carrier: dict[str, str] = {}
@@ -28,6 +32,7 @@ class Span:
         self.onward = pb.Trace(request_id=request_id, context=carrier)
 
     def note(self, **values: Value) -> None:
+        """Sets attributes in Shoal's own namespace."""
         self.set({f"shoal.{name}": value for name, value in values.items()})
 
     def set(self, attributes: Mapping[str, Value]) -> None:
@@ -35,12 +40,17 @@ class Span:
 
 
 class Tracer:
+    """Starts spans, which are exported only if there is a collector."""
+
     def __init__(self, inner: trace.Tracer | None = None) -> None:
         self._inner = inner
 
     @contextmanager
     def span(self, name: str, parent: pb.Trace) -> Iterator[Span]:
-        """What is logged within it names the request, whether or not traces are exported."""
+        """Opens a span.
+
+        What is logged within it names the request, whether or not it is exported.
+        """
         inner: trace.Span = trace.INVALID_SPAN
         if self._inner is not None:
             context = _W3C.extract(dict(parent.context))
@@ -59,7 +69,10 @@ class Tracer:
 
 @asynccontextmanager
 async def open_tracer(part: str, endpoint: str | None) -> AsyncIterator[Tracer]:
-    """Spans go out in batches, from a thread whose queue drops what it has no room for."""
+    """Yields a tracer for one part of the service.
+
+    Spans go out in batches, from a thread whose queue drops what it has no room for.
+    """
     if endpoint is None:
         yield Tracer()
         return

@@ -1,4 +1,4 @@
-"""Waits that a cancellation always ends, which `asyncio.wait_for` does not promise in 3.11."""
+"""Provides waits that a cancellation always ends, unlike `asyncio.wait_for` in Python 3.11."""
 
 import asyncio
 import threading
@@ -11,20 +11,21 @@ T = TypeVar("T")
 
 
 async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
+    """Waits for an event, and returns quietly if the time runs out."""
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             await event.wait()
 
 
 async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
-    """And wait until they have ended."""
+    """Cancels the tasks, and waits until they have ended."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def until_one_ends(*works: Awaitable[T]) -> T:
-    """Gives its result or its error, once the others have been cancelled."""
+    """Returns the result of the first to end, or raises its error, once the rest are cancelled."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -34,7 +35,7 @@ async def until_one_ends(*works: Awaitable[T]) -> T:
 
 
 async def all_to_the_end(works: Iterable[Awaitable[Any]]) -> None:
-    """Raises the first one's error, but only once every one has ended."""
+    """Waits until every one has ended, and only then raises the first error."""
     first, *others = works
     if not others:
         await first
@@ -45,7 +46,7 @@ async def all_to_the_end(works: Iterable[Awaitable[Any]]) -> None:
 
 
 async def in_background(call: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that hangs does not keep the process from ending."""
+    """Runs a call on a daemon thread, so that one which hangs cannot keep the process alive."""
     outcome: Future[T] = Future()
 
     def run() -> None:

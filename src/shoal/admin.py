@@ -1,4 +1,4 @@
-"""How our own commands read a running service's status, and scale it. It is not public."""
+"""Reads a running service's status and scales it, for Shoal's own commands. It is not public."""
 
 import json
 import urllib.error
@@ -17,12 +17,14 @@ _TIMEOUT_S = 10
 
 
 def authorization(key: str) -> dict[str, str]:
+    """Returns the header that carries a key, or none for an empty key."""
     if not (key.isascii() and key.isprintable()):
         raise ShoalError("a key may hold only printable ASCII characters")
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def status(url: str, key: str = "", tls: Tls | None = None) -> dict[str, Any]:
+    """Returns the reply to GET /status."""
     request = urllib.request.Request(f"{url}/status", headers=authorization(key))
     return _call(url, request, "workers", tls)
 
@@ -30,6 +32,7 @@ def status(url: str, key: str = "", tls: Tls | None = None) -> dict[str, Any]:
 def scale(
     url: str, counts: Mapping[Role, int], key: str = "", tls: Tls | None = None
 ) -> dict[str, Any]:
+    """Sets the numbers of workers, and returns the numbers that are now wanted."""
     body, headers = json.dumps(counts).encode(), authorization(key)
     request = urllib.request.Request(f"{url}/scale", body, headers, method="PUT")
     return _call(url, request, "decode", tls)
@@ -41,7 +44,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def direct_opener(tls: Tls | None = None) -> urllib.request.OpenerDirector:
-    """Neither a proxy nor a redirect may take a call, and its key, to an address not given."""
+    """Returns an opener that uses no proxy and follows no redirect.
+
+    Either could take a call, and its key, to an address that was not given.
+    """
     secure = urllib.request.HTTPSHandler(context=tls.for_http() if tls else None)
     return urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects, secure)
 
@@ -49,7 +55,7 @@ def direct_opener(tls: Tls | None = None) -> urllib.request.OpenerDirector:
 def _call(
     url: str, request: urllib.request.Request, expected: str, tls: Tls | None
 ) -> dict[str, Any]:
-    stranger = ShoalError(f"{url} is not a Shoal service's HTTP address")
+    not_shoal = ShoalError(f"{url} is not a Shoal service's HTTP address")
     try:
         with direct_opener(tls).open(request, timeout=_TIMEOUT_S) as response:
             reply = json.load(response)
@@ -65,14 +71,14 @@ def _call(
         )
         raise UnavailableError(f"the service at {url} is not answering ({reason}){hint}") from error
     except (ValueError, HTTPException) as error:
-        raise stranger from error
+        raise not_shoal from error
     if not isinstance(reply, dict) or expected not in reply:
-        raise stranger
+        raise not_shoal
     return reply
 
 
 def is_settled(state: Mapping[str, Any]) -> bool:
-    """Whether a status shows just the workers that are wanted, all paired."""
+    """Says whether a status shows just the workers that are wanted, all linked to each other."""
     wanted, workers = state["scaling"], state["workers"]
     found = Counter(worker["role"] for worker in workers)
     return (

@@ -1,4 +1,7 @@
-"""A typed client of Shoal's gRPC API. The names in `__all__` are public; see docs/api.md."""
+"""Provides typed clients of Shoal's gRPC API.
+
+The names in `__all__` are public; see docs/api.md.
+"""
 
 import json
 import os
@@ -32,11 +35,11 @@ __all__ = [
 ]  # fmt: skip
 
 Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]
-"""Text to continue, token ids, or a conversation."""
+"""A prompt is text to continue, token ids, or a conversation."""
 
 
 class Options(TypedDict, total=False):
-    """Each is the field of `GenerateRequest` that has its name."""
+    """Lists a request's options. Each is the field of `GenerateRequest` that has its name."""
 
     model: str
     recipe: str
@@ -78,11 +81,17 @@ class _Connection:
         tls: Tls | None = None,
         timeout_s: float | None = None,
     ) -> None:
-        """The key is by default $SHOAL_API_KEY, and the timeout the service's own."""
+        """Connects to a gRPC port.
+
+        The key is by default $SHOAL_API_KEY, and the timeout the service's own.
+        """
         if "://" in address:
             raise ShoalError(f"address: give the gRPC port as HOST:PORT, and not {address}")
         key = os.environ.get("SHOAL_API_KEY", "") if key is None else key
-        self._how = {"metadata": tuple(authorization(key.strip()).items()), "timeout": timeout_s}
+        self._call_options = {
+            "metadata": tuple(authorization(key.strip()).items()),
+            "timeout": timeout_s,
+        }
         self._peer = f"the service at {address}"
         self._channel = self._open(address, tls)
         self._stub = InferenceStub(self._channel)
@@ -92,25 +101,27 @@ class _Connection:
 
 
 class Client(_Connection):
-    """Threads may share one."""
+    """Calls a Shoal service, and blocks until it answers. Threads may share one."""
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerateReply:
+        """Returns the whole answer to one prompt."""
         reply: GenerateReply = self._call(self._stub.Generate, _request(prompt, options))
         return reply
 
     def generate_many(
         self, prompts: Sequence[Prompt], n: int = 1, **options: Unpack[Options]
     ) -> list[GenerateReply]:
-        """`n` answers to the first prompt, then `n` to the second, and so on."""
+        """Returns `n` answers to the first prompt, then `n` to the second, and so on."""
         return list(self._call(self._stub.Generate, _batch(prompts, n, options)).answers)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[GenerateReply]:
-        """Closing it cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, options), **self._how)
+        """Yields the answer piece by piece. Closing the generator cancels the request."""
+        call = self._stub.GenerateStream(_request(prompt, options), **self._call_options)
         with rpc.stream_to(self._peer, call):
             yield from call
 
     def tokenize(self, prompt: str | Sequence[Message | Mapping[str, Any]]) -> list[int]:
+        """Returns the token ids of a text, or of a conversation in the model's chat template."""
         request = rpc.built(pb.TokenizeRequest, _field_of(prompt))
         return list(self._call(self._stub.Tokenize, request).token_ids)
 
@@ -134,11 +145,11 @@ class Client(_Connection):
 
     def _call(self, method: Any, request: Proto) -> Any:
         with rpc.calling(self._peer):
-            return method(request, **self._how)
+            return method(request, **self._call_options)
 
 
 class AsyncClient(_Connection):
-    """As `Client`. Make it in the event loop that will use it."""
+    """Has the methods of `Client`, for asyncio. Make it in the event loop that will use it."""
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> GenerateReply:
         reply: GenerateReply = await self._call(self._stub.Generate, _request(prompt, options))
@@ -152,7 +163,7 @@ class AsyncClient(_Connection):
     async def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateReply]:
-        call = self._stub.GenerateStream(_request(prompt, options), **self._how)
+        call = self._stub.GenerateStream(_request(prompt, options), **self._call_options)
         with rpc.stream_to(self._peer, call):
             async for reply in call:
                 yield reply
@@ -179,7 +190,7 @@ class AsyncClient(_Connection):
 
     async def _call(self, method: Any, request: Proto) -> Any:
         with rpc.calling(self._peer):
-            return await method(request, **self._how)
+            return await method(request, **self._call_options)
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:

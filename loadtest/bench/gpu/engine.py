@@ -1,4 +1,4 @@
-"""The whole engine on a GPU: the time to the first token of a long prompt, and decode."""
+"""Times the whole engine on a GPU: the first token of a long prompt, and decode steps."""
 
 import random
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ _REPAIR_SHARE, _DENSITY = 0.1, 0.25
 
 
 def time_engine(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
+    """Yields the timings of prefill under three recipes, and of decode at each batch size."""
     tokens = max(sizes.prompt_tokens, *(streams * context for streams, context in sizes.decodes))
     loader, decoder = random_engine(sizes.spec, tokens // BLOCK_SIZE, device)
     yield from _prefill(loader, decoder, sizes)
@@ -30,7 +31,7 @@ def time_engine(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
 
 
 def _prefill(loader: ModelLoader, decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
-    """As the two workers would do it, without the handoff between them."""
+    """Times the first token as the two workers would compute it, without the handoff."""
     length, cache, device = sizes.prompt_tokens, decoder.model.cache, loader.device
     tokens = random.Random(0).choices(range(sizes.spec.vocabulary), k=length)
     blocks = random.Random(0).sample(range(cache.blocks), length // BLOCK_SIZE)
@@ -58,18 +59,18 @@ def _prefill(loader: ModelLoader, decoder: Decoder, sizes: GpuSizes) -> Iterator
     name = f"  split {sizes.split}, {fp8}, {_REPAIR_SHARE:.0%} repair"
     yield GpuResult(name, dense, 0, "full", f"{exact.median / dense.median:.2f}x sooner")
     patterns = (BLOCKS * sizes.spec.heads,) * sizes.spec.layers
-    thinned = replace(recipe, sparsity="minference", density=_DENSITY, patterns=patterns)
-    sparse = first_token(shallow, thinned)
+    sparse_recipe = replace(recipe, sparsity="minference", density=_DENSITY, patterns=patterns)
+    sparse = first_token(shallow, sparse_recipe)
     gain = f"{exact.median / sparse.median:.2f}x sooner; target: 3x"
     yield GpuResult(f"  and {_DENSITY:.0%} attention density", sparse, 0, "full", gain)
 
 
 def _operations(spec: ModelSpec, tokens: int) -> float:
-    """Those that an exact prefill does. Its last layer only has to fill the cache."""
-    products = 2 * tokens * spec.layer_parameters / spec.layers
+    """Counts the operations of an exact prefill, whose last layer only fills the cache."""
+    matmuls = 2 * tokens * spec.layer_parameters / spec.layers
     attention = 2 * tokens * (tokens + 1) * spec.heads * spec.head_dim
     last = 2 * tokens * spec.hidden * (spec.heads * spec.head_dim + spec.kv_width)
-    return (spec.layers - 1) * (products + attention) + last
+    return (spec.layers - 1) * (matmuls + attention) + last
 
 
 def _decode(decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
@@ -87,9 +88,9 @@ def _decode(decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
 
 
 def _run_ahead(graphs: DecodeGraphs, streams: int, positions: range) -> None:
-    """As a decode worker does: each step is queued before the last one's tokens are read."""
-    each, running = positions.stop // BLOCK_SIZE, None
-    tables = [range(row * each, (row + 1) * each) for row in range(streams)]
+    """Decodes as a worker does, queueing each step before the last one's tokens are read."""
+    blocks_each, running = positions.stop // BLOCK_SIZE, None
+    tables = [range(row * blocks_each, (row + 1) * blocks_each) for row in range(streams)]
     for position in positions:
         batch = [
             DecodeInput(

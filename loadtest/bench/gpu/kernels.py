@@ -1,4 +1,4 @@
-"""Each GPU kernel alone, at the sizes that the last chunk of a long prompt gives it."""
+"""Times each GPU kernel alone, at the sizes that the last chunk of a long prompt gives it."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -18,34 +18,44 @@ from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.layers.rope import frequencies
 from shoal.services.recipes.prompt import PROBE_ROWS
 
-Case = tuple[str, Callable[[], object], float, str]
-"""A name, the launch, its operations or bytes, and the peak that limits it."""
+KernelCase = tuple[str, Callable[[], object], float, str]
+"""Holds a name, the launch, its operations or bytes, and the peak that limits it."""
 
 
 def time_kernels(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
-    for cases in (_attention, _rows_and_pages, _products):
+    """Yields the timing of every attention, row, page and matmul kernel."""
+    for cases in (_attention, _rows_and_pages, _matmuls):
         for name, launch, work, limit in cases(device, sizes):
             yield GpuResult(name, timed_kernel(launch, device, sizes), work, limit)
 
 
-def _attention(device: Device, sizes: GpuSizes) -> Iterator[Case]:
+def _attention(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
     spec, length = sizes.spec, sizes.prompt_tokens
     randn = partial(torch.randn, dtype=device.dtype, device=device.place)
     count = max(length, *(streams * context for streams, context in sizes.decodes)) // BLOCK_SIZE
     blocks = random.Random(0).sample(range(count), count)
     pages = randn(count, BLOCK_SIZE, 2, spec.kv_heads, spec.head_dim)
-    turning = frequencies(spec).to(device.place)
-    pair = 4 * spec.heads * spec.head_dim
+    rope_frequencies = frequencies(spec).to(device.place)
+    operations_per_pair = 4 * spec.heads * spec.head_dim
 
     def plan(batch: Sequence[SequenceSlice]) -> tuple[TritonAttention, torch.Tensor]:
-        own = TritonAttention(batch, BLOCK_SIZE, turning, capability=capability_of(device.place))
-        return own, randn(sum(len(rows.positions) for rows in batch), spec.heads, spec.head_dim)
+        attention = TritonAttention(
+            batch, BLOCK_SIZE, rope_frequencies, capability=capability_of(device.place)
+        )
+        return attention, randn(
+            sum(len(rows.positions) for rows in batch), spec.heads, spec.head_dim
+        )
 
     chunk = range(length - sizes.kernel_rows, length)
     batch, queries = plan([SequenceSlice(chunk, blocks)])
-    attend, dense = partial(batch.attend, queries, pages), pair * (sum(chunk) + len(chunk))
+    attend, dense = (
+        partial(batch.attend, queries, pages),
+        operations_per_pair * (sum(chunk) + len(chunk)),
+    )
     yield "prefill attention, dense", attend, dense, "full"
-    served = device.kernels.plan_attention([SequenceSlice(chunk, blocks)], BLOCK_SIZE, turning)
+    served = device.kernels.plan_attention(
+        [SequenceSlice(chunk, blocks)], BLOCK_SIZE, rope_frequencies
+    )
     if type(served) is not TritonAttention:
         served.attend(queries, pages)
         yield (
@@ -55,15 +65,25 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[Case]:
             "full",
         )
     window = length // 8
-    yield f"  window of {window}", partial(attend, window), pair * window * len(chunk), "full"
+    yield (
+        f"  window of {window}",
+        partial(attend, window),
+        operations_per_pair * window * len(chunk),
+        "full",
+    )
     shape = spec.heads, len({at // STRETCH for at in chunk}), -(-length // STRETCH)
     kept = torch.rand(shape, device=device.place) < 0.25
-    yield "  25% of the stretches", partial(attend, None, kept), dense / 4, "full"
+    yield "  25% of the sparse blocks", partial(attend, None, kept), dense / 4, "full"
     chosen = [at for at in range(length) if at // 8 % 10 == 0]
-    scattered, few = plan([SequenceSlice(chosen, blocks)])
-    yield "  10% of the rows", partial(scattered.attend, few, pages), pair * sum(chosen), "full"
-    probe, few = plan([SequenceSlice(range(length - PROBE_ROWS["probe"], length), blocks)])
-    yield "peaks", partial(probe.peaks, few, pages), length * pages[0, 0].nbytes, "memory"
+    scattered, row_queries = plan([SequenceSlice(chosen, blocks)])
+    yield (
+        "  10% of the rows",
+        partial(scattered.attend, row_queries, pages),
+        operations_per_pair * sum(chosen),
+        "full",
+    )
+    probe, row_queries = plan([SequenceSlice(range(length - PROBE_ROWS["probe"], length), blocks)])
+    yield "peaks", partial(probe.peaks, row_queries, pages), length * pages[0, 0].nbytes, "memory"
 
     kv = randn(len(chunk), 2, spec.kv_heads, spec.head_dim)
     yield "RoPE and write", partial(batch.write, kv, pages), 2 * kv.nbytes, "memory"
@@ -72,14 +92,17 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[Case]:
     yield "fill", partial(batch.fill, filled, layers), 2 * filled.nbytes, "memory"
 
     for streams, context in sizes.decodes:
-        each = context // BLOCK_SIZE
-        tables = [blocks[own * each :][:each] for own in range(streams)]
-        singles, few = plan([SequenceSlice([context - 1], table) for table in tables])
-        name, read = f"decode attention, {streams} x {context}", streams * each * pages[0].nbytes
-        yield name, partial(singles.attend, few, pages), read, "memory"
+        blocks_each = context // BLOCK_SIZE
+        tables = [blocks[stream * blocks_each :][:blocks_each] for stream in range(streams)]
+        decode_batch, row_queries = plan([SequenceSlice([context - 1], table) for table in tables])
+        name, read = (
+            f"decode attention, {streams} x {context}",
+            streams * blocks_each * pages[0].nbytes,
+        )
+        yield name, partial(decode_batch.attend, row_queries, pages), read, "memory"
 
 
-def _rows_and_pages(device: Device, sizes: GpuSizes) -> Iterator[Case]:
+def _rows_and_pages(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
     spec, kernels = sizes.spec, device.kernels
     randn = partial(torch.randn, dtype=device.dtype, device=device.place)
     x, norm = randn(sizes.kernel_rows, spec.hidden), Norm(randn(spec.hidden), spec.norm_eps)
@@ -110,7 +133,7 @@ def _rows_and_pages(device: Device, sizes: GpuSizes) -> Iterator[Case]:
         yield "sampling noise", draw, 4 * len(keys) * spec.vocabulary, "memory"
 
 
-def _products(device: Device, sizes: GpuSizes) -> Iterator[Case]:
+def _matmuls(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
     spec, kernels = sizes.spec, device.kernels
     randn = partial(torch.randn, dtype=device.dtype, device=device.place)
     norm = Norm(randn(spec.hidden), spec.norm_eps)
@@ -125,5 +148,5 @@ def _products(device: Device, sizes: GpuSizes) -> Iterator[Case]:
     work = 2 * len(x) * down.weight.numel()
     for name, make in makers.items():
         limit = name.split()[0]
-        yield f"{name}: norm, product, gate", partial(make(up), x), 2 * work, limit
-        yield f"{name}: product, residual", partial(make(down), inner, x), work, limit
+        yield f"{name}: norm, matmul, gate", partial(make(up), x), 2 * work, limit
+        yield f"{name}: matmul, residual", partial(make(down), inner, x), work, limit

@@ -1,4 +1,4 @@
-"""The sizes of the GPU benchmarks, their clock, and the device's own limits."""
+"""Defines the sizes of the GPU benchmarks, times work, and measures the device's peak rates."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +16,8 @@ from shoal.services.engine.spec import ModelSpec
 
 @dataclass(frozen=True)
 class GpuSizes:
+    """Gives the model, the batch shapes and the repeats of one run of the GPU benchmarks."""
+
     spec: ModelSpec
     prompt_tokens: int
     chunk_tokens: int
@@ -41,6 +43,8 @@ SMALLEST = GpuSizes(
 
 @dataclass(frozen=True)
 class GpuResult:
+    """Holds one benchmark's timing, with the work that it did."""
+
     name: str
     timing: RatioSpread  # in seconds
     work: float  # operations or bytes
@@ -48,6 +52,7 @@ class GpuResult:
     target: str = ""
 
     def line(self, peaks: Mapping[str, float]) -> str:
+        """Formats the time, and the rate as a share of the peak that limits it."""
         rate = self.work / self.timing.median
         unit = "TB/s" if self.limit == "memory" else "TOP/s"
         speed = f"{rate / 1e12:8.2f} {unit:5} {rate / peaks[self.limit]:4.0%} of {self.limit} peak"
@@ -59,7 +64,7 @@ class GpuResult:
 def timed(
     work: Callable[[], object], device: Device, sizes: GpuSizes, repeats: int = 1
 ) -> RatioSpread:
-    """`work` does so many repeats, and the time is that of one."""
+    """Returns the seconds for one repeat, where each call of `work` does `repeats` of them."""
     times_s = []
     for _ in range(sizes.warm_ups + sizes.rounds):
         device.synchronize()
@@ -71,7 +76,7 @@ def timed(
 
 
 def timed_kernel(kernel: Callable[[], object], device: Device, sizes: GpuSizes) -> RatioSpread:
-    """From a graph, so that the host's launches do not count."""
+    """Times a kernel from a CUDA graph, so that the host's launches do not count."""
 
     def repeated() -> None:
         for _ in range(sizes.repeats):
@@ -81,25 +86,25 @@ def timed_kernel(kernel: Callable[[], object], device: Device, sizes: GpuSizes) 
 
 
 def measure_peaks(device: Device, sizes: GpuSizes) -> dict[str, float]:
-    """Operations or bytes a second, from the libraries' best cases. Datasheets claim more."""
+    """Returns the operations or bytes a second of torch's best cases. Datasheets claim more."""
     side = sizes.square
     x = torch.randn(side, side, dtype=device.dtype, device=device.place)
-    whole, small = (32 * x).clamp(-127, 127).to(torch.int8), x.to(torch.float8_e4m3fn)
-    products = {"full": partial(torch.mm, x, x.T), "int8": partial(torch._int_mm, whole, whole.T)}
+    int8, fp8 = (32 * x).clamp(-127, 127).to(torch.int8), x.to(torch.float8_e4m3fn)
+    matmuls = {"full": partial(torch.mm, x, x.T), "int8": partial(torch._int_mm, int8, int8.T)}
     if device.kernels.fp8_linear is not None:
-        one = torch.ones((), device=device.place)
-        products["fp8"] = partial(
+        scale = torch.ones((), device=device.place)
+        matmuls["fp8"] = partial(
             torch._scaled_mm,
-            small,
-            small.T,
-            one,
-            one,
+            fp8,
+            fp8.T,
+            scale,
+            scale,
             out_dtype=torch.bfloat16,
             use_fast_accum=True,
         )
     peaks = {
-        name: 2 * side**3 / timed_kernel(product, device, sizes).median
-        for name, product in products.items()
+        name: 2 * side**3 / timed_kernel(matmul, device, sizes).median
+        for name, matmul in matmuls.items()
     }
     source, target = torch.zeros(2, 4 * side, side, device=device.place)
     read_s = timed_kernel(source.sum, device, sizes).median

@@ -1,4 +1,4 @@
-"""Models of random weights, made on the device, so that nothing has to be downloaded."""
+"""Builds models of random weights on the device, so that nothing has to be downloaded."""
 
 import zlib
 
@@ -46,7 +46,7 @@ TINY = ModelSpec(
 
 
 class RandomWeights(Weights):
-    """The same for the same name, and of a size that keeps activations near 1."""
+    """Draws each weight from a seed given by its name, at a scale that keeps activations near 1."""
 
     def __init__(self, place: torch.device, dtype: torch.dtype) -> None:
         self._place = place
@@ -67,12 +67,14 @@ class RandomWeights(Weights):
 
 
 def random_engine(spec: ModelSpec, blocks: int, device: Device) -> tuple[ModelLoader, Decoder]:
+    """Returns a loader and a decoder of random weights, with a cache of so many blocks."""
     loader = ModelLoader(RandomWeights(device.place, device.dtype), spec, device)
     cache = PagedCache(spec, blocks, BLOCK_SIZE, device)
     return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
 
 
 def random_fill(loader: ModelLoader, split: int) -> FillMap:
+    """Returns a random fill map for the layers from `split` up."""
     outputs = (loader.spec.layers - split) * loader.spec.kv_width
     weight = loader.weights.read("fill.weight", outputs, loader.spec.hidden)
     return FillMap(weight, torch.zeros(outputs))

@@ -20,20 +20,23 @@ _STORY_TEMPERATURE = 0.8  # at which a small model does not repeat itself
 _STREAMS = (1, 16)
 
 
-def answers(rig: BenchContext) -> Figures:
-    """Each round is a new conversation, which the recipes take in rotating order."""
-    settings = rig.changed(prefill=1, decode=1, speculative_tokens=rig.speculative_tokens)
-    names = list(rig.profile.recipes)
+def answers(bench: BenchContext) -> Figures:
+    """Times a conversation under each recipe, against `exact`.
+
+    Each round is a new conversation, which the recipes take in rotating order.
+    """
+    settings = bench.changed(prefill=1, decode=1, speculative_tokens=bench.speculative_tokens)
+    names = list(bench.profile.recipes)
     seconds: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(
         lambda: defaultdict(list)
     )
     with (
         running_service(settings) as service,
-        rig.stage("Conversations", rig.rounds + 1) as advance,
+        bench.stage("Conversations", bench.rounds + 1) as advance,
     ):
-        for number in range(rig.rounds + 1):
+        for number in range(bench.rounds + 1):
             for name in rotated(names, number):
-                measured = _conversation(rig, service, name, number)
+                measured = _conversation(bench, service, name, number)
                 for column, value_s in measured.items() if number else ():  # the first warms up
                     seconds[name][column].append(value_s)
             advance(1)
@@ -41,58 +44,63 @@ def answers(rig: BenchContext) -> Figures:
     rows = {
         name: {"first token, s": RatioSpread.of(seconds[name]["first token"])}
         | {
-            column: RatioSpread.of_speedups(exact[column], own_s)
-            for column, own_s in seconds[name].items()
+            column: RatioSpread.of_speedups(exact[column], times_s)
+            for column, times_s in seconds[name].items()
         }
         for name in names
     }
-    title = f"Times sooner than exact, from {rig.tokens} tokens: median (range) of {rig.rounds}"
+    title = f"Times sooner than exact, from {bench.tokens} tokens: median (range) of {bench.rounds}"
     return Figures(title, rows)
 
 
 def _conversation(
-    rig: BenchContext, service: ChildService, recipe: str, seed: int
+    bench: BenchContext, service: ChildService, recipe: str, seed: int
 ) -> dict[str, float]:
-    document = everyday_document(rig.tokenizer, KINDS[seed % len(KINDS)], rig.tokens, seed)
+    """Returns the seconds to the first token and the whole answer, and to later turns' first.
+
+    The salt is new, so no other recipe's warm blocks are found.
+    """
+    document = everyday_document(bench.tokenizer, KINDS[seed % len(KINDS)], bench.tokens, seed)
     request = cold_request(document.prompts[0], recipe, ANSWER_TOKENS)
     request.ignore_eos = True
     answer = service.ask(request)
     measured = {"first token": answer.ttft_s, "whole answer": answer.total_s}
     request.max_tokens = 1
     for column, tokens in _TURN_TOKENS.items():
-        request.token_ids.extend([*answer.token_ids, *rig.prompt(tokens, seed)])
+        request.token_ids.extend([*answer.token_ids, *bench.prompt(tokens, seed)])
         time.sleep(_PAUSE_S)
         answer = service.ask(request)
         measured[column] = answer.ttft_s
     return measured
 
 
-def speculation(rig: BenchContext) -> Figures:
-    """Two services, with drafts and without, take turns on the same requests."""
+def speculation(bench: BenchContext) -> Figures:
+    """Compares two services, with speculative decoding and without, on the same requests."""
     alone = {"prefill": 0, "decode": 1, "recipe": "exact", "recipes": ["exact"]}
     rows = {}
     with (
-        running_service(rig.changed(**alone)) as plain,
+        running_service(bench.changed(**alone)) as plain,
         running_service(
-            rig.changed(**alone, speculative_tokens=rig.speculative_tokens)
+            bench.changed(**alone, speculative_tokens=bench.speculative_tokens)
         ) as drafting,
-        rig.stage("Drafts", 3 * len(_STREAMS)) as advance,
+        bench.stage("Drafts", 3 * len(_STREAMS)) as advance,
     ):
         for streams in _STREAMS:
             for task in ("quoting", "editing code", "a story"):
                 services = {"plain": plain, "drafting": drafting}
-                rows[f"{task}, {streams} at once"] = _compared(rig, services, task, streams)
+                rows[f"{task}, {streams} at once"] = _compared(bench, services, task, streams)
                 advance(1)
-    return Figures(f"Decoding {ANSWER_TOKENS} tokens: median (range) of {rig.rounds}", rows)
+    return Figures(f"Decoding {ANSWER_TOKENS} tokens: median (range) of {bench.rounds}", rows)
 
 
 def _compared(
-    rig: BenchContext, services: Mapping[str, ChildService], task: str, streams: int
+    bench: BenchContext, services: Mapping[str, ChildService], task: str, streams: int
 ) -> dict[str, RatioSpread]:
+    """Returns one task's decode rate without drafts, and the speed-up with them."""
     seconds: dict[str, list[float]] = {name: [] for name in services}
     with ThreadPoolExecutor(streams) as pool:
-        for number in range(rig.rounds + 1):
-            requests = [_request(rig, task, number * streams + one) for one in range(streams)]
+        for number in range(bench.rounds + 1):
+            requests = [_request(bench, task, number * streams + at) for at in range(streams)]
             for name in rotated(list(services), number):
                 # The first pass caches the prompts, so that the second times only decoding.
                 for tokens in (1, ANSWER_TOKENS):
@@ -104,14 +112,17 @@ def _compared(
     plain_s, drafting_s = seconds["plain"][1:], seconds["drafting"][1:]
     return {
         "tokens a second, plain": RatioSpread.of(
-            [streams * ANSWER_TOKENS / one for one in plain_s]
+            [streams * ANSWER_TOKENS / time_s for time_s in plain_s]
         ),
         "times faster with drafts": RatioSpread.of_speedups(plain_s, drafting_s),
     }
 
 
-def _request(rig: BenchContext, task: str, seed: int) -> GenerateRequest:
-    """The answer is begun for the model, since a small one may not do as it is asked."""
+def _request(bench: BenchContext, task: str, seed: int) -> GenerateRequest:
+    """Returns a task's request.
+
+    The answer is begun for the model, since a small one may not do as it is asked.
+    """
     request = GenerateRequest(recipe="exact", temperature=0, ignore_eos=True, seed=seed)
     if task == "quoting":
         text = library_prose()[seed * _PASTED_CHARS :][:_PASTED_CHARS]
@@ -124,6 +135,6 @@ def _request(rig: BenchContext, task: str, seed: int) -> GenerateRequest:
     else:
         asked, begun = f"Write a story about a town of {100 + seed} people.", "Once"
         request.temperature = _STORY_TEMPERATURE
-    request.token_ids.extend(rig.tokenizer.encode_request(asked))
-    request.token_ids.extend(rig.tokenizer.encode(begun, whole=False))
+    request.token_ids.extend(bench.tokenizer.encode_request(asked))
+    request.token_ids.extend(bench.tokenizer.encode(begun, whole=False))
     return request

@@ -1,4 +1,4 @@
-"""How fast each transport moves one prompt's blocks between two processes' host memory.
+"""Measures how fast each transport moves a prompt's blocks between two processes' host memory.
 
 Run as a module, this is the process that offers the blocks.
 """
@@ -26,12 +26,13 @@ from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
 _HOST = "127.0.0.1"
 _HEARTBEAT_TIMEOUT_S = 60
 _READS_EACH_ROUND = 3
-_FILLING = 7  # every byte of the offered pool
+_POOL_BYTE = 7  # every byte of the offered pool
 
 
-def bandwidth(rig: BenchContext) -> Figures:
-    settings, spec = rig.settings, rig.checkpoint.spec
-    blocks = blocks_for(rig.tokens, settings.block_size)
+def bandwidth(bench: BenchContext) -> Figures:
+    """Reads one prompt's blocks from another process, over every transport that works here."""
+    settings, spec = bench.settings, bench.checkpoint.spec
+    blocks = blocks_for(bench.tokens, settings.block_size)
     page_bytes = settings.block_size * spec.kv_width * (4 if settings.dtype == "float32" else 2)
     pool = torch.zeros(spec.planes * blocks, page_bytes, dtype=torch.uint8)
     # Scattered on both sides, as in pools that have been in use.
@@ -39,26 +40,26 @@ def bandwidth(rig: BenchContext) -> Figures:
         page_ids(Random(seed).sample(range(blocks), blocks), range(spec.planes), blocks)
         for seed in (0, 1)
     )
-    reads, rows = _READS_EACH_ROUND * rig.rounds, {}
+    reads, rows = _READS_EACH_ROUND * bench.rounds, {}
 
     async def measure() -> None:
         endpoint = TransferEndpoint(pool, _HOST, settings.transport)
         for transport in endpoint.transports:
-            times_s = await _time(endpoint, pool.zero_(), transport, remote, local, reads)
+            times_s = await _time_reads(endpoint, pool.zero_(), transport, remote, local, reads)
             rows[transport] = {
                 "MiB": pool.nbytes / 2**20,
                 "ms": RatioSpread.of([1000 * time_s for time_s in times_s]),
                 "GB/s": RatioSpread.of([pool.nbytes / time_s / 1e9 for time_s in times_s]),
             }
 
-    with rig.stage("Handoff bandwidth", 1) as advance:
+    with bench.stage("Handoff bandwidth", 1) as advance:
         asyncio.run(measure())
         advance(1)
-    title = f"Moving the blocks of {rig.tokens} tokens on one host: median (range) of {reads}"
+    title = f"Moving the blocks of {bench.tokens} tokens on one host: median (range) of {reads}"
     return Figures(title, rows)
 
 
-async def _time(
+async def _time_reads(
     endpoint: TransferEndpoint,
     pool: torch.Tensor,
     transport: str,
@@ -66,7 +67,7 @@ async def _time(
     local: list[int],
     reads: int,
 ) -> list[float]:
-    """Leaves out a first read, which pays for connecting."""
+    """Returns the seconds of each read but the first, which pays for connecting."""
     secret = secrets.token_hex(32)
     source = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__, transport, *map(str, pool.shape)),
@@ -86,7 +87,7 @@ async def _time(
         await channel.close()
     finally:
         await source.communicate(b"\n")
-    if pool.min() != _FILLING:
+    if pool.min() != _POOL_BYTE:
         raise ShoalError(f"some blocks did not arrive over {transport}")
     return times_s[1:]
 
@@ -98,9 +99,9 @@ async def _address_of(source: asyncio.subprocess.Process) -> str:
     raise ShoalError("the process that offers the blocks did not start")
 
 
-async def _offer(transport: str, pages: int, page_bytes: int) -> None:
-    """Until a line arrives on standard input, or that is closed."""
-    pool = torch.full((pages, page_bytes), _FILLING, dtype=torch.uint8)
+async def _serve_pool(transport: str, pages: int, page_bytes: int) -> None:
+    """Serves a pool until a line arrives on standard input, or that is closed."""
+    pool = torch.full((pages, page_bytes), _POOL_BYTE, dtype=torch.uint8)
     endpoint = TransferEndpoint(pool, _HOST, "nixl" if transport == "nixl" else "grpc")
     server, address = Network(cluster_secret(shared=True), _HEARTBEAT_TIMEOUT_S).listen(_HOST)
     stubs.add_TransferServicer_to_server(endpoint, server)
@@ -112,4 +113,4 @@ async def _offer(transport: str, pages: int, page_bytes: int) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    asyncio.run(_offer(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))
+    asyncio.run(_serve_pool(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))

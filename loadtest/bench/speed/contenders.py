@@ -1,4 +1,4 @@
-"""The servers that take turns, and keeping each off the cores when the turn is another's."""
+"""Lets several servers take turns, and keeps each off the cores outside its turn."""
 
 import signal
 import time
@@ -23,14 +23,17 @@ _LONGEST_PAUSE_S = 3600
 
 @dataclass(frozen=True)
 class Contender:
+    """Represents a server under test, or one recipe of Shoal's service."""
+
     name: str
     address: str
-    manner: CallOptions
+    options: CallOptions
     processes: Sequence[psutil.Process] = ()  # paused, with their children, except during `turn`
     parts: Collection[str] = CONTESTS  # that it takes turns in
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """Wakes the server's processes, and pauses them again afterwards."""
         _signal_all(self.processes, signal.SIGCONT)
         try:
             time.sleep(_WAKE_S if self.processes else 0)
@@ -41,20 +44,29 @@ class Contender:
 
 @dataclass(frozen=True)
 class Entrants:
+    """Holds everything that takes turns: Shoal's recipes, and the other servers."""
+
     recipes: dict[str, Contender]  # all of one service
     peers: Sequence[Contender]
-    worker: dict[str, Any]  # the status of one of that service's
+    worker: dict[str, Any]  # the status of one of that service's workers
 
     def peers_in(self, part: str) -> list[Contender]:
+        """Returns the other servers that take turns in this part."""
         return [peer for peer in self.peers if part in peer.parts]
 
 
-def own(recipe: str, address: str, processes: Sequence[psutil.Process] = ()) -> Contender:
-    """The salt keeps a recipe from finding the blocks that another made of the same prompt."""
+def recipe_contender(
+    recipe: str, address: str, processes: Sequence[psutil.Process] = ()
+) -> Contender:
+    """Returns one of Shoal's recipes.
+
+    Its salt keeps it from finding the blocks that another recipe made of the same prompt.
+    """
     return Contender(recipe, address, CallOptions(recipe=recipe, cache_salt=recipe), processes)
 
 
 def find_peer(name: str, url: str, pids: Sequence[int], parts: Collection[str]) -> Contender:
+    """Returns another server as a contender, with the first model that it lists."""
     server = openai_server(url, CallOptions(), "--against")
     if not server.model:
         raise ShoalError(f"--against: {name} lists no model at {server.address}/v1/models")
@@ -63,22 +75,27 @@ def find_peer(name: str, url: str, pids: Sequence[int], parts: Collection[str]) 
 
 
 @contextmanager
-def contest(rig: BenchContext, peers: Sequence[Contender]) -> Iterator[Entrants]:
-    """Starts our service. It is paused in the turns of peers, since even idling takes time."""
-    if taken := {peer.name for peer in peers} & rig.profile.recipes.keys():
+def contest(bench: BenchContext, peers: Sequence[Contender]) -> Iterator[Entrants]:
+    """Starts Shoal's service. It is paused in the turns of peers, since even idling takes time."""
+    if taken := {peer.name for peer in peers} & bench.profile.recipes.keys():
         raise ShoalError(f"--against: {min(taken)} is the name of a recipe")
-    patient = rig.changed(heartbeat_timeout_s=_LONGEST_PAUSE_S, step_timeout_s=_LONGEST_PAUSE_S)
-    with running_service(patient if peers else rig.settings) as service:
+    long_timeouts = bench.changed(
+        heartbeat_timeout_s=_LONGEST_PAUSE_S, step_timeout_s=_LONGEST_PAUSE_S
+    )
+    with running_service(long_timeouts if peers else bench.settings) as service:
         state = admin.status(service.http)
         processes = [service.process] if peers else []
-        recipes = state["recipes"] if rig.settings.prefill else ["exact"]
-        ours = {recipe: own(recipe, service.http, processes) for recipe in recipes}
+        recipes = state["recipes"] if bench.settings.prefill else ["exact"]
+        by_recipe = {
+            recipe: recipe_contender(recipe, service.http, processes) for recipe in recipes
+        }
         with paused(processes):
-            yield Entrants(ours, peers, state["workers"][0])
+            yield Entrants(by_recipe, peers, state["workers"][0])
 
 
 @contextmanager
 def paused(processes: Sequence[psutil.Process]) -> Iterator[None]:
+    """Stops these processes and their children, and wakes them again however the block ends."""
     try:
         _signal_all(processes, signal.SIGSTOP)
         yield

@@ -1,4 +1,4 @@
-"""The highest rate of requests at which each server keeps to targets that a peer sets."""
+"""Finds the highest rate of requests at which each server keeps to targets that a peer sets."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ _SEARCHED_RANGE = 10  # from the rate of a burst, down by this factor
 
 @dataclass
 class GoodputSearch:
-    """Bisects on the logarithm of the rate."""
+    """Bisects on the logarithm of the rate, between one that was met and one that was not."""
 
     low: float
     high: float
@@ -37,6 +37,7 @@ class GoodputSearch:
 
     @property
     def rate(self) -> float:
+        """Returns the rate to try next."""
         return math.sqrt(self.low * self.high)
 
     @property
@@ -44,29 +45,31 @@ class GoodputSearch:
         return self.low * (self.attainment or 0)
 
     def note(self, good: int, requests: int) -> None:
+        """Narrows the range, given how many requests at `rate` met the targets."""
         if requests - good <= requests // _REQUESTS_FOR_EACH_MISS:
             self.low, self.attainment = self.rate, good / requests
         else:
             self.high = self.rate
 
 
-def goodput(rig: BenchContext, entrants: Entrants, traffic: GoodputTraffic) -> Figures:
-    recipe = rig.settings.recipe if rig.settings.prefill else "exact"
+def goodput(bench: BenchContext, entrants: Entrants, traffic: GoodputTraffic) -> Figures:
+    """Searches several times on each server, against targets that are set once."""
+    recipe = bench.settings.recipe if bench.settings.prefill else "exact"
     if recipe not in entrants.recipes:
         raise ShoalError(f"recipe: goodput needs one of {', '.join(entrants.recipes)}")
     peers = entrants.peers_in("goodput")
     contenders = [entrants.recipes[recipe], *peers]
     searches: dict[str, list[GoodputSearch]] = {contender.name: [] for contender in contenders}
     work = len(contenders) * (1 + traffic.searches * (traffic.steps + 1))
-    with rig.stage("Goodput", work) as advance:
+    with bench.stage("Goodput", work) as advance:
         alone = {
-            contender.name: _lone_latencies(rig, contender, traffic) for contender in contenders
+            contender.name: _lone_latencies(bench, contender, traffic) for contender in contenders
         }
         advance(len(contenders))
         pace = min((alone[peer.name] for peer in peers), key=lambda lone: lone.ttft_s)
         targets = LatencyTargets(_TTFT_MULTIPLE * pace.ttft_s, _TBT_MULTIPLE * pace.tbt_s)
         for seed in range(traffic.searches):
-            for name, search in _search(rig, contenders, traffic, targets, seed, advance).items():
+            for name, search in _search(bench, contenders, traffic, targets, seed, advance).items():
                 searches[name].append(search)
     rows = {
         name: {"alone: first token s": lone.ttft_s, "alone: gap ms": 1000 * lone.tbt_s}
@@ -109,7 +112,10 @@ def summarise_searches(
 
 
 def poisson_gaps(count: int, seed: int = 0) -> list[float]:
-    """Evenly spaced quantiles of the gap at rate 1, in a fixed order, so a short run is typical."""
+    """Returns gaps between arrivals with a mean of 1, in the seed's order.
+
+    They are evenly spaced quantiles of a Poisson process's gaps, so that a short run is typical.
+    """
     gaps = [-math.log((index + 0.5) / count) for index in range(count)]
     Random(seed).shuffle(gaps)
     mean = sum(gaps) / count
@@ -117,7 +123,7 @@ def poisson_gaps(count: int, seed: int = 0) -> list[float]:
 
 
 def _search(
-    rig: BenchContext,
+    bench: BenchContext,
     contenders: Sequence[Contender],
     traffic: GoodputTraffic,
     targets: LatencyTargets,
@@ -128,7 +134,7 @@ def _search(
     searches = {}
     for contender in rotated(contenders, seed):
         # No higher rate is tried, since a short run could end before its growing queue showed.
-        burst = _all_answered(rig, contender, traffic, [0] * _BURST_REQUESTS)
+        burst = _all_answered(bench, contender, traffic, [0] * _BURST_REQUESTS)
         highest = len(burst) / max(outcome.total_s for outcome in burst)
         searches[contender.name] = GoodputSearch(highest / _SEARCHED_RANGE, highest)
         advance(1)
@@ -136,17 +142,17 @@ def _search(
         for contender in rotated(contenders, seed + step):
             search = searches[contender.name]
             gaps_s = [gap / search.rate for gap in poisson_gaps(traffic.requests, seed)]
-            outcomes = _offer(rig, contender, traffic, gaps_s, targets)
+            outcomes = _send(bench, contender, traffic, gaps_s, targets)
             search.note(sum(outcome.is_good(targets) for outcome in outcomes), traffic.requests)
             advance(1)
     return searches
 
 
 def _lone_latencies(
-    rig: BenchContext, contender: Contender, traffic: GoodputTraffic
+    bench: BenchContext, contender: Contender, traffic: GoodputTraffic
 ) -> LatencyTargets:
-    gaps_s = [rig.settings.request_timeout_s] * _LONE_REQUESTS
-    outcomes = _all_answered(rig, contender, traffic, gaps_s)
+    gaps_s = [bench.settings.request_timeout_s] * _LONE_REQUESTS
+    outcomes = _all_answered(bench, contender, traffic, gaps_s)
     return LatencyTargets(
         median(outcome.ttft_s or 0 for outcome in outcomes),
         median(outcome.tbt_s or 0 for outcome in outcomes),
@@ -154,17 +160,17 @@ def _lone_latencies(
 
 
 def _all_answered(
-    rig: BenchContext, contender: Contender, traffic: GoodputTraffic, gaps_s: Sequence[float]
+    bench: BenchContext, contender: Contender, traffic: GoodputTraffic, gaps_s: Sequence[float]
 ) -> list[Outcome]:
-    outcomes = _offer(rig, contender, traffic, gaps_s)
+    outcomes = _send(bench, contender, traffic, gaps_s)
     for outcome in outcomes:
         if outcome.status != "ok" or outcome.output_tokens < traffic.output_tokens:
             raise ShoalError(f"{contender.name}: {outcome.error or 'an answer ended early'}")
     return outcomes
 
 
-def _offer(
-    rig: BenchContext,
+def _send(
+    bench: BenchContext,
     contender: Contender,
     traffic: GoodputTraffic,
     gaps_s: Sequence[float],
@@ -176,28 +182,28 @@ def _offer(
     """
     request = PlannedCall(0, traffic.prompt_tokens, traffic.output_tokens)
 
-    def is_lost(outcomes: Sequence[Outcome]) -> bool:
-        misses = sum(one.has_missed(targets) for one in outcomes) if targets else 0
+    def has_failed(outcomes: Sequence[Outcome]) -> bool:
+        misses = sum(outcome.has_missed(targets) for outcome in outcomes) if targets else 0
         return misses > len(gaps_s) // _REQUESTS_FOR_EACH_MISS
 
     async def send() -> list[Outcome]:
         outcomes: list[list[Outcome]] = []
         async with (
-            open_caller(contender.address, contender.manner) as caller,
+            open_caller(contender.address, contender.options) as caller,
             asyncio.TaskGroup() as group,
         ):
             running: set[asyncio.Task[None]] = set()
             due_s = time.perf_counter()
             for gap_s in gaps_s:
-                generator = LoadGenerator(caller, rig.settings.request_timeout_s)
+                generator = LoadGenerator(caller, bench.settings.request_timeout_s)
                 outcomes.append(generator.outcomes)
                 running.add(group.create_task(generator.run([request], concurrency=1)))
                 due_s += gap_s
                 _, running = await asyncio.wait(running, timeout=due_s - time.perf_counter())
                 due_s = min(due_s, time.perf_counter())
-                if is_lost([one for own in outcomes for one in own]):
+                if has_failed([outcome for sent in outcomes for outcome in sent]):
                     break
-        return [one for own in outcomes for one in own]
+        return [outcome for sent in outcomes for outcome in sent]
 
     with contender.turn():
         return asyncio.run(send())

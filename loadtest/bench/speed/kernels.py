@@ -1,4 +1,4 @@
-"""Each CPU kernel, in a model's shapes, against what the processor can compute and read."""
+"""Times each CPU kernel, in a model's shapes, against the processor's peak rates."""
 
 import os
 import statistics
@@ -32,7 +32,7 @@ from shoal.services.infra.errors import ShoalError
 _CHUNK_ROWS, _STREAMS, _BLOCK_SIZE = 512, 16, 16
 _UNCACHED_BYTES = 256 * 2**20  # more than a processor's caches hold
 _TRIAL_S = 0.2
-_PRODUCTS = "plain product, by the best library", "norm, product and gate"
+_MATMULS = "plain product, by the best library", "norm, product and gate"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Trial:
     unit: str
 
     def rate(self) -> float:
-        """In billions a second."""
+        """Returns billions of operations or bytes a second."""
         times_s: list[float] = []
         while sum(times_s) < _TRIAL_S:
             started_s = time.perf_counter()
@@ -52,61 +52,66 @@ class _Trial:
         return self.amount / statistics.median(times_s) / 1e9
 
 
-def kernels(rig: BenchContext) -> Figures:
-    """On `threads` threads, or else every core."""
+def kernels(bench: BenchContext) -> Figures:
+    """Runs on the `threads` of the settings, or else on every core."""
     library = native_kernels().library
-    device = open_device(rig.settings.device, rig.settings.dtype)
+    device = open_device(bench.settings.device, bench.settings.dtype)
     if library is None or device.place.type != "cpu":
         raise ShoalError(
             "kernels: this part measures Shoal's own CPU kernels, which are not in use"
         )
-    threads = rig.settings.threads or len(os.sched_getaffinity(0))
+    threads = bench.settings.threads or len(os.sched_getaffinity(0))
     library.calls.use_threads(threads, 0)
     torch.set_num_threads(threads)
 
     rates = cpu_tuning().gflops[device.dtype_name]
     best_library = linears(None)[max(rates.keys() - {NATIVE}, key=lambda name: rates[name])]
-    spec, dtype, own = rig.checkpoint.spec, device.dtype, device.kernels
-    product, attention = partial(_product, spec, dtype), partial(_attention, spec, dtype)
-    last_chunk = range(max(rig.tokens - _CHUNK_ROWS, 0), rig.tokens)
-    chosen = [row for row in range(rig.tokens) if row % 80 < 8]
+    spec, dtype, backend = bench.checkpoint.spec, device.dtype, device.kernels
+    matmul, attention = partial(_matmul, spec, dtype), partial(_attention, spec, dtype)
+    last_chunk = range(max(bench.tokens - _CHUNK_ROWS, 0), bench.tokens)
+    chosen = [row for row in range(bench.tokens) if row % 80 < 8]
     limits = _limits(library, dtype)
     trials = {
-        _PRODUCTS[0]: product(best_library, _CHUNK_ROWS, fused=False),
-        _PRODUCTS[1]: product(own.linear, _CHUNK_ROWS),
-        "the same in int8": product(own.int8_linear, _CHUNK_ROWS, unit="int8 GOP/s"),
-        f"the same for {_STREAMS} rows": product(own.linear, _STREAMS),
-        "the same for 1 row": product(own.linear, 1, unit="GB/s"),
-        "prefill attention": attention(own.plan_attention, [last_chunk]),
+        _MATMULS[0]: matmul(best_library, _CHUNK_ROWS, fused=False),
+        _MATMULS[1]: matmul(backend.linear, _CHUNK_ROWS),
+        "the same in int8": matmul(backend.int8_linear, _CHUNK_ROWS, unit="int8 GOP/s"),
+        f"the same for {_STREAMS} rows": matmul(backend.linear, _STREAMS),
+        "the same for 1 row": matmul(backend.linear, 1, unit="GB/s"),
+        "prefill attention": attention(backend.plan_attention, [last_chunk]),
         "torch's prefill attention": attention(TorchAttention, [last_chunk]),
-        "attention of a tenth of the rows": attention(own.plan_attention, [chosen]),
-        "attention to a quarter of the keys": attention(own.plan_attention, [last_chunk], 0.25),
-        "decode attention, 1 stream": attention(own.plan_attention, [[rig.tokens - 1]]),
-        f"decode attention, {_STREAMS} streams": attention(own.plan_attention, [[1023]] * _STREAMS),
+        "attention of a tenth of the rows": attention(backend.plan_attention, [chosen]),
+        "attention to a quarter of the keys": attention(backend.plan_attention, [last_chunk], 0.25),
+        "decode attention, 1 stream": attention(backend.plan_attention, [[bench.tokens - 1]]),
+        f"decode attention, {_STREAMS} streams": attention(
+            backend.plan_attention, [[1023]] * _STREAMS
+        ),
     }
     rounds = []
-    with rig.stage("Kernels", rig.rounds) as advance:
-        for _ in range(rig.rounds):
+    with bench.stage("Kernels", bench.rounds) as advance:
+        for _ in range(bench.rounds):
             rounds.append({name: trial.rate() for name, trial in (limits | trials).items()})
             advance(1)
 
     def against(name: str, *others: str) -> RatioSpread:
-        return RatioSpread.of([own[name] / max(own[other] for other in others) for own in rounds])
+        return RatioSpread.of(
+            [measured[name] / max(measured[other] for other in others) for measured in rounds]
+        )
 
     rows = {
         name: {
             "rate": statistics.median(measured[name] for measured in rounds),
             "unit": trial.unit,
             "of the peak": against(name, f"peak {trial.unit}"),
-            "of the faster product": against(name, *_PRODUCTS) if trial.unit == "GFLOP/s" else "",
+            "of the faster product": against(name, *_MATMULS) if trial.unit == "GFLOP/s" else "",
         }
         for name, trial in (limits | trials).items()
     }
     title = f"Kernels for {library.level} in {device.dtype_name}, on {threads} thread(s)"
-    return Figures(f"{title}, at {rig.tokens} tokens", rows)
+    return Figures(f"{title}, at {bench.tokens} tokens", rows)
 
 
 def _limits(library: Library, dtype: torch.dtype) -> dict[str, _Trial]:
+    """Returns trials of the processor's peak bandwidth and arithmetic."""
     memory = huge_empty([_UNCACHED_BYTES], torch.uint8).fill_(1)
     calls = library.calls
     reading = [lambda: calls.only_reading(memory.data_ptr(), _UNCACHED_BYTES // 2**20)]
@@ -117,7 +122,7 @@ def _limits(library: Library, dtype: torch.dtype) -> dict[str, _Trial]:
     return limits
 
 
-def _product(
+def _matmul(
     spec: ModelSpec,
     dtype: torch.dtype,
     make: MakeLinear,
@@ -125,7 +130,10 @@ def _product(
     unit: str = "GFLOP/s",
     fused: bool = True,
 ) -> _Trial:
-    """A layer's largest. A few rows go through so many copies that the weights are never cached."""
+    """Returns a trial of a layer's largest matmul.
+
+    A few rows go through so many copies that the weights are never cached.
+    """
     weight = torch.randn(2 * spec.intermediate, spec.hidden).to(dtype)
     projection = Projection(weight, None, Norm(None, spec.norm_eps) if fused else None, fused)
     copies = 1 if rows == _CHUNK_ROWS else -(-_UNCACHED_BYTES // weight.nbytes)
@@ -141,22 +149,23 @@ def _attention(
     sequences: Sequence[Sequence[int]],
     density: float | None = None,
 ) -> _Trial:
-    """Counts only the pairs of a query and a key that the result depends on."""
+    """Returns a trial of attention, counting only the query-key pairs that the result needs."""
     blocks, single = sequences[0][-1] // _BLOCK_SIZE + 1, len(sequences[0]) == 1
     batch = [
-        SequenceSlice(own, range(i * blocks, (i + 1) * blocks)) for i, own in enumerate(sequences)
+        SequenceSlice(sequence, range(i * blocks, (i + 1) * blocks))
+        for i, sequence in enumerate(sequences)
     ]
     pages = torch.randn(len(batch) * blocks, _BLOCK_SIZE, 2, spec.kv_heads, spec.head_dim).to(dtype)
     copies = -(-_UNCACHED_BYTES // pages.nbytes) if single else 1
     layers = huge_empty([copies, *pages.shape], dtype).copy_(pages)
-    positions = torch.tensor([position for own in sequences for position in own])
+    positions = torch.tensor([position for sequence in sequences for position in sequence])
     queries = torch.randn(len(positions), spec.heads, spec.head_dim).to(dtype)
     kept, pairs = None, float((positions + 1).sum())
     if density is not None:
-        own, row_stretches = (positions // STRETCH).unique(return_inverse=True)
-        earlier = torch.arange(int(own[-1]) + 1) < own[:, None]
+        query_blocks, row_blocks = (positions // STRETCH).unique(return_inverse=True)
+        earlier = torch.arange(int(query_blocks[-1]) + 1) < query_blocks[:, None]
         kept = earlier & (torch.rand(spec.heads, *earlier.shape) < density)
-        pairs = float(STRETCH * kept[:, row_stretches].sum() / spec.heads)
+        pairs = float(STRETCH * kept[:, row_blocks].sum() / spec.heads)
         pairs += float((positions % STRETCH + 1).sum())
     attention = plan(batch, _BLOCK_SIZE, frequencies(spec))
     calls = [partial(attention.attend, queries, layer, None, kept) for layer in layers]

@@ -1,4 +1,4 @@
-"""What the gateway, the scheduler and the handoff add to a short prompt's time to first token."""
+"""Measures what the gateway, the scheduler and the handoff add to a short prompt's first token."""
 
 import asyncio
 from statistics import median
@@ -6,7 +6,7 @@ from statistics import median
 from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.figures import BenchContext, Figures
 from shoal.loadtest.bench.speed.sizes import SHORT_TOKENS
-from shoal.loadtest.bench.speed.timing import Stream, listen, new_prompt
+from shoal.loadtest.bench.speed.timing import Stream, new_prompt, timed_stream
 from shoal.loadtest.generator.callers import CallOptions, open_caller
 from shoal.loadtest.service import running_service
 from shoal.services.infra.errors import ShoalError
@@ -16,18 +16,21 @@ _ANSWER_TOKENS = 2  # an answer's last token also waits for the scheduler to cou
 _REST_S = 0.05  # so that no request waits for the tidying after the last
 
 
-def overhead(rig: BenchContext) -> Figures:
-    """One service serves both cases, since one token more is what takes a handoff."""
+def overhead(bench: BenchContext) -> Figures:
+    """Measures over HTTP and gRPC, with a handoff and without.
+
+    One service serves both cases, since one token more is what takes a handoff.
+    """
     lengths = {"no handoff": SHORT_TOKENS, "with a handoff": SHORT_TOKENS + 1}
-    settings = rig.changed(
-        prefill=max(rig.settings.prefill, 1), short_prompt_tokens=SHORT_TOKENS, handoff="always"
+    settings = bench.changed(
+        prefill=max(bench.settings.prefill, 1), short_prompt_tokens=SHORT_TOKENS, handoff="always"
     )
-    count, rows = _REQUESTS_EACH_ROUND * rig.rounds, {}
-    with running_service(settings) as service, rig.stage("Overhead", 4) as advance:
+    count, rows = _REQUESTS_EACH_ROUND * bench.rounds, {}
+    with running_service(settings) as service, bench.stage("Overhead", 4) as advance:
         for api, address in (("HTTP", service.http), ("gRPC", service.grpc)):
             for name, length in lengths.items():
-                prompts = [new_prompt(rig, length) for _ in range(_WARM_UPS + count)]
-                streams = asyncio.run(_in_turn(rig, address, prompts))[_WARM_UPS:]
+                prompts = [new_prompt(bench, length) for _ in range(_WARM_UPS + count)]
+                streams = asyncio.run(_in_turn(bench, address, prompts))[_WARM_UPS:]
                 handed_off = [stream.outcome.phases["first_token_s"] > 0 for stream in streams]
                 if length > SHORT_TOKENS and not all(handed_off):
                     raise ShoalError("a handoff failed, and the decode worker prefilled instead")
@@ -37,12 +40,12 @@ def overhead(rig: BenchContext) -> Figures:
     return Figures(f"{title}: median (range) of {count}", rows)
 
 
-async def _in_turn(rig: BenchContext, address: str, prompts: list[list[int]]) -> list[Stream]:
-    streams, timeout_s = [], rig.settings.request_timeout_s
+async def _in_turn(bench: BenchContext, address: str, prompts: list[list[int]]) -> list[Stream]:
+    streams, timeout_s = [], bench.settings.request_timeout_s
     async with open_caller(address, CallOptions(recipe="exact")) as caller:
         for prompt in prompts:
             await asyncio.sleep(_REST_S)
-            streams.append(await listen(caller, prompt, _ANSWER_TOKENS, timeout_s))
+            streams.append(await timed_stream(caller, prompt, _ANSWER_TOKENS, timeout_s))
     return streams
 
 

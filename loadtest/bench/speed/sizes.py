@@ -1,4 +1,4 @@
-"""How much work the parts that measure speed are to do."""
+"""Defines how much work the parts that measure speed do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Batch:
+    """Represents a number of streams that decode together."""
+
     streams: int
     context: int  # of each, when it starts
 
@@ -15,6 +17,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class GoodputTraffic:
+    """Gives the requests of the search for goodput, and how long it goes on."""
+
     prompt_tokens: int
     output_tokens: int
     requests: int  # at each rate
@@ -24,6 +28,8 @@ class GoodputTraffic:
 
 @dataclass(frozen=True)
 class SpeedSizes:
+    """Gives the sizes of the parts `lengths`, `decode`, `goodput` and `growth`."""
+
     lengths: Sequence[int]
     batches: Sequence[Batch]
     traffic: GoodputTraffic

@@ -19,6 +19,8 @@ _CHANCE_HIT_TOKENS = 8  # that two random prompts may start with, on a server th
 
 @dataclass(frozen=True)
 class Stream:
+    """Records when a request was sent, and when each chunk of its answer arrived."""
+
     sent_s: float
     chunks_s: list[float]  # when each arrived
     outcome: Outcome  # only what the server reported
@@ -28,14 +30,15 @@ class Stream:
         return self.chunks_s[0] - self.sent_s
 
 
-def new_prompt(rig: BenchContext, tokens: int) -> list[int]:
-    """Random words, which no cache has seen, and which a model carries on without ending."""
-    return rig.tokenizer.encode(PromptWriter().text(PlannedCall(0, tokens, 1)), whole=False)[
+def new_prompt(bench: BenchContext, tokens: int) -> list[int]:
+    """Returns random words, which no cache has seen and which a model continues without ending."""
+    return bench.tokenizer.encode(PromptWriter().text(PlannedCall(0, tokens, 1)), whole=False)[
         :tokens
     ]
 
 
-async def listen(caller: Caller, prompt: list[int], tokens: int, timeout_s: float) -> Stream:
+async def timed_stream(caller: Caller, prompt: list[int], tokens: int, timeout_s: float) -> Stream:
+    """Sends one request, and times the chunks of its answer."""
     chunks_s: list[float] = []
     stream = Stream(time.perf_counter(), chunks_s, Outcome(0, len(prompt)))
     try:
@@ -50,15 +53,17 @@ async def listen(caller: Caller, prompt: list[int], tokens: int, timeout_s: floa
     return stream
 
 
-def together(
-    rig: BenchContext, contender: Contender, prompts: Sequence[list[int]], tokens: int
+def send_together(
+    bench: BenchContext, contender: Contender, prompts: Sequence[list[int]], tokens: int
 ) -> list[Stream]:
     """Sends all the prompts at once, in the contender's turn."""
 
     async def send() -> list[Stream]:
-        timeout_s = rig.settings.request_timeout_s
-        async with open_caller(contender.address, contender.manner) as caller:
-            return await asyncio.gather(*(listen(caller, p, tokens, timeout_s) for p in prompts))
+        timeout_s = bench.settings.request_timeout_s
+        async with open_caller(contender.address, contender.options) as caller:
+            return await asyncio.gather(
+                *(timed_stream(caller, p, tokens, timeout_s) for p in prompts)
+            )
 
     with contender.turn():
         try:
@@ -67,11 +72,11 @@ def together(
             raise ShoalError(f"{contender.name}: {error}") from error
 
 
-def prefill_s(rig: BenchContext, contender: Contender, prompt: list[int]) -> float:
-    """The time to first token of a prompt that must be computed whole, by the recipe named."""
-    [stream] = together(rig, contender, [prompt], 1)
+def prefill_s(bench: BenchContext, contender: Contender, prompt: list[int]) -> float:
+    """Returns the time to first token of a prompt that must be computed whole, by its recipe."""
+    [stream] = send_together(bench, contender, [prompt], 1)
     name, outcome = contender.name, stream.outcome
-    if contender.manner.recipe not in ("", outcome.recipe):
+    if contender.options.recipe not in ("", outcome.recipe):
         raise ShoalError(
             f"{name} cannot be measured at {len(prompt)} tokens, since the decode worker ran "
             f"{outcome.recipe} in its place: the prompt is short, the link is slow (see "
@@ -88,8 +93,8 @@ def prefill_s(rig: BenchContext, contender: Contender, prompt: list[int]) -> flo
 def against_best(
     rates: Mapping[str, Sequence[float]], name: str, rivals: Sequence[Contender]
 ) -> RatioSpread | None:
-    """Each round's rate, over the highest that any of the rivals had in that round."""
+    """Divides each round's rate by the highest that any of the rivals had in that round."""
     if not rivals:
         return None
-    best = [max(one) for one in zip(*(rates[rival.name] for rival in rivals), strict=True)]
+    best = [max(round_) for round_ in zip(*(rates[rival.name] for rival in rivals), strict=True)]
     return RatioSpread.of([rate / rival for rate, rival in zip(rates[name], best, strict=True)])

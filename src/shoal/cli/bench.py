@@ -27,7 +27,7 @@ from shoal.services.infra.files import read_text, write_atomically
 if TYPE_CHECKING:
     from shoal.loadtest.bench.figures import BenchContext
     from shoal.loadtest.bench.speed.contenders import Contender
-    from shoal.loadtest.bench.suite import Results
+    from shoal.loadtest.bench.suite import BenchResults
 
 DEFAULT_WITH_PEERS = ("lengths", "decode")
 _DEFAULT = ("ttft", "handoff", "recall", "footprint")
@@ -121,9 +121,9 @@ def run(arguments: Namespace) -> None:
     bench = None if parts <= set(_WITHOUT_A_MODEL) else _bench_context(arguments, parts)
 
     from shoal.cli.bench_report import describe
-    from shoal.loadtest.bench.suite import Workload, run_suite
+    from shoal.loadtest.bench.suite import BenchPlan, run_suite
 
-    plan = Workload(
+    plan = BenchPlan(
         parts,
         arguments.rounds,
         arguments.questions,
@@ -135,7 +135,7 @@ def run(arguments: Namespace) -> None:
         peers,
     )
 
-    def save(so_far: "Results") -> None:
+    def save(so_far: "BenchResults") -> None:
         if arguments.json is not None:
             write_atomically(arguments.json, json.dumps(asdict(so_far), indent=2).encode() + b"\n")
 
@@ -234,6 +234,7 @@ def _add_counts(parser: Any, *counts: tuple[str, int, str]) -> None:
 
 
 def _by_name(arguments: Namespace, flag: str) -> dict[str, str]:
+    """Returns a repeated flag's values by server name."""
     pairs = getattr(arguments, flag.replace("-", "_")) or ()
     if len(dict(pairs)) < len(pairs):
         raise ShoalError(f"--{flag}: a name is given twice")

@@ -1,4 +1,4 @@
-"""The results of `shoal bench`, as text."""
+"""Formats the results of `shoal bench` as text."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -6,10 +6,11 @@ from dataclasses import asdict
 from shoal.cli.table import table
 from shoal.loadtest.bench.basics import MedianInterval, RatioSpread
 from shoal.loadtest.bench.figures import Figures
-from shoal.loadtest.bench.suite import Results
+from shoal.loadtest.bench.suite import BenchResults
 
 
-def describe(results: Results) -> str:
+def describe(results: BenchResults) -> str:
+    """Returns a line on the setup, and then a table for each part."""
     setup = results.setup
     heading = " on ".join(setup[name] for name in ("model", "processor") if name in setup)
     if "dtype" in setup:
@@ -20,7 +21,7 @@ def describe(results: Results) -> str:
     return "\n\n".join([heading, *map(_tabulate, _all_figures(results))])
 
 
-def _all_figures(results: Results) -> Iterator[Figures]:
+def _all_figures(results: BenchResults) -> Iterator[Figures]:
     if results.first_token:
         title = "Time to first token at {tokens} tokens: median (range) of {rounds}"
         rows = {

@@ -51,23 +51,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--thorough", action="store_true", help="use more text and try many more recipes"
     )
-    more = parser.add_argument_group("to add to a profile, which is made first if there is none")
-    more.add_argument(
+    adding = parser.add_argument_group("to add to a profile, which is made first if there is none")
+    adding.add_argument(
         "--recheck", action="store_true", help="try balanced again, and replace it if it fails"
     )
-    more.add_argument(
+    adding.add_argument(
         "--add", type=_presets, action="extend", default=[], metavar="NAME,NAME",
         help=f"presets: all (those for text), or some of {', '.join(PRESET_NAMES)}",
     )  # fmt: skip
-    more.add_argument(
+    adding.add_argument(
         "--split", type=_layers, action="extend", default=[], metavar="N,N",
         help="maps for these layers, which custom_recipes may then split or exit at",
     )  # fmt: skip
-    more.add_argument(
+    adding.add_argument(
         "--max-kl", type=flags.above_zero, metavar="KL", help="the cheapest recipe within this"
     )
-    flags.add_files(more, "--prompts", "measure that KL on the answers to these prompts")
-    more.add_argument("--name", type=_name, help="of that recipe (default: custom)")
+    flags.add_files(adding, "--prompts", "measure that KL on the answers to these prompts")
+    adding.add_argument("--name", type=_name, help="of that recipe (default: custom)")
     parser.add_argument(
         "--controller", metavar="URL", help="for the Helm chart: send it there, if it is wanted"
     )
@@ -105,16 +105,16 @@ def _calibrate(arguments: Namespace) -> None:
     require_writable(folder)
     device = open_device(settings.device, settings.dtype)
     base = _base(arguments, folder, checkpoint)
-    order = _order(arguments, checkpoint, base, text, _COVERED_TOKENS[device.place.type])
-    profile = calibrate(checkpoint, device, order, base, folder, stage)
+    request = _request(arguments, checkpoint, base, text, _COVERED_TOKENS[device.place.type])
+    profile = calibrate(checkpoint, device, request, base, folder, stage)
     save_profile(profile, folder, checkpoint)
     notebook.discard(folder)
 
-    print(_described(profile, checkpoint.spec.layers))
-    if order.recheck:
+    print(_describe(profile, checkpoint.spec.layers))
+    if request.recheck:
         has_passed = profile.recipes["balanced"] == base.recipes["balanced"]
         print(f"balanced {'passed its trials' if has_passed else 'failed, and was replaced'}.")
-    for name in [*order.budgets, *["balanced"] * order.recheck]:
+    for name in [*request.budgets, *["balanced"] * request.recheck]:
         if profile.recipes[name] == EXACT:
             print(f"Nothing cheaper was shown to meet the budget of {name}, so it is exact.")
         elif profile.recipes[name].split is None:
@@ -128,7 +128,10 @@ def _calibrate(arguments: Namespace) -> None:
 
 
 def _base(arguments: Namespace, folder: Path, checkpoint: "Checkpoint") -> "Profile":
-    """What is kept of the profile in the folder. A new search keeps the recipes that were added."""
+    """Returns what is kept of the folder's profile.
+
+    A new search keeps the recipes that were added.
+    """
     from shoal.services.recipes.profile import INDEX, Profile, load_profile
 
     extends = arguments.add or arguments.split or arguments.max_kl or arguments.recheck
@@ -136,14 +139,21 @@ def _base(arguments: Namespace, folder: Path, checkpoint: "Checkpoint") -> "Prof
         return load_profile(folder, checkpoint)
     with suppress(ShoalError):
         old = load_profile(folder, checkpoint)
-        added = {name: one for name, one in old.recipes.items() if name not in CALIBRATED_NAMES}
+        added = {
+            name: recipe for name, recipe in old.recipes.items() if name not in CALIBRATED_NAMES
+        }
         return Profile(added, importance=old.importance)
     return Profile({})
 
 
-def _order(
-    arguments: Namespace, checkpoint: "Checkpoint", base: "Profile", text: str | None, usual: int
+def _request(
+    arguments: Namespace,
+    checkpoint: "Checkpoint",
+    base: "Profile",
+    text: str | None,
+    default_tokens: int,
 ) -> "CalibrationRequest":
+    """Turns the flags into what calibration is to do."""
     from shoal.services.calibration.calibration import CalibrationRequest, Effort
     from shoal.services.calibration.judging import BUDGETS
     from shoal.services.engine.tokenizer import Tokenizer
@@ -151,10 +161,12 @@ def _order(
     spec, name = checkpoint.spec, arguments.name or "custom"
     recheck = arguments.recheck and "balanced" in base.recipes
     if recheck:
-        usual = max(usual, base.covered_tokens or 0, base.trusted_tokens("balanced") or 0)
+        default_tokens = max(
+            default_tokens, base.covered_tokens or 0, base.trusted_tokens("balanced") or 0
+        )
     else:
-        usual = base.covered_tokens or usual
-    tokens = arguments.covered or min(usual, spec.context)
+        default_tokens = base.covered_tokens or default_tokens
+    tokens = arguments.covered or min(default_tokens, spec.context)
     tokens = spec.context if tokens == "model" else tokens
     if arguments.covered and not recheck and (base.covered_tokens or tokens) < tokens:
         tell("The length covered will not rise: that takes a run with nothing to add.")
@@ -173,12 +185,12 @@ def _order(
         _require_fitting(prompts[name], base.covered_tokens or tokens)
     maps = [(kind, layer) for layer in arguments.split for kind in ("fused", "layerwise")]
     effort = Effort.usual(spec, max(tokens, _FEWEST_TOKENS), arguments.thorough)
-    presets = [one for one in arguments.add if not (recheck and one in base.recipes)]
+    presets = [preset for preset in arguments.add if not (recheck and preset in base.recipes)]
     return CalibrationRequest(effort, budgets, presets, maps, text, prompts, recheck)
 
 
 def _require_fitting(questions: Sequence[Question], covered: int) -> None:
-    """A recipe must be measured on prompts that it shortens, and then be used for them."""
+    """Refuses prompts too short to show a loss, and warns of any too long for the recipe."""
     longest = max(len(question.prompt) for question in questions)
     if longest < _FEWEST_TOKENS:
         raise ShoalError(
@@ -192,7 +204,7 @@ def _require_fitting(questions: Sequence[Question], covered: int) -> None:
         )
 
 
-def _described(profile: "Profile", layers: int) -> str:
+def _describe(profile: "Profile", layers: int) -> str:
     def counts(flips: "TrialFidelity | None") -> list[str]:
         if flips is None:
             return ["", "", ""]
@@ -214,10 +226,10 @@ def _described(profile: "Profile", layers: int) -> str:
         for name, quality in profile.quality.items()
     ]
     header = "recipe", "layers", "with", "answers flipped", "close calls", "tokens flipped", "KL"
-    shown = table(header, rows)
+    text = table(header, rows)
     if others := [name for name, recipe in profile.recipes.items() if recipe.prunes_pictures]:
-        shown += f"\nTo measure {' and '.join(others)}, run `shoal eval --tasks video`."
-    return shown
+        text += f"\nTo measure {' and '.join(others)}, run `shoal eval --tasks video`."
+    return text
 
 
 def _traits(recipe: Recipe) -> str:

@@ -1,4 +1,4 @@
-"""For the Helm chart: run the scheduler and workers on a Ray whose nodes have roles."""
+"""Run the scheduler and workers on a Ray whose nodes have roles (for the Helm chart)."""
 
 import asyncio
 import os
@@ -46,21 +46,22 @@ def run(arguments: Namespace) -> None:
 
     cores = {role: getattr(arguments, f"{role}_cores") for role in ROLES}
     # The head's pod has neither the memory nor a GPU for trials.
-    finding = partial(profile_for, source.settings, may_recheck=False)
-    running = partial(run_controller, source, cores, finding, arguments.calibration_job)
-    asyncio.run(until_signalled(lambda until: running()))
+    find_profile = partial(profile_for, source.settings, may_recheck=False)
+    controller = partial(run_controller, source, cores, find_profile, arguments.calibration_job)
+    asyncio.run(until_signalled(lambda until: controller()))
 
 
 def _read(arguments: Namespace) -> Settings:
+    """Reads the settings, with the keys that the chart mounts as files."""
     given, folder = read_mapping(arguments.config), arguments.keys
     tenants = {
-        name: own
-        if own and own.get("key_sha256")
-        else (own or {}) | {"key_sha256": _digest(folder / f"api-key-{name}")}
-        for name, own in (given.get("tenants") or {}).items()
+        name: tenant
+        if tenant and tenant.get("key_sha256")
+        else (tenant or {}) | {"key_sha256": _digest(folder / f"api-key-{name}")}
+        for name, tenant in (given.get("tenants") or {}).items()
     }
-    own = {"ray": arguments.ray, "tenants": tenants}
-    settings = load_settings(arguments.config, own, os.environ)
+    overrides = {"ray": arguments.ray, "tenants": tenants}
+    settings = load_settings(arguments.config, overrides, os.environ)
     admin_keys = [*(settings.admin_key_sha256 or ()), _digest(folder / "admin-key")]
     return settings.model_copy(update={"admin_key_sha256": admin_keys})
 

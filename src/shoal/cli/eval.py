@@ -25,7 +25,7 @@ _GATE_FAILED = 3  # the exit status
 _USUAL_TOKENS, _FEWEST_TOKENS = 2048, 512
 _MOST_QUESTIONS = 10_000
 _LONGEST_ANSWER_TOKENS = 160
-_FOR_THIS_PROCESS = ("profile", "device", "dtype", "cache_dtype")
+_LOCAL_SETTINGS = ("profile", "device", "dtype", "cache_dtype")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,7 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "that have one, and a bare number is a KL",
     )  # fmt: skip
     results.add_outputs(parser)
-    flags.add_settings(parser.add_argument_group("in this process"), _FOR_THIS_PROCESS)
+    flags.add_settings(parser.add_argument_group("in this process"), _LOCAL_SETTINGS)
     remote = parser.add_argument_group("against a running service")
     remote.add_argument(
         "--service", action="store_true", help="ask it; --host and --grpc-port imply this"
@@ -81,7 +81,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     settings, tasks = flags.settings_from(arguments, http_port=0), _chosen_tasks(arguments)
     is_remote = arguments.service or arguments.host or arguments.grpc_port
-    for name in (*_FOR_THIS_PROCESS, "attribute") if is_remote else ():
+    for name in (*_LOCAL_SETTINGS, "attribute") if is_remote else ():
         if getattr(arguments, name):
             raise ShoalError(f"--{name.replace('_', '-')} cannot be used against a service")
     if is_remote and "video" in tasks:
@@ -102,12 +102,12 @@ def run(arguments: Namespace) -> None:
     from shoal.services.engine.weights.checkpoint import find_tokenizer, open_checkpoint, read_spec
 
     spec, tokenizer = read_spec(settings.model), Tokenizer(find_tokenizer(settings.model))
-    documents = _suite(arguments, tasks, tokenizer, spec).documents(tokenizer)
-    sittings = EvaluationRun(settings.model, tokenizer, documents, arguments.seed, stage)
+    documents = _build_suite(arguments, tasks, tokenizer, spec).documents(tokenizer)
+    evaluating = EvaluationRun(settings.model, tokenizer, documents, arguments.seed, stage)
     if is_remote:
         address = flags.address(arguments)
         with Client(address, tls=flags.tls_from(arguments)) as client:
-            evaluation = sittings.at_service(client, address, compared or ["balanced", "fast"])
+            evaluation = evaluating.at_service(client, address, compared or ["balanced", "fast"])
     else:
         served = {"prefill": 1, "recipes": compared} | ({"recipe": compared[0]} if compared else {})
         checkpoint = open_checkpoint(settings.model)
@@ -116,7 +116,7 @@ def run(arguments: Namespace) -> None:
             raise ShoalError("the profile has no recipe to compare with exact")
         device = open_device(settings.device, settings.dtype)
         evaluation = evaluate_here(
-            sittings,
+            evaluating,
             checkpoint,
             profile,
             device,
@@ -125,28 +125,32 @@ def run(arguments: Namespace) -> None:
         )
 
     results.deliver(evaluation, arguments.json, arguments.html)
-    if sittings.stopped_by is not None:
-        raise sittings.stopped_by
+    if evaluating.stopped_by is not None:
+        raise evaluating.stopped_by
     if found := list(breaches(evaluation.summaries, arguments.fail_above)):
         tell("\n".join(f"shoal: {breach}" for breach in found))
         raise SystemExit(_GATE_FAILED)
 
 
 def _compared(names: Sequence[str] | None) -> list[str] | None:
+    """Returns the recipes to compare with `exact`, with `presets` expanded."""
     if names is None:
         return None
-    each = (one for name in names for one in (TEXT_PRESETS if name == "presets" else [name]))
-    if not (others := [name for name in dict.fromkeys(each) if name != "exact"]):
+    expanded = (
+        recipe for name in names for recipe in (TEXT_PRESETS if name == "presets" else [name])
+    )
+    if not (others := [name for name in dict.fromkeys(expanded) if name != "exact"]):
         raise ShoalError("--recipes: name one to compare with exact")
     return others
 
 
 def _chosen_tasks(arguments: Namespace) -> list[str]:
+    """Returns the tasks to run, and refuses flags that do not go with them."""
     sources = {"qa": "squad", "own": "prompts"}
     possible = [task for task in TASKS if task not in sources or getattr(arguments, sources[task])]
     usual = [task for task in possible if task != "video"]
-    only_own = arguments.prompts and not (arguments.squad or arguments.tokens)
-    tasks: list[str] = arguments.tasks or (["own"] if only_own else usual)
+    only_prompts = arguments.prompts and not (arguments.squad or arguments.tokens)
+    tasks: list[str] = arguments.tasks or (["own"] if only_prompts else usual)
     if "video" in tasks and (len(set(tasks)) > 1 or arguments.attribute):
         raise ShoalError("--tasks: video goes with no other task, and not with --attribute")
     for task in set(tasks) - set(possible):
@@ -162,7 +166,7 @@ def _chosen_tasks(arguments: Namespace) -> list[str]:
     return tasks
 
 
-def _suite(
+def _build_suite(
     arguments: Namespace, tasks: list[str], tokenizer: "Tokenizer", spec: ModelSpec
 ) -> "Suite":
     from shoal.loadtest.quality.prompts import own_questions

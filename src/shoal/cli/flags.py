@@ -1,4 +1,4 @@
-"""Flags that several commands share. Each setting's flag is made from its definition."""
+"""Defines the flags that several commands share. A setting's flag is made from its definition."""
 
 import math
 import os
@@ -30,25 +30,28 @@ _METAVARS = {
 
 
 def add_model(parser: ArgumentParser) -> None:
+    """Adds MODEL and --config."""
     parser.add_argument("model", nargs="?", metavar="MODEL", help=_help("model"))
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings, in YAML")
 
 
 def add_files(parser: Any, flag: str, meaning: str) -> None:
+    """Adds a flag that takes several files, and may be repeated."""
     parser.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=meaning)
 
 
 def add_targets(parser: Any) -> None:
+    """Adds the two latency targets."""
     for flag, meaning, multiple in (
         ("--ttft-target-s", "time to first token", TTFT_MULTIPLE),
         ("--tbt-target-s", "a request's mean time between tokens", TBT_MULTIPLE),
     ):
-        described = f"{meaning} (default: {multiple} times that of a lone request)"
-        parser.add_argument(flag, type=duration(above_zero), metavar="S", help=described)
+        help_text = f"{meaning} (default: {multiple} times that of a lone request)"
+        parser.add_argument(flag, type=duration(above_zero), metavar="S", help=help_text)
 
 
 def add_settings(parser: Any, names: Collection[str] | None = None) -> None:
-    """Flags for the named settings, or else for all of them, with MODEL and --config."""
+    """Adds flags for the named settings, or else for all of them, with MODEL and --config."""
     if names is None:
         add_model(parser)
         names = [name for name in Settings.model_fields if name not in ("model", *FILE_ONLY)]
@@ -65,12 +68,13 @@ def add_settings(parser: Any, names: Collection[str] | None = None) -> None:
 
 
 def settings_from(arguments: Namespace, **fixed: Any) -> Settings:
+    """Loads the settings from --config, the environment and the flags. `fixed` overrides them."""
     given = {name: getattr(arguments, name, None) for name in Settings.model_fields}
     return load_settings(getattr(arguments, "config", None), given | fixed, os.environ)
 
 
 def some_settings(arguments: Namespace, names: Collection[str]) -> Settings:
-    """For a command that serves no model, and to which the others are no concern."""
+    """Loads only the named settings, for a command that serves no model."""
     variables = {name: text for name, text in os.environ.items() if VARIABLES.get(name) in names}
     others = {"model": "any"} | {
         name: 0 for name in ("grpc_port", "http_port") if name not in names
@@ -81,7 +85,7 @@ def some_settings(arguments: Namespace, names: Collection[str]) -> Settings:
 
 
 def add_service(parser: Any, names: Collection[str]) -> None:
-    """How to reach a running service."""
+    """Adds the flags that say how to reach a running service."""
     add_settings(parser, ["host", *names])
     parser.add_argument(
         "--tls", action="store_true", help="use TLS, as each of the next three does"
@@ -95,6 +99,7 @@ def add_service(parser: Any, names: Collection[str]) -> None:
 
 
 def tls_from(arguments: Namespace) -> "Tls | None":
+    """Returns the client's TLS files, or None if no flag asks for TLS."""
     from shoal.services.infra.tls import Tls
 
     files = arguments.tls_ca, arguments.tls_client_cert, arguments.tls_client_key
@@ -102,6 +107,7 @@ def tls_from(arguments: Namespace) -> "Tls | None":
 
 
 def address(arguments: Namespace, port: str = "grpc_port") -> str:
+    """Returns the service's HOST:PORT, for the port that this setting gives."""
     from shoal.services.infra.rpc import join_address
 
     settings = some_settings(arguments, ["host", port])
@@ -130,6 +136,7 @@ def duration(check: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def positive(text: str) -> int:
+    """Parses a whole number of at least 1."""
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
@@ -152,6 +159,7 @@ def above_zero(text: str) -> float:
 
 
 def share(text: str) -> float:
+    """Parses a number above 0 and at most 1."""
     if (number := above_zero(text)) > 1:
         raise ArgumentTypeError(f"{text!r} is more than 1; give a share, such as 0.9")
     return number
@@ -159,5 +167,7 @@ def share(text: str) -> float:
 
 def _help(name: str) -> str:
     field = Settings.model_fields[name]
-    shown = not field.is_required() and field.default is not None
-    return f"{field.description} (default: {field.default})" if shown else str(field.description)
+    has_default = not field.is_required() and field.default is not None
+    return (
+        f"{field.description} (default: {field.default})" if has_default else str(field.description)
+    )

@@ -1,4 +1,4 @@
-"""For the Helm chart: run one gateway of a controller's service."""
+"""Run one gateway of a controller's service (for the Helm chart)."""
 
 import asyncio
 from argparse import ArgumentParser, Namespace

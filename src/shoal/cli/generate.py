@@ -46,8 +46,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--recipe", help="by default, the service's")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy")
     for name, kind in _NUMBERS.items():
-        shown = "N" if kind is int else "X"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=shown)
+        metavar = "N" if kind is int else "X"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
     parser.add_argument("--ignore-eos", action="store_true")
     form = parser.add_mutually_exclusive_group()
@@ -92,7 +92,7 @@ def run(arguments: Namespace) -> None:
             except InvalidRequestError as error:
                 if not (arguments.chat and sys.stdin.isatty()):
                     raise
-                print(f"shoal: {printable(str(error))}", file=sys.stderr)  # the talk is kept
+                print(f"shoal: {printable(str(error))}", file=sys.stderr)  # the chat goes on
 
 
 def _named(kind: str, path: str) -> tuple[str, Path]:
@@ -100,6 +100,7 @@ def _named(kind: str, path: str) -> tuple[str, Path]:
 
 
 def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool) -> str:
+    """Prints an answer as it streams in, and returns its text."""
     from shoal.services.infra import rpc
 
     pieces = []
@@ -108,15 +109,15 @@ def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool)
         print(reply.text, end="\n" if reply.finish_reason else "", flush=True)
     if with_report:
         for name, value in (rpc.as_dict(reply.usage) | rpc.as_dict(reply.report)).items():
-            shown = f"{value:.3f}" if name.endswith("_s") else value
+            text = f"{value:.3f}" if name.endswith("_s") else value
             if name == "dropped":
-                shown = " ".join(f"{span['start']}:{span['end']}" for span in value)
-            print(f"{name:<18} {shown}", file=sys.stderr)
+                text = " ".join(f"{span['start']}:{span['end']}" for span in value)
+            print(f"{name:<18} {text}", file=sys.stderr)
     return "".join(pieces)
 
 
 def _turns(arguments: Namespace) -> Iterator[str]:
-    """A prompt that is given is the first."""
+    """Yields the user's turns: any prompt that was given, and then each line of standard input."""
     if arguments.prompt is not None or arguments.file is not None:
         yield _prompt(arguments)
     if not sys.stdin.isatty():

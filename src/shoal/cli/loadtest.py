@@ -15,7 +15,7 @@ from shoal.cli import flags, results, traffic
 from shoal.cli.progress import live_line
 from shoal.loadtest.traffic.arrivals import stretched
 from shoal.loadtest.traffic.planned import Load
-from shoal.loadtest.units import rate as shown
+from shoal.loadtest.units import rate as format_rate
 from shoal.loadtest.units import seconds
 from shoal.services.capacity.model import LatencyTargets
 from shoal.services.config.yaml_file import read_mapping
@@ -83,25 +83,28 @@ def run(arguments: Namespace) -> None:
     results.check_outputs(arguments, ["json", "html"], [arguments.trace, arguments.keys])
     trial = _trial(arguments)
     allow_many_connections()
-    if (done := asyncio.run(_until_signalled(trial, arguments))) is None:
+    if (finished := asyncio.run(_until_signalled(trial, arguments))) is None:
         raise KeyboardInterrupt
 
-    results.deliver(done, arguments.json, arguments.html)
-    if done.interrupted:
+    results.deliver(finished, arguments.json, arguments.html)
+    if finished.interrupted:
         raise KeyboardInterrupt
-    if not done.summary.ok:
+    if not finished.summary.ok:
         raise ShoalError("no request was answered")
-    if done.sweep and done.sweep.highest_rate is None:
+    if finished.sweep and finished.sweep.highest_rate is None:
         print("shoal: no rate that was tried is within the targets", file=sys.stderr)
         raise SystemExit(GATE_FAILED)
     for name in ("goodput", "attainment"):
-        least, got = getattr(arguments, f"min_{name}"), getattr(done.summary, name)
-        if least is not None and got < least:
-            print(f"shoal: {name} was {got:.4g}, under --min-{name} {least:g}", file=sys.stderr)
+        least, measured = getattr(arguments, f"min_{name}"), getattr(finished.summary, name)
+        if least is not None and measured < least:
+            print(
+                f"shoal: {name} was {measured:.4g}, under --min-{name} {least:g}", file=sys.stderr
+            )
             raise SystemExit(GATE_FAILED)
 
 
 def _trial(arguments: Namespace) -> "Trial":
+    """Turns the flags into a load test, and refuses those that conflict."""
     from shoal.loadtest.generator.callers import CallOptions
     from shoal.loadtest.generator.runs import Trial
 
@@ -115,7 +118,7 @@ def _trial(arguments: Namespace) -> "Trial":
         raise ShoalError("--sweep sets the rate, so it takes no --concurrency or --time-scale")
     if arguments.sweep and (arguments.arrivals == "ramp" or arguments.requests == 1):
         raise ShoalError("--sweep needs a steady rate, so it takes no ramp or lone request")
-    manner = CallOptions(
+    options = CallOptions(
         arguments.model,
         arguments.recipe,
         arguments.chat,
@@ -130,11 +133,11 @@ def _trial(arguments: Namespace) -> "Trial":
         open_loop = math.ceil(min(arguments.duration_s * (arguments.rate or 1), 1e12))
         count = _MOST_BY_DEFAULT if arguments.concurrency else open_loop
     load = traffic.load_from(arguments, count, count if arguments.sweep else _MOST_BY_DEFAULT)
-    server = _server(arguments, manner)
+    server = _server(arguments, options)
     return Trial(
         server,
         _paced(load, arguments, server),
-        replace(manner, model=manner.model or server.model),
+        replace(options, model=options.model or server.model),
         arguments.ttft_target_s,
         arguments.tbt_target_s,
         arguments.concurrency,
@@ -144,6 +147,7 @@ def _trial(arguments: Namespace) -> "Trial":
 
 
 def _paced(load: Load, arguments: Namespace, server: "TargetServer") -> Load:
+    """Fits the load to the server's context, and gives its requests their times."""
     if context := flags.some_settings(arguments, ["max_context"]).max_context or server.context:
         load = traffic.fit(load, arguments, context - _TEMPLATE_TOKENS[arguments.chat])
     else:
@@ -155,7 +159,7 @@ def _paced(load: Load, arguments: Namespace, server: "TargetServer") -> Load:
         return load
     load = stretched(traffic.timed(load, arguments, arguments.rate), arguments.time_scale or 1)
     until_s = arguments.duration_s or math.inf
-    return load.with_requests([one for one in load.requests if one.at_s <= until_s])
+    return load.with_requests([request for request in load.requests if request.at_s <= until_s])
 
 
 def _step(
@@ -172,21 +176,24 @@ def _step(
     return replace(trial, ttft_target_s=targets.ttft_s, tbt_target_s=targets.tbt_s)
 
 
-def _server(arguments: Namespace, manner: "CallOptions") -> "TargetServer":
+def _server(arguments: Namespace, options: "CallOptions") -> "TargetServer":
     from shoal.loadtest.generator.servers import openai_server, shoal_server
 
     if arguments.url is not None:
-        return replace(openai_server(arguments.url, manner), admin_key=flags.admin_key())
+        return replace(openai_server(arguments.url, options), admin_key=flags.admin_key())
     settings = flags.some_settings(arguments, ["grpc_port", "http_port"])
     # Beside an unusual gRPC port, the usual HTTP port would be some other service's.
     has_grpc, has_http = (name in settings.model_fields_set for name in ("grpc_port", "http_port"))
     if has_http and not has_grpc:
         raise ShoalError("--http-port needs --grpc-port; to send the load over HTTP, give --url")
     url = flags.http_url(arguments) if has_grpc == has_http else None
-    return replace(shoal_server(flags.address(arguments), url, manner), admin_key=flags.admin_key())
+    return replace(
+        shoal_server(flags.address(arguments), url, options), admin_key=flags.admin_key()
+    )
 
 
 def _keys(path: Path | None) -> dict[str, str]:
+    """Returns each tenant's key, with the default one under the empty name."""
     given = read_mapping(path, exact_names=True) if path else {}
     for tenant, key in given.items():
         if not isinstance(key, str):
@@ -207,7 +214,9 @@ async def _until_signalled(trial: "Trial", arguments: Namespace) -> "LoadRun | N
 
         async def run_at(rate: float, targets: LatencyTargets | None) -> "LoadRun | None":
             step = _step(trial, arguments, rate, targets)
-            return await _watched(step, stop, lambda text: show(f"{shown(rate)} a second: {text}"))
+            return await _watched(
+                step, stop, lambda text: show(f"{format_rate(rate)} a second: {text}")
+            )
 
         given = arguments.min_attainment
         attainment = _SWEEP_ATTAINMENT if given is None else given
@@ -217,22 +226,23 @@ async def _until_signalled(trial: "Trial", arguments: Namespace) -> "LoadRun | N
 async def _watched(
     trial: "Trial", stop: asyncio.Event, show: Callable[[str], None]
 ) -> "LoadRun | None":
+    """Runs one load test, showing its progress."""
     from shoal.loadtest.generator.runs import run_load
 
-    open_ones: list[Outcome] = []
+    unfinished: list[Outcome] = []
     seen = ended = good = errors = 0
 
     def progress(outcomes: Sequence["Outcome"], targets: LatencyTargets) -> None:
-        nonlocal open_ones, seen, ended, good, errors
-        known, seen = [*open_ones, *outcomes[seen:]], len(outcomes)
-        open_ones = [one for one in known if one.status == "unfinished"]
-        ended += len(known) - len(open_ones)
-        good += sum(one.is_good(targets) for one in known)
-        errors += sum(bool(one.error) for one in known)
-        latest = next((one.ttft_s for one in reversed(outcomes) if one.ttft_s), None)
+        nonlocal unfinished, seen, ended, good, errors
+        known, seen = [*unfinished, *outcomes[seen:]], len(outcomes)
+        unfinished = [outcome for outcome in known if outcome.status == "unfinished"]
+        ended += len(known) - len(unfinished)
+        good += sum(outcome.is_good(targets) for outcome in known)
+        errors += sum(bool(outcome.error) for outcome in known)
+        latest = next((outcome.ttft_s for outcome in reversed(outcomes) if outcome.ttft_s), None)
         total = "" if trial.concurrency and trial.until_s else f" of {len(trial.load.requests)}"
         show(
-            f"{seen}{total} sent, {len(open_ones)} open, {good} of {ended} good, "
+            f"{seen}{total} sent, {len(unfinished)} open, {good} of {ended} good, "
             f"{errors} errors, first token {seconds(latest)}"
         )
 

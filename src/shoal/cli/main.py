@@ -1,4 +1,4 @@
-"""The `shoal` command. Subcommands import torch only when they run, so that help is quick."""
+"""Runs the `shoal` command. Subcommands import torch only when they run, so that help is quick."""
 
 import io
 import logging
@@ -61,7 +61,7 @@ class _Parser(ArgumentParser):
 
 
 def _interrupt(*_: object) -> NoReturn:
-    """The first signal unwinds, so that children are stopped. A second ends us at once."""
+    """Unwinds at the first signal, so that children are stopped. A second ends us at once."""
     for number in _ENDING_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     raise KeyboardInterrupt

@@ -30,25 +30,25 @@ from shoal.services.scheduler.core.tenants import AUTO
 
 
 def profile_for(settings: Settings, checkpoint: Checkpoint, may_recheck: bool = True) -> Profile:
-    """Holds just the recipes that the service is to offer. A preset must be named to be one.
+    """Returns a profile of just the recipes to be offered. A preset must be named to be one.
 
     A `balanced` that was never tried for flips is tried first, or else is served as `exact`.
     """
-    customs, own_folder = settings.custom_recipes, settings.profile is not None
+    definitions, is_users_folder = settings.custom_recipes, settings.profile is not None
     folder = settings.profile.expanduser() if settings.profile else cached_folder(checkpoint)
     profile = Profile(dict.fromkeys(CALIBRATED_NAMES, EXACT))
-    is_needed = own_folder or (settings.prefill > 0 and settings.recipes != ["exact"])
-    is_stored = own_folder or (is_needed and (folder / INDEX).exists())
+    is_needed = is_users_folder or (settings.prefill > 0 and settings.recipes != ["exact"])
+    is_stored = is_users_folder or (is_needed and (folder / INDEX).exists())
     if is_stored:
         profile = load_profile(folder, checkpoint)
     named, known = _named(settings), [*dict.fromkeys([*profile.recipes, *PRESET_NAMES])]
     for name in named:
-        require_recipe(name, [*known, *customs])
-    bases = [base_of(fields) for fields in customs.values()]
+        require_recipe(name, [*known, *definitions])
+    bases = [base_of(fields) for fields in definitions.values()]
     for name in bases:
         require_recipe(name, known)
     if not is_needed:  # every prompt will be prefilled exactly, whichever recipe it allows
-        profile = Profile(dict.fromkeys([*CALIBRATED_NAMES, *named, *customs], EXACT))
+        profile = Profile(dict.fromkeys([*CALIBRATED_NAMES, *named, *definitions], EXACT))
         return profile.only(settings.recipes or profile.recipes)
 
     lacking = sorted({*named, *bases}.intersection(PRESET_NAMES) - profile.recipes.keys())
@@ -57,12 +57,12 @@ def profile_for(settings: Settings, checkpoint: Checkpoint, may_recheck: bool = 
         profile = _calibrated(settings, checkpoint, folder, options)
     if profile.needs_recheck and "balanced" in (*(settings.recipes or ["balanced"]), *bases):
         profile = _rechecked(settings, checkpoint, folder, profile, may_recheck)
-    made = _custom_recipes(settings, profile, checkpoint)
-    if layers := {layer for _, layer in maps_needed(made.values()) - profile.maps.keys()}:
+    custom = _custom_recipes(settings, profile, checkpoint)
+    if layers := {layer for _, layer in maps_needed(custom.values()) - profile.maps.keys()}:
         options = [f"--split={','.join(map(str, sorted(layers)))}"]
         profile = _calibrated(settings, checkpoint, folder, options)
 
-    recipes = {**profile.recipes, **made}
+    recipes = {**profile.recipes, **custom}
     if settings.cache_dtype == "int8":
         recipes = {n: r if n == "exact" else replace(r, cache="int8") for n, r in recipes.items()}
     usual = [name for name in recipes if name in named or name not in PRESET_NAMES]
@@ -70,7 +70,10 @@ def profile_for(settings: Settings, checkpoint: Checkpoint, may_recheck: bool = 
 
 
 def _named(settings: Settings) -> list[str]:
-    """Tiers are checked later, against what is offered, so only their presets count."""
+    """Returns the recipes that the settings ask for.
+
+    Tiers are checked later, against what is offered, so only their presets count.
+    """
     tiers = settings.tiers.values() if settings.recipes is None else ()
     in_tiers = [name for tier in tiers for name in (tier.recipe, *(tier.recipes or ()))]
     default = [] if settings.recipe == AUTO else [settings.recipe]
@@ -80,25 +83,28 @@ def _named(settings: Settings) -> list[str]:
 def _custom_recipes(
     settings: Settings, profile: Profile, checkpoint: Checkpoint
 ) -> dict[str, Recipe]:
-    made = {}
+    custom = {}
     for name, fields in settings.custom_recipes.items():
         base = profile.recipes[base_of(fields)]
         try:
-            made[name] = built_on(base, fields)
-            if profile.recipes.get(name, made[name]) != made[name]:
+            custom[name] = built_on(base, fields)
+            if profile.recipes.get(name, custom[name]) != custom[name]:
                 raise ValueError("the profile already has another recipe of this name")
-            made[name].check_fit(checkpoint.spec)
+            custom[name].check_fit(checkpoint.spec)
         except ValueError as error:
             is_unsplit = base.split is None and "needs a split" in str(error)
             why = f", and {base_of(fields)} has none for this model" if is_unsplit else ""
             raise ShoalError(f"custom_recipes.{name}: {error}{why}") from error
-    return made
+    return custom
 
 
 def _rechecked(
     settings: Settings, checkpoint: Checkpoint, folder: Path, profile: Profile, may_recheck: bool
 ) -> Profile:
-    """A folder that the user named is never written to, so its copy in the cache is rechecked."""
+    """Returns the profile with `balanced` tried for flips.
+
+    A folder that the user named is never written to, so its copy in the cache is rechecked.
+    """
     place = folder
     if settings.profile is not None:
         digest = hashlib.sha256(read_text(folder / INDEX).encode()).hexdigest()
@@ -122,7 +128,7 @@ def _with_exact_default(profile: Profile, folder: Path, reason: str) -> Profile:
         f"balanced will run as exact: it was never tried for flips, and {reason}. "
         f"Run `shoal calibrate --recheck` with {folder}, or a copy of it, as --out."
     )
-    quality = {name: one for name, one in profile.quality.items() if name != "balanced"}
+    quality = {name: measured for name, measured in profile.quality.items() if name != "balanced"}
     recipes = {**profile.recipes, "balanced": EXACT}
     return replace(profile, recipes=recipes, quality=quality, needs_recheck=False)
 
@@ -130,6 +136,7 @@ def _with_exact_default(profile: Profile, folder: Path, reason: str) -> Profile:
 def _calibrated(
     settings: Settings, checkpoint: Checkpoint, folder: Path, options: Sequence[str]
 ) -> Profile:
+    """Adds what the cached profile lacks. A folder that the user named is never written to."""
     if settings.profile is not None:
         raise ShoalError(
             f"the profile in {folder} lacks what these recipes need; "

@@ -1,4 +1,4 @@
-"""Progress bars on standard error."""
+"""Shows progress on standard error."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ _OPEN_ENDED = "{desc}: {n} done, {elapsed}"
 
 @contextmanager
 def stage(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Shows a progress bar, and yields a function to call with each amount done."""
     with tqdm(
         desc=title,
         total=total,
@@ -28,7 +29,7 @@ def stage(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def live_line() -> Iterator[Callable[[str], None]]:
-    """A line that is rewritten on a terminal, and repeated now and then in a log."""
+    """Yields a function that rewrites a line on a terminal, or repeats it now and then in a log."""
     interval_s = 0.2 if sys.stderr.isatty() else 20
     with tqdm(bar_format="{elapsed}  {desc}", mininterval=interval_s, miniters=1) as line:
 

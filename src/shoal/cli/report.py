@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> None:
         if kind != "loadtest":
             raise ShoalError(f"{path} is not from `shoal loadtest`, `shoal tune` or `shoal eval`")
         runs.append(parse_record(content, LoadRun, path))
-    names = [one.name for one in runs]
+    names = [load_test.name for load_test in runs]
     if len(set(names)) < len(names):
         names = [f"{name} ({path})" for name, path in zip(names, paths, strict=True)]
     if arguments.html is not None:

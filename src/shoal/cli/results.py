@@ -22,6 +22,7 @@ _BAR = 12  # characters
 
 
 def add_outputs(parser: ArgumentParser) -> None:
+    """Adds --json and --html."""
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--html", type=Path, metavar="FILE", help="and a report for a browser")
 
@@ -29,7 +30,7 @@ def add_outputs(parser: ArgumentParser) -> None:
 def check_outputs(
     arguments: Namespace, outputs: Iterable[str], inputs: Iterable[Path | None]
 ) -> None:
-    """Before the work, so that neither its result nor a file that it reads is lost."""
+    """Refuses, before the work, an output that cannot be written or would replace another file."""
     taken = {path.resolve() for path in inputs if path is not None}
     for name in outputs:
         if (path := getattr(arguments, name)) is None:
@@ -63,6 +64,7 @@ def deliver(record: "LoadRun | Tuning | Evaluation", json: Path | None, html: Pa
 
 
 def describe_run(run: "LoadRun") -> str:
+    """Formats a load test for the terminal."""
     from shoal.loadtest.reports import tables
 
     parts = [printable(run.name) + "\n" + _labelled(tables.figures(run))]
@@ -74,6 +76,7 @@ def describe_run(run: "LoadRun") -> str:
 
 
 def describe_tuning(tuning: "Tuning") -> str:
+    """Formats a tuning for the terminal, ending in the command that serves its best layout."""
     from shoal.loadtest.reports import tables
 
     recipes, ratios = tables.heat_map(tuning)
@@ -102,14 +105,15 @@ def describe_tuning(tuning: "Tuning") -> str:
 
 
 def describe_evaluation(evaluation: "Evaluation") -> str:
+    """Formats an evaluation for the terminal."""
     from shoal.loadtest.reports import quality
 
     parts = [printable(f"{evaluation.model} on {evaluation.where}")]
-    for one in evaluation.summaries:
-        title = printable(f"{one.recipe}, at {length(one.tokens)}")
-        parts.append(f"{title}\n{table(*quality.by_task(one))}")
-        if one.fidelity:
-            parts.append(table(*quality.fidelity_by_task(one)))
+    for summary in evaluation.summaries:
+        title = printable(f"{summary.recipe}, at {length(summary.tokens)}")
+        parts.append(f"{title}\n{table(*quality.by_task(summary))}")
+        if summary.fidelity:
+            parts.append(table(*quality.fidelity_by_task(summary)))
     if evaluation.attribution:
         parts.append(table(*quality.attribution(evaluation)))
     parts += [table(*overview) for overview in quality.overviews(evaluation)]

@@ -15,7 +15,7 @@ _Until = Callable[["Gateway"], Awaitable[None]]
 
 
 async def until_signalled(service: Callable[[_Until], Coroutine[Any, Any, None]]) -> None:
-    """SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
+    """Runs a service. SIGTERM lets open requests finish, and Ctrl-C or a second signal does not."""
     terminated = asyncio.Event()
     serving = ended = False
 

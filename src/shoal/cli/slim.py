@@ -38,19 +38,23 @@ def run(arguments: Namespace) -> None:
     logging.disable_progress_bar()
     model = open_checkpoint(settings.model)
     folder = arguments.out or Path(f"{Path(model.source).resolve().name}-slim")
-    order = SlimmingRequest(arguments.width, arguments.steps, text)
+    request = SlimmingRequest(arguments.width, arguments.steps, text)
     device = open_device(settings.device, settings.dtype)
-    narrow, found = slim(model, device, order, folder, stage)
+    narrow, measured = slim(model, device, request, folder, stage)
 
-    ways = {"full, full": found.full, "full, narrow": found.overfill, "narrow, narrow": found.alone}
+    pairings = {
+        "full, full": measured.full,
+        "full, narrow": measured.overfill,
+        "narrow, narrow": measured.alone,
+    }
     rows = [
-        [name, f"{one.kl:.3f}", f"{one.top_1:.0%}", f"{one.perplexity:.1f}"]
-        for name, one in ways.items()
+        [name, f"{quality.kl:.3f}", f"{quality.top_1:.0%}", f"{quality.perplexity:.1f}"]
+        for name, quality in pairings.items()
     ]
     print(table(["prefill, decode", "KL", "top-1", "perplexity"], rows))
     share = narrow.spec.layer_parameters / model.spec.layer_parameters
     print(
-        f"Its layers have {share:.0%} of the weights. One stream decodes {found.speed_up:.2f} "
-        f"times as fast ({min(found.speed_ups):.2f} to {max(found.speed_ups):.2f})."
+        f"Its layers have {share:.0%} of the weights. One stream decodes {measured.speed_up:.2f} "
+        f"times as fast ({min(measured.speed_ups):.2f} to {max(measured.speed_ups):.2f})."
     )
     print(f"Wrote {folder}, for `shoal serve --decode-model`")

@@ -43,30 +43,33 @@ def run(arguments: Namespace) -> None:
 
     url = flags.http_url(arguments)
 
-    def look() -> str:
+    def fetch() -> str:
         state = admin.status(url, flags.admin_key(), flags.tls_from(arguments))
         if arguments.json:
             return json.dumps(state, indent=None if arguments.watch else 2)
-        return describe(state, brief=arguments.watch)
+        return describe(state, compact=arguments.watch)
 
-    shown = look()
+    text = fetch()
     if not arguments.watch:
-        print(shown)
+        print(text)
         return
     before = "" if arguments.json else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
     with suppress(KeyboardInterrupt):
         while True:
             stamp = "" if arguments.json else time.strftime("%X  ")
-            print(before + stamp + shown, flush=True)
+            print(before + stamp + text, flush=True)
             time.sleep(arguments.interval_s)
             try:
-                shown = look()
+                text = fetch()
             except ShoalError as error:  # which is worth watching too
-                shown = json.dumps({"error": str(error)}) if arguments.json else str(error)
+                text = json.dumps({"error": str(error)}) if arguments.json else str(error)
 
 
-def describe(state: dict[str, Any], brief: bool = False) -> str:
-    """A brief one lists the workers only if they are few, and never the links."""
+def describe(state: dict[str, Any], compact: bool = False) -> str:
+    """Formats a status.
+
+    A compact one lists the workers only if they are few, and never the links.
+    """
     recipes = [f"{r} (default)" if r == state["default_recipe"] else r for r in state["recipes"]]
     scheduler, scaling = state["scheduler"], state["scaling"]
     problem = scheduler["index_problem"] and f" ({scheduler['index_problem']})"
@@ -78,9 +81,9 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
     if narrow := state["decode_model"]:
         head.append(f"Answers are written by the narrower {narrow}")
     head += [
-        textwrap.fill(f"Warning: {one['note']}", 100)
-        for one in state["audit"].values()
-        if one["note"]
+        textwrap.fill(f"Warning: {audit['note']}", 100)
+        for audit in state["audit"].values()
+        if audit["note"]
     ]
     if scaling["reason"] or scaling["autoscale"]:
         who = "Autoscaling" if scaling["autoscale"] else "Scaling"
@@ -90,9 +93,9 @@ def describe(state: dict[str, Any], brief: bool = False) -> str:
     parts += [textwrap.fill(state["verdict"]["advice"], 100)]
     if audited := sorted(name for name, audit in state["audit"].items() if audit["answers"]):
         parts.append(table(_AUDIT_HEADER, (_audit_row(n, state["audit"][n]) for n in audited)))
-    if not brief or len(state["workers"]) <= _FEW_WORKERS:
+    if not compact or len(state["workers"]) <= _FEW_WORKERS:
         parts.append(table(_WORKER_HEADER, map(_worker_row, state["workers"])))
-    if state["links"] and not brief:
+    if state["links"] and not compact:
         header_of_links = "prefill", "decode", "transport", "MB/s", "handoff"
         parts.append(table(header_of_links, map(_link_row, state["links"])))
     return "\n\n".join(parts)

@@ -1,4 +1,4 @@
-"""The flags that choose a load, for `shoal loadtest` and `shoal tune`."""
+"""Defines the flags that choose a load, for `shoal loadtest` and `shoal tune`."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -18,7 +18,7 @@ _MOST_SCALE = 1000
 
 
 def add_arguments(parser: ArgumentParser, requests: str) -> None:
-    """`requests` describes how many there are by default."""
+    """Adds the flags. `requests` is the help's wording of how many there are by default."""
     group = parser.add_argument_group("traffic")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--trace", type=Path, metavar="FILE", help="CSV or JSONL, perhaps gzipped")
@@ -51,7 +51,10 @@ def add_arguments(parser: ArgumentParser, requests: str) -> None:
 
 
 def load_from(arguments: Namespace, of_a_workload: int, of_a_trace: int) -> Load:
-    """With its own times, if it has any. The counts apply without --requests."""
+    """Returns the scaled load, with its own times if it has any.
+
+    The counts apply without --requests.
+    """
     count = arguments.requests or (of_a_trace if arguments.trace else of_a_workload)
     if count > MOST_REQUESTS:
         raise ShoalError(f"the limit is {MOST_REQUESTS:,} requests, and this would be {count:,}")
@@ -70,11 +73,12 @@ def load_from(arguments: Namespace, of_a_workload: int, of_a_trace: int) -> Load
 
 
 def fit(load: Load, arguments: Namespace, room: int) -> Load:
+    """Fits the load to a context of `room` tokens, as --too-long says."""
     return fitted(load, room, skip=arguments.too_long == "skip")
 
 
 def timed(load: Load, arguments: Namespace, rate: float | None) -> Load:
-    """At this mean rate, or else at its own, or else at one a second."""
+    """Gives the load this mean rate, or else its own, or else one request a second."""
     if load.rate is not None and arguments.arrivals is None:
         return stretched(load, load.rate / rate) if rate else load
     if arguments.trace is not None and arguments.arrivals is None:

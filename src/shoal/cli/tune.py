@@ -125,7 +125,10 @@ def run(arguments: Namespace) -> None:
 
 
 def _settings(arguments: Namespace) -> Settings:
-    """On this machine's CPU, a worker is measured with the threads that it would have."""
+    """Loads the settings.
+
+    On this machine's CPU, a worker is measured with the threads that it would have.
+    """
     settings = flags.settings_from(arguments, recipe=AUTO)  # the search chooses it
     if arguments.hardware or _has_costs(arguments):
         return settings
@@ -153,6 +156,7 @@ def _has_costs(arguments: Namespace) -> bool:
 
 
 def _costs(arguments: Namespace, settings: Settings) -> "Costs":
+    """Returns the workers' costs: from --costs, estimated for --hardware, or else measured."""
     from shoal.loadtest.perf_sim.costs import Costs
     from shoal.loadtest.records import read_record
 
