@@ -20,9 +20,11 @@ logger = logging.getLogger(__name__)
 
 
 def store(serve: Serve, json_logs: bool) -> bytes:
-    """Puts a server's description, fill maps and all, in Ray's store for as long as we run.
+    """Puts a server's description, fill maps included, in Ray's object store until we exit.
 
-    The reference goes as bytes, which pins it, so an actor can fetch it again on every restart.
+    The reference is returned pickled, which pins the object, so an actor can fetch it again on
+    every restart. Ray keeps an object that is larger than its store in a file in its temporary
+    folder.
     """
     import ray
 
@@ -31,22 +33,24 @@ def store(serve: Serve, json_logs: bool) -> bytes:
 
 
 def launch(stored: bytes, max_restarts: int = -1, **options: Any) -> Any:
-    """Ray ends the actor once we have gone, and until then restarts it as often as it takes."""
+    """Starts an actor for a stored server. Ray restarts it if it dies, and ends it when we exit."""
     import ray
 
     return ray.remote(ServerActor).options(max_restarts=max_restarts, **options).remote(stored)
 
 
 def on_node(node: str) -> Any:
-    """The scheduling strategy of an actor that may run nowhere else."""
+    """Returns the scheduling strategy that pins an actor to a node."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 class ServerActor:
+    """Runs one server on an event loop of its own, and answers Ray's calls about it."""
+
     def __init__(self, stored: bytes) -> None:
-        """Starting here, not in a method, is what brings the server back after a restart."""
+        """Starts the server here, not in a method, so that a restart by Ray brings it back."""
         import ray
 
         serve, json_logs = ray.get(ray.cloudpickle.loads(stored))
@@ -62,14 +66,13 @@ class ServerActor:
         signal.signal(signal.SIGTERM, self._drain_and_exit)
 
     def address(self) -> str | ShoalError:
-        """An error is returned, since Ray would wrap a raised one in its traceback."""
+        """Waits for the server's address. An error is returned, since Ray wraps a raised one."""
         server = self._ready.result()
         return server if isinstance(server, ShoalError) else server.address
 
     def is_healthy(self) -> bool:
-        """Asked on the server's own event loop, so that one which hangs gives no answer."""
-        server = self._ready.result() if self._ready.done() else None
-        if not isinstance(server, RunningServer):
+        """Asks on the server's own event loop, so that a server that hangs gives no answer."""
+        if (server := self._running_server()) is None:
             return True  # it is still starting
 
         async def ask() -> bool:
@@ -78,9 +81,8 @@ class ServerActor:
         return asyncio.run_coroutine_threadsafe(ask(), self._loop).result()
 
     def drain(self, timeout_s: float) -> bool:
-        """Begins to, if it has not yet. Returns whether that is done."""
-        server = self._ready.result() if self._ready.done() else None
-        if not isinstance(server, RunningServer):
+        """Starts draining if it has not begun, and returns whether it has finished."""
+        if (server := self._running_server()) is None:
             return True
 
         async def finish() -> None:
@@ -89,9 +91,12 @@ class ServerActor:
         self._draining = self._draining or asyncio.run_coroutine_threadsafe(finish(), self._loop)
         return self._draining.done() or not self.is_healthy()
 
-    def _drain_and_exit(self, *_: object) -> None:
+    def _running_server(self) -> RunningServer | None:
         server = self._ready.result() if self._ready.done() else None
-        if not isinstance(server, RunningServer):
+        return server if isinstance(server, RunningServer) else None
+
+    def _drain_and_exit(self, *_: object) -> None:
+        if (server := self._running_server()) is None:
             os._exit(1)
 
         async def leave() -> None:

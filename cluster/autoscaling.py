@@ -22,25 +22,25 @@ logger = logging.getLogger(__name__)
 
 
 async def autoscale(settings: Settings, plan: ServicePlan, pools: Pools, locate: Locate) -> None:
-    """Runs for ever. The costs are those that the workers have measured on their real steps."""
+    """Resizes the pools for ever, by the step costs that the workers measure as they serve."""
     channels = Channels(plan.worker.network)
     try:
-        await _steer(settings, plan.policy, pools, SchedulerClient(locate, channels, 0))
+        await _scaling_loop(settings, plan.policy, pools, SchedulerClient(locate, channels, 0))
     finally:
         await channels.close()
 
 
-async def _steer(
+async def _scaling_loop(
     settings: Settings, policy: SchedulerPolicy, pools: Pools, scheduler: SchedulerClient
 ) -> None:
     targets = LatencyTargets(settings.ttft_target_s or math.inf, settings.tbt_target_s or math.inf)
-    controller = Autoscaler(settings.bounds, targets, settings.scale_window_s)
+    autoscaler = Autoscaler(settings.bounds, targets, settings.scale_window_s)
     pools.scaling.autoscale = True
-    refusal = ""
+    last_refusal = ""
     while True:
-        await asyncio.sleep(controller.interval_s)
+        await asyncio.sleep(autoscaler.interval_s)
         try:
-            report = await scheduler.traffic(controller.window_s)
+            report = await scheduler.traffic(autoscaler.window_s)
         except ShoalError:
             continue  # the scheduler is restarting, which is logged elsewhere
         if not report.decode_tokens:
@@ -50,13 +50,13 @@ async def _steer(
             steps, policy.recipes, policy.chunk_tokens, policy.max_batch, report.decode_tokens
         )
         counts = pools.scaling.counts
-        change = await asyncio.to_thread(
-            controller.decide, time.monotonic(), counts, read_traffic(report), model
+        decision = await asyncio.to_thread(
+            autoscaler.decide, time.monotonic(), counts, read_traffic(report), model
         )
         try:
-            if change is not None and pools.scaling.counts == counts:
-                pools.resize(change.counts, change.reason)
+            if decision is not None and pools.scaling.counts == counts:
+                pools.resize(decision.counts, decision.reason)
         except InvalidRequestError as error:
-            if str(error) != refusal:
+            if str(error) != last_refusal:
                 logger.warning("cannot scale: %s", error)
-            refusal = str(error)
+            last_refusal = str(error)

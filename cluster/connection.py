@@ -18,7 +18,7 @@ import psutil
 from shoal.cluster.environment import QUIET_RAY, environment, private_home
 from shoal.services.infra.errors import ShoalError, first_line
 
-_OBJECT_STORE_BYTES = 512 * 2**20  # it carries only the profile
+_OBJECT_STORE_BYTES = 512 * 2**20  # larger fill maps overflow into a file; see `actors.store`
 _CONNECT_TIMEOUT_S = 5
 _EXIT_TIMEOUT_S = 3
 logger = logging.getLogger(__name__)
@@ -26,7 +26,10 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def connected_ray(address: str | None, local_gpus: int) -> Iterator[None]:
-    """Nothing may import Ray before this. Ray's processes die with the thread that enters it."""
+    """Connects to the Ray at `address`, or starts a private one, for the length of the block.
+
+    Nothing may import Ray before this. A private Ray's processes die with the thread that enters.
+    """
     os.environ.update(QUIET_RAY)
     if address is None:  # or any user of this machine could run code through our Ray
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -60,7 +63,10 @@ def connected_ray(address: str | None, local_gpus: int) -> Iterator[None]:
 
 @asynccontextmanager
 async def ray_on_own_thread(address: str | None, local_gpus: int) -> AsyncIterator[None]:
-    """Off the main thread Ray installs no signal handlers, and no signal interrupts its start."""
+    """Holds `connected_ray` on a thread of its own.
+
+    Off the main thread Ray installs no signal handlers, and no signal interrupts its start.
+    """
     ray = ExitStack()
     with ThreadPoolExecutor(1, "ray") as thread:
         try:
@@ -72,7 +78,10 @@ async def ray_on_own_thread(address: str | None, local_gpus: int) -> AsyncIterat
 
 
 def own_address_toward(address: str) -> str:
-    """Also proves that something listens there, which Ray would retry for minutes to learn."""
+    """Returns the address of our interface that reaches `address`.
+
+    It also proves that something listens there, which Ray would retry for minutes to learn.
+    """
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port or parts.path:
@@ -85,11 +94,12 @@ def own_address_toward(address: str) -> str:
         raise ShoalError(f"ray: nothing answers at {address} ({first_line(error)})") from error
 
 
-def _shut_down(others: list[psutil.Process]) -> None:
-    """Ray's own shutdown does not wait for its workers and agents, which are our grandchildren."""
+def _shut_down(earlier_children: list[psutil.Process]) -> None:
+    """Shuts Ray down and kills its workers and agents, for which Ray itself does not wait."""
     import ray
 
-    started = [child for child in psutil.Process().children(recursive=True) if child not in others]
+    children = psutil.Process().children(recursive=True)
+    started = [child for child in children if child not in earlier_children]
     ray.shutdown()
     for process in started:
         with suppress(psutil.NoSuchProcess):

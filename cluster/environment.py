@@ -23,24 +23,24 @@ QUIET_RAY = {
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """Variables that move the home of Ray's processes to `folder`, but not their caches."""
+    """Returns variables that move the home of Ray's processes to `folder`, but not their caches."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    staying = {
+    defaults = {
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),
         "TRITON_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    given = {
+    configured = {
         name: os.path.expanduser(os.environ[name])
-        for name in (*staying, "HF_HOME", "HF_HUB_CACHE", "SHOAL_CACHE")
+        for name in (*defaults, "HF_HOME", "HF_HUB_CACHE", "SHOAL_CACHE")
         if os.environ.get(name)
     }
-    return staying | given | {"HOME": str(folder)}
+    return defaults | configured | {"HOME": str(folder)}
 
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Ray's processes inherit our environment; there is no other way to give them one."""
+    """Sets variables for a while. Ray's processes can be given them only by inheritance."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from shoal.cluster.actors import launch, on_node, store
-from shoal.cluster.ranks import in_bundle, release, reserve
+from shoal.cluster.ranks import bundle_options, create_placement_group, remove_placement_group
 from shoal.cluster.roles import RESOURCES, serve_worker
 from shoal.cluster.supervision import locate, supervise
 from shoal.services.capacity.bounds import Counts
@@ -29,14 +29,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Member:
+class _Worker:
     actor: Any
-    node: str | None = None  # the one that it lives and dies with
-    placement: Any = None  # the group that its ranks are in, if it has several
-    watch: asyncio.Task[None] | None = None
+    node: str | None = None  # set if it is pinned to a node
+    placement: Any = None  # the placement group of its ranks, if it has several
+    supervisor: asyncio.Task[None] | None = None
 
 
 class Pools:
+    """Starts, supervises and drains the prefill and decode workers."""
+
     def __init__(
         self,
         plans: Mapping[Role, ServicePlan],
@@ -45,50 +47,51 @@ class Pools:
         check: Callable[[Counts, Counts], None],
         nodes_have_roles: bool = False,
     ) -> None:
-        """Starts the first workers. `check` may refuse a change, given the counts on each side."""
+        """Starts the first workers. `check` may refuse a change, given old and new counts."""
         self.scaling = Scaling(counts, self._resize_by_hand)
         self._plans = plans
         self._check = check
         self._nodes_have_roles = nodes_have_roles
-        self._patience_s = plans["decode"].policy.heartbeat_timeout_s
-        self._stored = {role: _describe(role, plans[role], scheduler) for role in ROLES}
-        self._members = {role: [self._launch(role) for _ in range(counts[role])] for role in ROLES}
+        self._heartbeat_timeout_s = plans["decode"].policy.heartbeat_timeout_s
+        self._stored = {role: _store_server(role, plans[role], scheduler) for role in ROLES}
+        self._workers = {role: [self._launch(role) for _ in range(counts[role])] for role in ROLES}
         self._leaving = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     def actors(self) -> list[tuple[Any, str]]:
-        return [(one.actor, f"a {role} worker") for role in ROLES for one in self._members[role]]
+        """Returns each worker's actor, and its name for messages."""
+        return [(each.actor, f"a {role} worker") for role in ROLES for each in self._workers[role]]
 
     def supervise(self) -> None:
-        """Those not supervised yet."""
+        """Starts supervising the workers that are not supervised yet."""
         for role in ROLES:
-            for member in self._members[role]:
-                if member.watch is None:
-                    watching = supervise(member.actor, f"a {role} worker", self._patience_s)
-                    member.watch = self._spawn(watching)
+            for worker in self._workers[role]:
+                if worker.supervisor is None:
+                    name, timeout_s = f"a {role} worker", self._heartbeat_timeout_s
+                    worker.supervisor = self._spawn(supervise(worker.actor, name, timeout_s))
 
     def resize(self, counts: Counts, reason: str) -> None:
-        """Returns at once. The newest workers leave first, as their caches are the coldest."""
+        """Begins a change of size. The newest workers leave first, as their caches are coldest."""
         before = self.scaling.counts
         if counts == before:
             return
         self._check(before, counts)
-        self._announce(counts, reason)
+        self._set_counts(counts, reason)
         for role in ROLES:
-            while len(self._members[role]) > counts[role]:
-                self._dismiss(role, self._members[role][-1])
-        self._fill()
+            while len(self._workers[role]) > counts[role]:
+                self._remove(role, self._workers[role][-1])
+        self._launch_missing()
 
     def follow(self, nodes: Mapping[Role, Collection[str]]) -> None:
-        """In place of `resize`: keeps one worker on each of these nodes, and no others."""
+        """Keeps one worker on each of these nodes and no others. Use this or `resize`."""
         for role in ROLES:
-            for member in [one for one in self._members[role] if one.node not in nodes[role]]:
-                self._dismiss(role, member)
-            for node in set(nodes[role]) - {one.node for one in self._members[role]}:
-                self._members[role].append(self._launch(role, node))
+            for worker in [each for each in self._workers[role] if each.node not in nodes[role]]:
+                self._remove(role, worker)
+            for node in set(nodes[role]) - {each.node for each in self._workers[role]}:
+                self._workers[role].append(self._launch(role, node))
         counts = {role: len(nodes[role]) for role in ROLES}
         if counts != self.scaling.counts:
-            self._announce(counts, f"there are pods for {counts['prefill']}:{counts['decode']}")
+            self._set_counts(counts, f"there are pods for {counts['prefill']}:{counts['decode']}")
         self.supervise()
 
     async def close(self) -> None:
@@ -97,54 +100,55 @@ class Pools:
     async def _resize_by_hand(self, counts: Counts) -> None:
         self.resize(counts, f"set by hand to {counts['prefill']}:{counts['decode']}")
 
-    def _announce(self, counts: Counts, reason: str) -> None:
+    def _set_counts(self, counts: Counts, reason: str) -> None:
         self.scaling.counts, self.scaling.reason = counts, reason
         logger.warning("scaling: %s", reason)
 
-    def _dismiss(self, role: Role, member: _Member) -> None:
-        self._members[role].remove(member)
+    def _remove(self, role: Role, worker: _Worker) -> None:
+        self._workers[role].remove(worker)
         self._leaving += 1
-        self._spawn(self._retire(member))
+        self._spawn(self._drain_and_kill(worker))
 
-    def _fill(self) -> None:
-        """A worker that changes role starts once the old one has left, and so takes its place."""
+    def _launch_missing(self) -> None:
+        """Starts missing workers. One that changes role waits for the old one's resources."""
         counts = self.scaling.counts
         for role in reversed(ROLES):
-            while len(self._members[role]) < counts[role] and (
+            while len(self._workers[role]) < counts[role] and (
                 len(self.actors()) + self._leaving < sum(counts.values())
             ):
-                self._members[role].append(self._launch(role))
+                self._workers[role].append(self._launch(role))
         self.supervise()
 
-    async def _retire(self, member: _Member) -> None:
-        """No request outlasts its timeout, so the worker is given that long to finish them."""
+    async def _drain_and_kill(self, worker: _Worker) -> None:
+        """Removes a worker, after giving its requests as long as a request may take."""
         import ray
 
-        if member.watch is not None:
-            member.watch.cancel()
-        actor, timeout_s = member.actor, self._plans["decode"].offer.timeout_s
+        if worker.supervisor is not None:
+            worker.supervisor.cancel()
+        actor, timeout_s = worker.actor, self._plans["decode"].offer.timeout_s
         with suppress(TimeoutError, ray.exceptions.RayError):
-            while not await _is_drained(actor, timeout_s, self._patience_s):
+            while not await _is_drained(actor, timeout_s, self._heartbeat_timeout_s):
                 await asyncio.sleep(0.2)
         await asyncio.to_thread(ray.kill, actor)
-        if member.placement is not None:
-            await asyncio.to_thread(release, member.placement)
+        if worker.placement is not None:
+            await asyncio.to_thread(remove_placement_group, worker.placement)
         self._leaving -= 1
-        self._fill()
+        self._launch_missing()
 
-    def _launch(self, role: Role, node: str | None = None) -> _Member:
+    def _launch(self, role: Role, node: str | None = None) -> _Worker:
         plan, stored = self._plans[role], self._stored[role]
         ranks, gpus = plan.worker.ranks(role), plan.worker.gpu_share
         cores = 0 if self._nodes_have_roles else plan.worker_cores
-        own = {RESOURCES[role]: round_down(1 / ranks)} if self._nodes_have_roles else {}
+        resources = {RESOURCES[role]: round_down(1 / ranks)} if self._nodes_have_roles else {}
         if ranks > 1:
-            placement = reserve(ranks, {"CPU": cores, "GPU": gpus, **own}, node)
-            return _Member(launch(stored, **in_bundle(placement, 0)), node, placement)
-        where = on_node(node) if node else "SPREAD"
+            needs = {"CPU": cores, "GPU": gpus, **resources}
+            placement = create_placement_group(ranks, needs, node)
+            return _Worker(launch(stored, **bundle_options(placement, 0)), node, placement)
+        strategy = on_node(node) if node else "SPREAD"
         actor = launch(
-            stored, scheduling_strategy=where, num_cpus=cores, num_gpus=gpus, resources=own
+            stored, scheduling_strategy=strategy, num_cpus=cores, num_gpus=gpus, resources=resources
         )
-        return _Member(actor, node)
+        return _Worker(actor, node)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(rpc.logged(work))
@@ -153,13 +157,13 @@ class Pools:
         return task
 
 
-async def _is_drained(actor: Any, timeout_s: float, patience_s: float) -> bool:
-    """One that is pending, loading or frozen gives no answer, and has nothing to finish."""
-    async with asyncio.timeout(patience_s):
+async def _is_drained(actor: Any, timeout_s: float, reply_timeout_s: float) -> bool:
+    """Asks a worker to drain. One that is pending, loading or frozen times out."""
+    async with asyncio.timeout(reply_timeout_s):
         return bool(await actor.drain.remote(timeout_s))
 
 
-def _describe(role: Role, plan: ServicePlan, scheduler: Any) -> bytes:
+def _store_server(role: Role, plan: ServicePlan, scheduler: Any) -> bytes:
     setup = plan.worker
     if role == "decode":
         setup = replace(setup, profile=Profile(setup.profile.recipes))

@@ -14,26 +14,26 @@ from shoal.services.infra.rpc import Serve
 from shoal.services.workers.common.ranks import Ended
 
 _POLL_S = 0.5
-_LEAST_CORES = 0.001  # a bundle cannot be empty
+_MIN_CORES = 0.001  # a bundle cannot be empty
 
 
-def reserve(ranks: int, needs: Mapping[str, float], node: str | None) -> Any:
-    """`needs` are each rank's."""
+def create_placement_group(ranks: int, needs: Mapping[str, float], node: str | None) -> Any:
+    """Reserves a bundle with these `needs` for each rank, all on one node."""
     from ray.util import placement_group
 
-    bundle = {name: amount for name, amount in needs.items() if amount} or {"CPU": _LEAST_CORES}
+    bundle = {name: amount for name, amount in needs.items() if amount} or {"CPU": _MIN_CORES}
     selector = [{"ray.io/node-id": node}] * ranks if node else None
     return placement_group([bundle] * ranks, "STRICT_PACK", bundle_label_selector=selector)
 
 
-def release(group: Any) -> None:
-    from ray.util import remove_placement_group
+def remove_placement_group(group: Any) -> None:
+    import ray
 
-    remove_placement_group(group)
+    ray.util.remove_placement_group(group)
 
 
-def in_bundle(group: Any, rank: int) -> dict[str, Any]:
-    """An actor's options."""
+def bundle_options(group: Any, rank: int) -> dict[str, Any]:
+    """Returns the options that place an actor in a rank's bundle."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     needs = dict(group.bundle_specs[rank])
@@ -47,11 +47,11 @@ def in_bundle(group: Any, rank: int) -> dict[str, Any]:
 
 @contextmanager
 def launch_follower(rank: int, serve: Serve, json_logs: bool) -> Iterator[Ended]:
-    """From the leader's actor."""
+    """Runs another rank for the length of the block. The leader's actor calls this."""
     import ray
 
-    own = in_bundle(ray.util.get_current_placement_group(), rank)
-    actor = launch(store(serve, json_logs), max_restarts=0, **own)
+    options = bundle_options(ray.util.get_current_placement_group(), rank)
+    actor = launch(store(serve, json_logs), max_restarts=0, **options)
 
     async def ended() -> None:
         with suppress(ray.exceptions.RayError):

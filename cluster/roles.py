@@ -1,4 +1,4 @@
-"""The scheduler, and a worker of either role, from loading its model to leaving the service."""
+"""Starts the scheduler, and runs a worker from loading its model to leaving the service."""
 
 import os
 from collections.abc import AsyncIterator
@@ -26,6 +26,7 @@ RESOURCES = {role: f"shoal_{role}" for role in ROLES}
 
 
 def launch_scheduler(plan: ServicePlan, redis: str | None, **options: Any) -> Any:
+    """Starts the scheduler's actor, with these options for Ray."""
     scheduling = partial(
         serve_scheduler,
         policy=plan.policy,
@@ -39,7 +40,7 @@ def launch_scheduler(plan: ServicePlan, redis: str | None, **options: Any) -> An
 async def serve_worker(
     host: str, role: Role, setup: WorkerSetup, locate: Locate, json_logs: bool
 ) -> AsyncIterator[RunningServer]:
-    """Yields once the scheduler has accepted the worker."""
+    """Runs a prefill or decode worker, and yields once the scheduler has accepted it."""
     serve = serve_prefill if role == "prefill" else serve_decode
     launching = partial(launch_follower, json_logs=json_logs)
     async with serve(setup, host, 0, launching) as worker, joined(worker, setup, locate) as running:

@@ -1,4 +1,4 @@
-"""What hardware Ray has, and whether so many workers fit on it."""
+"""Finds what hardware Ray has, and whether so many workers fit on it."""
 
 import os
 from dataclasses import replace
@@ -18,10 +18,11 @@ _PROCESS_BYTES = 300 * 2**20  # Python and torch, in each worker
 
 
 def ray_nodes(local: bool) -> list[Node]:
+    """Returns the cores and GPUs of each live node."""
     import ray
 
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    nodes = [Node(int(own.get("CPU", 0)), int(own.get("GPU", 0))) for own in resources]
+    nodes = [Node(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
     if local and hasattr(os, "sched_getaffinity"):  # Ray counts cores that we may not use
         return [
             replace(node, cores=min(node.cores, len(os.sched_getaffinity(0)))) for node in nodes
@@ -30,7 +31,7 @@ def ray_nodes(local: bool) -> list[Node]:
 
 
 def hardware_at_hand(address: str | None) -> list[Node]:
-    """The nodes of the Ray at this address, or else this machine."""
+    """Returns the nodes of the Ray at this address, or else this machine."""
     if address is None:
         return [Node(len(os.sched_getaffinity(0)), torch.cuda.device_count())]
     with connected_ray(address, 0):
@@ -38,6 +39,7 @@ def hardware_at_hand(address: str | None) -> list[Node]:
 
 
 def require_host_memory(plan: ServicePlan, before: Counts, after: Counts) -> None:
+    """Raises ShoalError if the added workers would not fit in this machine's memory."""
     setup, needed = plan.worker, 0
     for role in ROLES:
         weights_and_cache = setup.memory_bytes(role) if setup.device == "cpu" else 0
@@ -50,7 +52,11 @@ def require_host_memory(plan: ServicePlan, before: Counts, after: Counts) -> Non
 def check_change(
     plan: ServicePlan, bounds: PoolBounds, local: Node | None, before: Counts, after: Counts
 ) -> None:
-    """`local` is this machine, if Ray has no other. The user's own Ray may grow."""
+    """Raises InvalidRequestError for worker counts that are out of bounds or would not fit.
+
+    `local` is this machine, if Ray has no other. The user's own Ray may grow, so only the bounds
+    apply to it.
+    """
     if not bounds.allow(after):
         raise InvalidRequestError(
             f"prefill {after['prefill']} and decode {after['decode']}: {bounds}"

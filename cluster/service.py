@@ -14,7 +14,7 @@ from shoal.cluster.connection import ray_on_own_thread
 from shoal.cluster.pools import Pools
 from shoal.cluster.roles import launch_scheduler
 from shoal.cluster.room import check_change, ray_nodes, require_host_memory
-from shoal.cluster.supervision import locate, started, supervise
+from shoal.cluster.supervision import locate, supervise, wait_for_start
 from shoal.services.config.authentication import Authenticator
 from shoal.services.config.plan import plan_service
 from shoal.services.config.reloading import SettingsSource
@@ -52,26 +52,27 @@ async def run_service(
         check = partial(check_change, plan, settings.bounds, nodes[0] if local else None)
         pools = Pools(dict.fromkeys(ROLES, plan), scheduler, settings.counts, check)
         stack.push_async_callback(pools.close)
-        await _all([started(*actor) for actor in [(scheduler, "the scheduler"), *pools.actors()]])
+        actors = [(scheduler, "the scheduler"), *pools.actors()]
+        await _gather_or_cancel([wait_for_start(actor, name) for actor, name in actors])
         pools.supervise()
         watching = supervise(scheduler, "the scheduler", settings.heartbeat_timeout_s)
-        door = Authenticator(plan.access)
-        reloading = source.keep_current(door, partial(plan_access, profile=profile))
+        authenticator = Authenticator(plan.access)
+        reloading = source.keep_current(authenticator, partial(plan_access, profile=profile))
         loops = [asyncio.create_task(watching), asyncio.create_task(rpc.logged(reloading))]
         stack.push_async_callback(cancel_all, loops)
 
-        finding, listeners = partial(locate, scheduler), Listeners.of(settings)
+        locator, listeners = partial(locate, scheduler), Listeners.of(settings)
         gateway = await stack.enter_async_context(
-            serve_gateway(plan.brief, tokenizer, finding, pools.scaling, door, listeners)
+            serve_gateway(plan.brief, tokenizer, locator, pools.scaling, authenticator, listeners)
         )
-        await _paired(gateway, settings.prefill * settings.decode)
+        await _wait_for_links(gateway, settings.prefill * settings.decode)
         if settings.autoscale:
-            scaling = autoscale(settings, plan, pools, finding)
+            scaling = autoscale(settings, plan, pools, locator)
             loops.append(asyncio.create_task(rpc.logged(scaling)))
         await until(gateway)
 
 
-async def _paired(gateway: Gateway, links: int) -> None:
+async def _wait_for_links(gateway: Gateway, links: int) -> None:
     try:
         async with asyncio.timeout(_PAIRING_TIMEOUT_S):
             while len((await gateway.status())["links"]) < links:
@@ -80,8 +81,8 @@ async def _paired(gateway: Gateway, links: int) -> None:
         logger.warning("some workers are still pairing")
 
 
-async def _all(waits: list[Awaitable[str]]) -> None:
-    """Raises the first failure, and abandons the rest."""
+async def _gather_or_cancel(waits: list[Awaitable[str]]) -> None:
+    """Waits for all, or raises the first failure and cancels the rest."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
         await asyncio.gather(*tasks)

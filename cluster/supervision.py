@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 async def locate(actor: Any, name: str = "the scheduler") -> str:
-    """Waits for a server that is starting, but not for a process that is."""
+    """Returns an actor's address once its server is up. Raises LostError if the actor has died."""
     import ray
 
     try:
@@ -24,7 +24,8 @@ async def locate(actor: Any, name: str = "the scheduler") -> str:
     return outcome
 
 
-async def started(actor: Any, name: str) -> str:
+async def wait_for_start(actor: Any, name: str) -> str:
+    """Returns an actor's address, or raises ShoalError if it takes too long to start."""
     try:
         async with asyncio.timeout(_START_TIMEOUT_S):
             return await locate(actor, name)
@@ -35,12 +36,15 @@ async def started(actor: Any, name: str) -> str:
 
 
 async def supervise(actor: Any, name: str, timeout_s: float) -> None:
-    """Runs for ever. Ending a frozen worker also ends any read from it, and frees those blocks."""
+    """Restarts an actor whenever it is unhealthy or silent.
+
+    Killing a frozen worker also ends any read from it, which frees those blocks.
+    """
     import ray
 
     while True:
         try:
-            await started(actor, name)
+            await wait_for_start(actor, name)
             while await _is_healthy(actor, timeout_s):
                 await asyncio.sleep(timeout_s / 5)
             problem = "a step has hung, or it has lost its device or a rank"

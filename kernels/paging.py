@@ -1,4 +1,4 @@
-"""Where a batch's rows sit, as tensors, so that a recorded step can be given other rows."""
+"""A batch's lengths and block tables as tensors, so that a captured step can run on other rows."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -7,39 +7,40 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 4  # numbers; Triton compiles a kernel anew for a pointer that is not aligned
+_ALIGNMENT = 4  # elements; Triton recompiles a kernel for an unaligned pointer
 
 
 @dataclass(frozen=True)
 class Paging:
-    """In int32. A row of length 0 is padding: it stores nothing and sees nothing."""
+    """Locates each row in the cache, in int32. A row of length 0 is padding, and does nothing."""
 
     lengths: Tensor  # [rows]: one more than the row's position
-    starts: Tensor  # [rows]: of its sequence's table
+    starts: Tensor  # [rows]: where its sequence's block table begins in `tables`
     tables: Tensor  # the sequences' block tables, end to end
 
 
 def pack(
-    batch: Iterable[tuple[Sequence[int], Sequence[int]]], block_size: int, room: int
+    batch: Iterable[tuple[Sequence[int], Sequence[int]]], block_size: int, max_rows: int
 ) -> Tensor:
-    """Each sequence's positions and blocks, in one tensor on the host, padded to `room` rows."""
+    """Packs each sequence's positions and blocks into one host tensor, padded to `max_rows`."""
     lengths, starts, tables = array("i"), array("i"), array("i")
     for positions, blocks in batch:
         lengths.extend([position + 1 for position in positions])
         starts.extend([len(tables)] * len(positions))
         tables.extend(blocks[: positions[-1] // block_size + 1])
-    padding = array("i", [0]) * (_aligned(room) - len(lengths))
+    padding = array("i", [0]) * (_aligned(max_rows) - len(lengths))
     return torch.frombuffer(lengths + padding + starts + padding + tables, dtype=torch.int32)
 
 
-def packed_size(room: int, blocks: int) -> int:
-    return 2 * _aligned(room) + blocks
+def packed_size(max_rows: int, blocks: int) -> int:
+    """Returns the most elements that `pack` needs for so many rows and blocks."""
+    return 2 * _aligned(max_rows) + blocks
 
 
-def unpack(packed: Tensor, room: int, rows: int) -> Paging:
-    """Views of the first `rows`."""
-    step = _aligned(room)
-    return Paging(packed[:rows], packed[step : step + rows], packed[2 * step :])
+def unpack(packed: Tensor, max_rows: int, rows: int) -> Paging:
+    """Returns views of the first `rows` rows of a packed tensor."""
+    stride = _aligned(max_rows)
+    return Paging(packed[:rows], packed[stride : stride + rows], packed[2 * stride :])
 
 
 def _aligned(count: int) -> int:

@@ -1,4 +1,4 @@
-"""Sends numbers to a device without waiting for it.
+"""Host-to-device copies that do not synchronise with the device.
 
 `torch.tensor(numbers, device=gpu)` and indexing by a list both wait until the GPU is idle. A copy
 from pinned memory is only queued, and torch keeps that memory until the copy has run.
@@ -11,12 +11,12 @@ from torch import Tensor
 
 
 def staged(host: Tensor, device: torch.device) -> Tensor:
-    """Ready to be copied to the device with `non_blocking`."""
+    """Pins a host tensor if the device is a GPU, so that it can be copied with `non_blocking`."""
     return host.pin_memory() if device.type == "cuda" else host
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the device. Only a copy to the host is waited for."""
+    """Returns the tensor on the device. Only a copy to the host blocks."""
     if not tensor.is_cpu or device.type == "cpu":
         return tensor.to(device)
     return staged(tensor, device).to(device, non_blocking=True)
@@ -27,4 +27,5 @@ def upload(
     device: torch.device,
     dtype: torch.dtype = torch.int64,
 ) -> Tensor:
+    """Makes a tensor of these numbers on the device, without blocking."""
     return sent(torch.tensor(numbers, dtype=dtype), device)

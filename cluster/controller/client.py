@@ -16,7 +16,7 @@ from shoal.cluster.controller.messages import (
     RELEASE_HEADER,
     SECRET_HEADER,
     ControllerState,
-    proof_of,
+    secret_digest,
 )
 from shoal.services.capacity.bounds import Counts
 from shoal.services.infra.errors import (
@@ -34,18 +34,18 @@ T = TypeVar("T")
 _TIMEOUT_S = 5
 _BULK_TIMEOUT_S = 600
 _RETRY_S = 1
-_PATIENCE_S = 4 * 3600  # for a large model to be downloaded and calibrated
+_RETRY_TIMEOUT_S = 4 * 3600  # for a large model to be downloaded and calibrated
 _ERRORS: dict[int, type[ShoalError]] = {400: InvalidRequestError, 401: UnauthenticatedError}
 logger = logging.getLogger(__name__)
 
 
 class ControllerClient:
-    """A call raises LostError if it may succeed later."""
+    """Calls the controller's HTTP routes. A call raises LostError if a retry may succeed."""
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
-        proof = proof_of(cluster_secret(shared=True))
-        self._headers = {SECRET_HEADER: proof, RELEASE_HEADER: __version__}
+        digest = secret_digest(cluster_secret(shared=True))
+        self._headers = {SECRET_HEADER: digest, RELEASE_HEADER: __version__}
 
     async def introduction(self) -> bytes:
         return await self._call("GET", "introduction", _BULK_TIMEOUT_S)
@@ -81,7 +81,7 @@ class ControllerClient:
     async def _call(
         self, method: str, path: str, timeout_s: float = _TIMEOUT_S, **body: Any
     ) -> bytes:
-        """Each call connects anew, since the name may have moved to another pod."""
+        """Makes one call on a new connection, since the name may have moved to another pod."""
         timeout = aiohttp.ClientTimeout(total=timeout_s, connect=_TIMEOUT_S)
         options = {"headers": self._headers, "timeout": timeout, "allow_redirects": False, **body}
         try:
@@ -96,9 +96,9 @@ class ControllerClient:
         raise _ERRORS.get(reply.status, LostError)(message)
 
 
-async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def retrying(call: Callable[[], Awaitable[T]]) -> T:
     """Repeats a call to the controller until it works, and logs each new reason to wait."""
-    give_up_s, logged = time.monotonic() + _PATIENCE_S, ""
+    give_up_s, logged = time.monotonic() + _RETRY_TIMEOUT_S, ""
     while True:
         try:
             return await call()
@@ -111,19 +111,20 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 
 def supply_profile(url: str, folder: Path, make: Callable[[], None]) -> None:
-    """`make` writes the profile in `folder`, whose name the controller must be waiting for.
+    """Runs the calibration job: if the controller wants this profile, makes and uploads it.
 
-    A profile that the controller has, and wants rechecked, is put in the folder first.
+    `make` writes the profile in `folder`, whose name the controller must be waiting for. A profile
+    that the controller has, and wants rechecked, is put in the folder first.
     """
-    link = ControllerClient(url)
+    client = ControllerClient(url)
 
     async def is_wanted() -> bool:
         # A controller that knows nothing of rechecks fails this call, so its successor is awaited.
-        await link.profile_files(folder.name)
-        return await link.wants_profile(folder.name)
+        await client.profile_files(folder.name)
+        return await client.wants_profile(folder.name)
 
-    if asyncio.run(patiently(is_wanted)):
-        asyncio.run(patiently(lambda: link.fetch_profile(folder)))
+    if asyncio.run(retrying(is_wanted)):
+        asyncio.run(retrying(lambda: client.fetch_profile(folder)))
         make()
-        asyncio.run(patiently(lambda: link.send_profile(folder)))
+        asyncio.run(retrying(lambda: client.send_profile(folder)))
     print("The controller has its profile")

@@ -12,13 +12,13 @@ SECRET_HEADER = "Shoal-Secret"
 RELEASE_HEADER = "Shoal-Release"
 
 
-def proof_of(secret: bytes) -> str:
-    """The cluster secret, made fit for a header."""
+def secret_digest(secret: bytes) -> str:
+    """Returns the cluster secret's hash, which can be sent in a header."""
     return hashlib.sha256(secret).hexdigest()
 
 
 class Introduction(BaseModel):
-    """With this a gateway needs neither the model, nor the settings, nor Ray."""
+    """All that a gateway needs to start, so that it needs no model, settings or Ray."""
 
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -27,6 +27,8 @@ class Introduction(BaseModel):
 
 
 class ControllerState(BaseModel):
+    """What may change while a service runs. Gateways poll for it."""
+
     model_config = ConfigDict(frozen=True)
 
     digest: str  # of the introduction

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from shoal.cluster.controller.client import ControllerClient, patiently
+from shoal.cluster.controller.client import ControllerClient, retrying
 from shoal.cluster.controller.messages import ControllerState, Introduction
 from shoal.services.capacity.bounds import Counts
 from shoal.services.config.authentication import Authenticator
@@ -23,10 +23,12 @@ _POLL_S = 1
 logger = logging.getLogger(__name__)
 
 
-class _Service:
-    """The service as it was introduced. A restart that changes nothing leaves this valid."""
+class _RemoteService:
+    """A gateway's view of the service. It stays valid through a restart that changes nothing."""
 
-    def __init__(self, link: ControllerClient, introduction: bytes, state: ControllerState) -> None:
+    def __init__(
+        self, client: ControllerClient, introduction: bytes, state: ControllerState
+    ) -> None:
         parsed = Introduction.model_validate_json(introduction)
         self.brief = parsed.brief
         self.scaling = Scaling(state.counts, self._resize)
@@ -35,37 +37,37 @@ class _Service:
             for name, content in parsed.tokenizer_files.items():
                 Path(folder, Path(name).name).write_bytes(content)
             self.tokenizer = Tokenizer(Path(folder))
-        self._link = link
+        self._client = client
         self._digest = hashlib.sha256(introduction).hexdigest()
 
     @classmethod
-    async def meet(cls, link: ControllerClient) -> Self:
-        introduction = await patiently(link.introduction)
-        return await asyncio.to_thread(cls, link, introduction, await patiently(link.state))
+    async def connect(cls, client: ControllerClient) -> Self:
+        introduction = await retrying(client.introduction)
+        return await asyncio.to_thread(cls, client, introduction, await retrying(client.state))
 
     async def locate(self) -> str:
-        """Never the scheduler of a service with another model, or other settings."""
+        """Returns the scheduler's address, unless it now serves another model or settings."""
         try:
-            state = self._note(await self._link.state())
+            state = self._apply(await self._client.state())
         except UnauthenticatedError as error:  # which is no fault of the client's
             raise LostError(str(error)) from error
         if state.scheduler is None or state.digest != self._digest:
             raise LostError("the scheduler is not running")
         return state.scheduler
 
-    async def successor(self) -> Self:
-        """Keeps `scaling` and `door` current until the controller has another service."""
+    async def wait_for_change(self) -> Self:
+        """Polls the controller's state until it has another service, and returns that one."""
         while True:
             with suppress(LostError):
-                if self._note(await self._link.state()).digest != self._digest:
+                if self._apply(await self._client.state()).digest != self._digest:
                     logger.warning("the service has changed, so the gateway starts afresh")
-                    return await self.meet(self._link)
+                    return await self.connect(self._client)
             await asyncio.sleep(_POLL_S)
 
     async def _resize(self, counts: Counts) -> None:
-        self._note(await self._link.scale(counts))
+        self._apply(await self._client.scale(counts))
 
-    def _note(self, state: ControllerState) -> ControllerState:
+    def _apply(self, state: ControllerState) -> ControllerState:
         scaling = self.scaling
         scaling.counts, scaling.reason = state.counts, state.reason
         scaling.autoscale, self.door.access = state.autoscale, state.access
@@ -76,7 +78,7 @@ async def run_replica(
     controller: str, listeners: Listeners, until: Callable[[Gateway], Awaitable[None]]
 ) -> None:
     """Serves until `until` returns. It listens only once the controller has a service."""
-    service: _Service | None = await _Service.meet(ControllerClient(controller))
+    service: _RemoteService | None = await _RemoteService.connect(ControllerClient(controller))
     while service is not None:
         async with serve_gateway(
             service.brief,
@@ -86,4 +88,4 @@ async def run_replica(
             service.door,
             listeners,
         ) as gateway:
-            service = await until_one_ends(until(gateway), service.successor())
+            service = await until_one_ends(until(gateway), service.wait_for_change())

@@ -37,34 +37,34 @@ from shoal.services.scheduler.core.messages import ROLES, Role
 from shoal.services.scheduler.index.choice import check_redis
 
 _POLL_S = 1
-_RAY_SILENCE_S = 20
+_RAY_TIMEOUT_S = 20
 
 
-class _Nodes:
-    """Ray's living nodes, by role."""
+class _NodeWatcher:
+    """Keeps a list of Ray's live nodes, by role."""
 
     def __init__(self) -> None:
         self.by_role: dict[Role, list[str]] = {role: [] for role in ROLES}
         self._heard_s = time.monotonic()
 
     def is_fresh(self) -> bool:
-        return time.monotonic() - self._heard_s < _RAY_SILENCE_S
+        return time.monotonic() - self._heard_s < _RAY_TIMEOUT_S
 
-    async def watch(self, own: str) -> None:
-        """Ends only with an error, if Ray or our own node has gone. Nothing here outlives that."""
+    async def watch(self, head_node: str) -> None:
+        """Polls Ray, and raises ShoalError once Ray or the head node has gone."""
         import ray
 
         while True:
             try:
-                async with asyncio.timeout(_RAY_SILENCE_S):
+                async with asyncio.timeout(_RAY_TIMEOUT_S):
                     nodes = await in_background(ray.nodes)
             except (TimeoutError, ray.exceptions.RayError) as error:
                 raise ShoalError(f"Ray does not answer ({first_line(error)})") from error
-            living = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
-            if own not in living:
+            alive = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
+            if head_node not in alive:
                 raise ShoalError("Ray's head node has died")
             for role, resource in RESOURCES.items():
-                self.by_role[role] = [node for node in living if resource in living[node]]
+                self.by_role[role] = [node for node in alive if resource in alive[node]]
             self._heard_s = time.monotonic()
             await asyncio.sleep(_POLL_S)
 
@@ -75,11 +75,11 @@ async def run_controller(
     profile_for: Callable[[Checkpoint], Profile],
     has_job: bool,
 ) -> None:
-    """Runs until it is cancelled. `cores` are those of each role's nodes.
+    """Runs a service's controller until it is cancelled. `cores` are those of each role's nodes.
 
     If the release `has_job` for calibration, a profile that needs a recheck waits for that job.
     """
-    settings, nodes = source.settings, _Nodes()
+    settings, nodes = source.settings, _NodeWatcher()
     api = ControllerApi(cluster_secret(shared=True), settings.profile, nodes.is_fresh)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(ray_on_own_thread(settings.ray, 0))
@@ -88,14 +88,14 @@ async def run_controller(
         )
         import ray
 
-        own = ray.get_runtime_context().get_node_id()
+        head_node = ray.get_runtime_context().get_node_id()
 
         async def serve() -> None:
             checkpoint, profile = await _prepare(settings, api, profile_for, has_job)
             plans = await in_background(partial(_plans, settings, checkpoint, profile, cores))
-            await _run(source, plans, tokenizer_files(checkpoint.folder), api, nodes, own)
+            await _run(source, plans, tokenizer_files(checkpoint.folder), api, nodes, head_node)
 
-        await until_one_ends(nodes.watch(own), serve())
+        await until_one_ends(nodes.watch(head_node), serve())
 
 
 async def _prepare(
@@ -106,12 +106,12 @@ async def _prepare(
 ) -> tuple[Checkpoint, Profile]:
     if settings.redis is not None:
         await check_redis(settings.redis)
-    api.begin(f"loading {settings.model}")
+    api.set_phase(f"loading {settings.model}")
     api.checkpoint = checkpoint = await in_background(partial(open_checkpoint, settings.model))
     require_servable(settings, checkpoint)
     is_waiting = api.wants_profile if has_job else api.lacks_profile
     if is_waiting():
-        api.begin(f"waiting for calibration to give it {settings.profile}")
+        api.set_phase(f"waiting for calibration to give it {settings.profile}")
     while is_waiting():
         await asyncio.sleep(_POLL_S)
     return checkpoint, await in_background(partial(profile_for, checkpoint))
@@ -120,12 +120,15 @@ async def _prepare(
 def _plans(
     settings: Settings, checkpoint: Checkpoint, profile: Profile, cores: Counts
 ) -> dict[Role, ServicePlan]:
-    """They differ only in the workers' threads."""
+    """Plans the service for each role's nodes. The plans differ only in the workers' threads."""
     gpus, ranks = int(settings.device != "cpu"), settings.ranks
-    most = max(ranks.values())  # a plan gives each of so many ranks a share of the node
-    each = {role: Node(max(cores[role] // ranks[role], 1) * most, gpus * most) for role in ROLES}
+    max_ranks = max(ranks.values())  # a plan gives each of so many ranks a share of the node
+    node_by_role = {
+        role: Node(max(cores[role] // ranks[role], 1) * max_ranks, gpus * max_ranks)
+        for role in ROLES
+    }
     return {
-        role: plan_service(settings, checkpoint, profile, [each[role]] * settings.processes)
+        role: plan_service(settings, checkpoint, profile, [node_by_role[role]] * settings.processes)
         for role in ROLES
     }
 
@@ -135,39 +138,41 @@ async def _run(
     plans: Mapping[Role, ServicePlan],
     tokenizer: dict[str, bytes],
     api: ControllerApi,
-    nodes: _Nodes,
-    own_node: str,
+    nodes: _NodeWatcher,
+    head_node: str,
 ) -> None:
     settings, plan = source.settings, plans["decode"]
-    scheduler = launch_scheduler(plan, settings.redis, scheduling_strategy=on_node(own_node))
-    finding = partial(locate, scheduler)
+    scheduler = launch_scheduler(plan, settings.redis, scheduling_strategy=on_node(head_node))
+    locator = partial(locate, scheduler)
     if settings.autoscale:
         check = partial(check_change, plan, settings.bounds, None)
         pools = Pools(plans, scheduler, settings.counts, check, nodes_have_roles=True)
-        sizing = autoscale(settings, plan, pools, finding)
+        sizing = autoscale(settings, plan, pools, locator)
     else:
-        pools = Pools(plans, scheduler, dict.fromkeys(ROLES, 0), _refuse, nodes_have_roles=True)
-        sizing = _follow(pools, nodes)
+        no_workers = dict.fromkeys(ROLES, 0)
+        pools = Pools(plans, scheduler, no_workers, _refuse_resize, nodes_have_roles=True)
+        sizing = _follow_nodes(pools, nodes)
     pools.supervise()
     introduction = Introduction(brief=plan.brief, tokenizer_files=tokenizer).model_dump_json()
-    door = Authenticator(plan.access)
-    api.service = ControlledService(introduction.encode(), finding, pools.scaling, door)
-    api.begin("serving")
+    authenticator = Authenticator(plan.access)
+    api.service = ControlledService(introduction.encode(), locator, pools.scaling, authenticator)
+    api.set_phase("serving")
     try:
         watching = supervise(scheduler, "the scheduler", settings.heartbeat_timeout_s)
-        reloading = source.keep_current(door, partial(plan_access, profile=plan.worker.profile))
+        access_for = partial(plan_access, profile=plan.worker.profile)
+        reloading = source.keep_current(authenticator, access_for)
         await until_one_ends(watching, sizing, reloading)
     finally:
         await pools.close()
 
 
-async def _follow(pools: Pools, nodes: _Nodes) -> None:
+async def _follow_nodes(pools: Pools, nodes: _NodeWatcher) -> None:
     while True:
         pools.follow(nodes.by_role)
         await asyncio.sleep(_POLL_S)
 
 
-def _refuse(before: Counts, after: Counts) -> None:
+def _refuse_resize(before: Counts, after: Counts) -> None:
     raise InvalidRequestError(
         "there is one worker for each pod; set prefill.replicas and decode.replicas with Helm"
     )

@@ -1,4 +1,4 @@
-"""Paged attention as its equations: the twin that every faster kernel is tested against."""
+"""Paged attention in plain torch: the reference that every faster kernel is tested against."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,16 @@ from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of, stretches_
 
 
 def gather(pages: Tensor, blocks: Sequence[int], end: int, start: int = 0) -> Tensor:
-    """Some of a sequence's keys and values: [end - start, 2, kv_heads, head_dim]."""
-    size = pages.shape[1]
-    used = torch.tensor(list(blocks[start // size : -(-end // size)]), device=pages.device)
-    return pages.index_select(0, used).flatten(0, 1)[start % size :][: end - start]
+    """Returns a range of a sequence's keys and values: [end - start, 2, kv_heads, head_dim]."""
+    block_size = pages.shape[1]
+    used = list(blocks[start // block_size : -(-end // block_size)])
+    block_ids = torch.tensor(used, device=pages.device)
+    return pages.index_select(0, block_ids).flatten(0, 1)[start % block_size :][: end - start]
 
 
 class ReferenceAttention:
+    """Implements `PagedAttention` one sequence at a time, in float32."""
+
     def __init__(
         self, batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor
     ) -> None:
@@ -28,7 +31,7 @@ class ReferenceAttention:
         self._cos, self._signed_sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def rotate(self, x: Tensor) -> Tensor:
-        """RoPE, on [rows, heads, head_dim]."""
+        """Applies RoPE to [rows, heads, head_dim]."""
         return (x * self._cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self._signed_sin).to(x.dtype)
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
@@ -36,8 +39,8 @@ class ReferenceAttention:
         pages.flatten(0, 1).index_copy_(0, self._slots, rotated)
 
     def fill(self, kv: Tensor, layers: Tensor) -> None:
-        for own, pages in zip(kv.unbind(1), layers, strict=True):
-            self.write(own, pages)
+        for layer_kv, pages in zip(kv.unbind(1), layers, strict=True):
+            self.write(layer_kv, pages)
 
     def attend(
         self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
@@ -45,11 +48,11 @@ class ReferenceAttention:
         outputs, first = [], 0
         rotated = self.rotate(queries)
         for rows in self._batch:
-            own = slice(first, first := first + len(rows.positions))
+            span = slice(first, first := first + len(rows.positions))
             start = max(rows.positions[0] - window + 1, 0) if window else 0
             keys, values = gather(pages, rows.blocks, rows.positions[-1] + 1, start).unbind(1)
-            own_kept = None if kept is None else kept[:, stretches_of(self._batch)[own]]
-            weights = _weights(rotated[own], keys, self._positions[own], start, window, own_kept)
+            span_kept = None if kept is None else kept[:, stretches_of(self._batch)[span]]
+            weights = _weights(rotated[span], keys, self._positions[span], start, window, span_kept)
             grouped = weights.unflatten(0, (keys.shape[1], -1))
             outputs.append(torch.einsum("hgrk,khd->rhgd", grouped, values.float()).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)
@@ -62,10 +65,10 @@ class ReferenceAttention:
     def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
         rotated, first = self.rotate(queries), 0
         for rows in self._batch:
-            own = slice(first, first := first + len(rows.positions))
+            span = slice(first, first := first + len(rows.positions))
             keys = gather(pages, rows.blocks, rows.positions[-1] + 1)[:, 0]
-            weights = _weights(rotated[own], keys, self._positions[own], 0, None, None)
-            out[own, : len(keys)] += weights.square_().sum(0)
+            weights = _weights(rotated[span], keys, self._positions[span], 0, None, None)
+            out[span, : len(keys)] += weights.square_().sum(0)
 
 
 def _weights(
@@ -76,13 +79,14 @@ def _weights(
     window: int | None,
     kept: Tensor | None,
 ) -> Tensor:
-    """Softmax weights in float32: [heads, rows, keys]. Here `kept` has an entry for each row."""
+    """Returns float32 softmax weights [heads, rows, keys]. `kept` has an entry for each row."""
     grouped = queries.float().unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
     scores = torch.einsum("rhgd,khd->hgrk", grouped, keys.float()).flatten(0, 1)
-    at, own = first_key + torch.arange(len(keys), device=keys.device), positions[:, None]
-    seen = at <= own
+    key_pos, query_pos = first_key + torch.arange(len(keys), device=keys.device), positions[:, None]
+    visible = key_pos <= query_pos
     if window is not None:
-        seen &= at > own - window
+        visible &= key_pos > query_pos - window
     if kept is not None:
-        seen = seen & (kept[:, :, at // STRETCH] | (at // STRETCH == own // STRETCH))
-    return scores.masked_fill_(~seen, -torch.inf).softmax(-1)
+        key_blocks = key_pos // STRETCH
+        visible = visible & (kept[:, :, key_blocks] | (key_blocks == query_pos // STRETCH))
+    return scores.masked_fill_(~visible, -torch.inf).softmax(-1)

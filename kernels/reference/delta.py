@@ -16,26 +16,26 @@ _EPS = 1e-6
 def delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, strengths: Tensor, start: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """See `DeltaRule`."""
+    """Implements `DeltaRule` in chunks, in plain torch."""
     group = values.shape[2] // keys.shape[2]
-    queries, keys = (_unit(x).repeat_interleave(group, 2) for x in (queries, keys))
+    queries, keys = (_l2_normalise(x).repeat_interleave(group, 2) for x in (queries, keys))
     parts = queries * keys.shape[3] ** -0.5, keys, values, decays[..., None], strengths[..., None]
     chunks = (part.float().transpose(1, 2).split(_CHUNK, 2) for part in parts)
     matrix, outputs = start, []
     for q, k, v, decay, strength in zip(*chunks, strict=True):
-        total = decay.cumsum(2)
-        left, between = total.exp(), (total - total.mT).tril().exp().tril()
-        written = strength * (v - left * (k @ matrix))
+        log_decay = decay.cumsum(2)
+        from_start, pairwise = log_decay.exp(), (log_decay - log_decay.mT).tril().exp().tril()
+        updates = strength * (v - from_start * (k @ matrix))
         if k.shape[2] > 1:
-            overlaps = strength * (k @ k.mT) * between
-            written = torch.linalg.solve_triangular(
-                overlaps, written, upper=False, unitriangular=True
+            overlaps = strength * (k @ k.mT) * pairwise
+            updates = torch.linalg.solve_triangular(
+                overlaps, updates, upper=False, unitriangular=True
             )
-        outputs.append(left * (q @ matrix) + (q @ k.mT * between) @ written)
-        matrix = ((k * between[:, :, -1:].mT).mT @ written).addcmul_(matrix, left[:, :, -1:])
+        outputs.append(from_start * (q @ matrix) + (q @ k.mT * pairwise) @ updates)
+        matrix = ((k * pairwise[:, :, -1:].mT).mT @ updates).addcmul_(matrix, from_start[:, :, -1:])
     return torch.cat(outputs, 2).transpose(1, 2).to(values.dtype), matrix
 
 
-def _unit(x: Tensor) -> Tensor:
+def _l2_normalise(x: Tensor) -> Tensor:
     x = x.float()
     return x * (x.square().sum(-1, keepdim=True) + _EPS).rsqrt()

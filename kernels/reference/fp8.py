@@ -1,7 +1,7 @@
-"""Products of fp8 weights and activations, simulated.
+"""Simulates matmuls of fp8 weights and activations.
 
-The numbers are rounded as on a GPU with fp8, then multiplied in the model's own type. This gives
-fp8's quality on any device, and neither its speed nor its saving in memory.
+Values are rounded as on a GPU with fp8, then multiplied in the model's dtype. This gives fp8's
+quality on any device, and neither its speed nor its saving in memory.
 """
 
 from collections.abc import Callable
@@ -18,12 +18,14 @@ FP8_LIMIT = 448.0
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
-    """Each row has its own scale, so batch company changes nothing."""
+    """Quantises to fp8 and back. Each row has its own scale, so it does not depend on the batch."""
     scales = x.abs().amax(1, keepdim=True).float().clamp_min_(1e-20) / FP8_LIMIT
     return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 
 
 class SimulatedFp8Matmul:
+    """Multiplies in the model's dtype, after passing weights and inputs through `rounding`."""
+
     def __init__(
         self, weight: Tensor, bias: Tensor | None, rounding: Callable[[Tensor], Tensor]
     ) -> None:

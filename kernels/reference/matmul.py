@@ -1,4 +1,4 @@
-"""Matrix products through torch's own operators, on any device."""
+"""Matmuls through torch's own operators, on any device."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,24 +8,24 @@ from torch.nn import functional
 
 from shoal.kernels.interface import Linear, Projection
 
-MakeProduct = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
-"""Prepares a weight [out, in] and its bias. The result takes [rows, in] to a new [rows, out]."""
+MakeMatmul = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
+"""Prepares a weight [out, in] and its bias. The result maps [rows, in] to a new [rows, out]."""
 
-_MIN_CUDA_ROWS = 32  # cuBLAS refuses int8 products of 16 rows or fewer
+_MIN_CUDA_ROWS = 32  # cuBLAS refuses int8 matmuls of 16 rows or fewer
 
 
 class Stepwise:
-    """A projection as its separate steps, around any library's plain product."""
+    """Runs a projection unfused: the norm, any library's matmul, the gate and the residual."""
 
-    def __init__(self, projection: Projection, product: MakeProduct) -> None:
+    def __init__(self, projection: Projection, product: MakeMatmul) -> None:
         self._norm = projection.norm
         self._gated = projection.gated
-        self._product = product(projection.weight, projection.bias)
+        self._matmul = product(projection.weight, projection.bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self._norm is not None:
             x = functional.rms_norm(x, x.shape[1:], self._norm.weight, self._norm.eps)
-        out = self._product(x)
+        out = self._matmul(x)
         if self._gated:
             gate, up = out.chunk(2, dim=1)
             out = functional.silu(gate).mul_(up)
@@ -33,17 +33,19 @@ class Stepwise:
 
 
 class EachGroup:
-    """A grouped product as one product for each group that has rows."""
+    """Runs a grouped matmul as a loop, with one matmul for each group that has rows."""
 
     def __init__(self, linears: Sequence[Linear]) -> None:
         self._linears = linears
 
-    def __call__(self, x: Tensor, edges: Tensor) -> Tensor:
-        groups = zip(self._linears, x.split(edges.diff().tolist()), strict=True)
+    def __call__(self, x: Tensor, offsets: Tensor) -> Tensor:
+        groups = zip(self._linears, x.split(offsets.diff().tolist()), strict=True)
         return torch.cat([linear(rows) for linear, rows in groups if len(rows)])
 
 
 class TorchLinear:
+    """Multiplies with `torch.nn.functional.linear`."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight = weight
         self._bias = bias
@@ -53,13 +55,15 @@ class TorchLinear:
 
 
 class TorchInt8Matmul:
+    """Multiplies in int8 with `torch._int_mm`."""
+
     def __init__(self, weight: Tensor, scales: Tensor) -> None:
         self._weight = weight
         self._scales = scales
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = len(x)
-        whole = x.round_().to(torch.int8)
+        quantised = x.round_().to(torch.int8)
         if x.is_cuda and rows < _MIN_CUDA_ROWS:
-            whole = functional.pad(whole, (0, 0, 0, _MIN_CUDA_ROWS - rows))
-        return torch._int_mm(whole, self._weight.T)[:rows] * self._scales
+            quantised = functional.pad(quantised, (0, 0, 0, _MIN_CUDA_ROWS - rows))
+        return torch._int_mm(quantised, self._weight.T)[:rows] * self._scales

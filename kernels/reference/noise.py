@@ -1,4 +1,4 @@
-"""Random numbers that depend only on a key and a place: the Philox 4x32 generator."""
+"""Random numbers that depend only on a key and an index, from the Philox 4x32 generator."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ _LOW = 2**32 - 1
 
 
 def exponential_noise(keys: Tensor, width: int) -> Tensor:
-    """int64 keys [rows] -> float32 [rows, width]."""
+    """Draws float32 noise [rows, width] from int64 keys [rows]."""
     low, high = keys[:, None] & _LOW, keys[:, None] >> 32 & _LOW
     a = torch.arange(width, device=keys.device).expand(len(keys), -1)
     b = c = d = torch.zeros_like(a)

@@ -1,4 +1,4 @@
-"""The gated delta rule from `fla`, where that is installed. Never run on a GPU."""
+"""The gated delta rule from `fla`, where that is installed. It has never run on a GPU."""
 
 import importlib
 import logging
@@ -7,7 +7,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from shoal.kernels.reference import delta as plain
+from shoal.kernels.reference import delta as reference
 
 logger = logging.getLogger(__name__)
 
@@ -15,12 +15,12 @@ logger = logging.getLogger(__name__)
 def delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, strengths: Tensor, start: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """See `DeltaRule`. The library's chunks are computed in 16 bits, so float32 goes without it."""
+    """Implements `DeltaRule`. The library computes in 16 bits, so float32 takes the reference."""
     library = _library()
     if library is None or values.itemsize > 2:
-        return plain.delta_rule(queries, keys, values, decays, strengths, start)
-    is_step = values.shape[1] == 1
-    rule = library.fused_recurrent_gated_delta_rule if is_step else library.chunk_gated_delta_rule
+        return reference.delta_rule(queries, keys, values, decays, strengths, start)
+    is_decode = values.shape[1] == 1
+    rule = library.fused_recurrent_gated_delta_rule if is_decode else library.chunk_gated_delta_rule
     outputs, matrix = rule(
         *(x.contiguous() for x in (queries, keys, values)),
         g=decays.contiguous(),

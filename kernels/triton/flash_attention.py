@@ -1,6 +1,6 @@
-"""FlashAttention 3 for dense prefill, where it is installed, agrees with our kernel and is faster.
+"""Uses FlashAttention 3 for dense prefill where it is installed, correct and faster than ours.
 
-The trial runs when a shape is first met, which is while a worker warms up.
+A trial decides that when a shape is first met, which is while a worker warms up.
 """
 
 import importlib
@@ -19,7 +19,7 @@ from shoal.kernels.triton.attention import TritonAttention
 from shoal.kernels.upload import upload
 
 Library = Callable[..., Tensor]
-"""`flash_attn_with_kvcache`."""
+"""The signature of `flash_attn_with_kvcache`."""
 
 _TRIAL_POSITIONS = range(6000, 8001)  # they end within a block, whose other slots hold NaN
 _TRIAL_ROUNDS = 5
@@ -29,16 +29,21 @@ logger = logging.getLogger(__name__)
 
 
 def plan_attention(capability: int) -> PlanAttention:
+    """Returns the attention planner for this GPU, which tries FlashAttention if it can."""
     try:
         library = importlib.import_module("flash_attn_interface").flash_attn_with_kvcache
     except (ImportError, OSError, AttributeError):
         return partial(TritonAttention, capability=capability)
     return partial(
-        EitherAttention, capability=capability, trials=FlashAttentionTrials(library, capability)
+        FlashOrTritonAttention,
+        capability=capability,
+        trials=FlashAttentionTrials(library, capability),
     )
 
 
-class EitherAttention(TritonAttention):
+class FlashOrTritonAttention(TritonAttention):
+    """Runs dense, gapless prefill through FlashAttention if that won its trial."""
+
     def __init__(
         self,
         batch: Sequence[SequenceSlice],
@@ -50,7 +55,7 @@ class EitherAttention(TritonAttention):
     ) -> None:
         super().__init__(batch, block_size, frequencies, capability=capability)
         self._trials = trials
-        self._suits_library = bool(self._spans) and all(
+        self._suits_library = bool(self._prefill_spans) and all(
             rows.positions[-1] - rows.positions[0] < len(rows.positions) for rows in batch
         )
 
@@ -61,17 +66,17 @@ class EitherAttention(TritonAttention):
         window: int | None = None,
         kept: Tensor | None = None,
     ) -> Tensor:
-        plain = self._suits_library and window is None and kept is None
-        if plain and isinstance(pages, Tensor) and self._trials.library_wins(queries, pages):
+        is_dense = self._suits_library and window is None and kept is None
+        if is_dense and isinstance(pages, Tensor) and self._trials.library_wins(queries, pages):
             return self.attend_by_library(queries, pages)
         return super().attend(queries, pages, window, kept)
 
     def attend_by_library(self, queries: Tensor, pages: Tensor) -> Tensor:
         keys, values = pages.unbind(2)
-        return self._trials.library(self.rotate(queries), keys, values, **self._library_plan)
+        return self._trials.library(self.rotate(queries), keys, values, **self._library_arguments)
 
     @cached_property
-    def _library_plan(self) -> dict[str, object]:
+    def _library_arguments(self) -> dict[str, object]:
         counts = [len(rows.positions) for rows in self._batch]
         lengths = [rows.positions[-1] + 1 for rows in self._batch]
         width = -(-max(lengths) // self._block_size)
@@ -86,6 +91,8 @@ class EitherAttention(TritonAttention):
 
 
 class FlashAttentionTrials:
+    """Checks and times FlashAttention against our kernel, once for each shape."""
+
     def __init__(self, library: Library, capability: int) -> None:
         self.library = library
         self._capability = capability
@@ -95,13 +102,13 @@ class FlashAttentionTrials:
         shape = queries.shape[1], pages.shape[1:], pages.dtype
         if shape not in self._verdicts:
             try:
-                self._verdicts[shape] = self._try(queries, pages)
+                self._verdicts[shape] = self._run_trial(queries, pages)
             except Exception as error:  # another release, another GPU, or a shape that it lacks
                 logger.warning("FlashAttention is not used: %s", error)
                 self._verdicts[shape] = False
         return self._verdicts[shape]
 
-    def _try(self, like_queries: Tensor, like_pages: Tensor) -> bool:
+    def _run_trial(self, like_queries: Tensor, like_pages: Tensor) -> bool:
         _, block_size, *_, head_dim = like_pages.shape
         length = _TRIAL_POSITIONS.stop
         pages = like_pages.new_empty((length // block_size + 1, *like_pages.shape[1:])).normal_()
@@ -110,12 +117,12 @@ class FlashAttentionTrials:
         queries.normal_(std=3)  # so sharp that a wrong key would show
         rows = SequenceSlice(_TRIAL_POSITIONS, range(len(pages))[::-1])
         frequencies = torch.ones(head_dim // 2, device=pages.device)
-        both = EitherAttention(
+        attention = FlashOrTritonAttention(
             [rows], block_size, frequencies, capability=self._capability, trials=self
         )
         pages = pages.flip(0)
-        ours = partial(TritonAttention.attend, both, queries, pages)
-        theirs = partial(both.attend_by_library, queries, pages)
+        ours = partial(TritonAttention.attend, attention, queries, pages)
+        theirs = partial(attention.attend_by_library, queries, pages)
         if not torch.allclose(theirs(), ours(), rtol=_TOLERANCE, atol=_TOLERANCE):
             raise ValueError("its results differ from ours")
         ours_s, theirs_s = _best_s(ours), _best_s(theirs)

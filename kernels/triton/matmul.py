@@ -1,4 +1,4 @@
-"""Projections on a GPU: in the model's own type, in int8 and in fp8."""
+"""Projections on a GPU: in the model's dtype, in int8 and in fp8."""
 
 import math
 
@@ -14,58 +14,59 @@ from shoal.kernels.triton.tiling import Tile
 
 FP8 = torch.float8_e4m3fn
 _TILE_INPUTS = 128
-_LIBRARY_MULTIPLE = 16
+_SCALED_MM_ALIGNMENT = 16
 
 
-class FullLinear:
-    """cuBLAS, between our norm and our gate."""
+class CublasLinear:
+    """Multiplies with cuBLAS in the model's dtype, between our norm and gate kernels."""
 
     def __init__(self, projection: Projection) -> None:
         self._projection = projection
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        own = self._projection
-        if own.norm is not None:
-            x = normalise(x, own.norm)
-        if residual is not None and own.bias is None and not own.gated:
-            return torch.addmm(residual, x, own.weight.T)
-        return _finished(functional.linear(x, own.weight, own.bias), own.gated, residual)
+        projection = self._projection
+        if projection.norm is not None:
+            x = normalise(x, projection.norm)
+        if residual is not None and projection.bias is None and not projection.gated:
+            return torch.addmm(residual, x, projection.weight.T)
+        out = functional.linear(x, projection.weight, projection.bias)
+        return _epilogue(out, projection.gated, residual)
 
 
 class EightBitLinear:
-    """Two kernels: norm with quantisation, then the product with all that follows it.
+    """Runs two kernels: the norm with quantisation, then the matmul with its epilogue.
 
-    For int8, inputs and weights are rotated as in `kernels/int8.py`. Fp8 has the range not to
+    For int8, inputs and weights are rotated as in `kernels/int8.py`. Fp8 has enough range not to
     need that.
     """
 
     def __init__(self, projection: Projection, *, dtype: torch.dtype, tile: Tile) -> None:
         weight, bias = projection.weight, projection.bias
         if projection.gated:
-            weight, bias = _paired(weight), None if bias is None else _paired(bias)
+            weight, bias = _interleave(weight), None if bias is None else _interleave(bias)
         width = math.gcd(weight.shape[1], GROUP) if dtype == torch.int8 else 1
         self._rotation = _hadamard_signs(width).to(weight) if width > 1 else None
         self._weight, scales = quantise(weight, dtype, rotation=self._rotation)
-        self._scales = scales / width  # by which the signs lengthen the two sides together
+        self._scales = scales / width  # the unnormalised rotations scale the result by `width`
         self._bias = bias
         self._norm = projection.norm
         self._gated = projection.gated
         self._tile = tile
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        numbers, scales = quantise(x, self._weight.dtype, self._norm, self._rotation)
+        quantised, scales = quantise(x, self._weight.dtype, self._norm, self._rotation)
         rows, (outputs, inputs), tile = len(x), self._weight.shape, self._tile
         out = x.new_empty((rows, outputs // 2 if self._gated else outputs))
         scaled_matmul[(cdiv(rows, tile.rows) * cdiv(outputs, tile.columns),)](
-            numbers, scales, self._weight, self._scales, self._bias,
+            quantised, scales, self._weight, self._scales, self._bias,
             None if residual is None else residual.contiguous(), out, rows,
             inputs, outputs, self._gated, tile.rows, tile.columns, _TILE_INPUTS, **tile.launch,
         )  # fmt: skip
         return out
 
 
-class LibraryFp8Linear:
-    """torch's fp8 product, which applies a scale for each row and each output as it stores."""
+class TorchFp8Linear:
+    """Multiplies with `torch._scaled_mm`, which applies a scale for each row and each output."""
 
     def __init__(self, projection: Projection) -> None:
         self._weight, self._scales = quantise(projection.weight, FP8)
@@ -74,9 +75,9 @@ class LibraryFp8Linear:
         self._gated = projection.gated
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        numbers, scales = quantise(x, FP8, self._norm)
+        quantised, scales = quantise(x, FP8, self._norm)
         out = torch._scaled_mm(
-            numbers,
+            quantised,
             self._weight.T,
             scales.view(-1, 1),
             self._scales.view(1, -1),
@@ -84,29 +85,30 @@ class LibraryFp8Linear:
             out_dtype=x.dtype,
             use_fast_accum=True,
         )
-        return _finished(out, self._gated, residual)
+        return _epilogue(out, self._gated, residual)
 
 
 def fp8_linear(projection: Projection, *, capability: int, tile: Tile) -> Linear:
-    """Through the library on Hopper, for the type and the shapes that it takes."""
+    """Uses torch's fp8 matmul on Hopper, for the dtype and shapes that it takes, or else ours."""
     weight = projection.weight
-    aligned = not any(size % _LIBRARY_MULTIPLE for size in weight.shape)
+    aligned = not any(size % _SCALED_MM_ALIGNMENT for size in weight.shape)
     if capability == 90 and weight.dtype == torch.bfloat16 and aligned:
-        return LibraryFp8Linear(projection)
+        return TorchFp8Linear(projection)
     return EightBitLinear(projection, dtype=FP8, tile=tile)
 
 
-def _finished(out: Tensor, gated: bool, residual: Tensor | None) -> Tensor:
+def _epilogue(out: Tensor, gated: bool, residual: Tensor | None) -> Tensor:
     out = gate(out) if gated else out
     return out if residual is None else out.add_(residual)
 
 
-def _paired(halves: Tensor) -> Tensor:
+def _interleave(halves: Tensor) -> Tensor:
+    """Alternates the rows of the two halves, so that each gate's row is beside its up's."""
     return torch.stack(halves.chunk(2), dim=1).flatten(0, 1)
 
 
 def _hadamard_signs(width: int) -> Tensor:
-    """[GROUP, GROUP], with Hadamard matrices of this width along the diagonal.
+    """Returns a [GROUP, GROUP] matrix with Hadamard matrices of this width on its diagonal.
 
     They are not normalised, since ±1 is exact in every type.
     """

@@ -1,4 +1,4 @@
-"""Sampling noise for a whole batch. A row's numbers depend on its key alone."""
+"""Draws sampling noise for a whole batch. A row's noise depends on its key alone."""
 
 import torch
 import triton
@@ -15,12 +15,12 @@ def draw_noise(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The grid is (rows, tiles of a row)."""
+    """Draws exponential noise from Philox. The grid is (rows, tiles of a row)."""
     row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    bits = tl.randint(tl.load(keys + row), at).to(tl.uint32, bitcast=True)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    bits = tl.randint(tl.load(keys + row), columns).to(tl.uint32, bitcast=True)
     uniform = ((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23  # exact, and neither 0 nor 1
-    tl.store(out + row * WIDTH + at, -tl.log(uniform), mask=at < WIDTH)
+    tl.store(out + row * WIDTH + columns, -tl.log(uniform), mask=columns < WIDTH)
 
 
 def exponential_noise(keys: Tensor, width: int) -> Tensor:

@@ -16,13 +16,13 @@ def copy_pages(
     TILE: tl.constexpr,
     INTO_POOL: tl.constexpr,
 ) -> None:
-    """The grid is (pages, tiles of a page)."""
+    """Gathers pages from the pool, or scatters them to it. The grid is (pages, tiles of a page)."""
     page = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    words = tl.program_id(1) * TILE + tl.arange(0, TILE)
     source, target = pool + tl.load(ids + page) * WORDS, dense + page * WORDS
     if INTO_POOL:
         source, target = target, source
-    tl.store(target + at, tl.load(source + at, mask=at < WORDS), mask=at < WORDS)
+    tl.store(target + words, tl.load(source + words, mask=words < WORDS), mask=words < WORDS)
 
 
 def gather_pages(pool: Tensor, ids: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
-"""Paged attention for many rows of a sequence, at any ascending positions.
+"""Paged prefill attention, for many rows of a sequence at any ascending positions.
 
-A tile is some neighbouring rows. Its keys fall into three runs: those at the far edge of the
-window, the inner ones that every row sees, and those among its own positions. Only the two edges
-need a mask. For sparse attention the inner run has a block table of its own, which lists only the
-stretches that are kept, so the others cost nothing.
+A tile is some neighbouring rows. Its keys fall into three ranges: those at the far edge of the
+sliding window, the inner ones that every row sees, and those among its own positions. Only the two
+edges need a mask. For sparse attention the inner range has a block table of its own, which lists
+only the sparse blocks that are kept, so the others cost nothing.
 """
 
 import triton
@@ -14,7 +14,7 @@ from shoal.kernels.triton.flash import STRETCH, attend_keys, load_heads, new_sof
 
 @triton.jit
 def _inner_keys(first, last, window, STEP: tl.constexpr):
-    """The keys before position `first` that position `last` sees too, in whole steps."""
+    """Returns the range of keys before position `first` that `last` sees too, in whole steps."""
     stop = first // STEP * STEP
     start = 0
     if window is not None:
@@ -22,41 +22,41 @@ def _inner_keys(first, last, window, STEP: tl.constexpr):
     return start, stop
 
 
-@triton.jit(do_not_specialize=["window", "key_stretches"])
-def list_kept(
-    kept,  # [heads, tiles, key_stretches], contiguous
+@triton.jit(do_not_specialize=["window", "key_blocks"])
+def build_sparse_tables(
+    kept,  # [heads, tiles, key_blocks], contiguous
     lengths,  # these three are a Paging
     starts,
     tables,
-    tiles,  # [tiles, 2]: first row and end row, within one stretch
+    tiles,  # [tiles, 2]: first row and end row, within one sparse block
     window,  # or None
-    key_stretches,
-    kept_tables,  # written: [heads, tiles, key_stretches * STRETCH / RUN], in blocks of RUN
+    key_blocks,
+    kept_tables,  # written: [heads, tiles, most keys / RUN], block tables for blocks of RUN keys
     kept_counts,  # written: [heads, tiles], in keys
     BLOCK_SIZE: tl.constexpr,
-    RUN: tl.constexpr,  # divides both BLOCK_SIZE and STRETCH
+    RUN: tl.constexpr,  # divides both the cache's block size and the sparse one
     STEP: tl.constexpr,
 ) -> None:
-    """The grid is (heads, tiles)."""
+    """Lists the inner keys that a tile keeps, as a block table. The grid is (heads, tiles)."""
     tile = tl.program_id(1)
-    own = (tl.program_id(0) * tl.num_programs(1) + tile).to(tl.int64)
+    index = (tl.program_id(0) * tl.num_programs(1) + tile).to(tl.int64)
     first_row, end_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     first, last = tl.load(lengths + first_row) - 1, tl.load(lengths + end_row - 1) - 1
     table = tables + tl.load(starts + first_row)
-    target = kept_tables + own * key_stretches * (STRETCH // RUN)
+    target = kept_tables + index * key_blocks * (STRETCH // RUN)
     start, stop = _inner_keys(first, last, window, STRETCH)
     count = 0
     for base in range(start, stop, STEP * RUN):
-        at = base + tl.arange(0, STEP) * RUN
-        wanted = tl.load(kept + own * key_stretches + at // STRETCH, mask=at < stop, other=0) != 0
-        block = tl.load(table + at // BLOCK_SIZE, mask=wanted, other=0)
-        runs = block * (BLOCK_SIZE // RUN) + at % BLOCK_SIZE // RUN
-        tl.store(target + count + tl.cumsum(wanted.to(tl.int32), 0) - 1, runs, mask=wanted)
-        count += tl.sum(wanted.to(tl.int32), 0)
-    tl.store(kept_counts + own, count * RUN)
+        pos = base + tl.arange(0, STEP) * RUN
+        is_kept = tl.load(kept + index * key_blocks + pos // STRETCH, mask=pos < stop, other=0) != 0
+        block = tl.load(table + pos // BLOCK_SIZE, mask=is_kept, other=0)
+        runs = block * (BLOCK_SIZE // RUN) + pos % BLOCK_SIZE // RUN
+        tl.store(target + count + tl.cumsum(is_kept.to(tl.int32), 0) - 1, runs, mask=is_kept)
+        count += tl.sum(is_kept.to(tl.int32), 0)
+    tl.store(kept_counts + index, count * RUN)
 
 
-@triton.jit(do_not_specialize=["window", "key_stretches"])
+@triton.jit(do_not_specialize=["window", "key_blocks"])
 def prefill_attention(
     queries,  # [rows, HEADS, HEAD_DIM], contiguous, after RoPE
     out,  # like queries
@@ -67,8 +67,8 @@ def prefill_attention(
     tables,
     tiles,  # [tiles, 2]: first row and end row, up to TILE_ROWS of one sequence
     window,  # or None
-    kept,  # these four as for list_kept, or None
-    key_stretches,
+    kept,  # these four as for build_sparse_tables, or None
+    key_blocks,
     kept_tables,
     kept_counts,
     HEADS: tl.constexpr,
@@ -80,7 +80,10 @@ def prefill_attention(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    """The grid is (HEADS, tiles). The last tiles have the most keys, so they start first."""
+    """Attends with one head, for one tile of rows.
+
+    The grid is (HEADS, tiles). The last tiles have the most keys, so they start first.
+    """
     head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     first_row, end_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     first, last = tl.load(lengths + first_row) - 1, tl.load(lengths + end_row - 1) - 1
@@ -88,7 +91,7 @@ def prefill_attention(
     rows = tl.minimum(tl.arange(0, TILE_ROWS), end_row - first_row - 1)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     origin = (first_row.to(tl.int64) * HEADS + head) * HEAD_DIM
-    own = load_heads(queries + origin + rows[:, None] * (HEADS * HEAD_DIM) + dims, HEAD_DIM)
+    q = load_heads(queries + origin + rows[:, None] * (HEADS * HEAD_DIM) + dims, HEAD_DIM)
     pages += head // (HEADS // KV_HEADS) * HEAD_DIM
     if scales is not None:
         scales += head // (HEADS // KV_HEADS)
@@ -97,31 +100,31 @@ def prefill_attention(
     start, stop = _inner_keys(first, last, window, TILE_KEYS if kept is None else STRETCH)
     if kept is None:
         softmax = attend_keys(
-            softmax, own, pages, scales, table, start, stop, None, None, None,
+            softmax, q, pages, scales, table, start, stop, None, None, None,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, True,
         )  # fmt: skip
     else:
-        listed = (head * tl.num_programs(1) + tile).to(tl.int64)
-        kept += listed * key_stretches
-        kept_table = kept_tables + listed * key_stretches * (STRETCH // RUN)
-        count = tl.load(kept_counts + listed)
+        program = (head * tl.num_programs(1) + tile).to(tl.int64)
+        kept += program * key_blocks
+        kept_table = kept_tables + program * key_blocks * (STRETCH // RUN)
+        count = tl.load(kept_counts + program)
         softmax = attend_keys(
-            softmax, own, pages, scales, kept_table, 0, count, None, None, None,
+            softmax, q, pages, scales, kept_table, 0, count, None, None, None,
             KV_HEADS, HEAD_DIM, RUN, TILE_KEYS, True,
         )  # fmt: skip
     positions = tl.load(lengths + first_row + rows) - 1
     if window is not None:
         edge = tl.maximum(first - window + 1, 0)
         softmax = attend_keys(
-            softmax, own, pages, scales, table, edge, start, positions, window, kept,
+            softmax, q, pages, scales, table, edge, start, positions, window, kept,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
         )  # fmt: skip
-    result, _, total = attend_keys(
-        softmax, own, pages, scales, table, stop, last + 1, positions, window, None,
+    result, _, row_sum = attend_keys(
+        softmax, q, pages, scales, table, stop, last + 1, positions, window, None,
         KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
     )  # fmt: skip
 
-    places = tl.arange(0, TILE_ROWS)[:, None]
-    real = (places < end_row - first_row) & (dims < HEAD_DIM)
-    result = (result / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + origin + places * (HEADS * HEAD_DIM) + dims, result, mask=real)
+    tile_rows = tl.arange(0, TILE_ROWS)[:, None]
+    mask = (tile_rows < end_row - first_row) & (dims < HEAD_DIM)
+    result = (result / row_sum[:, None]).to(out.dtype.element_ty)
+    tl.store(out + origin + tile_rows * (HEADS * HEAD_DIM) + dims, result, mask=mask)

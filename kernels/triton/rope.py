@@ -1,51 +1,51 @@
-"""RoPE: on queries, and on keys on their way into the pages."""
+"""Applies RoPE to queries, and to keys as they are written to the cache."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def load_turned(
-    heads,  # pointers [heads, 1], each to a head's first number
-    real,  # [heads, PADDED_DIM]
-    turns,  # float32 [2, HEAD_DIM / 2]: the row's cosines, then its sines
+def load_rotated(
+    heads,  # pointers [heads, 1], each to a head's first element
+    mask,  # [heads, PADDED_DIM]
+    cos_sin,  # float32 [2, HEAD_DIM / 2]: the row's cosines, then its sines
     HEAD_DIM: tl.constexpr,
 ):
-    """In float32."""
+    """Loads one row's heads and applies RoPE to them, in float32."""
     HALF: tl.constexpr = HEAD_DIM // 2
-    dims = tl.arange(0, real.shape[1])[None, :]
-    own = tl.load(heads + dims, mask=real, other=0.0).to(tl.float32)
-    partner = tl.load(heads + (dims + HALF) % HEAD_DIM, mask=real, other=0.0).to(tl.float32)
-    cos, sin = tl.load(turns + dims % HALF), tl.load(turns + HALF + dims % HALF)
-    return own * cos + partner * tl.where(dims < HALF, -sin, sin)
+    dims = tl.arange(0, mask.shape[1])[None, :]
+    x = tl.load(heads + dims, mask=mask, other=0.0).to(tl.float32)
+    partner = tl.load(heads + (dims + HALF) % HEAD_DIM, mask=mask, other=0.0).to(tl.float32)
+    cos, sin = tl.load(cos_sin + dims % HALF), tl.load(cos_sin + HALF + dims % HALF)
+    return x * cos + partner * tl.where(dims < HALF, -sin, sin)
 
 
 @triton.jit
-def turn_queries(
+def rotate_queries(
     queries,  # [rows, HEADS, HEAD_DIM], rows `row_stride` apart
     row_stride,
-    turns,  # [rows, HEAD_DIM]
+    cos_sin,  # [rows, HEAD_DIM]
     out,  # like queries, contiguous
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """One program for each row."""
+    """Applies RoPE to queries. There is one program for each row."""
     row = tl.program_id(0).to(tl.int64)
     heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    real = (heads < HEADS) & (dims < HEAD_DIM)
+    mask = (heads < HEADS) & (dims < HEAD_DIM)
     source = queries + row * row_stride + heads * HEAD_DIM
-    turned = load_turned(source, real, turns + row * HEAD_DIM, HEAD_DIM)
+    rotated = load_rotated(source, mask, cos_sin + row * HEAD_DIM, HEAD_DIM)
     target = out + (row * HEADS + heads) * HEAD_DIM + dims
-    tl.store(target, turned.to(out.dtype.element_ty), mask=real)
+    tl.store(target, rotated.to(out.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["layer_slots"])
-def write_rows(
+def write_kv(
     kv,  # [rows, layers, 2, KV_HEADS, HEAD_DIM], rows `row_stride` apart
     row_stride,
-    turns,  # [rows, HEAD_DIM]
+    cos_sin,  # [rows, HEAD_DIM]
     lengths,  # these three are a Paging
     starts,
     tables,
@@ -58,29 +58,29 @@ def write_rows(
     BLOCK_SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
 ) -> None:
-    """The grid is (rows, layers)."""
+    """Applies RoPE to a row's keys, and caches them with its values. The grid is (rows, layers)."""
     row, layer = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     position = tl.load(lengths + row) - 1
     if position >= 0:
         block = tl.load(tables + tl.load(starts + row) + position // BLOCK_SIZE).to(tl.int64)
         slot = layer * layer_slots + block * BLOCK_SIZE + position % BLOCK_SIZE
         heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-        real = (heads < KV_HEADS) & (dims < HEAD_DIM)
+        mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
         source = kv + row * row_stride + (layer * 2 * KV_HEADS + heads) * HEAD_DIM
-        keys = load_turned(source, real, turns + row * HEAD_DIM, HEAD_DIM)
-        values = tl.load(source + KV_HEADS * HEAD_DIM + dims, mask=real, other=0.0)
-        own = slot * 2 * KV_HEADS + heads
-        _store_heads(keys, pages, scales, own, heads < KV_HEADS, HEAD_DIM)
-        _store_heads(values, pages, scales, own + KV_HEADS, heads < KV_HEADS, HEAD_DIM)
+        keys = load_rotated(source, mask, cos_sin + row * HEAD_DIM, HEAD_DIM)
+        values = tl.load(source + KV_HEADS * HEAD_DIM + dims, mask=mask, other=0.0)
+        key_heads = slot * 2 * KV_HEADS + heads
+        _store_heads(keys, pages, scales, key_heads, heads < KV_HEADS, HEAD_DIM)
+        _store_heads(values, pages, scales, key_heads + KV_HEADS, heads < KV_HEADS, HEAD_DIM)
 
 
 @triton.jit
-def _store_heads(numbers, pages, scales, heads, real_heads, HEAD_DIM: tl.constexpr) -> None:
+def _store_heads(numbers, pages, scales, heads, head_mask, HEAD_DIM: tl.constexpr) -> None:
     if scales is not None:
         numbers = numbers.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(numbers), 1, keep_dims=True), 1e-20) / 127
-        tl.store(scales + heads, scale, mask=real_heads)
+        tl.store(scales + heads, scale, mask=head_mask)
         numbers = tl.floor(numbers / scale + 0.5)
     dims = tl.arange(0, numbers.shape[1])[None, :]
-    real = real_heads & (dims < HEAD_DIM)
-    tl.store(pages + heads * HEAD_DIM + dims, numbers.to(pages.dtype.element_ty), mask=real)
+    mask = head_mask & (dims < HEAD_DIM)
+    tl.store(pages + heads * HEAD_DIM + dims, numbers.to(pages.dtype.element_ty), mask=mask)

@@ -1,4 +1,4 @@
-"""The steps around a product that take each row alone: norm, quantisation and the gate."""
+"""The row-wise steps around a matmul: RMSNorm, quantisation and the SwiGLU gate."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from shoal.kernels.interface import Norm
 from shoal.kernels.reference.fp8 import FP8_LIMIT
 
 GROUP = 64  # channels that are rotated together
-_FEWEST_GROUPS = 16  # for a `tl.dot`
+_MIN_GROUPS = 16  # for a `tl.dot`
 _GATE_TILE = 1024
 
 
@@ -21,30 +21,30 @@ def prepare_rows(
     out,  # like x, in any type
     scales,  # written: float32 [rows], with LIMIT
     EPS: tl.constexpr,  # None for no norm
-    LIMIT: tl.constexpr,  # the largest number in `out`; None for no quantisation
+    LIMIT: tl.constexpr,  # the largest value in `out`; None for no quantisation
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Normalises, rotates and quantises, in one reading. One program for each row."""
+    """Normalises, rotates and quantises in one pass. There is one program for each row."""
     row = tl.program_id(0).to(tl.int64)
-    members = tl.arange(0, GROUP)
-    at = tl.arange(0, GROUPS)[:, None] * GROUP + members[None, :]
-    own = tl.load(x + row * WIDTH + at, mask=at < WIDTH, other=0.0).to(tl.float32)
+    in_group = tl.arange(0, GROUP)
+    cols = tl.arange(0, GROUPS)[:, None] * GROUP + in_group[None, :]
+    values = tl.load(x + row * WIDTH + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
     if EPS is not None:
-        own *= tl.rsqrt(tl.sum(own * own) / WIDTH + EPS)
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
     if weight is not None:
-        own *= tl.load(weight + at, mask=at < WIDTH, other=0.0).to(tl.float32)
+        values *= tl.load(weight + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
     if rotation is not None:
-        matrix = tl.load(rotation + members[:, None] * GROUP + members[None, :])
-        own = tl.dot(own.to(matrix.dtype), matrix, input_precision="ieee")
+        matrix = tl.load(rotation + in_group[:, None] * GROUP + in_group[None, :])
+        values = tl.dot(values.to(matrix.dtype), matrix, input_precision="ieee")
     if LIMIT is not None:
-        scale = tl.maximum(tl.max(tl.abs(own)), 1e-20) / LIMIT
+        scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / LIMIT
         tl.store(scales + row, scale)
-        own *= 1 / scale
+        values *= 1 / scale
     if out.dtype.element_ty == tl.int8:
-        own = tl.floor(own + 0.5)
-    tl.store(out + row * WIDTH + at, own.to(out.dtype.element_ty), mask=at < WIDTH)
+        values = tl.floor(values + 0.5)
+    tl.store(out + row * WIDTH + cols, values.to(out.dtype.element_ty), mask=cols < WIDTH)
 
 
 @triton.jit
@@ -54,13 +54,13 @@ def gate_rows(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The grid is (rows, tiles of a row)."""
+    """Computes silu(gate) * up. The grid is (rows, tiles of a row)."""
     row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gates = tl.load(x + 2 * row * WIDTH + at, mask=at < WIDTH, other=0.0).to(tl.float32)
-    ups = tl.load(x + (2 * row + 1) * WIDTH + at, mask=at < WIDTH, other=0.0).to(tl.float32)
+    cols = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gates = tl.load(x + 2 * row * WIDTH + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
+    ups = tl.load(x + (2 * row + 1) * WIDTH + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
     gated = gates * tl.sigmoid(gates) * ups
-    tl.store(out + row * WIDTH + at, gated.to(out.dtype.element_ty), mask=at < WIDTH)
+    tl.store(out + row * WIDTH + cols, gated.to(out.dtype.element_ty), mask=cols < WIDTH)
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
@@ -72,13 +72,14 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 def quantise(
     x: Tensor, dtype: torch.dtype, norm: Norm | None = None, rotation: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The rows in int8 or fp8, and their scales."""
+    """Returns the rows in int8 or fp8, and their scales."""
     out, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
     _prepare(x, norm, rotation, out, scales, 127.0 if dtype == torch.int8 else FP8_LIMIT)
     return out, scales
 
 
 def gate(x: Tensor) -> Tensor:
+    """Multiplies the SiLU of each row's first half by its second half."""
     rows, width = len(x), x.shape[1] // 2
     out = x.new_empty((rows, width))
     gate_rows[rows, triton.cdiv(width, _GATE_TILE)](x, out, width, _GATE_TILE)
@@ -94,7 +95,7 @@ def _prepare(
     limit: float | None,
 ) -> None:
     rows, width = x.shape
-    groups = max(triton.next_power_of_2(triton.cdiv(width, GROUP)), _FEWEST_GROUPS)
+    groups = max(triton.next_power_of_2(triton.cdiv(width, GROUP)), _MIN_GROUPS)
     weight, eps = (None, None) if norm is None else (norm.weight, norm.eps)
     prepare_rows[(rows,)](
         x.contiguous(), weight, rotation, out, scales, eps, limit, width, groups, GROUP,

@@ -1,4 +1,4 @@
-"""How each kernel's work is cut up on each kind of GPU.
+"""The tile sizes of each kernel on each kind of GPU.
 
 None of these has been timed. They are large tiles that fit their GPUs' shared memory and, for
 Llama-3.1-8B's shape in 16 bits, compile without spilling registers.
@@ -13,10 +13,12 @@ from shoal.kernels.interface import STRETCH
 
 @dataclass(frozen=True)
 class Tile:
+    """A kernel's tile size and launch options."""
+
     rows: int
-    columns: int  # keys, or a product's outputs
+    columns: int  # keys, or a matmul's outputs
     warps: int
-    stages: int  # loop turns in flight; with paged keys, half of them go to reading the table
+    stages: int  # pipeline stages; with paged keys, half of them go to reading the table
 
     @property
     def launch(self) -> dict[str, int]:
@@ -25,6 +27,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiling:
+    """The tile of each kernel, for one kind of GPU."""
+
     dense: Tile
     sparse: Tile
     decode: Tile
@@ -55,8 +59,8 @@ _SMALL = Tiling(  # for float32, which tensor cores cannot take, and for very wi
 )
 
 
-def tiling_for(capability: int, head_dim: int = 128, number_bytes: int = 2) -> Tiling:
-    """`capability` is as in sm_90. The interpreter tests the usual tiles in float32 too."""
-    if head_dim * number_bytes > 256 or (number_bytes > 2 and not knobs.runtime.interpret):
+def tiling_for(capability: int, head_dim: int = 128, itemsize: int = 2) -> Tiling:
+    """Chooses the tiles for a GPU. The interpreter tests the usual ones in float32 too."""
+    if head_dim * itemsize > 256 or (itemsize > 2 and not knobs.runtime.interpret):
         return _SMALL
     return _HOPPER if capability == 90 else _OTHER

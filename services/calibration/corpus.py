@@ -30,65 +30,65 @@ _REQUESTS = (
 DOCUMENT_TOKENS = 1024
 FEWEST_TOKENS = 2 * DOCUMENT_TOKENS
 _PASSAGE_TOKENS = 144
-_WRITER_TOKENS = 224  # of cache for each passage: its request, then itself
-WRITERS = 64  # passages written at once, at most
-_CHARS_PER_TOKEN = 12  # generous, so that a stretch of text surely fills a document
+_PASSAGE_CACHE_TOKENS = 224  # for a passage and the request for it
+WRITERS = 64  # the most passages that are generated in one batch
+_CHARS_PER_TOKEN = 12  # generous, so that a slice of text surely fills a document
 
 
 def cache_tokens(affordable: int) -> int:
-    """As many as writing can use, and never too few for a document."""
-    return max(min(affordable, WRITERS * _WRITER_TOKENS), 2 * DOCUMENT_TOKENS)
+    """Returns the cache size to use: no more than a batch needs, and enough for a document."""
+    return max(min(affordable, WRITERS * _PASSAGE_CACHE_TOKENS), 2 * DOCUMENT_TOKENS)
 
 
 def write_text(
     decoder: Decoder, tokenizer: Tokenizer, tokens: int, advance: Callable[[int], None]
 ) -> str:
-    """At least so many tokens, in short passages. `advance` is told of them as they come."""
+    """Generates at least so many tokens, in short passages. `advance` is told of the progress."""
     requests = [request.format(topic) for topic in _TOPICS for request in _REQUESTS]
     random.Random(0).shuffle(requests)
     cache = decoder.model.cache
     count = -(-tokens // _PASSAGE_TOKENS)
-    writers = cache.blocks * cache.block_size // _WRITER_TOKENS
+    batch_size = cache.blocks * cache.block_size // _PASSAGE_CACHE_TOKENS
     passages: list[str] = []
-    for first in range(0, count, writers):
-        seeds = range(first, min(first + writers, count))
+    for first in range(0, count, batch_size):
+        seeds = range(first, min(first + batch_size, count))
         prompts = [tokenizer.encode_request(requests[seed % len(requests)]) for seed in seeds]
-        passages += map(tokenizer.decode, _write(decoder, prompts, seeds, advance))
+        passages += map(tokenizer.decode, _generate(decoder, prompts, seeds, advance))
     return "\n\n".join(passages)
 
 
-def _write(
+def _generate(
     decoder: Decoder, prompts: list[list[int]], seeds: range, advance: Callable[[int], None]
 ) -> list[list[int]]:
-    share = _WRITER_TOKENS // decoder.model.cache.block_size
-    feeds = [
+    blocks_each = _PASSAGE_CACHE_TOKENS // decoder.model.cache.block_size
+    chunks = [
         SequenceChunk(
-            prompt[_PASSAGE_TOKENS - _WRITER_TOKENS :],
+            prompt[_PASSAGE_TOKENS - _PASSAGE_CACHE_TOKENS :],
             0,
-            range(index * share, (index + 1) * share),
+            range(index * blocks_each, (index + 1) * blocks_each),
             SamplingParams(temperature=0.9, seed=seed),
         )
         for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
     ]
-    written: list[list[int]] = [[] for _ in feeds]
+    written: list[list[int]] = [[] for _ in chunks]
     for _ in range(_PASSAGE_TOKENS):
-        for passage, token in zip(written, decoder.step(feeds), strict=True):
+        for passage, token in zip(written, decoder.step(chunks), strict=True):
             passage.append(token)
-        feeds = [
-            replace(feed, tokens=passage[-1:], start=feed.end)
-            for feed, passage in zip(feeds, written, strict=True)
+        chunks = [
+            replace(chunk, tokens=passage[-1:], start=chunk.end)
+            for chunk, passage in zip(chunks, written, strict=True)
         ]
-        advance(len(feeds))
+        advance(len(chunks))
     return written
 
 
 def documents(tokenizer: Tokenizer, text: str, tokens: int) -> list[str]:
-    """About so many tokens of the text, in pieces. A longer text is sampled evenly."""
+    """Cuts about so many tokens of the text into documents. A longer text is sampled evenly."""
     wanted = -(-tokens // DOCUMENT_TOKENS)
-    stretch = DOCUMENT_TOKENS * _CHARS_PER_TOKEN
-    if len(text) > wanted * stretch:
+    slice_chars = DOCUMENT_TOKENS * _CHARS_PER_TOKEN
+    if len(text) > wanted * slice_chars:
         starts = [index * (len(text) // wanted) for index in range(wanted)]
-        pieces = [tokenizer.encode(text[at : at + stretch], whole=False) for at in starts]
+        pieces = [tokenizer.encode(text[at : at + slice_chars], whole=False) for at in starts]
     else:
         whole = tokenizer.encode(text, whole=False)
         if len(whole) < FEWEST_TOKENS:

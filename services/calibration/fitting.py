@@ -23,21 +23,22 @@ def fit_maps(
     threads: int,
     stage: Stage,
 ) -> dict[MapKey, FillMap]:
+    """Fits each wanted map, choosing its ridge penalty on held-out documents."""
     held_out = documents[::_HOLD_OUT_EVERY]
     training = [document for index, document in enumerate(documents) if index % _HOLD_OUT_EVERY]
     with stage("Fitting fill maps", len(documents) + len(wanted)) as advance:
 
-        def tokenised(own: Sequence[str]) -> Iterator[list[int]]:
-            for index, text in enumerate(own):
+        def tokenised(texts: Sequence[str]) -> Iterator[list[int]]:
+            for index, text in enumerate(texts):
                 yield tokenizer.encode(text) if index % 2 else tokenizer.encode_request(text)
                 advance(1)
 
         torch.set_num_threads(threads)  # for the regression
-        fitting = ridge.collect(decoder, tokenised(training), wanted)
-        checking = ridge.collect(decoder, tokenised(held_out), wanted)
+        train_moments = ridge.collect(decoder, tokenised(training), wanted)
+        held_out_moments = ridge.collect(decoder, tokenised(held_out), wanted)
         maps = {}
         for key in sorted(wanted):
-            maps[key] = ridge.fit(loader, key, fitting.pop(key), checking.pop(key))
+            maps[key] = ridge.fit(loader, key, train_moments.pop(key), held_out_moments.pop(key))
             advance(1)
         loader.device.kernels.use_threads(threads, 0)
     return maps

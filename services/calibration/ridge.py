@@ -11,9 +11,9 @@ from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.fill import (
     FillMap,
     MapKey,
+    kv_projection_map,
     map_outputs,
     normalise,
-    own_map,
     predicted_inputs,
 )
 from shoal.services.recipes.recipe import FIRST_ROWS
@@ -22,7 +22,7 @@ _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3)  # relative to the inputs' mean varia
 
 
 class Moments:
-    """Running sums of inputs x and targets y. Only those that get inverted need float64."""
+    """The sums XᵀX and XᵀY of a regression. Only the former is inverted, so only it is float64."""
 
     def __init__(self, inputs: int, targets: int, device: torch.device) -> None:
         # x gains a constant last column, so these two also hold the count and the plain sums.
@@ -35,26 +35,29 @@ class Moments:
         self.xy.addmm_(x.T, y.float())
 
     def solve(self, penalty: float) -> Tensor:
-        """Coefficients [inputs + 1, targets]. The last row is the bias, which is not penalised."""
+        """Returns coefficients [inputs + 1, targets]. The last row is the unpenalised bias."""
         return self._inverse(penalty) @ self.xy.double()
 
     def best_penalty(self, held_out: "Moments") -> float:
-        """That of least squared error there. No product as wide as the targets is repeated."""
+        """Returns the penalty with the least held-out squared error.
+
+        The matmuls that are as wide as the targets are done once, and not for each penalty.
+        """
         xy = self.xy.double()
-        own, crossed = xy @ xy.T, held_out.xy.double() @ xy.T
+        gram, crossed = xy @ xy.T, held_out.xy.double() @ xy.T
 
         def error(penalty: float) -> float:
-            """Less a term that no penalty changes."""
+            """Returns the squared error, less a term that no penalty changes."""
             inverse = self._inverse(penalty)
-            return float((inverse * (held_out.xx @ inverse @ own - 2 * crossed)).sum())
+            return float((inverse * (held_out.xx @ inverse @ gram - 2 * crossed)).sum())
 
         return min(_PENALTIES, key=error)
 
     def _inverse(self, penalty: float) -> Tensor:
         count, sums = self.xx[-1, -1], self.xx[-1, :-1]
-        spread = (self.xx.diagonal()[:-1] - sums**2 / count).mean()
+        variance = (self.xx.diagonal()[:-1] - sums**2 / count).mean()
         penalised = self.xx.clone()
-        penalised.diagonal()[:-1] += penalty * spread
+        penalised.diagonal()[:-1] += penalty * variance
         inverse: Tensor = torch.linalg.inv(penalised)
         return inverse
 
@@ -62,24 +65,25 @@ class Moments:
 def collect(
     decoder: Decoder, documents: Iterable[Sequence[int]], wanted: Collection[MapKey]
 ) -> dict[MapKey, Moments]:
-    """Run the exact model, pairing each split's seams with what is to be predicted above it."""
+    """Runs the exact model, pairing each split's seams with what is to be predicted above it."""
     spec, place = decoder.model.spec, decoder.model.device.place
     moments = {key: Moments(spec.hidden, map_outputs(key, spec), place) for key in wanted}
     for tokens in documents:
         views: list[LayerView] = []
         decoder.step([SequenceChunk(tokens, 0, range(decoder.model.cache.blocks))], views.append)
-        for (kind, split), own in moments.items():
+        for (kind, split), sums in moments.items():
             seams = normalise(views[split].hidden, spec.norm_eps)
             targets = [view.kv.flatten(1) for view in views[split:] if kind == "fused"]
             targets += [views[layer].hidden for layer in predicted_inputs((kind, split), spec)]
-            own.add(seams[FIRST_ROWS:], torch.cat(targets, dim=1)[FIRST_ROWS:])
+            sums.add(seams[FIRST_ROWS:], torch.cat(targets, dim=1)[FIRST_ROWS:])
     return moments
 
 
 def fit(loader: ModelLoader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
+    """Solves for one map, with the penalty that does best on the held-out sums."""
     best = training.solve(training.best_penalty(held_out)).float()
     # The split's own coefficients are known, since its input is the seam.
     if key[0] == "fused" and not loader.spec.is_recurrent(key[1]):
-        own = own_map(loader, key[1])
-        best[:, : len(own.bias)] = torch.cat([own.weight.T, own.bias[None]])
+        known = kv_projection_map(loader, key[1])
+        best[:, : len(known.bias)] = torch.cat([known.weight.T, known.bias[None]])
     return FillMap(best[:-1].T.contiguous().cpu(), best[-1].clone().cpu())

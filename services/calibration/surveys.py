@@ -1,4 +1,4 @@
-"""What two presets measure of a model: the layers that prefill needs, and each head's pattern."""
+"""Measures what two presets need: each layer's importance, and each head's sparse pattern."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from shoal.services.recipes.sparsity import SparseBlockSelector, patterned
 
 _ANSWER_TOKENS = 32
 _CHUNK_TOKENS = 4096
-_JUDGED_TOKENS = 4 * STRETCH
+_COMPARED_TOKENS = 4 * STRETCH
 _PATTERNS = WINDOW + BLOCKS + LINES  # the cheapest first, to win a tie
 
 
@@ -31,20 +31,20 @@ def layer_importance(
     prompts: Iterable[Sequence[int]],
     advance: Callable[[int], None],
 ) -> tuple[float, ...]:
-    """As POP has it, in shares that sum to 1.
+    """Measures each layer's importance to prefill as POP does, in shares that sum to 1.
 
     A gate scales what each layer adds to the prompt's rows. A layer's importance is the squared
     gradient at its gate of the loss on an answer that the model sampled.
     """
     spec, model = loader.spec, decoder.model
-    plain = partial(Stepwise, product=TorchLinear)  # gradients pass only through torch's products
+    plain = partial(Stepwise, product=TorchLinear)  # gradients pass only through torch's matmuls
     kernels = replace(loader.device.kernels, grouped_linear=None)
     loader = replace(loader, device=replace(loader.device, kernels=kernels))
     layers = [loader.attention_layer(index, plain) for index in range(spec.layers)]
     head = loader.head(plain)
     total = torch.zeros(spec.layers)
     for seed, prompt in enumerate(prompts):
-        tokens = _with_an_answer(decoder, prompt, seed)
+        tokens = _append_answer(decoder, prompt, seed)
         gates = torch.zeros(spec.layers, device=model.device.place, requires_grad=True)
         hidden, rotation = model.embed(tokens), Rotation(range(len(tokens)), model.frequencies)
         is_gated = hidden.new_zeros(len(tokens), 1)
@@ -59,21 +59,21 @@ def layer_importance(
     return tuple(round(share, 5) for share in (total / total.sum()).tolist())
 
 
-def _with_an_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[int]:
+def _append_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[int]:
     tokens, start = list(prompt), 0
     blocks, sampling = range(decoder.model.cache.blocks), SamplingParams(temperature=1, seed=seed)
     for _ in range(_ANSWER_TOKENS):
-        feed = SequenceChunk(tokens[start:], start, blocks, sampling)
-        tokens, start = tokens + decoder.step([feed]), feed.end
+        chunk = SequenceChunk(tokens[start:], start, blocks, sampling)
+        tokens, start = tokens + decoder.step([chunk]), chunk.end
     return tokens
 
 
 def _attend(queries: Tensor, kv: Tensor, rotation: Rotation, window: int | None) -> Tensor:
-    """With no cache, so that gradients pass."""
+    """Runs causal attention without the cache, so that gradients pass."""
     parts = rotation(queries), rotation(kv[:, 0]), kv[:, 1].float()
     q, k, v = (part.transpose(0, 1)[None] for part in parts)
-    seen = q.new_ones(len(kv), len(kv), dtype=torch.bool).tril_().triu_(1 - (window or len(kv)))
-    attended = scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+    mask = q.new_ones(len(kv), len(kv), dtype=torch.bool).tril_().triu_(1 - (window or len(kv)))
+    attended = scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return attended[0].transpose(0, 1).to(queries.dtype)
 
 
@@ -81,7 +81,7 @@ def _attend(queries: Tensor, kv: Tensor, rotation: Rotation, window: int | None)
 def head_patterns(
     decoder: Decoder, prompts: Iterable[Sequence[int]], advance: Callable[[int], None]
 ) -> tuple[str, ...]:
-    """MInference's search: for each head, the pattern whose output is nearest to the dense one."""
+    """Runs MInference's search for each head's pattern, whose output is nearest the dense one."""
     errors = []
     for prompt in prompts:
         errors.append(_pattern_errors(decoder, prompt))
@@ -91,19 +91,17 @@ def head_patterns(
 
 
 def _pattern_errors(decoder: Decoder, prompt: Sequence[int]) -> Tensor:
-    """At the prompt's end: [layers, patterns, heads]."""
+    """Returns the squared errors at the prompt's end: [layers, patterns, heads]."""
     model, blocks = decoder.model, range(decoder.model.cache.blocks)
     end = len(prompt) // STRETCH * STRETCH
-    span = range(end - _JUDGED_TOKENS, end)
-    stretches, batch = (
-        SparseBlockSelector(model, span, blocks, {}),
-        model.plan([SequenceSlice(span, blocks)]),
-    )
+    span = range(end - _COMPARED_TOKENS, end)
+    selector = SparseBlockSelector(model, span, blocks, {})
+    batch = model.plan([SequenceSlice(span, blocks)])
     errors = []
 
     def watch(view: LayerView) -> None:
         pages = model.cache.layers[view.index]
-        sight = stretches.sight(view.index, view.queries, pages)
+        sight = selector.sight(view.index, view.queries, pages)
         dense = batch.attend(view.queries, pages).float()
         for pattern in _PATTERNS:
             sparse = batch.attend(

@@ -1,4 +1,4 @@
-"""The tensor behind the paged cache. Who owns which block is the scheduler's business."""
+"""The tensor behind the paged KV cache. The block manager decides who owns which block."""
 
 from collections.abc import Sequence
 
@@ -12,15 +12,15 @@ from shoal.services.engine.spec import ModelSpec
 
 
 class PagedCache:
-    """A page is one layer's keys and values for one block. It is contiguous in memory.
+    """The KV cache, in pages. A page is one layer's keys and values for one block, contiguous.
 
-    Recurrent layers have none, and here layers are numbered without them.
+    Recurrent layers have no pages, and here layers are numbered without them.
     """
 
     def __init__(
         self, spec: ModelSpec, blocks: int, block_size: int, device: Device, spare_pages: int = 0
     ) -> None:
-        """Each block has `spare_pages` more, as if of further layers, for what is sent with it."""
+        """Adds `spare_pages` to each block, as if of more layers, for data sent with it."""
         self.blocks = blocks
         self.block_size = block_size
         self._kernels = device.kernels
@@ -31,7 +31,7 @@ class PagedCache:
 
     @property
     def block_bytes(self) -> int:
-        """Of all one block's pages."""
+        """The size of all of one block's pages."""
         return self._planes.nbytes // self.blocks
 
     @property
@@ -39,15 +39,15 @@ class PagedCache:
         return self.block_bytes // len(self._planes)
 
     def as_bytes(self) -> Tensor:
-        """A view of every page: [pages, page_bytes]."""
+        """Returns a view of every page: [pages, page_bytes]."""
         return self._planes.flatten(0, 1).flatten(1).view(torch.uint8)
 
     def read(self, blocks: Sequence[int], layers: range) -> Tensor:
-        """A copy of these blocks' pages, in 64-bit words: [blocks, layers, page_words]."""
+        """Returns a copy of these blocks' pages, in 64-bit words: [blocks, layers, page_words]."""
         return self.gather(self._ids(blocks, layers)).view(len(blocks), len(layers), -1)
 
     def write(self, blocks: Sequence[int], layers: range, pages: Tensor) -> None:
-        """The reverse of `read`."""
+        """Stores pages that are laid out as `read` returns them."""
         self.scatter(self._ids(blocks, layers), pages.flatten(0, 1))
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -56,10 +56,11 @@ class PagedCache:
         self.write(targets, planes, self.read(sources, planes))
 
     def gather(self, ids: Sequence[int]) -> Tensor:
-        """A copy of these rows of `as_bytes`: [ids, page_words]."""
+        """Returns a copy of these rows of `as_bytes`: [ids, page_words]."""
         return self._kernels.gather_pages(self._words, upload(ids, self.layers.device))
 
     def scatter(self, ids: Sequence[int], pages: Tensor) -> None:
+        """Writes pages to these rows of `as_bytes`."""
         place = self.layers.device
         self._kernels.scatter_pages(self._words, upload(ids, place), sent(pages, place))
 
@@ -72,12 +73,12 @@ class PagedCache:
 
 
 def page_ids(blocks: Sequence[int], layers: range, pool_blocks: int) -> list[int]:
-    """Rows of `as_bytes` that hold these blocks, layer by layer, in a pool of the given size."""
+    """Returns the rows of `as_bytes` that hold these blocks, layer by layer, in such a pool."""
     return [layer * pool_blocks + block for layer in layers for block in blocks]
 
 
 def empty_pool(shape: Sequence[int], dtype: torch.dtype, place: torch.device) -> Tensor:
-    """Left unwritten, so that host memory is committed only as it comes into use."""
+    """Allocates without writing, so that host memory is committed only as it comes into use."""
     if place.type == "cpu":
         return huge_empty(shape, dtype)
     return torch.empty(shape, dtype=dtype, device=place)

@@ -1,4 +1,4 @@
-"""OverFill: a narrower model decodes from the cache that the full one has made of the prompt."""
+"""OverFill: a narrower model decodes from the KV cache that the full model has prefilled."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +13,16 @@ from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.engine.weights.tensors import Weights
 from shoal.services.infra.errors import ShoalError
 
-_IN_COMMON = (
+_MUST_MATCH = (
     "layers", "heads", "kv_heads", "head_dim", "vocabulary", "context", "rope_theta",
-    "rope_scaling", "window", "recurrence", "unturned",
+    "rope_scaling", "window", "recurrence", "unrotated_dim",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class DecodeModel:
+    """The narrow model that the `decode_model` setting names."""
+
     name: str  # as the user gave it, and as reports have it
     source: str
     spec: ModelSpec
@@ -28,28 +30,28 @@ class DecodeModel:
 
 
 def require_fitting_decode_model(name: str, full: ModelSpec) -> None:
-    """Without its weights."""
+    """Raises ShoalError unless the model can use the full one's cache. It downloads no weights."""
     if full.recurrence:
         raise ShoalError("decode_model: it cannot take over from a model with recurrent layers")
-    with _naming_the_setting():
-        own = read_spec(name)
-        for trait in _IN_COMMON:
-            if (theirs := getattr(own, trait)) != (ours := getattr(full, trait)):
+    with _errors_under_setting():
+        narrow = read_spec(name)
+        for trait in _MUST_MATCH:
+            if (found := getattr(narrow, trait)) != (expected := getattr(full, trait)):
                 raise ShoalError(
-                    f"{name} has {trait} {theirs}, and the model has {ours}; "
+                    f"{name} has {trait} {found}, and the model has {expected}; "
                     "`shoal slim` makes one that fits"
                 )
 
 
 def open_decode_model(name: str, full: ModelSpec) -> DecodeModel:
     require_fitting_decode_model(name, full)
-    with _naming_the_setting():
-        own = open_checkpoint(name)
-    return DecodeModel(name, own.source, own.spec, own.fingerprint)
+    with _errors_under_setting():
+        narrow = open_checkpoint(name)
+    return DecodeModel(name, narrow.source, narrow.spec, narrow.fingerprint)
 
 
 @contextmanager
-def _naming_the_setting() -> Iterator[None]:
+def _errors_under_setting() -> Iterator[None]:
     try:
         yield
     except ShoalError as error:
@@ -57,6 +59,6 @@ def _naming_the_setting() -> Iterator[None]:
 
 
 def load_narrow(folder: Path, spec: ModelSpec, full: Model) -> Decoder:
-    """On the full model's cache."""
+    """Loads the narrow model on the full model's device and cache."""
     loader = ModelLoader(Weights(folder), spec, full.device)
     return Decoder(Model(loader, full.device.kernels.linear, full.cache), loader.head())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Llama 3's stretching of RoPE's slow frequencies."""
+    """Llama 3's RoPE scaling, which lowers the low frequencies."""
 
     factor: float
     low_freq_factor: float
@@ -15,32 +15,36 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """YaRN slows the later pairs of channels by `factor`, blending from one pair to another."""
+    """YaRN's RoPE scaling, which divides the later pairs' frequencies by `factor`, on a ramp."""
 
     factor: float
-    last_kept_pair: float
-    first_slowed_pair: float
-    score_scale: float  # of every attention score
+    ramp_start: float  # the last pair of channels that is left unscaled
+    ramp_end: float  # the first that is fully scaled
+    score_scale: float  # multiplies every attention score
 
 
 @dataclass(frozen=True)
 class ExpertSpec:
+    """The shape of a model's mixture-of-experts layers."""
+
     layers: frozenset[int]  # which have experts in place of one MLP
     count: int
-    chosen: int  # by each token
+    chosen: int  # the experts that each token is routed to
     intermediate: int
-    normalised: bool  # whether the chosen ones' shares sum to 1
-    shared_intermediate: int = 0  # of an expert that every token goes through
+    normalised: bool  # whether the routing weights are rescaled to sum to 1
+    shared_intermediate: int = 0  # the width of an expert that every token goes through
 
 
 @dataclass(frozen=True)
 class RecurrenceSpec:
-    layers: frozenset[int]  # which have a gated delta net in place of attention
+    """The shape of a hybrid model's recurrent layers."""
+
+    layers: frozenset[int]  # which have a Gated DeltaNet in place of attention
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    receivers: int  # of the convolution
+    conv_width: int  # the kernel size of the causal convolution
 
     @property
     def key_width(self) -> int:
@@ -52,23 +56,23 @@ class RecurrenceSpec:
 
     @property
     def channels(self) -> int:
-        """Of the convolution: queries, keys and values."""
+        """The convolution's channels: queries, keys and values."""
         return 2 * self.key_width + self.value_width
 
     @property
-    def memory_bytes(self) -> int:
-        """Of one sequence in one layer."""
-        return 4 * ((self.receivers - 1) * self.channels + self.key_dim * self.value_width)
+    def state_bytes(self) -> int:
+        """The size of one sequence's state in one layer."""
+        return 4 * ((self.conv_width - 1) * self.channels + self.key_dim * self.value_width)
 
 
 @dataclass(frozen=True)
 class VisionSpec:
-    """The encoder takes square tiles. A video's frame is one, and an image may be several."""
+    """The vision encoder's shape. It takes square tiles: one for a frame, several for an image."""
 
     side: int  # of a tile, in pixels
-    tokens: int  # of a tile
+    tokens: int  # the visual tokens that one tile becomes
     placeholder: int  # the token that stands for a tile in the text
-    longest_side: int  # that an image is brought to
+    longest_side: int  # in pixels, to which an image is resized
     frames_per_s: float
     most_frames: int
     parameters: int
@@ -76,6 +80,8 @@ class VisionSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's architecture and sizes."""
+
     layers: int
     hidden: int
     intermediate: int
@@ -88,69 +94,73 @@ class ModelSpec:
     rope_theta: float
     rope_scaling: Llama3Scaling | YarnScaling | None
     tied_embeddings: bool
-    head_norms: bool = False  # on queries and keys, before RoPE
-    window: int | None = None  # the most positions that a token sees, its own included
+    head_norms: bool = False  # QK-norm, applied before RoPE
+    window: int | None = None  # the sliding window, which counts a token's own position
     experts: ExpertSpec | None = None
     recurrence: RecurrenceSpec | None = None
     vision: VisionSpec | None = None
-    unturned: int = 0  # channels of a head that RoPE leaves alone
+    unrotated_dim: int = 0  # channels of a head that RoPE leaves alone
     gated_attention: bool = False
-    norms_less_one: bool = False  # as their weights are stored
+    zero_centred_norms: bool = False  # whether an RMSNorm multiplies by 1 + its weight
 
     def is_recurrent(self, layer: int) -> bool:
         return self.recurrence is not None and layer in self.recurrence.layers
 
     def attending(self, layers: range) -> list[int]:
+        """Returns those of the layers that have attention, and so a KV cache."""
         return [layer for layer in layers if not self.is_recurrent(layer)]
 
     def planes_below(self, layer: int) -> int:
-        """The cache has a plane of pages for each layer that attends."""
+        """Counts the attention layers below this one. The cache has a plane of pages for each."""
         return len(self.attending(range(layer))) if self.recurrence else layer
 
     @property
     def planes(self) -> int:
+        """The number of attention layers."""
         return self.planes_below(self.layers)
 
     def state_bytes(self, below: int) -> int:
-        """One sequence's, in the recurrent layers below this one."""
-        each = self.recurrence.memory_bytes if self.recurrence else 0
-        return each * (below - self.planes_below(below))
+        """Returns the size of one sequence's state in the recurrent layers below this one."""
+        per_layer = self.recurrence.state_bytes if self.recurrence else 0
+        return per_layer * (below - self.planes_below(below))
 
     @property
     def kv_width(self) -> int:
-        """Numbers cached for one token in one layer."""
+        """The elements cached for one token in one layer."""
         return 2 * self.kv_heads * self.head_dim
 
     @property
     def token_width(self) -> int:
-        """Likewise in all the layers."""
+        """The elements cached for one token in all the layers."""
         return self.planes * self.kv_width
 
     @property
     def layer_parameters(self) -> int:
-        """Weights in all the layers' matrix products."""
+        """The number of weights in all the layers' matmuls."""
         by_head = (2 + self.gated_attention) * self.heads * self.head_dim
         outputs = self.planes * by_head + self.token_width + self.layers * 3 * self.intermediate
-        if net := self.recurrence:
-            outputs += len(net.layers) * (net.channels + 2 * net.value_width + 2 * net.value_heads)
-        if own := self.experts:
-            shared = own.shared_intermediate and 3 * own.shared_intermediate + 1
-            outputs += len(own.layers) * (own.count + shared - 3 * self.intermediate)
+        if recurrence := self.recurrence:
+            width = recurrence.channels + 2 * recurrence.value_width + 2 * recurrence.value_heads
+            outputs += len(recurrence.layers) * width
+        if experts := self.experts:
+            shared = experts.shared_intermediate and 3 * experts.shared_intermediate + 1
+            outputs += len(experts.layers) * (experts.count + shared - 3 * self.intermediate)
         return self.hidden * outputs + self.expert_parameters
 
     @property
     def expert_parameters(self) -> int:
-        own = self.experts
-        return len(own.layers) * own.count * 3 * self.hidden * own.intermediate if own else 0
+        """The number of weights in all the routed experts."""
+        moe = self.experts
+        return len(moe.layers) * moe.count * 3 * self.hidden * moe.intermediate if moe else 0
 
     @property
     def active_parameters(self) -> int:
-        """Those of the layers' weights that one token is multiplied by."""
-        own = self.experts
-        idle = self.expert_parameters * (own.count - own.chosen) // own.count if own else 0
+        """The number of the layers' weights that one token is multiplied by."""
+        moe = self.experts
+        idle = self.expert_parameters * (moe.count - moe.chosen) // moe.count if moe else 0
         return self.layer_parameters - idle
 
     @property
     def attention_parity_tokens(self) -> float:
-        """The prompt length at which attention takes as much arithmetic as the products."""
+        """The prompt length at which attention takes as many FLOPs as the matmuls."""
         return self.active_parameters / (self.planes * self.heads * self.head_dim)

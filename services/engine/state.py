@@ -1,4 +1,4 @@
-"""Carries sequences' recurrent state from one run of rows to the next."""
+"""Carries sequences' recurrent state from one forward pass to the next."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,86 +9,91 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shoal.services.engine.layers.recurrent import LayerState, RecurrentLayer, memory_shapes
+from shoal.services.engine.layers.recurrent import LayerState, RecurrentLayer, state_shapes
 from shoal.services.engine.spec import ModelSpec
 
 Memories = dict[int, LayerState]
-"""By layer."""
+"""A sequence's state in each recurrent layer, by the layer's index."""
 
 Scan = Callable[[int, RecurrentLayer, Tensor], Tensor]
-"""Given a layer's index, the layer and its input, returns what each row reads from its memory."""
+"""Takes a recurrent layer's index, the layer and its input, and returns each row's scan output."""
 
 
 @dataclass(eq=False)
 class RecurrentState:
-    """One sequence's. It stays empty on a model with no recurrent layers."""
+    """One sequence's recurrent state. It stays empty on a model with no recurrent layers."""
 
     memories: Memories = field(default_factory=dict)
-    # A scan that reaches one of these positions leaves here the memories from before it.
+    # A scan that reaches one of these positions stores a snapshot of the state from before it.
     marks: dict[int, Memories] = field(default_factory=dict)
 
     def scan(self, index: int, layer: RecurrentLayer, projected: Tensor, span: range) -> Tensor:
-        """Of the rows that come next."""
-        memory, reads = self.before(index, layer, span.start), []
-        cuts = sorted({span.start, span.stop, *(at for at in self.marks if at in span)})
+        """Scans the sequence's next rows, at the positions `span`, and returns their outputs."""
+        state, outputs = self.state_before(index, layer, span.start), []
+        cuts = sorted({span.start, span.stop, *(mark for mark in self.marks if mark in span)})
         for start, stop in pairwise(cuts):
-            self._mark(index, start, memory)
-            own = projected[None, start - span.start : stop - span.start]
-            read, memory = layer.scan(own, memory)
-            reads.append(read[0])
-        self._mark(index, span.stop, memory)
-        self.memories[index] = memory
-        return torch.cat(reads)
+            self._mark(index, start, state)
+            segment = projected[None, start - span.start : stop - span.start]
+            output, state = layer.scan(segment, state)
+            outputs.append(output[0])
+        self._mark(index, span.stop, state)
+        self.memories[index] = state
+        return torch.cat(outputs)
 
-    def before(self, index: int, layer: RecurrentLayer, position: int) -> LayerState:
-        return self.memories[index] if position else layer.blank()
+    def state_before(self, index: int, layer: RecurrentLayer, position: int) -> LayerState:
+        """Returns a layer's state for a scan that starts at this position."""
+        return self.memories[index] if position else layer.zero_state()
 
-    def _mark(self, index: int, position: int, memory: LayerState) -> None:
+    def _mark(self, index: int, position: int, state: LayerState) -> None:
         if position in self.marks:
-            self.marks[position][index] = memory
+            self.marks[position][index] = state
 
 
 @dataclass(frozen=True)
 class StatefulScan:
-    """The scan for consecutive rows of each of several sequences."""
+    """Implements `Scan` for consecutive rows of several sequences, batching the single rows."""
 
     spans: Sequence[tuple[RecurrentState, range]]
 
     def __call__(self, index: int, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
         projected = layer.project(hidden).split([len(span) for _, span in self.spans])
-        singles = [at for at, (s, span) in enumerate(self.spans) if len(span) == 1 and not s.marks]
-        reads = {}
-        if len(singles) > 1:
-            together = torch.stack([projected[at] for at in singles])
-            reads = dict(zip(singles, self._step(index, layer, singles, together), strict=True))
-        for at, (state, span) in enumerate(self.spans):
-            if at not in reads:
-                reads[at] = state.scan(index, layer, projected[at], span)
-        return torch.cat([reads[at] for at in range(len(self.spans))])
+        decodes = [
+            i for i, (state, span) in enumerate(self.spans) if len(span) == 1 and not state.marks
+        ]
+        outputs = {}
+        if len(decodes) > 1:
+            together = torch.stack([projected[i] for i in decodes])
+            stepped = self._decode_together(index, layer, decodes, together)
+            outputs = dict(zip(decodes, stepped, strict=True))
+        for i, (state, span) in enumerate(self.spans):
+            if i not in outputs:
+                outputs[i] = state.scan(index, layer, projected[i], span)
+        return torch.cat([outputs[i] for i in range(len(self.spans))])
 
-    def _step(
-        self, index: int, layer: RecurrentLayer, places: Sequence[int], projected: Tensor
+    def _decode_together(
+        self, index: int, layer: RecurrentLayer, members: Sequence[int], projected: Tensor
     ) -> Tensor:
-        spans = [self.spans[at] for at in places]
-        each = [state.before(index, layer, span.start) for state, span in spans]
-        read, after = layer.scan(projected, LayerState(*map(torch.cat, zip(*each, strict=True))))
+        spans = [self.spans[i] for i in members]
+        states = [state.state_before(index, layer, span.start) for state, span in spans]
+        before = LayerState(*map(torch.cat, zip(*states, strict=True)))
+        outputs, after = layer.scan(projected, before)
         for row, (state, _) in enumerate(spans):
-            # A view would keep the whole batch's memory for a sequence that has left the batch.
+            # A view would keep the whole batch's state alive after a sequence has left it.
             state.memories[index] = LayerState(*(part[row : row + 1].clone() for part in after))
-        return read
+        return outputs
 
 
 def packed_state(memories: Mapping[int, LayerState], pages: int, page_bytes: int) -> Tensor:
-    """In 64-bit words: [pages, page_words]."""
-    numbers = torch.cat([part.flatten() for index in sorted(memories) for part in memories[index]])
-    padding = pages * page_bytes // numbers.itemsize - len(numbers)
-    return pad(numbers, (0, padding)).view(pages, -1).view(torch.int64)
+    """Packs a sequence's state into cache pages, in 64-bit words: [pages, page_words]."""
+    flat = torch.cat([part.flatten() for index in sorted(memories) for part in memories[index]])
+    padding = pages * page_bytes // flat.itemsize - len(flat)
+    return pad(flat, (0, padding)).view(pages, -1).view(torch.int64)
 
 
 def unpacked_state(spec: ModelSpec, layers: Iterable[int], pages: Tensor) -> Memories:
-    """The reverse, for those of the layers that are recurrent. It keeps views of `pages`."""
+    """Unpacks the state of those of the layers that are recurrent, as views of `pages`."""
     assert spec.recurrence is not None
-    shapes, indexes = memory_shapes(spec.recurrence), [*filter(spec.is_recurrent, layers)]
+    shapes, indexes = state_shapes(spec.recurrence), [*filter(spec.is_recurrent, layers)]
     sizes = [prod(shape) for shape in shapes] * len(indexes)
     parts = iter(pages.flatten().view(torch.float32)[: sum(sizes)].split(sizes))
     return {index: LayerState(*(next(parts).view(shape) for shape in shapes)) for index in indexes}

@@ -15,7 +15,7 @@ TOKENIZER_FILES = (
 
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
-    """All that a Tokenizer reads of a model's folder, by name."""
+    """Returns the contents, by name, of every file of a model that a Tokenizer reads."""
     paths = sorted(
         path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()
     )
@@ -23,40 +23,40 @@ def tokenizer_files(folder: Path) -> dict[str, bytes]:
 
 
 def load_renderer() -> Callable[..., Any]:
-    """Returns what `apply_chat_template` renders with, which needs no torch."""
+    """Returns the function behind `apply_chat_template`, which needs no torch."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     return render_jinja_template
 
 
 class Tokenizer:
-    """It can be pickled, and a process that unpickles it does not import torch."""
+    """Encodes text and chats, and decodes tokens. Unpickling one does not import torch."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
         try:
-            inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend: Any = inner.backend_tokenizer
-            inner.encode("")  # sets the back end up as every call would, with no truncation
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: Any = loaded.backend_tokenizer
+            loaded.encode("")  # sets the back end up as every call would, with no truncation
         except Exception as error:  # each back end raises its own types
             raise ShoalError(f"no usable tokenizer in {folder}: {first_line(error)}") from error
-        self.longest_token_chars = max(map(len, inner.get_vocab()))
-        self._templates: str | dict[str, str] = inner.chat_template or ""
-        self._special_names = dict(inner.special_tokens_map)
-        self._byte_of = _bytes_by_character(self._backend)
-        self._added: dict[int, Any] = inner.added_tokens_decoder
-        self._controls = {
+        self.longest_token_chars = max(map(len, loaded.get_vocab()))
+        self._templates: str | dict[str, str] = loaded.chat_template or ""
+        self._special_names = dict(loaded.special_tokens_map)
+        self._bytes_by_char = _bytes_by_character(self._backend)
+        self._added: dict[int, Any] = loaded.added_tokens_decoder
+        self._control_tokens = {
             token: added
             for token, added in self._added.items()
             if added.special or added.content.startswith(("<", "["))
         }
-        names = "|".join(re.escape(added.content) for added in self._controls.values())
-        normalised = any(added.normalized for added in self._controls.values())
+        names = "|".join(re.escape(added.content) for added in self._control_tokens.values())
+        normalised = any(added.normalized for added in self._control_tokens.values())
         # Where a normaliser may make a control token of other characters, any text may hold one.
-        self._suspect = re.compile("" if normalised and self._backend.normalizer else names)
-        self._wants_parts = hasattr(inner, "image_token")
-        self._break = secrets.token_hex(16)
+        self._control_pattern = re.compile("" if normalised and self._backend.normalizer else names)
+        self._wants_parts = hasattr(loaded, "image_token")
+        self._separator = secrets.token_hex(16)
 
     @property
     def chat_template(self) -> str:
@@ -67,8 +67,8 @@ class Tokenizer:
         return bool(self._templates)
 
     def encode(self, text: str, *, whole: bool = True) -> list[int]:
-        """A `whole` text gets the tokens that the model expects around one, such as BOS."""
-        return self._encoded([text], whole)
+        """Encodes text. A `whole` text gets the model's special tokens, such as BOS."""
+        return self._encode_pieces([text], whole)
 
     def encode_chat(
         self,
@@ -77,37 +77,38 @@ class Tokenizer:
         rewrite: Callable[[str], str] = str,
         thinking: bool | None = None,
     ) -> list[int]:
-        """The conversation, up to the start of the assistant's turn.
+        """Renders and encodes a conversation, up to the start of the assistant's turn.
 
-        Only the template writes control tokens. Those spelt out in a message are broken in two,
-        except for the visible ones, such as <think>, in what the assistant itself said.
-        `rewrite` is given what the template wrote.
+        Only the template may produce control tokens. One that is spelt out in a message is encoded
+        as two pieces of plain text, except for visible ones, such as <think>, in the assistant's
+        own messages. `rewrite` may change the rendered text before it is encoded.
         """
         if not self.has_chat_template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt")
         if self._wants_parts:
-            messages = [*map(_in_parts, messages)]
-        defused = [self._defused(one, one["role"] == "assistant") for one in messages]
-        offered = self._defused(list(tools), False) or None
-        asked = {} if thinking is None else {"enable_thinking": thinking}
+            messages = [*map(_with_content_parts, messages)]
+        escaped = [self._escape_controls(turn, turn["role"] == "assistant") for turn in messages]
+        escaped_tools = self._escape_controls(list(tools), False) or None
+        options = {} if thinking is None else {"enable_thinking": thinking}
         try:
             [text], _ = load_renderer()(
-                conversations=[defused],
-                tools=offered,
+                conversations=[escaped],
+                tools=escaped_tools,
                 chat_template=self._template(has_tools=bool(tools)),
                 add_generation_prompt=True,
-                **self._special_names | asked,
+                **self._special_names | options,
             )
             text = rewrite(text)
         except MemoryError:
             raise
         except Exception as error:  # a template may raise whatever it likes
-            reason = shortened(first_line(error).replace(self._break, ""), 300)
+            reason = shortened(first_line(error).replace(self._separator, ""), 300)
             raise InvalidRequestError(f"messages: the chat template says: {reason}") from error
-        return self._encoded(text.split(self._break), whole=False)  # the template writes its BOS
+        pieces = text.split(self._separator)
+        return self._encode_pieces(pieces, whole=False)  # the template writes its BOS
 
     def encode_request(self, text: str) -> list[int]:
-        """A user's turn, or for a model without a chat template the text and a blank line."""
+        """Encodes a chat of one user message, or without a template the text and a blank line."""
         if self.has_chat_template:
             return self.encode_chat([{"role": "user", "content": text}])
         return self.encode(f"{text}\n\n")
@@ -130,23 +131,23 @@ class Tokenizer:
         return token in self._added and self._added[token].special
 
     def visible_token(self, text: str) -> int | None:
-        """The token that was added for just this text, unless decoding would hide it."""
+        """Returns the added token for exactly this text, unless decoding would hide it."""
         found = (t for t, added in self._added.items() if added.content == text)
         return next((token for token in found if not self._added[token].special), None)
 
     def bytes_of(self, token: int) -> bytes:
-        """Within a text. They may be only part of a character."""
+        """Returns a token's bytes in the middle of a text. They may be only part of a character."""
         piece: str = self._backend.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
-        if self._byte_of:
-            return b"".join(self._byte_of.get(char) or char.encode() for char in piece)
-        if lone := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(lone[1])
+        if self._bytes_by_char:
+            return b"".join(self._bytes_by_char.get(char) or char.encode() for char in piece)
+        if byte_token := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte_token[1])
         return piece.replace("\u2581", " ").encode()
 
-    def _encoded(self, texts: list[str], whole: bool) -> list[int]:
-        """Unlike a single text, a batch lets other threads run meanwhile."""
+    def _encode_pieces(self, texts: list[str], whole: bool) -> list[int]:
+        """Encodes each text separately. The batch call, unlike the single one, releases the GIL."""
         parts = self._backend.encode_batch_fast(texts, add_special_tokens=whole)
         return [token for part in parts for token in part.ids]
 
@@ -155,25 +156,27 @@ class Tokenizer:
             return named
         return named["tool_use" if has_tools and "tool_use" in named else "default"]
 
-    def _defused(self, value: Any, only_special: bool) -> Any:
+    def _escape_controls(self, value: Any, only_special: bool) -> Any:
+        """Puts a separator inside each control token that is spelt out in a JSON-like value."""
         if isinstance(value, Mapping):
-            return dict(self._defused(list(pair), only_special) for pair in value.items())
+            return dict(self._escape_controls(list(pair), only_special) for pair in value.items())
         if isinstance(value, list):
-            return [self._defused(item, only_special) for item in value]
-        if not isinstance(value, str) or not self._suspect.search(value):
+            return [self._escape_controls(item, only_special) for item in value]
+        if not isinstance(value, str) or not self._control_pattern.search(value):
             return value
         [encoded] = self._backend.encode_batch([value], add_special_tokens=False)
         cuts = [
             end - len(value[start:end].lstrip()) + 1  # a token may take in the space before it
             for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True)
-            if token in self._controls and (self._controls[token].special or not only_special)
+            if token in self._control_tokens
+            and (self._control_tokens[token].special or not only_special)
         ]
         parts = zip([0, *cuts], [*cuts, len(value)], strict=True)
-        return self._break.join(value[start:end] for start, end in parts)
+        return self._separator.join(value[start:end] for start, end in parts)
 
 
 def _bytes_by_character(backend: Any) -> dict[str, bytes]:
-    """It is empty unless the vocabulary is written with a character for each byte."""
+    """Maps a byte-level vocabulary's characters to bytes. For any other it is empty."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     if "ByteLevel" not in repr(backend.decoder):
@@ -181,8 +184,8 @@ def _bytes_by_character(backend: Any) -> dict[str, bytes]:
     return {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
 
 
-def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The template of a model that reads pictures may pass over content that is plain text."""
+def _with_content_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Wraps plain text in a content part, since a vision model's template may skip a string."""
     if not isinstance(message["content"], str):
         return message
     return {**message, "content": [{"type": "text", "text": message["content"]}]}

@@ -18,7 +18,7 @@ _NOISE = 1e-5  # a KL that is not worth explaining
 
 @dataclass(frozen=True)
 class Attribution:
-    """Each share is of the recipe's KL, and is what goes when that part of the cache is true.
+    """The shares of a recipe's KL that go away when one part of the cache is made exact.
 
     Errors interact, so shares need not add up, and one may be negative.
     """
@@ -34,38 +34,39 @@ class Attribution:
 
 @torch.inference_mode()
 def attribute(
-    lab: LocalEngine,
-    examiner: Evaluator,
+    engine: LocalEngine,
+    evaluator: Evaluator,
     questions: Sequence[Question],
     recipes: Mapping[str, Recipe],
     advance: Callable[[int], None],
 ) -> dict[str, Attribution]:
-    """For the recipes that lose something, and have a slot for each token in each layer."""
-    spec = lab.decoder.model.spec
+    """Attributes the KL of each recipe that loses something and drops no tokens."""
+    spec = engine.decoder.model.spec
     bands = [range(spec.layers), *(range(layer, layer + 1) for layer in range(spec.layers))]
     sums = {name: torch.zeros(len(bands) + 1, 3) for name, r in recipes.items() if not r.drops}
     for question in questions:
         prompt = question.prompt
-        truth = lab.read([prompt], EXACT).sequel(prompt)
-        answer, exact = examiner.reference(truth, question)
-        pages = lab.pages(len(prompt))
-        true = pages.clone()
+        truth = engine.read([prompt], EXACT).sequel(prompt)
+        answer, exact = evaluator.reference(truth, question)
+        pages = engine.pages(len(prompt))
+        exact_pages = pages.clone()
         for name, total in sums.items():
-            sequel = lab.read([prompt], replace(recipes[name], decode_repair=0)).sequel(prompt)
-            kls = torch.full_like(total, mean_kl(exact, sequel.logits(answer[:-1])))
+            recipe = replace(recipes[name], decode_repair=0)
+            continuation = engine.read([prompt], recipe).sequel(prompt)
+            kls = torch.full_like(total, mean_kl(exact, continuation.logits(answer[:-1])))
             for row, band in enumerate(bands, 1):
                 planes = slice(spec.planes_below(band.start), spec.planes_below(band.stop))
                 for half in (_KEYS, _VALUES) if spec.attending(band) else ():
                     part = pages[planes, :, :, half]
-                    own = part.clone()
-                    part.copy_(true[planes, :, :, half])
-                    kls[row, half] = mean_kl(exact, sequel.logits(answer[:-1]))
-                    part.copy_(own)
-                if memories := {at: truth.memories[at] for at in band if spec.is_recurrent(at)}:
-                    filled = sequel.memories
-                    sequel.memories = filled | memories
-                    kls[row, _STATE] = mean_kl(exact, sequel.logits(answer[:-1]))
-                    sequel.memories = filled
+                    approximate = part.clone()
+                    part.copy_(exact_pages[planes, :, :, half])
+                    kls[row, half] = mean_kl(exact, continuation.logits(answer[:-1]))
+                    part.copy_(approximate)
+                if exact_states := {at: truth.memories[at] for at in band if spec.is_recurrent(at)}:
+                    filled = continuation.memories
+                    continuation.memories = filled | exact_states
+                    kls[row, _STATE] = mean_kl(exact, continuation.logits(answer[:-1]))
+                    continuation.memories = filled
             total += kls
         advance(1)
     means = {name: total / len(questions) for name, total in sums.items()}
@@ -75,5 +76,5 @@ def attribute(
 
 def _shares(kls: Tensor, has_state: bool) -> Attribution:
     keys, values, state = (1 - kls[1:] / kls[0]).T.tolist()
-    found = Attribution(float(kls[0, 0]), keys[0], values[0], keys[1:], values[1:])
-    return replace(found, state=state[0], state_by_layer=state[1:]) if has_state else found
+    shares = Attribution(float(kls[0, 0]), keys[0], values[0], keys[1:], values[1:])
+    return replace(shares, state=state[0], state_by_layer=state[1:]) if has_state else shares

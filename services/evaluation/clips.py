@@ -14,14 +14,16 @@ from shoal.services.media import layout
 
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
 _CORNERS = {"circle": 64, "square": 4, "triangle": 3}
-_GROUNDS = ("white", "whitesmoke", "gainsboro", "ivory")
+_BACKGROUNDS = ("white", "whitesmoke", "gainsboro", "ivory")
 _TEXT_TOKENS_BY_FRAME, _OTHER_TOKENS = 13, 64
-_SHOWN_SHARE = 1 / 4  # of the frames, for each of the two signs
+_SIGN_SHARE = 1 / 4  # of the frames, for each of the two signs
 _ANSWER_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class _Clip:
+    """A seeded video, which is drawn again whenever its tiles are needed."""
+
     side: int
     frames: int
     colour: str
@@ -29,18 +31,15 @@ class _Clip:
     signs: tuple[tuple[str, range], ...]
     seed: float
 
-    def shown(self) -> layout.MediaItem:
-        """No two frames are alike."""
+    def render(self) -> layout.MediaItem:
+        """Draws the frames, no two of which are alike."""
         rng, side = random.Random(self.seed), self.side
-        ground, phase, font = (
-            rng.choice(_GROUNDS),
-            rng.uniform(0, 7),
-            ImageFont.load_default(side // 8),
-        )
+        background, phase = rng.choice(_BACKGROUNDS), rng.uniform(0, 7)
+        font = ImageFont.load_default(side // 8)
         sign_at = side * rng.uniform(0.4, 0.6), side * rng.choice((0.12, 0.88))
         frames = []
         for index in range(self.frames):
-            draw = ImageDraw.Draw(picture := Image.new("RGB", (side, side), ground))
+            draw = ImageDraw.Draw(image := Image.new("RGB", (side, side), background))
             angle = phase + 0.4 * index
             centre = (
                 side * (0.5 + 0.3 * math.sin(angle)),
@@ -49,27 +48,27 @@ class _Clip:
             draw.regular_polygon((centre, side * 0.16), _CORNERS[self.shape], fill=self.colour)
             for text in (text for text, span in self.signs if index in span):
                 draw.text(sign_at, text, "black", font, anchor="mm")
-            frames.append(picture.tobytes())
+            frames.append(image.tobytes())
         return layout.video(frames, range(self.frames), self.frames)
 
 
 def clip(tokenizer: Tokenizer, spec: ModelSpec, tokens: int, rng: random.Random) -> Document:
-    """Of as many frames as make about so many tokens, or as the model takes."""
+    """Returns questions on a video of about so many tokens, or as long as the model takes."""
     vision = spec.vision
     assert vision is not None
     fitting = (tokens - _OTHER_TOKENS) // (vision.tokens + _TEXT_TOKENS_BY_FRAME)
     frames = max(min(fitting, vision.most_frames), 2)
-    length, half = math.ceil(_SHOWN_SHARE * frames), frames // 2
+    length, half = math.ceil(_SIGN_SHARE * frames), frames // 2
     word, number = rng.choice(WORDS), str(rng.randrange(100, 1000))
     starts = [first + rng.randint(0, half - length) for first in rng.sample((0, half), 2)]
     spans = (range(start, start + length) for start in starts)
     colour, shape = rng.choice(_COLOURS), rng.choice(list(_CORNERS))
     signs = tuple(zip((word.upper(), number), spans, strict=True))
-    own = _Clip(vision.side, frames, colour, shape, signs, rng.random())
+    video = _Clip(vision.side, frames, colour, shape, signs, rng.random())
 
-    def prompt(question: str, shown: layout.MediaItem) -> layout.MediaPrompt:
+    def prompt(question: str, item: layout.MediaItem) -> layout.MediaPrompt:
         turn = {"role": "user", "content": layout.parts_of(["", question], ["video"])}
-        return layout.illustrated(tokenizer, vision, spec.vocabulary, [dict(turn)], [shown])
+        return layout.illustrated(tokenizer, vision, spec.vocabulary, [dict(turn)], [item])
 
     asks = [
         ("What color is the moving shape?", "The color of the shape is", colour),
@@ -77,8 +76,8 @@ def clip(tokenizer: Tokenizer, spec: ModelSpec, tokens: int, rng: random.Random)
         ("What word is written in the video?", 'The word written in the video is "', word),
         ("What number is written in the video?", "The number written in the video is", number),
     ]
-    shown, questions = own.shown(), []
+    item, questions = video.render(), []
     for question, lead, answer in asks:
-        led = prompt(question, shown).tokens + tokenizer.encode(f" {lead}", whole=False)
-        questions.append(Question("video", led, [answer], answer_tokens=_ANSWER_TOKENS))
-    return Document(tokens, questions, lambda: prompt("", own.shown()).tiles)
+        with_lead = prompt(question, item).tokens + tokenizer.encode(f" {lead}", whole=False)
+        questions.append(Question("video", with_lead, [answer], answer_tokens=_ANSWER_TOKENS))
+    return Document(tokens, questions, lambda: prompt("", video.render()).tiles)

@@ -44,6 +44,7 @@ _SENTENCES = (
 
 
 def sentences(rng: random.Random) -> Iterator[str]:
+    """Yields random sentences without end."""
     choices = {kind: words.split("|") for kind, words in _WORDS.items()}
     while True:
         words = {"number": str(rng.randint(3, 400)), "year": str(rng.randint(1820, 1930))}

@@ -1,4 +1,4 @@
-"""Questions on numbers and words buried in a long text."""
+"""Needle-in-a-haystack questions, on numbers and words buried in a long text."""
 
 import random
 import re
@@ -24,11 +24,13 @@ WORDS = (
 )  # fmt: skip
 KINDS = {"number": "access code", "word": "code word", "uuid": "serial key"}
 _FACTS = 4  # in each text: the one asked for, and others to confuse it with
-_LONGEST_SENTENCE_CHARS = 400
+_MAX_SENTENCE_CHARS = 400
 
 
 @dataclass(frozen=True)
 class Fact:
+    """A value to be recalled, and what it is the value of."""
+
     subject: str
     value: str
 
@@ -43,6 +45,8 @@ class Fact:
 
 @dataclass(frozen=True)
 class Needle:
+    """A text with facts buried in it, and a question about one of them."""
+
     text: str
     facts: Sequence[Fact]  # the question is about the first
 
@@ -55,7 +59,7 @@ class Needle:
         return f"{self.text}\n\n{self.question}"
 
     def prompt(self, tokenizer: Tokenizer) -> list[int]:
-        """Includes the answer's first words, without which a small model tends to ramble."""
+        """Encodes the question and the answer's first words, lest a small model ramble."""
         lead = tokenizer.encode(self.facts[0].lead, whole=False)
         return tokenizer.encode_request(self.request) + lead
 
@@ -64,17 +68,17 @@ class Needle:
 
 
 def split_sentences(prose: str) -> list[str]:
-    """Stretches without a full stop are cut up, so that a prompt can be filled evenly."""
+    """Splits prose into sentences, cutting up very long ones so that a prompt fills evenly."""
     pieces = re.split(r"(?<=[.!?])\s+", " ".join(prose.split()))
-    step = _LONGEST_SENTENCE_CHARS
+    step = _MAX_SENTENCE_CHARS
     return [piece[at : at + step] for piece in pieces for at in range(0, len(piece), step)]
 
 
 def make_needle(tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[str] = ()) -> Needle:
-    """A question whose prompt has `tokens` tokens, give or take a few.
+    """Returns a question whose prompt has `tokens` tokens, give or take a few.
 
-    Even seeds ask for a number and odd ones for a word. The facts lie at random depths in
-    `prose`, a list of sentences, or else in generated filler.
+    Even seeds ask for a number and odd ones for a word. The facts lie at random depths in `prose`,
+    a list of sentences, or else in generated filler.
     """
     rng = random.Random(seed)
     facts = []
@@ -84,16 +88,6 @@ def make_needle(tokenizer: Tokenizer, tokens: int, seed: int, prose: Sequence[st
             facts.append(Fact(f"code word for the {thing}", words[index].title()))
         else:
             facts.append(Fact(f"access code for the {thing}", str(rng.randrange(10**6, 10**7))))
-    return needle_of(tokenizer, facts, tokens, rng, prose)
-
-
-def needle_of(
-    tokenizer: Tokenizer,
-    facts: Sequence[Fact],
-    tokens: int,
-    rng: random.Random,
-    prose: Sequence[str],
-) -> Needle:
     bare = Needle(" ".join(fact.sentence for fact in facts), facts)
     room = tokens - len(bare.prompt(tokenizer))
     if room < 0:
@@ -102,7 +96,7 @@ def needle_of(
 
 
 def make_value(kind: str, rng: random.Random, words: list[str]) -> str:
-    """A word is taken from `words`."""
+    """Returns a random number, UUID or word. A word is removed from `words`."""
     if kind == "uuid":
         return str(uuid.UUID(int=rng.getrandbits(128), version=4))
     return words.pop().title() if kind == "word" else str(rng.randrange(10**6, 10**7))
@@ -111,7 +105,7 @@ def make_value(kind: str, rng: random.Random, words: list[str]) -> str:
 def bury(
     tokenizer: Tokenizer, facts: Sequence[str], room: int, rng: random.Random, prose: Sequence[str]
 ) -> list[str]:
-    """The facts, at random depths in `room` tokens of other sentences."""
+    """Returns `room` tokens of other sentences, with the facts among them at random depths."""
     sentences = _take(tokenizer, _source(prose, rng), room)
     for fact in facts:
         sentences.insert(rng.randrange(max(len(sentences), 1)), fact)
@@ -125,7 +119,7 @@ def _source(prose: Sequence[str], rng: random.Random) -> Iterator[str]:
 
 
 def _take(tokenizer: Tokenizer, source: Iterator[str], room: int) -> list[str]:
-    """Sentences that fill the room, the last one cut short."""
+    """Takes sentences until they fill the room, cutting the last one short."""
     taken = []
     while room > 0:
         pieces = tokenizer.encode(f" {next(source)}", whole=False)

@@ -19,6 +19,8 @@ _ONE_FOR_EVERY = {"prose": 2, "qa": 4, "chat": 4, "frequency": 4, "code": 4}  # 
 
 @dataclass(frozen=True)
 class Suite:
+    """The tasks, lengths and source texts of one evaluation."""
+
     tasks: Collection[str]
     lengths: Sequence[int]
     questions: int  # at each length, on needles and on everyday; the others keep in proportion
@@ -26,15 +28,13 @@ class Suite:
     prose: str
     code: str = ""
     passages: Sequence[Passage] = ()
-    own: Sequence[Question] = ()
+    own: Sequence[Question] = ()  # the user's prompts, for the task `own`
     clip: Callable[[int, random.Random], Document] | None = None  # for the task video
 
     def documents(self, tokenizer: Tokenizer) -> list[Document]:
-        """Mixed evenly, so that any first part is a fair sample. Each has a seed of its own."""
-        plain, essays = (
-            DocumentWriter(tokenizer),
-            DocumentWriter(tokenizer, split_sentences(self.prose)),
-        )
+        """Returns seeded documents, mixed evenly so that any first part is a fair sample."""
+        plain = DocumentWriter(tokenizer)
+        essays = DocumentWriter(tokenizer, split_sentences(self.prose))
         makers: dict[str, Callable[[int, random.Random], Document]] = {
             "prose": partial(plain.continuation, task="prose", text=self.prose),
             "code": partial(plain.continuation, task="code", text=self.code),
@@ -47,35 +47,38 @@ class Suite:
             list(self._everyday(tokenizer, tokens))
             for tokens in (self.lengths if "everyday" in self.tasks else ())
         ]
-        found = []
-        for turn in range(rounds):
-            due = {task: make for task, make in makers.items() if turn % _ONE_FOR_EVERY[task] == 0}
+        documents = []
+        for index in range(rounds):
+            due = {task: make for task, make in makers.items() if index % _ONE_FOR_EVERY[task] == 0}
             due = {task: make for task, make in due.items() if task in self.tasks}
             if self.clip is not None:
                 due["video"] = self.clip
             if {*NEEDLE_TASKS, "variables"}.intersection(self.tasks):
-                due["needles"] = (essays if turn % 2 else plain).needles
+                due["needles"] = (essays if index % 2 else plain).needles
             for tokens in self.lengths:
                 for kind, make in due.items():
-                    made = make(tokens, random.Random(f"{self.seed} {kind} {tokens} {turn}"))
-                    asked = [question for question in made.questions if question.task in self.tasks]
-                    found.append(replace(made, tokens=tokens, questions=asked))
-            for each in everyday:
-                found += each[turn * len(each) // rounds : (turn + 1) * len(each) // rounds]
-            own = self.own[turn::rounds] if "own" in self.tasks else ()
-            found += [Document(0, [question]) for question in own]
-        return found
+                    document = make(tokens, random.Random(f"{self.seed} {kind} {tokens} {index}"))
+                    asked = [
+                        question for question in document.questions if question.task in self.tasks
+                    ]
+                    documents.append(replace(document, tokens=tokens, questions=asked))
+            for of_length in everyday:
+                count = len(of_length)
+                documents += of_length[index * count // rounds : (index + 1) * count // rounds]
+            user_questions = self.own[index::rounds] if "own" in self.tasks else ()
+            documents += [Document(0, [question]) for question in user_questions]
+        return documents
 
     def _everyday(self, tokenizer: Tokenizer, tokens: int) -> Iterator[Document]:
         """Yields a document of each kind in turn, until they hold the questions wanted."""
-        rng, kinds, left = (
-            random.Random(f"{self.seed} everyday {tokens}"),
-            cycle(KINDS),
-            self.questions,
-        )
+        rng = random.Random(f"{self.seed} everyday {tokens}")
+        kinds, left = cycle(KINDS), self.questions
         while left:
             kind = next(kinds)
-            made = everyday_document(tokenizer, kind, tokens, rng.randrange(_SEEDS))
-            asked = [replace(one, task="everyday", kind=kind) for one in made.questions[:left]]
+            document = everyday_document(tokenizer, kind, tokens, rng.randrange(_SEEDS))
+            asked = [
+                replace(question, task="everyday", kind=kind)
+                for question in document.questions[:left]
+            ]
             left -= len(asked)
-            yield replace(made, questions=asked)
+            yield replace(document, questions=asked)

@@ -1,4 +1,4 @@
-"""Generates documents, each with several questions. Most are after the tasks of RULER."""
+"""Generates documents, each with several questions. Most follow the tasks of RULER."""
 
 import random
 import string
@@ -12,8 +12,8 @@ from shoal.services.infra.errors import ShoalError
 
 _SINGLES = {"number": "lucky number", "word": "secret password", "uuid": "tracking id"}
 _KEYS, _VALUES, _HOPS, _CUTS, _FREQUENT = 4, 3, 4, 4, 3
-_MOST_QUESTIONS = 10
-_QUESTION_TOKENS = 32  # left for it
+_MAX_QUESTIONS = 10
+_QUESTION_TOKENS = 32  # reserved for the question
 _TURN_SENTENCES = 8
 _CHARS_PER_TOKEN = 8  # generous
 _REPLIES = ("I see. Go on.", "Thank you, I have noted that.", "Understood.", "Please tell me more.")
@@ -21,6 +21,8 @@ _REPLIES = ("I see. Go on.", "Thank you, I have noted that.", "Understood.", "Pl
 
 @dataclass(frozen=True)
 class Passage:
+    """A paragraph with questions on it, as in SQuAD."""
+
     text: str
     questions: Sequence[tuple[str, Sequence[str]]]  # each with its right answers
 
@@ -40,11 +42,13 @@ class _Ask:
 
 @dataclass(frozen=True)
 class DocumentWriter:
+    """Writes a document of about so many tokens for each task."""
+
     tokenizer: Tokenizer
     haystack: Sequence[str] = ()  # sentences to bury facts in; empty for generated ones
 
     def needles(self, tokens: int, rng: random.Random) -> Document:
-        """Three single needles, four keys, a key with three values, and a chain of variables."""
+        """Buries three single needles, four keys, a key of three values and a variable chain."""
         things, words = rng.sample(THINGS, _KEYS + 1), rng.sample(WORDS, len(WORDS))
         singles = [Fact(name, make_value(kind, rng, words)) for kind, name in _SINGLES.items()]
         kind, other = rng.sample(list(KINDS), 2)
@@ -72,19 +76,21 @@ class DocumentWriter:
         facts = [*(fact.sentence for fact in (*singles, *keyed)), *several, *chain]
         sentences = self._buried(facts, tokens, rng)
         in_order = iter(chain)
-        text = " ".join(next(in_order) if one in chain else one for one in sentences)
-        return Document(tokens, [self._asked(text, ask) for ask in asks])
+        text = " ".join(next(in_order) if sentence in chain else sentence for sentence in sentences)
+        return Document(tokens, [self._ask_about(text, ask) for ask in asks])
 
     def frequency(self, tokens: int, rng: random.Random) -> Document:
+        """Asks for the most frequent words in a long list."""
         words = rng.sample(WORDS, len(WORDS))
         weights = [12] * _FREQUENT + [1] * (len(words) - _FREQUENT)
         listed = self.tokenizer.encode(" ".join(rng.choices(words, weights, k=tokens)), whole=False)
         text = self.tokenizer.decode(listed[: self._room("", tokens)]).rpartition(" ")[0]
         question = f"Which {_FREQUENT} words appear most often in the list above?"
         ask = _Ask("frequency", question, "The most frequent words are", words[:_FREQUENT])
-        return Document(tokens, [self._asked(text, ask)])
+        return Document(tokens, [self._ask_about(text, ask)])
 
     def qa(self, tokens: int, rng: random.Random, passages: Sequence[Passage]) -> Document:
+        """Asks about passages that are drawn at random until they fill the prompt."""
         room, chosen = self._room("", tokens), []
         for passage in rng.sample(passages, min(len(passages), tokens // 16)):
             if (size := len(self.tokenizer.encode(passage.text)) + 2) <= room:
@@ -98,11 +104,11 @@ class DocumentWriter:
             for passage in chosen
             for question, answers in passage.questions
         ]
-        asked = (self._asked(text, a) for a in rng.sample(asks, min(len(asks), _MOST_QUESTIONS)))
+        asked = (self._ask_about(text, a) for a in rng.sample(asks, min(len(asks), _MAX_QUESTIONS)))
         return Document(tokens, [replace(q, is_one_enough=True, answer_tokens=32) for q in asked])
 
     def chat(self, tokens: int, rng: random.Random) -> Document:
-        """The user tells the facts over many turns, and asks in the last."""
+        """Writes a chat in which the user tells facts over many turns, and asks in the last."""
         words = rng.sample(WORDS, len(WORDS))
         kinds = zip(rng.sample(THINGS, _KEYS), ["number", "word"] * _KEYS, strict=False)
         facts = [
@@ -122,16 +128,16 @@ class DocumentWriter:
         return Document(tokens, questions)
 
     def continuation(self, tokens: int, rng: random.Random, task: str, text: str) -> Document:
-        """One stretch of the text, cut at several places."""
+        """Cuts one excerpt of the text at several places, each to be continued."""
         wanted = tokens + ANSWER_TOKENS
         start = rng.randrange(max(len(text) - _CHARS_PER_TOKEN * wanted, 1))
-        stretch = self.tokenizer.encode(text[start : start + _CHARS_PER_TOKEN * wanted])
-        if len(stretch) < wanted:
+        excerpt = self.tokenizer.encode(text[start : start + _CHARS_PER_TOKEN * wanted])
+        if len(excerpt) < wanted:
             raise ShoalError(f"{task}: the text has too few tokens; {wanted} are needed")
         cuts = range(tokens, 0, -ANSWER_TOKENS)[:_CUTS]
         return Document(
             tokens,
-            [Question(task, stretch[:c], continuation=stretch[c:][:ANSWER_TOKENS]) for c in cuts],
+            [Question(task, excerpt[:c], continuation=excerpt[c:][:ANSWER_TOKENS]) for c in cuts],
         )
 
     def _buried(self, facts: Sequence[str], tokens: int, rng: random.Random) -> list[str]:
@@ -140,7 +146,7 @@ class DocumentWriter:
     def _room(self, text: str, tokens: int) -> int:
         return tokens - len(self.tokenizer.encode_request(text)) - _QUESTION_TOKENS
 
-    def _asked(self, text: str, ask: _Ask) -> Question:
+    def _ask_about(self, text: str, ask: _Ask) -> Question:
         return self._question(self.tokenizer.encode_request(f"{text}\n\n{ask.question}"), ask)
 
     def _question(self, request: list[int], ask: _Ask) -> Question:
@@ -153,7 +159,7 @@ class DocumentWriter:
             ask.references,
             answer_tokens=len(likely) + 12 * len(ask.references) - 6,
             likely=likely,
-            place=min(_places(request, needles), default=None),
+            place=min(_positions(request, needles), default=None),
             keep=[range(shared_length([encode_request("a"), encode_request("b")]))],
         )
 
@@ -176,6 +182,6 @@ def _turns(sentences: Sequence[str]) -> list[dict[str, str]]:
     return turns
 
 
-def _places(prompt: list[int], needles: Iterable[list[int]]) -> Iterable[int]:
+def _positions(prompt: list[int], needles: Iterable[list[int]]) -> Iterable[int]:
     for needle in needles:
         yield from (at for at in range(len(prompt)) if prompt[at : at + len(needle)] == needle)

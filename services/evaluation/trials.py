@@ -56,5 +56,6 @@ def survey_prompts(
 
 
 def mean_kl(exact_logits: Tensor, logits: Tensor) -> float:
+    """Returns the KL divergence from `exact`'s distribution, averaged over positions."""
     exact, other = exact_logits.log_softmax(-1), logits.log_softmax(-1)
     return float(torch.sum(exact.exp() * (exact - other), dim=-1).mean())

@@ -1,4 +1,4 @@
-"""Decodes a file of either kind. The gateway does this in a sandbox."""
+"""Decodes an image or a video file. The gateway runs this in a sandbox."""
 
 from shoal.services.engine.spec import VisionSpec
 from shoal.services.infra.errors import InvalidRequestError
@@ -7,8 +7,9 @@ from shoal.services.media.layout import MediaItem
 
 
 class FileReader:
+    """Decodes media files, or says what is missing if shoal[media] is not installed."""
+
     def __init__(self) -> None:
-        """Loads the libraries, which are optional."""
         self._problem = ""
         try:
             import num2words  # noqa: F401
@@ -28,7 +29,7 @@ class FileReader:
         allowance: DecodeBudget,
         is_detailed: bool,
     ) -> tuple[MediaItem, DecodeBudget]:
-        """Returns the allowance too, since the caller's is in another process."""
+        """Returns the item and the updated budget, since the caller is in another process."""
         if self._problem:
             raise InvalidRequestError(f"{field}: {self._problem}")
         if kind == "image":

@@ -1,7 +1,7 @@
-"""How pictures stand in a prompt. The wording is what SmolVLM2 was trained on.
+"""Lays images and videos out in a prompt, in the wording that SmolVLM2 was trained on.
 
-A visual token's id is the vocabulary's size plus some bits of its tile's hash. So cached blocks are
-named after what a picture shows, and nothing but the embedding has to know of pictures.
+A visual token's id is the vocabulary's size plus some bits of its tile's hash. So the prefix cache
+keys blocks by an image's content, and only the embedding has to know about images.
 """
 
 import hashlib
@@ -14,13 +14,13 @@ from shoal.services.engine.spec import VisionSpec
 from shoal.services.engine.tokenizer import Tokenizer
 
 PLACEHOLDER = "<image>"
-_EDGE, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_BOUNDARY, _GLOBAL_IMAGE = "<fake_token_around_image>", "<global-img>"
 _ID_BITS = 30
 
 
 @dataclass(frozen=True)
 class MediaItem:
-    """An image or a video."""
+    """An image or a video, as the text that stands for it and its RGB tiles."""
 
     text: str  # with one placeholder for each tile
     tiles: Sequence[bytes]
@@ -28,21 +28,24 @@ class MediaItem:
 
 @dataclass(frozen=True)
 class MediaPrompt:
+    """A prompt's tokens, visual ones included, and the tiles that those stand for."""
+
     tokens: list[int]
     tiles: dict[int, bytes] = field(default_factory=dict)  # by their first positions
 
 
 def image(whole: bytes, grid: Sequence[Sequence[bytes]] = ()) -> MediaItem:
-    """`grid` is the same picture at a greater size, in rows of tiles."""
+    """Lays out an image. `grid` is the same image at a higher resolution, in rows of tiles."""
     rows = [
-        "".join(f"{_EDGE}<row_{y}_col_{x}>{PLACEHOLDER}" for x in range(1, len(row) + 1)) + "\n"
+        "".join(f"{_BOUNDARY}<row_{y}_col_{x}>{PLACEHOLDER}" for x in range(1, len(row) + 1)) + "\n"
         for y, row in enumerate(grid, 1)
     ]
-    text = "".join(rows) + "\n" * bool(rows) + f"{_EDGE}{_WHOLE}{PLACEHOLDER}{_EDGE}"
+    text = "".join(rows) + "\n" * bool(rows) + f"{_BOUNDARY}{_GLOBAL_IMAGE}{PLACEHOLDER}{_BOUNDARY}"
     return MediaItem(text, [*(tile for row in grid for tile in row), whole])
 
 
 def video(frames: Sequence[bytes], times_s: Sequence[float], duration_s: float) -> MediaItem:
+    """Lays out a video's frames, each under its timestamp."""
     from num2words import num2words
 
     length = timedelta(seconds=int(duration_s))
@@ -57,7 +60,7 @@ def video(frames: Sequence[bytes], times_s: Sequence[float], duration_s: float) 
 
 
 def parts_of(pieces: Sequence[str], kinds: Sequence[str]) -> list[dict[str, str]]:
-    """A message's content for the chat template: these texts, with media of these kinds between.
+    """Builds a message's content parts from these texts, with media of these kinds between them.
 
     The template knows only images, and puts no space before one that opens a message.
     """
@@ -74,21 +77,21 @@ def illustrated(
     tokenizer: Tokenizer,
     vision: VisionSpec,
     vocabulary: int,
-    turns: Sequence[dict[str, object]],
-    shown: Sequence[MediaItem],
+    messages: Sequence[dict[str, object]],
+    items: Sequence[MediaItem],
 ) -> MediaPrompt:
-    """The turns' contents are from `parts_of`, and `shown` is what they leave places for."""
+    """Encodes a chat with media. Its contents come from `parts_of`, with a place for each item."""
 
     def with_media(text: str) -> str:
         first, *others = text.split(PLACEHOLDER)
-        return first + "".join(one.text + after for one, after in zip(shown, others, strict=True))
+        return first + "".join(item.text + after for item, after in zip(items, others, strict=True))
 
-    tiles, tokens, placed = (tile for one in shown for tile in one.tiles), list[int](), {}
-    for token in tokenizer.encode_chat(turns, rewrite=with_media):
+    tiles, tokens, placed = (tile for item in items for tile in item.tiles), list[int](), {}
+    for token in tokenizer.encode_chat(messages, rewrite=with_media):
         if token != vision.placeholder:
             tokens.append(token)
             continue
         placed[len(tokens)] = tile = next(tiles)
-        noise = hashlib.shake_256(hashlib.sha256(tile).digest()).digest(4 * vision.tokens)
-        tokens += [vocabulary + n % 2**_ID_BITS for (n,) in struct.iter_unpack("<I", noise)]
+        digest = hashlib.shake_256(hashlib.sha256(tile).digest()).digest(4 * vision.tokens)
+        tokens += [vocabulary + n % 2**_ID_BITS for (n,) in struct.iter_unpack("<I", digest)]
     return MediaPrompt(tokens, placed)

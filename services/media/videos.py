@@ -15,12 +15,12 @@ from shoal.services.engine.spec import VisionSpec
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.media import layout
 from shoal.services.media.allowance import DecodeBudget
-from shoal.services.media.images import tile_of
+from shoal.services.media.images import resize_to_tile
 
 MOST_FRAME_PIXELS = 4096 * 2304
 MOST_FRAMES = 18_000
 
-_LONGEST_S = 1e6  # that a damaged file is believed to last
+_MAX_DURATION_S = 1e6  # a damaged file may claim any length
 _FORMATS = "MP4, MOV, WebM, MKV, AVI or GIF"
 _OPTIONS = {
     # Other formats can name further files or addresses, which FFmpeg would then open.
@@ -32,18 +32,19 @@ _OPTIONS = {
 
 
 def read_video(
-    field: str, data: bytes, vision: VisionSpec, allowance: DecodeBudget
+    field: str, data: bytes, vision: VisionSpec, budget: DecodeBudget
 ) -> layout.MediaItem:
+    """Decodes frames at the model's sampling rate, evenly spread over the whole video."""
     try:
-        with _opened(field, data) as file:
-            starts_s, duration_s = _measured(field, file, allowance)
+        with _open(field, data) as file:
+            starts_s, duration_s = _frame_times(field, file, budget)
         count = min(
             max(round(vision.frames_per_s * duration_s), 1), vision.most_frames, len(starts_s)
         )
         times_s = [starts_s[-1] * Fraction(at, max(count - 1, 1)) for at in range(count)]
         chosen = [bisect_right(starts_s, time_s) - 1 for time_s in times_s]
-        with _opened(field, data) as file:
-            tiles = _tiles(field, file, chosen, vision.side, allowance)
+        with _open(field, data) as file:
+            tiles = _decode_frames(field, file, chosen, vision.side, budget)
     except av.FFmpegError as error:
         reason = f"{field}: the video is damaged, or in an unsupported codec ({error.strerror})"
         raise InvalidRequestError(reason) from error
@@ -53,24 +54,24 @@ def read_video(
     return layout.video(frames, [*map(float, times_s[: len(frames)])], duration_s)
 
 
-def _opened(field: str, data: bytes) -> Any:
+def _open(field: str, data: bytes) -> Any:
     try:
         return av.open(BytesIO(data), "r", options=dict(_OPTIONS), metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError) as error:
         raise InvalidRequestError(f"{field}: not a whole video in {_FORMATS}") from error
 
 
-def _stream(field: str, file: Any) -> Any:
+def _video_stream(field: str, file: Any) -> Any:
     cover = av.stream.Disposition.attached_pic
-    moving = [stream for stream in file.streams.video if not stream.disposition & cover]
-    if not moving or moving[0].codec_context is None:
+    videos = [stream for stream in file.streams.video if not stream.disposition & cover]
+    if not videos or videos[0].codec_context is None:
         raise InvalidRequestError(f"{field}: the file has no video in a supported codec")
-    return moving[0]
+    return videos[0]
 
 
-def _measured(field: str, file: Any, allowance: DecodeBudget) -> tuple[list[Fraction], float]:
-    """When each frame begins, and the whole length, in seconds. Nothing is decoded."""
-    stream, ends, starts = _stream(field, file), list[int](), list[int]()
+def _frame_times(field: str, file: Any, budget: DecodeBudget) -> tuple[list[Fraction], float]:
+    """Returns each frame's start and the whole duration, in seconds, without decoding."""
+    stream, ends, starts = _video_stream(field, file), list[int](), list[int]()
     pixels = stream.codec_context.width * stream.codec_context.height
     if not 0 < pixels <= MOST_FRAME_PIXELS:
         raise InvalidRequestError(
@@ -80,37 +81,37 @@ def _measured(field: str, file: Any, allowance: DecodeBudget) -> tuple[list[Frac
         if packet.size and not packet.is_discard:
             starts.append(packet.dts or 0 if packet.pts is None else packet.pts)
             ends.append(starts[-1] + (packet.duration or 0))
-        allowance.require(field, len(starts) * pixels)
+        budget.require(field, len(starts) * pixels)
         if len(starts) > MOST_FRAMES:
             raise InvalidRequestError(f"{field}: a video may have {MOST_FRAMES:,} frames")
     if not starts:
         raise InvalidRequestError(f"{field}: the video has no frames")
     first, unit_s = min(starts), Fraction(stream.time_base)
-    duration_s = min(float((max(ends) - first) * unit_s), _LONGEST_S)
+    duration_s = min(float((max(ends) - first) * unit_s), _MAX_DURATION_S)
     return [(start - first) * unit_s for start in sorted(starts)], duration_s
 
 
-def _tiles(
-    field: str, file: Any, chosen: Sequence[int], side: int, allowance: DecodeBudget
+def _decode_frames(
+    field: str, file: Any, chosen: Sequence[int], side: int, budget: DecodeBudget
 ) -> dict[int, bytes]:
-    """By frame. A file that is cut short gives fewer."""
-    stream, tiles = _stream(field, file), {}
+    """Returns the chosen frames as tiles, by index. A truncated file gives fewer."""
+    stream, tiles = _video_stream(field, file), {}
     limits = ("codec_whitelist", "max_pixels")
     stream.codec_context.options = {name: _OPTIONS[name] for name in limits}
     for index, frame in enumerate(islice(file.decode(stream), chosen[-1] + 1)):
-        allowance.spend(field, frame.width * frame.height)
+        budget.spend(field, frame.width * frame.height)
         if index in chosen:
-            tiles[index] = tile_of(_as_displayed(frame), side)
+            tiles[index] = resize_to_tile(_as_displayed(frame), side)
     return tiles
 
 
 def _as_displayed(frame: Any) -> Image.Image:
-    """A phone stores frames as its sensor had them, with a matrix that turns or mirrors them."""
-    picture: Image.Image = frame.to_image()
+    """Applies the display matrix, with which a phone rotates or mirrors its sensor's frames."""
+    image: Image.Image = frame.to_image()
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return picture
-    across, x_to_y, _, y_to_x, down = struct.unpack_from("5i", bytes(matrix))
-    if abs(x_to_y) > abs(across):
-        picture, across, down = picture.transpose(Image.Transpose.TRANSPOSE), y_to_x, x_to_y
-    picture = ImageOps.mirror(picture) if across < 0 else picture
-    return ImageOps.flip(picture) if down < 0 else picture
+        return image
+    x_to_x, x_to_y, _, y_to_x, y_to_y = struct.unpack_from("5i", bytes(matrix))
+    if abs(x_to_y) > abs(x_to_x):
+        image, x_to_x, y_to_y = image.transpose(Image.Transpose.TRANSPOSE), y_to_x, x_to_y
+    image = ImageOps.mirror(image) if x_to_x < 0 else image
+    return ImageOps.flip(image) if y_to_y < 0 else image

@@ -1,4 +1,8 @@
-"""Predicts every upper layer's keys and values from the seam, or a recurrent one's input."""
+"""The fill: predicts the upper layers' keys and values from the seam.
+
+The seam is a token's hidden state at the split. For a recurrent upper layer, the fill predicts that
+layer's input.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,19 +21,22 @@ from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.recipe import Recipe
 
 MapKey = tuple[str, int]
-"""A kind of fill that is fitted, and the layer whose input it reads."""
+"""Names a fitted map by its kind of fill, and by the layer whose input it reads."""
 
 
 @dataclass(frozen=True)
 class FillMap:
+    """A linear map from normalised seams to what the fill predicts."""
+
     weight: Tensor  # [outputs, hidden]
     bias: Tensor
 
-    def part(self, start: int, stop: int) -> "FillMap":
+    def output_slice(self, start: int, stop: int) -> "FillMap":
         return FillMap(self.weight[start:stop], self.bias[start:stop])
 
 
 def maps_needed(recipes: Iterable[Recipe]) -> set[MapKey]:
+    """Returns the keys of the fitted maps that these recipes use."""
     return {
         (recipe.fill, layer)
         for recipe in recipes
@@ -39,12 +46,13 @@ def maps_needed(recipes: Iterable[Recipe]) -> set[MapKey]:
 
 
 def predicted_inputs(key: MapKey, spec: ModelSpec) -> list[int]:
-    """The layers whose inputs end the map's outputs. Any keys and values come before them."""
+    """Returns the layers whose inputs the map predicts, after any keys and values."""
     above = range(key[1] + 1, spec.layers)
     return [layer for layer in above if key[0] == "layerwise" or spec.is_recurrent(layer)]
 
 
 def map_outputs(key: MapKey, spec: ModelSpec) -> int:
+    """Returns the width of a map's output."""
     planes = spec.planes - spec.planes_below(key[1]) if key[0] == "fused" else 0
     return planes * spec.kv_width + len(predicted_inputs(key, spec)) * spec.hidden
 
@@ -52,23 +60,24 @@ def map_outputs(key: MapKey, spec: ModelSpec) -> int:
 def maps_of_rank(
     maps: Mapping[MapKey, FillMap], whole: ModelSpec, group: ProcessGroup
 ) -> Mapping[MapKey, FillMap]:
-    """A rank predicts the keys and values of its own heads."""
+    """Shards the maps, so that a rank predicts the keys and values of its own heads."""
 
-    def own(outputs: Tensor) -> Tensor:
+    def shard(outputs: Tensor) -> Tensor:
         width = whole.kv_heads * whole.head_dim // group.size
         return torch.unflatten(outputs, 0, (-1, group.size, width))[:, group.rank].flatten(0, 1)
 
     fused = [key for key in maps if key[0] == "fused" and group.size > 1]
-    return {**maps, **{key: FillMap(own(maps[key].weight), own(maps[key].bias)) for key in fused}}
+    shards = {key: FillMap(shard(maps[key].weight), shard(maps[key].bias)) for key in fused}
+    return {**maps, **shards}
 
 
 def normalise(seams: Tensor, eps: float) -> Tensor:
-    """The maps' input. Every layer normalises too, so a seam's length says nothing."""
+    """Normalises seams for a map. Every layer normalises its input, so their norm says nothing."""
     return rms_norm(seams, (seams.shape[1],), None, eps)
 
 
-def own_map(loader: ModelLoader, index: int) -> FillMap:
-    """A layer's own keys and values, before any head norm, as a map of its normalised input."""
+def kv_projection_map(loader: ModelLoader, index: int) -> FillMap:
+    """Returns a layer's key and value projections as a map, before any QK-norm."""
     qkv, width = loader.qkv(index)[0], loader.spec.kv_width
     assert qkv.norm is not None
     assert qkv.norm.weight is not None
@@ -79,29 +88,32 @@ def own_map(loader: ModelLoader, index: int) -> FillMap:
 
 
 def identity_map(loader: ModelLoader, layers: Sequence[int]) -> FillMap:
-    """Each of these layers takes the seam for its input."""
-    maps = [own_map(loader, index) for index in layers]
-    return FillMap(torch.cat([one.weight for one in maps]), torch.cat([one.bias for one in maps]))
+    """Returns the map with which each of these layers takes the seam as its input."""
+    maps = [kv_projection_map(loader, index) for index in layers]
+    weights, biases = [each.weight for each in maps], [each.bias for each in maps]
+    return FillMap(torch.cat(weights), torch.cat(biases))
 
 
 class FusedFill:
-    """One product, straight to keys and values."""
+    """Predicts keys and values with one matmul."""
 
     def __init__(
-        self, fill_map: FillMap, model: Model, loader: ModelLoader, own_layers: Sequence[int]
+        self, fill_map: FillMap, model: Model, loader: ModelLoader, unfitted_layers: Sequence[int]
     ) -> None:
-        """The map starts with these layers' own weights, whose keys may have a norm still to come.
+        """The map begins with the real projections of `unfitted_layers`.
 
-        For any further layer it was fitted to the finished keys.
+        Those layers' keys still need their QK-norm. For any further layer the map was fitted to
+        keys that have had it.
         """
         self._spec = spec = model.spec
-        self._product = _product(fill_map, model)
-        norms = [own[spec.heads :] for own in map(loader.head_norms, own_layers) if own is not None]
+        self._linear = _as_linear(fill_map, model)
+        head_norms = map(loader.head_norms, unfitted_layers)
+        norms = [norm[spec.heads :] for norm in head_norms if norm is not None]
         self._key_norms = torch.stack(norms) if norms else None
 
     def __call__(self, seams: Tensor) -> Tensor:
         spec = self._spec
-        kv = torch.unflatten(self._product(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))
+        kv = torch.unflatten(self._linear(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))
         if self._key_norms is not None:
             keys = kv[:, : len(self._key_norms), 0]
             keys.copy_(norm_heads(keys, self._key_norms, spec.norm_eps))
@@ -109,12 +121,16 @@ class FusedFill:
 
 
 class Fill:
-    """A layerwise one is as published: each layer's input takes that layer's own projections."""
+    """Predicts the upper layers' keys and values, with a fused, layerwise or identity fill.
+
+    A layerwise fill is the published method: it predicts each layer's input, and passes that
+    through the layer's real projections.
+    """
 
     def __init__(
         self, key: MapKey, fill_map: FillMap | None, model: Model, loader: ModelLoader
     ) -> None:
-        """Identity fill has no map."""
+        """Without a `fill_map` it is an identity fill."""
         spec, (kind, split) = model.spec, key
         attending = spec.attending(range(split, spec.layers))
         self._inputs: dict[int, Linear] = {}
@@ -126,23 +142,27 @@ class Fill:
         predicted = predicted_inputs(key, spec)
         start = len(fill_map.bias) - len(predicted) * spec.hidden
         for layer, at in zip(predicted, count(start, spec.hidden), strict=False):
-            self._inputs[layer] = _product(fill_map.part(at, at + spec.hidden), model)
+            self._inputs[layer] = _as_linear(fill_map.output_slice(at, at + spec.hidden), model)
         if kind == "fused":
-            own = spec.attending(range(split, split + 1))
-            self._parts = {split: FusedFill(fill_map.part(0, start), model, loader, own)}
+            unfitted = spec.attending(range(split, split + 1))
+            kv_map = fill_map.output_slice(0, start)
+            self._parts = {split: FusedFill(kv_map, model, loader, unfitted)}
         else:
-            self._parts = {i: FusedFill(own_map(loader, i), model, loader, [i]) for i in attending}
+            self._parts = {
+                i: FusedFill(kv_projection_map(loader, i), model, loader, [i]) for i in attending
+            }
 
     def __call__(self, seams: Tensor) -> Tensor:
-        """[rows, upper layers that attend, 2, kv_heads, head_dim], with keys before RoPE."""
+        """Returns [rows, upper attention layers, 2, kv_heads, head_dim], before RoPE."""
         parts = [part(self.input_of(layer, seams)) for layer, part in self._parts.items()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def input_of(self, layer: int, seams: Tensor) -> Tensor:
+        """Returns a layer's predicted input, which is the seam itself where there is no map."""
         return self._inputs[layer](seams) if layer in self._inputs else seams
 
 
-def _product(fill_map: FillMap, model: Model) -> Linear:
+def _as_linear(fill_map: FillMap, model: Model) -> Linear:
     to = model.device.place, model.device.dtype
     weight, bias = fill_map.weight.to(*to), fill_map.bias.to(*to)
     return model.linear(Projection(weight, bias, Norm(None, model.spec.norm_eps)))

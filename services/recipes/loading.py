@@ -26,7 +26,7 @@ def load_prefiller(
     loaded: Mapping[Precision, Model] | None = None,
     encoder: VisionEncoder | None = None,
 ) -> Prefiller:
-    """`loaded` are whole models on the same cache, to be used and not loaded again."""
+    """Builds a prefiller for these recipes, reusing the full-depth models already `loaded`."""
     models, kernels = dict(loaded or {}), loader.device.kernels
     for precision, depth in depths(recipes, loader.spec.layers).items():
         if precision not in models:
@@ -55,10 +55,12 @@ def layer_bytes(
 
 
 def is_simulated(precision: Precision, kernels: Kernels) -> bool:
+    """Says whether the device lacks this precision, so that it is only imitated by rounding."""
     return precision == "fp4" or (precision == "fp8" and kernels.fp8_linear is None)
 
 
 def linear_for(precision: Precision, kernels: Kernels) -> MakeLinear:
+    """Returns the kernel that prepares projections in this precision."""
     if is_simulated(precision, kernels):
         logger.warning("%s is simulated on this device: as lossy, and slower than full", precision)
     return {

@@ -14,13 +14,16 @@ _POP_SPARED = 0.05  # the share of all layers' importance that those above the s
 def preset(
     name: str, layers: int, importance: Sequence[float] = (), patterns: Sequence[str] = ()
 ) -> Recipe:
-    """`pop` needs the importance, and `minference` the patterns."""
+    """Returns a preset's recipe for a model of so many layers.
+
+    `pop` needs each layer's `importance`, and `minference` each head's sparse pattern.
+    """
 
     def at(depth: float) -> int:
         return min(max(round(depth * layers), 1), layers - 1)
 
     if name == "pop":
-        return Recipe(_unimportant_from(importance), tail=1, fill="identity")
+        return Recipe(_pop_split(importance), tail=1, fill="identity")
     if name == "minference":
         return Recipe(sparsity="minference", patterns=tuple(patterns))
     exits = tuple(sorted({at(3 / 5), at(4 / 5)} - {at(1 / 3)}))
@@ -45,7 +48,7 @@ def preset(
 
 
 def require_fitting(name: str, spec: ModelSpec) -> None:
-    """Before anything is measured for it."""
+    """Raises ShoalError if a preset cannot run on this model, before anything is measured."""
     patterns = [WINDOW * spec.heads] * spec.layers
     try:
         preset(name, spec.layers, [1] * spec.layers, patterns).check_fit(spec)
@@ -53,7 +56,8 @@ def require_fitting(name: str, spec: ModelSpec) -> None:
         raise ShoalError(f"preset {name}: {error}") from error
 
 
-def _unimportant_from(importance: Sequence[float]) -> int:
+def _pop_split(importance: Sequence[float]) -> int:
+    """Returns the lowest split that skips only layers of little importance, as POP does."""
     from_the_top = accumulate(reversed(importance))
     spared = sum(total <= _POP_SPARED * sum(importance) for total in from_the_top)
     return min(max(len(importance) - spared, 1), len(importance) - 1)

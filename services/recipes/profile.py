@@ -1,8 +1,8 @@
-"""What calibration found for one model, and its folder on disk.
+"""A model's profile: what calibration found for it, and how that is stored on disk.
 
-The folder holds `profile.json` and the safetensors file that it names. The JSON is written
-last, in one step, so a reader sees either the old profile or the new one. A profile of format
-version 1 is migrated as it is read, and is copied to a subfolder before anything is saved over it.
+The folder holds `profile.json` and the safetensors file that it names. The JSON is written last, in
+one step, so a reader sees either the old profile or the new one. A profile of format version 1 is
+migrated as it is read, and is copied to a subfolder before anything is saved over it.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ _STORED_AS = {"fused": "fill", "layerwise": "inputs"}
 
 @dataclass(frozen=True)
 class TrialFidelity:
-    """The flips that a recipe made as it was led through `exact`'s answers to everyday prompts."""
+    """The flips that a recipe made, teacher-forced on `exact`'s answers to everyday prompts."""
 
     prompt_tokens: int  # in the longest prompt
     answers: int
@@ -57,6 +57,8 @@ class Quality:
 
 @dataclass(frozen=True)
 class Profile:
+    """The recipes that a model can serve, with their fill maps and measured quality."""
+
     recipes: Mapping[str, Recipe]
     maps: Mapping[MapKey, FillMap] = field(default_factory=dict)
     quality: Mapping[str, Quality] = field(default_factory=dict)
@@ -76,13 +78,13 @@ class Profile:
         return flips.prompt_tokens if flips else self.covered_tokens
 
     def digest(self) -> str:
-        """Of everything in it that changes a block."""
+        """Hashes everything in the profile that changes a cached block's contents."""
         recipes = {name: asdict(recipe) for name, recipe in self.recipes.items()}
         described = json.dumps(recipes, sort_keys=True).encode()
         return hashlib.sha256(described + _serialise(self.maps)).hexdigest()
 
     def only(self, names: Collection[str]) -> "Profile":
-        """These recipes, and the maps that they need."""
+        """Returns a profile with only these recipes, and the maps that they need."""
         for name in names:
             require_recipe(name, self.recipes)
         recipes = {name: recipe for name, recipe in self.recipes.items() if name in names}
@@ -101,6 +103,7 @@ def require_recipe(name: str, known: Collection[str]) -> None:
 
 
 def cached_folder(checkpoint: Checkpoint) -> Path:
+    """Returns the folder in which a model's profile is kept by default."""
     return cache_folder() / "profiles" / checkpoint.fingerprint[:16]
 
 
@@ -113,6 +116,7 @@ def _serialise(maps: Mapping[MapKey, FillMap]) -> bytes:
 
 
 def save_profile(profile: Profile, folder: Path, checkpoint: Checkpoint) -> None:
+    """Writes a profile to the folder, in place of any that is there."""
     data = _serialise(profile.maps)
     digest = hashlib.sha256(data).hexdigest()
     index = {
@@ -135,6 +139,7 @@ def save_profile(profile: Profile, folder: Path, checkpoint: Checkpoint) -> None
 
 
 def load_profile(folder: Path, checkpoint: Checkpoint) -> Profile:
+    """Reads a profile. Raises ShoalError if it is damaged, or was made for other weights."""
     text = read_text(folder / INDEX)
     try:
         index = json.loads(text)
@@ -180,7 +185,7 @@ def _migrated(index: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keep_version_1(folder: Path) -> None:
-    """The copy is a whole profile, which the release that made it can still serve."""
+    """Copies a profile of version 1 to a subfolder, where its own release can still serve it."""
     files = profile_files(folder)
     if files and json.loads(read_text(folder / INDEX)).get("format_version") == 1:
         for path in files:

@@ -12,22 +12,27 @@ _BLANK_LINE = re.compile(rb"\n\s*\n")
 
 
 class Spelling:
-    """A prompt's bytes, in which text is found whatever tokens it has become."""
+    """A prompt as bytes, so that a text can be found however it was tokenised."""
 
     def __init__(self, tokenizer: Tokenizer, tokens: Sequence[int]) -> None:
-        spelt = {token: tokenizer.bytes_of(token) for token in {*tokens}}
-        self._text = b"".join(spelt[token] for token in tokens)
-        self._starts = [0, *accumulate(len(spelt[token]) for token in tokens)]
-        self._first_picture = next((at for at, one in enumerate(tokens) if not spelt[one]), None)
+        token_bytes = {token: tokenizer.bytes_of(token) for token in {*tokens}}
+        self._text = b"".join(token_bytes[token] for token in tokens)
+        self._starts = [0, *accumulate(len(token_bytes[token]) for token in tokens)]
+        visual = (at for at, token in enumerate(tokens) if not token_bytes[token])
+        self._first_visual_token = next(visual, None)
 
     def holds(self, text: str) -> bool:
-        return _encoded(text) in self._text
+        """Says whether the prompt contains this text."""
+        return _stripped_bytes(text) in self._text
 
-    def protected(self, turns: Sequence[tuple[str, str]], marked: Iterable[str]) -> list[range]:
-        """In order, and apart. `turns` are each message's role and content, if there are any."""
-        system = [content for role, content in turns if role == "system"]
-        spans = [span for text in (*system, *marked) for span in self._everywhere(text)]
-        spans += [self._opening(turns), self._question(turns)]
+    def protected(self, messages: Sequence[tuple[str, str]], marked: Iterable[str]) -> list[range]:
+        """Returns the token ranges to keep, sorted and disjoint.
+
+        `messages` has each message's role and content, and is empty for a plain prompt.
+        """
+        system = [content for role, content in messages if role == "system"]
+        spans = [span for text in (*system, *marked) for span in self._occurrences(text)]
+        spans += [self._preamble(messages), self._question(messages)]
         merged: list[range] = []
         for span in sorted(filter(None, spans), key=lambda span: span.start):
             if merged and span.start <= merged[-1].stop:
@@ -36,35 +41,35 @@ class Spelling:
                 merged.append(span)
         return merged
 
-    def _opening(self, turns: Sequence[tuple[str, str]]) -> range:
-        """What the template put before the first message: tools, or a system prompt of its own."""
+    def _preamble(self, messages: Sequence[tuple[str, str]]) -> range:
+        """Finds what the template put before the first message: tools, or its system prompt."""
         at = 0
-        for role, content in turns:
-            at = max(self._text.find(_encoded(content), at), at)
+        for role, content in messages:
+            at = max(self._text.find(_stripped_bytes(content), at), at)
             if role != "system":
                 break
-            at += len(_encoded(content))
-        return self._tokens(0, at)[: self._first_picture]
+            at += len(_stripped_bytes(content))
+        return self._token_range(0, at)[: self._first_visual_token]
 
-    def _question(self, turns: Sequence[tuple[str, str]]) -> range:
-        """The user's last message if it is short, or else the last paragraph if that is."""
-        asked = [_encoded(content) for role, content in turns if role == "user"]
+    def _question(self, messages: Sequence[tuple[str, str]]) -> range:
+        """Finds the user's last message if it is short, or else its last paragraph if that is."""
+        asked = [_stripped_bytes(content) for role, content in messages if role == "user"]
         message = asked[-1] if asked else self._text.strip()
         for text in (message, _BLANK_LINE.split(message)[-1]):
             at = self._text.rfind(text)
-            if at >= 0 and len(span := self._tokens(at, at + len(text))) <= QUESTION_TOKENS:
+            if at >= 0 and len(span := self._token_range(at, at + len(text))) <= QUESTION_TOKENS:
                 return span
         return range(0)
 
-    def _everywhere(self, text: str) -> Iterator[range]:
-        wanted, at = _encoded(text), 0
+    def _occurrences(self, text: str) -> Iterator[range]:
+        wanted, at = _stripped_bytes(text), 0
         while wanted and (at := self._text.find(wanted, at)) >= 0:
-            yield self._tokens(at, at := at + len(wanted))
+            yield self._token_range(at, at := at + len(wanted))
 
-    def _tokens(self, start: int, end: int) -> range:
+    def _token_range(self, start: int, end: int) -> range:
         return range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, end))
 
 
-def _encoded(text: str) -> bytes:
-    """A template may trim it."""
+def _stripped_bytes(text: str) -> bytes:
+    """Encodes a text without the outer whitespace, which a chat template may trim."""
     return text.strip().encode(errors="replace")

@@ -23,17 +23,21 @@ _ROUNDS, _TIMED_TOKENS = 5, 32
 
 
 @dataclass(frozen=True)
-class Closeness:
+class Agreement:
+    """How closely a model's predictions follow the full model's."""
+
     kl: float  # from the full model, in nats for each token
-    top_1: float  # the share of places at which the likeliest token is the full model's
+    top_1: float  # the share of positions at which the likeliest token is the full model's
     perplexity: float
 
 
 @dataclass(frozen=True)
 class Comparison:
-    full: Closeness
-    overfill: Closeness  # the narrow model, after the full one's prefill
-    alone: Closeness
+    """The narrow model's quality and decode speed, beside the full model's."""
+
+    full: Agreement
+    overfill: Agreement  # the narrow model, after the full one's prefill
+    alone: Agreement  # the narrow model, after its own prefill
     speed_ups: Sequence[float]  # of one stream's decode, in each round
 
     @property
@@ -45,27 +49,27 @@ class Comparison:
 def compare(
     model: Checkpoint, narrow: Checkpoint, device: Device, texts: Sequence[Sequence[int]]
 ) -> Comparison:
-    """Each text is a prompt, and then the continuation that the models are led through."""
+    """Compares the models on texts that are each a prompt and a teacher-forced continuation."""
     _, full = load_decoder(model, device, PROMPT_TOKENS + ANSWER_TOKENS)
     slim = load_narrow(narrow.folder, narrow.spec, full.model)
     blocks, start = range(full.model.cache.blocks), PROMPT_TOKENS - 1
     scores = []
     for tokens in texts:
-        each = []
+        all_logits = []
         for prefiller, decoder in ((full, full), (full, slim), (slim, slim)):
             prefiller.step([SequenceChunk(tokens[:start], 0, blocks)])
-            each.append(decoder.logits(SequenceChunk(tokens[start:-1], start, blocks)))
-        following = upload(list(tokens[PROMPT_TOKENS:]), device.place)
-        scores.append([_scores(each[0], logits, following) for logits in each])
-    means = [[*map(mean, zip(*own, strict=True))] for own in zip(*scores, strict=True)]
-    found = [Closeness(kl, top_1, math.exp(loss)) for kl, top_1, loss in means]
+            all_logits.append(decoder.logits(SequenceChunk(tokens[start:-1], start, blocks)))
+        targets = upload(list(tokens[PROMPT_TOKENS:]), device.place)
+        scores.append([_scores(all_logits[0], logits, targets) for logits in all_logits])
+    means = [[*map(mean, zip(*per_text, strict=True))] for per_text in zip(*scores, strict=True)]
+    agreements = [Agreement(kl, top_1, math.exp(loss)) for kl, top_1, loss in means]
     speed_ups = [_decode_s(full) / _decode_s(slim) for _ in range(1 + _ROUNDS)]
-    return Comparison(found[0], found[1], found[2], speed_ups[1:])
+    return Comparison(agreements[0], agreements[1], agreements[2], speed_ups[1:])
 
 
-def _scores(full: torch.Tensor, own: torch.Tensor, following: torch.Tensor) -> list[float]:
-    same = (own.argmax(1) == full.argmax(1)).float().mean()
-    return [mean_kl(full, own), float(same), float(cross_entropy(own, following))]
+def _scores(full: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor) -> list[float]:
+    same = (logits.argmax(1) == full.argmax(1)).float().mean()
+    return [mean_kl(full, logits), float(same), float(cross_entropy(logits, targets))]
 
 
 def _decode_s(decoder: Decoder) -> float:

@@ -18,7 +18,7 @@ _ALIGNMENT = 8
 
 
 def narrow_widths(spec: ModelSpec, share: float) -> tuple[int, int]:
-    """Hidden and intermediate. `transformers` wants the former to be a multiple of the heads."""
+    """Returns the hidden and MLP widths. `transformers` needs the heads to divide the former."""
 
     def near(width: int, step: int) -> int:
         return min(max(round(share * width / step), 1) * step, width)
@@ -28,7 +28,7 @@ def narrow_widths(spec: ModelSpec, share: float) -> tuple[int, int]:
 
 
 def blank_copy(full: Any, spec: ModelSpec, share: float) -> Any:
-    """Of the narrow shape, in float32."""
+    """Returns a randomly initialised model of the narrow shape, in float32."""
     from transformers import AutoModelForCausalLM
 
     config = copy.deepcopy(full.config)
@@ -39,17 +39,17 @@ def blank_copy(full: Any, spec: ModelSpec, share: float) -> Any:
 
 @torch.no_grad()
 def inherit(narrow: Any, full: Any, batches: Iterable[Tensor]) -> None:
-    """Fills the copy with the channels that do the most on these tokens."""
+    """Fills the narrow model with the full one's channels that matter most on these tokens."""
     energies = _input_energies(full, batches)
-    norms = {name: one for name, one in energies.items() if name.endswith(_NORMS)}
-    uses = [one * full.get_submodule(name).weight.float() ** 2 for name, one in norms.items()]
-    hidden = _best(
-        torch.stack([one / one.sum() for one in uses]).sqrt().sum(0), narrow.config.hidden_size
+    norms = {name: energy for name, energy in energies.items() if name.endswith(_NORMS)}
+    uses = [norms[name] * full.get_submodule(name).weight.float() ** 2 for name in norms]
+    hidden = _top_channels(
+        torch.stack([use / use.sum() for use in uses]).sqrt().sum(0), narrow.config.hidden_size
     )
     inner = {}
     for name in energies.keys() - norms.keys():
         effects = energies[name] * full.get_submodule(name).weight.float().square().sum(0)
-        inner[name.rpartition(".")[0]] = _best(effects, narrow.config.intermediate_size)
+        inner[name.rpartition(".")[0]] = _top_channels(effects, narrow.config.intermediate_size)
 
     for name, parameter in narrow.named_parameters():
         module = name.rpartition(".")[0]
@@ -57,14 +57,14 @@ def inherit(narrow: Any, full: Any, batches: Iterable[Tensor]) -> None:
         if module in norms:  # it now divides by the size of the kept channels alone
             value = value[hidden] * (norms[module][hidden].mean() / norms[module].mean()).sqrt()
         elif module.endswith(_WRITE_HIDDEN):
-            value = _cut(value, hidden, units)
+            value = _select(value, hidden, units)
         elif value.dim() == 2 or units is not None:
-            value = _cut(value, units, hidden)
+            value = _select(value, units, hidden)
         parameter.copy_(value)
 
 
 def _input_energies(full: Any, batches: Iterable[Tensor]) -> dict[str, Tensor]:
-    """For each norm and each MLP's last product, every channel's share of the tokens' inputs."""
+    """Returns each channel's share of the squared inputs to each norm and down projection."""
     totals: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=full.device))
 
     def note(name: str, _: object, inputs: tuple[Tensor]) -> None:
@@ -83,11 +83,11 @@ def _input_energies(full: Any, batches: Iterable[Tensor]) -> dict[str, Tensor]:
     return dict(totals)
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
+def _top_channels(scores: Tensor, count: int) -> Tensor:
     return scores.topk(count).indices.sort().values
 
 
-def _cut(value: Tensor, outputs: Tensor | None, inputs: Tensor | None) -> Tensor:
-    """A weight or a bias. None keeps all."""
+def _select(value: Tensor, outputs: Tensor | None, inputs: Tensor | None) -> Tensor:
+    """Selects outputs and inputs of a weight or a bias. None keeps all."""
     value = value if outputs is None else value[outputs]
     return value if inputs is None or value.dim() == 1 else value[:, inputs]

@@ -18,48 +18,53 @@ from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import read_text, require_writable, write_atomically
 from shoal.services.infra.stages import Stage
 from shoal.services.slimming import measuring, pruning
-from shoal.services.slimming.training import BATCH, SEQUENCE_TOKENS, Training, batch_for
+from shoal.services.slimming.training import BATCH, SEQUENCE_TOKENS, Distillation, batch_for
 
-FEWEST_TOKENS = 4096
+MIN_TOKENS = 4096
 _UNFINISHED = "unfinished"
-_MOST_WRITTEN_TOKENS = 2**16
+_MAX_GENERATED_TOKENS = 2**16
 _RANKING_BATCHES = 8
-_MOST_HELD_OUT = 16  # texts, and at most a tenth of the tokens
+_MAX_HELD_OUT = 16  # texts, and at most a tenth of the tokens
 _TRAINING_BYTES = 32  # for a weight: itself, its gradient, Adam's two, and copies while saving
 
 
 @dataclass(frozen=True)
 class SlimmingRequest:
+    """The options of `shoal slim`."""
+
     width: float  # the share of the hidden and MLP channels to keep
     steps: int
     text: str | None = None  # without it, the model writes its own
 
 
 def slim(
-    model: Checkpoint, device: Device, order: SlimmingRequest, folder: Path, stage: Stage
+    model: Checkpoint, device: Device, request: SlimmingRequest, folder: Path, stage: Stage
 ) -> tuple[Checkpoint, measuring.Comparison]:
-    """Unfinished work is kept within `folder`, and taken up again by the same order."""
-    _require_possible(model, device, order, folder)
-    task = repr((model.fingerprint, device.dtype, order)).encode()
+    """Writes a narrow checkpoint to `folder`, and compares it with the full model.
+
+    Unfinished work is kept inside `folder`, and the same request resumes it.
+    """
+    _require_possible(model, device, request, folder)
+    task = repr((model.fingerprint, device.dtype, request)).encode()
     scratch = folder / _UNFINISHED / hashlib.sha256(task).hexdigest()[:16]
     threads, tokenizer = torch.get_num_threads(), Tokenizer(model.folder)
-    text = order.text
+    text = request.text
     if text is None:
         device.kernels.use_threads(threads, 0)
-        text = _written(model, device, tokenizer, order, scratch / "text.txt", stage)
-    training, held_out = _divided(tokenizer.encode(text, whole=False))
+        text = _generate_text(model, device, tokenizer, request, scratch / "text.txt", stage)
+    training, held_out = _hold_out(tokenizer.encode(text, whole=False))
 
     torch.set_num_threads(threads)
-    narrow = _trained(model, device, order, training, scratch / "training.safetensors", stage)
+    narrow = _train(model, device, request, training, scratch / "training.safetensors", stage)
     _save(narrow, model, folder, scratch)
     del narrow
     device.kernels.use_threads(threads, 0)
-    made = open_checkpoint(str(folder.absolute()))
-    return made, measuring.compare(model, made, device, held_out)
+    saved = open_checkpoint(str(folder.absolute()))
+    return saved, measuring.compare(model, saved, device, held_out)
 
 
 def _require_possible(
-    model: Checkpoint, device: Device, order: SlimmingRequest, folder: Path
+    model: Checkpoint, device: Device, request: SlimmingRequest, folder: Path
 ) -> None:
     spec = model.spec
     if spec.experts:
@@ -72,28 +77,28 @@ def _require_possible(
         raise ShoalError(f"a context of {spec.context} tokens is too short to train in")
     if device.dtype == torch.float16:
         raise ShoalError("dtype: training needs bfloat16 or float32")
-    if pruning.narrow_widths(spec, order.width) == (spec.hidden, spec.intermediate):
-        raise ShoalError(f"--width: {order.width:g} would remove nothing")
+    if pruning.narrow_widths(spec, request.width) == (spec.hidden, spec.intermediate):
+        raise ShoalError(f"--width: {request.width:g} would remove nothing")
     require_writable(folder)
-    is_cut_short = (folder / _UNFINISHED).is_dir() and not (folder / "config.json").exists()
-    if any(folder.iterdir()) and not is_cut_short:
+    was_interrupted = (folder / _UNFINISHED).is_dir() and not (folder / "config.json").exists()
+    if any(folder.iterdir()) and not was_interrupted:
         raise ShoalError(f"{folder} is not empty; choose another --out")
     weights = spec.layer_parameters + (2 - spec.tied_embeddings) * spec.vocabulary * spec.hidden
-    needed = int(weights * (device.dtype.itemsize + order.width * _TRAINING_BYTES))
+    needed = int(weights * (device.dtype.itemsize + request.width * _TRAINING_BYTES))
     require_memory("training", needed, device.place.type, "use a lower --width or a smaller model")
 
 
-def _written(
+def _generate_text(
     model: Checkpoint,
     device: Device,
     tokenizer: Tokenizer,
-    order: SlimmingRequest,
+    request: SlimmingRequest,
     path: Path,
     stage: Stage,
 ) -> str:
     if not path.exists():
-        wanted = max(order.steps * BATCH * SEQUENCE_TOKENS, 2 * FEWEST_TOKENS)
-        tokens = min(wanted, _MOST_WRITTEN_TOKENS)
+        wanted = max(request.steps * BATCH * SEQUENCE_TOKENS, 2 * MIN_TOKENS)
+        tokens = min(wanted, _MAX_GENERATED_TOKENS)
         _, decoder = load_decoder(model, device, corpus.cache_tokens(tokens))
         with stage("Writing training text", tokens) as advance:
             text = corpus.write_text(decoder, tokenizer, tokens, advance)
@@ -101,21 +106,21 @@ def _written(
     return read_text(path)
 
 
-def _divided(tokens: list[int]) -> tuple[list[int], list[list[int]]]:
-    """Into tokens to train on, and texts from the end to measure on."""
-    if len(tokens) < FEWEST_TOKENS:
+def _hold_out(tokens: list[int]) -> tuple[list[int], list[list[int]]]:
+    """Splits tokens into those to train on, and held-out texts from the end."""
+    if len(tokens) < MIN_TOKENS:
         raise ShoalError(
-            f"text: it has {len(tokens)} tokens, and training needs at least {FEWEST_TOKENS}"
+            f"text: it has {len(tokens)} tokens, and training needs at least {MIN_TOKENS}"
         )
     size = measuring.PROMPT_TOKENS + measuring.ANSWER_TOKENS
-    end = len(tokens) - size * min(len(tokens) // (10 * size), _MOST_HELD_OUT)
+    end = len(tokens) - size * min(len(tokens) // (10 * size), _MAX_HELD_OUT)
     return tokens[:end], [tokens[at : at + size] for at in range(end, len(tokens), size)]
 
 
-def _trained(
+def _train(
     model: Checkpoint,
     device: Device,
-    order: SlimmingRequest,
+    request: SlimmingRequest,
     tokens: list[int],
     saved: Path,
     stage: Stage,
@@ -124,17 +129,17 @@ def _trained(
 
     full: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=device.dtype)
     full, text = full.to(device.place), torch.tensor(tokens, device=device.place)
-    narrow = pruning.blank_copy(full, model.spec, order.width).eval()
-    training = Training(narrow, full, text, order.steps, saved)
+    narrow = pruning.blank_copy(full, model.spec, request.width).eval()
+    training = Distillation(narrow, full, text, request.steps, saved)
     if not training.resume():
         pruning.inherit(narrow, full, (batch_for(text, seed) for seed in range(_RANKING_BATCHES)))
-    with stage("Training", order.steps) as advance:
+    with stage("Training", request.steps) as advance:
         training.run(advance)
     return narrow
 
 
 def _save(narrow: Any, model: Checkpoint, folder: Path, scratch: Path) -> None:
-    """config.json comes last, so a folder that has one is whole."""
+    """Writes the checkpoint. config.json comes last, so a folder that has one is complete."""
     staged = scratch / "model"
     try:
         narrow.to(torch.bfloat16).save_pretrained(staged)

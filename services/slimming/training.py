@@ -1,4 +1,4 @@
-"""Teaches the narrow model to go on from the full model's cache as the full model would."""
+"""Distils the full model into the narrow one, which continues from the full model's KV cache."""
 
 import random
 import time
@@ -18,20 +18,21 @@ SEQUENCE_TOKENS = 384
 BATCH = 2
 
 _PROMPT_TOKENS = (64, 256)  # the least and the most of a sequence that the full model prefills
-_PEAK_RATE = 6e-4
+_PEAK_LEARNING_RATE = 6e-4
 _WARM_UP_SHARE = 0.05
 _SAVE_EVERY_S = 120
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 def batch_for(text: Tensor, seed: int) -> Tensor:
+    """Returns a batch of sequences from seeded places in the text."""
     rng = random.Random(seed)
     starts = [rng.randint(0, len(text) - SEQUENCE_TOKENS) for _ in range(BATCH)]
     return torch.stack([text[start : start + SEQUENCE_TOKENS] for start in starts])
 
 
-class Training:
-    """A step depends only on its number, so a resumed run ends as an unbroken one would."""
+class Distillation:
+    """A training run. A step depends only on its number, so resuming does not change the result."""
 
     def __init__(self, narrow: Any, full: Any, text: Tensor, steps: int, saved: Path) -> None:
         self._narrow, self._full, self._text = narrow, full, text
@@ -43,7 +44,7 @@ class Training:
         self.done = 0
 
     def resume(self) -> bool:
-        """False if nothing was saved."""
+        """Loads the saved weights and optimiser state, and returns whether there were any."""
         if not self._saved.exists():
             return False
         try:
@@ -57,6 +58,7 @@ class Training:
         return True
 
     def run(self, advance: Callable[[int], None]) -> None:
+        """Trains to the last step, saving now and then. `advance` is told of the steps done."""
         advance(self.done)
         saved_s = time.monotonic()
         while self.done < self._steps:
@@ -73,21 +75,21 @@ class Training:
         tokens, cache = batch_for(self._text, self.done), DynamicCache()
         answer_tokens = SEQUENCE_TOKENS - random.Random(-self.done - 1).randint(*_PROMPT_TOKENS)
         with torch.no_grad():
-            wanted = self._full(tokens, None, None, cache, logits_to_keep=answer_tokens).logits
+            teacher = self._full(tokens, None, None, cache, logits_to_keep=answer_tokens).logits
         cache.crop(-answer_tokens)
         with torch.autocast(tokens.device.type, torch.bfloat16, self._full.dtype == torch.bfloat16):
             logits = self._narrow(tokens[:, -answer_tokens:], None, None, cache).logits
-        own, target = (one.flatten(0, 1).float().log_softmax(1) for one in (logits, wanted))
-        loss = kl_div(own, target, reduction="batchmean", log_target=True)
+        predicted, target = (
+            each.flatten(0, 1).float().log_softmax(1) for each in (logits, teacher)
+        )
+        loss = kl_div(predicted, target, reduction="batchmean", log_target=True)
         if not loss.isfinite():
             raise ShoalError(f"training diverged at step {self.done + 1}; try --dtype float32")
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), 1.0)
-        rising, falling = (
-            (self.done + 1) / (_WARM_UP_SHARE * self._steps),
-            1 - self.done / self._steps,
-        )
-        self._optimiser.param_groups[0]["lr"] = _PEAK_RATE * min(rising, falling)
+        warm_up = (self.done + 1) / (_WARM_UP_SHARE * self._steps)
+        decay = 1 - self.done / self._steps
+        self._optimiser.param_groups[0]["lr"] = _PEAK_LEARNING_RATE * min(warm_up, decay)
         self._optimiser.step()
         self._optimiser.zero_grad()
 

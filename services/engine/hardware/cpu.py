@@ -1,4 +1,4 @@
-"""What this machine's processor can run, and how fast. Found once, and kept in the cache folder."""
+"""Finds which CPU kernels this processor can run, and caches which of them are fastest."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import cache_folder, write_atomically
 
 _TUNING_VERSION = 4
-_CHOICE = "SHOAL_CPU_KERNELS"
+_CHOICE_VARIABLE = "SHOAL_CPU_KERNELS"
 _TORCH = "torch"
 
 logger = logging.getLogger(__name__)
@@ -27,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class NativeSupport:
+    """The compiled CPU kernels, or the reason why torch's are used instead."""
+
     library: Library | None
-    problem: str | None = None  # why there is none, unless that was asked for
+    problem: str | None = None  # why there is no library, unless the user chose torch
 
     @property
     def name(self) -> str:
@@ -36,13 +38,13 @@ class NativeSupport:
 
 
 def native_kernels() -> NativeSupport:
-    """The best level that both the processor and the compiler know, unless one is named."""
-    levels, wanted = levels_for(processor_flags()), os.environ.get(_CHOICE)
+    """Loads the best instruction set that processor and compiler support, unless one is named."""
+    levels, wanted = levels_for(processor_flags()), os.environ.get(_CHOICE_VARIABLE)
     if wanted == _TORCH:
         return NativeSupport(None)
     if wanted and wanted not in levels:
         choices = ", ".join([*levels, _TORCH])
-        raise ShoalError(f"{_CHOICE} is {wanted!r}; this processor can run {choices}")
+        raise ShoalError(f"{_CHOICE_VARIABLE} is {wanted!r}; this processor can run {choices}")
     native = NativeSupport(None, "they need Linux, and an x86 processor with AVX2")
     for level in [wanted] if wanted else levels:
         if (native := _load(level)).library is not None:
@@ -62,7 +64,7 @@ def _load(level: str) -> NativeSupport:
 
 
 def cpu_tuning() -> CpuTuning:
-    """Measured once for each kind of processor, version of torch and choice of kernels."""
+    """Returns the kernels' timings, measured once for each processor, torch and kernel choice."""
     native = native_kernels()
     kernels = _TUNING_VERSION, torch.__version__, native.name, native.problem is None
     identity = kernels, processor_flags(), processor_name()

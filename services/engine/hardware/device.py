@@ -1,4 +1,4 @@
-"""Chooses the device, the number type and the kernels for this machine."""
+"""Chooses the device, the dtype and the kernels for this machine."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ from shoal.services.infra.errors import ShoalError
 
 @dataclass(frozen=True)
 class Device:
+    """Where a model runs: a torch device, a dtype, their kernels and a tensor-parallel group."""
+
     place: torch.device
     dtype: torch.dtype
     kernels: Kernels
@@ -22,12 +24,13 @@ class Device:
         return str(self.dtype).removeprefix("torch.")
 
     def synchronize(self) -> None:
-        """Wait until queued work has reached memory, where a peer may read it."""
+        """Waits until queued work has reached memory, where a peer may read it."""
         if self.place.type == "cuda":
             torch.cuda.current_stream(self.place).synchronize()  # transfers have other streams
 
 
 def open_device(kind: str = "auto", dtype: str = "auto") -> Device:
+    """Opens `cpu` or `cuda`. With `auto` it takes a GPU if there is one, and the fastest dtype."""
     if kind == "auto":
         kind = "cuda" if torch.cuda.is_available() else "cpu"
     if kind == "cpu":

@@ -1,4 +1,4 @@
-"""Refuses what would not fit, before the kernel's out-of-memory killer does."""
+"""Checks free memory up front, so that a user gets an error and not the out-of-memory killer."""
 
 import contextlib
 from pathlib import Path
@@ -13,7 +13,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def _host_memory_available() -> int:
-    """Bytes that are free, within the container's limit if there is one."""
+    """Returns the free bytes, within the container's limit if there is one."""
     available: int = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
         limit = int((_CGROUP / "memory.max").read_text())
@@ -23,7 +23,10 @@ def _host_memory_available() -> int:
 
 
 def gpu_memory_available(gpu_share: float) -> int:
-    """Workers that share a GPU start together, so each must keep within its own share."""
+    """Returns the bytes that a worker may use on its GPU.
+
+    Workers that share a GPU start together, so each must keep within its own share.
+    """
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     return min(free_bytes, int(gpu_share * total_bytes))
 
@@ -31,6 +34,7 @@ def gpu_memory_available(gpu_share: float) -> int:
 def require_memory(
     user: str, needed_bytes: int, device: str, remedy: str, gpu_share: float = 1
 ) -> None:
+    """Raises ShoalError, naming the `user` of the memory and a `remedy`, if too little is free."""
     free_bytes = _host_memory_available() if device == "cpu" else gpu_memory_available(gpu_share)
     if needed_bytes > free_bytes:
         raise ShoalError(

@@ -1,4 +1,4 @@
-"""Work that a GPU does beside or behind the host. On other devices it is simply done at once."""
+"""Asynchronous copies and CUDA graphs. On other devices the same calls run synchronously."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Download:
-    """A small tensor on its way to the host. Work queued after it does not hold it up."""
+    """An asynchronous copy of a small tensor to the host. Work queued later does not delay it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._host = tensor.to("cpu", non_blocking=True, copy=True)
@@ -21,10 +21,10 @@ class Download:
 
 
 class CopyStream:
-    """Moves pages while steps compute, without either waiting for the other.
+    """A CUDA stream that copies pages while steps compute, with neither waiting for the other.
 
     The host orders the two. A step's blocks are announced or freed only once its work has ended,
-    and `copying` returns only once its own has. So neither ever touches a page that the other
+    and `copying` returns only once its copies have. So neither ever touches a page that the other
     may still write.
     """
 
@@ -33,6 +33,7 @@ class CopyStream:
 
     @contextmanager
     def copying(self) -> Iterator[None]:
+        """Runs the body's GPU work on this stream, and waits for it on exit."""
         if self._stream is None:
             yield
             return
@@ -44,19 +45,22 @@ class CopyStream:
 
 
 class GraphRecorder:
-    """Records functions as CUDA graphs. They share their memory, so only one may run at a time."""
+    """Captures functions as CUDA graphs. They share memory, so only one may run at a time."""
 
     def __init__(self, place: torch.device) -> None:
         self._stream = torch.cuda.Stream(place) if place.type == "cuda" else None
         self._memory = torch.cuda.graph_pool_handle() if place.type == "cuda" else None
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work` must take its inputs from tensors that stay in place. It may be run once now."""
+        """Captures `work`, which may run once now, and returns a function that replays it.
+
+        `work` must take its inputs from tensors that stay in place.
+        """
         if self._stream is None:
             return work
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            work()  # compiles kernels and sets up cuBLAS, which cannot happen while recording
+            work()  # compiles kernels and sets up cuBLAS, which cannot happen during capture
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
             work()

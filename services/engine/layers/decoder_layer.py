@@ -1,4 +1,4 @@
-"""A layer's arithmetic, before attention and after it."""
+"""A transformer layer's forward pass, in two halves: before attention and after it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,21 +12,26 @@ from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.spec import ModelSpec
 
 Mlp = Callable[[Tensor, Tensor | None], Tensor]
-"""Takes its input, and a residual to add its output to."""
+"""An MLP takes its input, and a residual to add its output to."""
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
+    """One attention layer's weights. The caller runs attention between its two halves."""
+
     spec: ModelSpec
     group: ProcessGroup
-    qkv: Linear  # of the normalised input
-    head_norms: Tensor | None  # of the queries, then the keys: [heads + kv_heads, head_dim]
+    qkv: Linear  # with the input norm fused in
+    head_norms: Tensor | None  # QK-norm weights, queries first: [heads + kv_heads, head_dim]
     gate: Linear | None  # on attention's output, from the normalised input
     output: Linear
     mlp: Mlp
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim], before RoPE."""
+        """Returns queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim].
+
+        RoPE has not been applied to either.
+        """
         spec = self.spec
         heads = self.qkv(hidden).unflatten(1, (-1, spec.head_dim))
         if self.head_norms is not None:
@@ -35,7 +40,7 @@ class DecoderLayer:
         return heads[:, : spec.heads], heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
 
     def mix(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        """The next layer's input."""
+        """Applies the output projection and the MLP, and returns the next layer's input."""
         attended = attended.flatten(1)
         if self.gate is not None:
             attended = attended * self.gate(hidden).sigmoid()
@@ -46,7 +51,9 @@ class DecoderLayer:
 
 @dataclass(frozen=True)
 class DenseMlp:
-    gated_up: Linear  # of the normalised input
+    """A SwiGLU MLP."""
+
+    gated_up: Linear  # with the post-attention norm fused in
     down: Linear
 
     def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
@@ -54,5 +61,5 @@ class DenseMlp:
 
 
 def norm_heads(heads: Tensor, weights: Tensor, eps: float) -> Tensor:
-    """Normalises along the last axis. The weights are float32."""
+    """Applies RMSNorm to each head, along the last axis. The weights are float32."""
     return (rms_norm(heads.float(), heads.shape[-1:], None, eps) * weights).to(heads.dtype)

@@ -12,16 +12,20 @@ from shoal.services.engine.spec import ExpertSpec
 
 @dataclass(frozen=True)
 class SharedExpert:
-    share: Tensor  # [1, hidden]
+    """An expert that every token goes through, scaled by a sigmoid gate."""
+
+    gate: Tensor  # [1, hidden]
     gated_up: Linear
     down: Linear
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.gated_up(x)) * linear(x, self.share).sigmoid()
+        return self.down(self.gated_up(x)) * linear(x, self.gate).sigmoid()
 
 
 @dataclass(frozen=True)
 class MoeMlp:
+    """Routes each token to its top-k experts, and adds up their weighted outputs."""
+
     spec: ExpertSpec
     norm: Norm
     router: Tensor  # [experts, hidden]; never quantised, since its errors would change the experts
@@ -30,18 +34,19 @@ class MoeMlp:
     shared: SharedExpert | None
 
     def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
-        """Reads nothing on the host, so a step can be recorded if the products can."""
+        """Makes no host sync, so a CUDA graph can capture it if the grouped matmuls make none."""
         spec = self.spec
         x = rms_norm(hidden, hidden.shape[1:], self.norm.weight, self.norm.eps)
-        shares, chosen = linear(x, self.router).float().softmax(1).topk(spec.chosen)
+        weights, chosen = linear(x, self.router).float().softmax(1).topk(spec.chosen)
         if spec.normalised:
-            shares = shares / shares.sum(1, keepdim=True)
+            weights = weights / weights.sum(1, keepdim=True)
         experts, order = chosen.flatten().sort(stable=True)
-        edges = torch.searchsorted(experts, torch.arange(spec.count + 1, device=x.device))
-        grouped = self.down(self.gated_up(x.index_select(0, order // spec.chosen), edges), edges)
+        offsets = torch.searchsorted(experts, torch.arange(spec.count + 1, device=x.device))
+        sorted_rows = x.index_select(0, order // spec.chosen)
+        grouped = self.down(self.gated_up(sorted_rows, offsets), offsets)
         outputs = torch.empty_like(grouped).index_copy_(0, order, grouped)
         outputs = outputs.view(len(x), spec.chosen, x.shape[1])
         base = torch.zeros_like(hidden) if residual is None else residual
         if self.shared is not None:
             base = base + self.shared(x)
-        return torch.baddbmm(base[:, None], shares[:, None].to(x.dtype), outputs)[:, 0]
+        return torch.baddbmm(base[:, None], weights[:, None].to(x.dtype), outputs)[:, 0]

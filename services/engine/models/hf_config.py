@@ -1,8 +1,8 @@
 """Turns config.json into a ModelSpec, and refuses by name whatever the engine would not honour.
 
-A family is a module with ARCHITECTURES, each with its model type, and `describe`. That takes the
-text model's configuration as `transformers` reads it, and raises ValueError naming an unsupported
-feature. A family that reads pictures also has `describe_vision`.
+A model family is a module with ARCHITECTURES, each with its model type, and `describe`. That takes
+the text model's configuration as `transformers` reads it, and raises ValueError naming an
+unsupported feature. A vision-language family also has `describe_vision`.
 """
 
 import copy
@@ -27,7 +27,7 @@ from shoal.services.infra.errors import ShoalError
 FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, smolvlm)
 
 # Settings of other models that are saved under these architectures, and the values that do nothing.
-_FOREIGN = {
+_UNSUPPORTED_SETTINGS = {
     "attention_chunk_size": None,
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
@@ -51,47 +51,54 @@ _SIZES = (
 
 
 def spec_of(
-    name: str, path: Path, raw: dict[str, Any], preparation: Callable[[], dict[str, Any]]
+    name: str, path: Path, raw: dict[str, Any], read_preprocessor: Callable[[], dict[str, Any]]
 ) -> ModelSpec:
-    """`raw` is what the file at `path` holds. `preparation` reads preprocessor_config.json."""
+    """Describes the model whose config.json, at `path`, holds `raw`.
+
+    `read_preprocessor` reads preprocessor_config.json, and is called only for a vision model.
+    """
     named = raw.get("architectures") or raw.get("model_type")
     architecture = named[0] if isinstance(named, list) else named
-    kinds = [(own, kind, one) for one in FAMILIES for own, kind in one.ARCHITECTURES.items()]
-    found = next((kind for kind in kinds if architecture in kind[:2]), None)
+    supported = [
+        (class_name, hf_type, module)
+        for module in FAMILIES
+        for class_name, hf_type in module.ARCHITECTURES.items()
+    ]
+    found = next((entry for entry in supported if architecture in entry[:2]), None)
     if found is None:
-        known = ", ".join(kind[0] for kind in kinds)
+        known = ", ".join(entry[0] for entry in supported)
         raise ShoalError(
             f"{name} has the unsupported architecture {architecture}; Shoal runs {known}"
         )
     if raw.get("quantization_config"):
         raise ShoalError(f"{name} has quantised weights, which are unsupported; use the originals")
     _, model_type, family = found
-    whole, config = _parsed(path, raw, model_type)
-    for setting, idle in _FOREIGN.items():
-        if (raw.get("text_config") or raw).get(setting) not in (None, idle):
+    full_config, config = _parse_config(path, raw, model_type)
+    for setting, neutral in _UNSUPPORTED_SETTINGS.items():
+        if (raw.get("text_config") or raw).get(setting) not in (None, neutral):
             raise ShoalError(f"{name} has the unsupported setting {setting}")
     try:
         spec: ModelSpec = family.describe(config)
         if hasattr(family, "describe_vision"):
-            spec = replace(spec, vision=family.describe_vision(whole, preparation()))
+            spec = replace(spec, vision=family.describe_vision(full_config, read_preprocessor()))
     except ValueError as error:
         raise ShoalError(f"{name} has the unsupported {error}") from error
     return spec
 
 
-def _parsed(path: Path, raw: dict[str, Any], model_type: str) -> tuple[Any, Any]:
-    """The whole configuration, and the text model's."""
+def _parse_config(path: Path, raw: dict[str, Any], model_type: str) -> tuple[Any, Any]:
+    """Returns the whole configuration as `transformers` reads it, and the text model's."""
     from transformers import CONFIG_MAPPING
 
     try:
-        whole: Any = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(raw))
+        full_config: Any = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(raw))
     except Exception as error:  # its validators raise several unrelated types
         raise ShoalError(f"{path}: {' '.join(str(error).split())}") from error
-    config = whole.get_text_config()
-    config.tie_word_embeddings = whole.tie_word_embeddings
+    config = full_config.get_text_config()
+    config.tie_word_embeddings = full_config.tie_word_embeddings
     for size in _SIZES:
         if (value := getattr(config, size, 1)) is None or value < 1:
             raise ShoalError(f"{path}: {size} is {value}, and must be at least 1")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ShoalError(f"{path}: num_attention_heads is not a multiple of num_key_value_heads")
-    return whole, config
+    return full_config, config

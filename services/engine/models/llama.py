@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shoal.services.engine.models.rope_config import read_positions, turned_channels
+from shoal.services.engine.models.rope_config import read_context_and_scaling, read_rotary_dim
 from shoal.services.engine.spec import ModelSpec
 
 ARCHITECTURES = {"LlamaForCausalLM": "llama"}
@@ -14,14 +14,14 @@ def describe(config: Any) -> ModelSpec:
     return common_shape(config)
 
 
-def common_shape(config: Any, may_turn_part: bool = False) -> ModelSpec:
-    """Biases are left out: a projection has one wherever the weights hold one."""
+def common_shape(config: Any, allow_partial_rope: bool = False) -> ModelSpec:
+    """Reads what all families share. A projection has a bias wherever the weights hold one."""
     if config.hidden_act != "silu":
         raise ValueError(f"activation {config.hidden_act!r}")
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    turned = turned_channels(config, head_dim, may_turn_part)
-    context, scaling = read_positions(config, turned)
+    rotary_dim = read_rotary_dim(config, head_dim, allow_partial_rope)
+    context, scaling = read_context_and_scaling(config, rotary_dim)
     return ModelSpec(
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -35,5 +35,5 @@ def common_shape(config: Any, may_turn_part: bool = False) -> ModelSpec:
         rope_theta=float(config.rope_parameters["rope_theta"]),
         rope_scaling=scaling,
         tied_embeddings=config.tie_word_embeddings,
-        unturned=head_dim - turned,
+        unrotated_dim=head_dim - rotary_dim,
     )

@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5: a Llama with biases on its queries, keys and values, and perhaps a window."""
+"""Qwen2 and 2.5: a Llama with query, key and value biases, and perhaps a sliding window."""
 
 from typing import Any
 

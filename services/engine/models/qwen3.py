@@ -1,4 +1,4 @@
-"""Qwen3: each head's query and key are normalised."""
+"""Qwen3: a Qwen2 with an RMSNorm on each head's query and key (QK-norm)."""
 
 from dataclasses import replace
 from typing import Any

@@ -14,7 +14,7 @@ ARCHITECTURES = {
 
 
 def describe(config: Any) -> ModelSpec:
-    """It can turn channels by three positions, for images. In text the three are equal."""
+    """Drops the M-RoPE settings, whose three positions differ only for images."""
     for setting in ("mrope_section", "mrope_interleaved"):
         config.rope_parameters.pop(setting, None)
     return qwen3_next.describe(config)

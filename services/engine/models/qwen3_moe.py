@@ -14,7 +14,7 @@ def describe(config: Any) -> ModelSpec:
 
 
 def read_experts(config: Any, shared_intermediate: int = 0) -> ExpertSpec | None:
-    """Later families lack some of the settings, and behave as with these defaults."""
+    """Reads the experts' shape. Later families lack some settings, and behave as the defaults."""
     if not (count := getattr(config, "num_experts", 0)):
         return None
     chosen, step = config.num_experts_per_tok, getattr(config, "decoder_sparse_step", 1)

@@ -1,4 +1,4 @@
-"""Qwen3-Next: gated delta nets between layers of gated attention, with a shared expert."""
+"""Qwen3-Next: Gated DeltaNet layers between layers of gated attention, with a shared expert."""
 
 from dataclasses import replace
 from typing import Any
@@ -31,9 +31,9 @@ def describe(config: Any) -> ModelSpec:
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "linear_attention")
     recurrence = RecurrenceSpec(layers, *(getattr(config, size) for size in _SIZES))
     return replace(
-        common_shape(config, may_turn_part=True),
+        common_shape(config, allow_partial_rope=True),
         head_norms=True,
-        norms_less_one=True,
+        zero_centred_norms=True,
         gated_attention=True,
         experts=read_experts(config, getattr(config, "shared_expert_intermediate_size", 0)),
         recurrence=recurrence if layers else None,

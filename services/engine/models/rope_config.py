@@ -1,4 +1,4 @@
-"""What a configuration says of RoPE. Anything unsupported raises ValueError with its name."""
+"""Reads a configuration's RoPE settings. Anything unsupported raises ValueError with its name."""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any
 
 from shoal.services.engine.spec import Llama3Scaling, YarnScaling
 
-_OF_ANY = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-_NUMBERS = {
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_KEYS_BY_TYPE = {
     "default": set(),
     "llama3": {field.name for field in fields(Llama3Scaling)},
     "yarn": {
@@ -17,46 +17,53 @@ _NUMBERS = {
 }  # fmt: skip
 
 
-def turned_channels(config: Any, head_dim: int, may_be_part: bool) -> int:
-    """Of each head."""
-    share = config.rope_parameters.get("partial_rotary_factor")
-    if share is None or share == 1:
+def read_rotary_dim(config: Any, head_dim: int, allow_partial: bool) -> int:
+    """Returns how many of each head's channels RoPE rotates."""
+    fraction = config.rope_parameters.get("partial_rotary_factor")
+    if fraction is None or fraction == 1:
         return head_dim
-    is_possible = type(share) is float and 0 < share < 1 and int(share * head_dim) % 2 == 0
-    if not (may_be_part and is_possible and int(share * head_dim)):
-        raise ValueError(f"partial_rotary_factor of {share!r}")
-    return int(share * head_dim)
+    is_valid = type(fraction) is float and 0 < fraction < 1 and int(fraction * head_dim) % 2 == 0
+    if not (allow_partial and is_valid and int(fraction * head_dim)):
+        raise ValueError(f"partial_rotary_factor of {fraction!r}")
+    return int(fraction * head_dim)
 
 
-def read_positions(config: Any, turned: int) -> tuple[int, Llama3Scaling | YarnScaling | None]:
-    """The context in tokens, and the scaling."""
+def read_context_and_scaling(
+    config: Any, rotary_dim: int
+) -> tuple[int, Llama3Scaling | YarnScaling | None]:
+    """Returns the context length in tokens, and the RoPE scaling if there is one."""
     rope, context = config.rope_parameters, config.max_position_embeddings
     kind = rope.get("rope_type", "default")
-    if kind not in _NUMBERS:
+    if kind not in _KEYS_BY_TYPE:
         raise ValueError(f"RoPE scaling {kind!r}; Shoal runs 'llama3' and 'yarn'")
-    given = {name: value for name, value in rope.items() if value is not None}
-    for name in sorted(given.keys() - _OF_ANY - _NUMBERS[kind] - {"truncate"}):
+    settings = {name: value for name, value in rope.items() if value is not None}
+    for name in sorted(settings.keys() - _COMMON_KEYS - _KEYS_BY_TYPE[kind] - {"truncate"}):
         raise ValueError(f"{name} in RoPE scaling {kind!r}")
-    for name in sorted(given.keys() & {"rope_theta", *_NUMBERS[kind]}):
-        if type(given[name]) not in (int, float) or not 0 < given[name] < math.inf:
-            raise ValueError(f"RoPE {name} of {given[name]!r}")
+    for name in sorted(settings.keys() & {"rope_theta", *_KEYS_BY_TYPE[kind]}):
+        if type(settings[name]) not in (int, float) or not 0 < settings[name] < math.inf:
+            raise ValueError(f"RoPE {name} of {settings[name]!r}")
     if kind == "default":
         return context, None
     if kind == "llama3":
         return context, Llama3Scaling(*(rope[field.name] for field in fields(Llama3Scaling)))
-    trained = given.get("original_max_position_embeddings", context)
-    factor = given.get("factor", context / trained)
+    original = settings.get("original_max_position_embeddings", context)
+    factor = settings.get("factor", context / original)
     # Qwen's instructions for YaRN add the scaling, and leave max_position_embeddings as it was.
-    return max(context, int(factor * trained)), _yarn(given, factor, trained, turned)
+    scaling = _yarn(settings, factor, original, rotary_dim)
+    return max(context, int(factor * original)), scaling
 
 
-def _yarn(given: Mapping[str, Any], factor: float, trained: int, turned: int) -> YarnScaling:
-    def pair_making(turns: float) -> float:
-        """So many, over the length that the model was trained on."""
-        return turned / 2 * math.log(trained / (2 * math.pi * turns), given["rope_theta"])
+def _yarn(
+    settings: Mapping[str, Any], factor: float, original: int, rotary_dim: int
+) -> YarnScaling:
+    def correction_dim(rotations: float) -> float:
+        """Returns the pair of channels that rotates so many times over the original context."""
+        ratio = original / (2 * math.pi * rotations)
+        return rotary_dim / 2 * math.log(ratio, settings["rope_theta"])
 
-    kept, slowed = pair_making(given.get("beta_fast", 32)), pair_making(given.get("beta_slow", 1))
-    if given.get("truncate", True):
-        kept, slowed = math.floor(kept), math.ceil(slowed)
-    lengthening = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return YarnScaling(factor, max(kept, 0), min(slowed, turned - 1), lengthening**2)
+    low = correction_dim(settings.get("beta_fast", 32))
+    high = correction_dim(settings.get("beta_slow", 1))
+    if settings.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    mscale = settings.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return YarnScaling(factor, max(low, 0), min(high, rotary_dim - 1), mscale**2)

@@ -1,6 +1,6 @@
-"""The processes that run one model together, each with its share of the heads and of the MLPs.
+"""The tensor-parallel ranks that run one model, each with its shard of the heads and the MLPs.
 
-They are on one machine, so they meet in a folder and talk over loopback.
+They are on one machine, so they rendezvous through a file and talk over loopback.
 """
 
 import os
@@ -13,43 +13,46 @@ import torch
 from torch import Tensor, distributed
 
 _PATIENCE = timedelta(minutes=30)  # another rank may still be loading
-_FOR_EVER = timedelta(days=3650)
+_NO_TIMEOUT = timedelta(days=3650)
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every rank must make the same calls in the same order, from one thread at a time."""
+    """One rank's handle on the collective operations of its group.
+
+    Every rank must make the same calls in the same order, from one thread at a time.
+    """
 
     rank: int = 0
     size: int = 1
-    tensors: Any = None  # a process group for the device
-    host: Any = None  # and one for the host, on which an idle rank waits
+    on_device: Any = None  # torch's process group for the device's tensors
+    on_host: Any = None  # the one for host tensors, on which an idle rank waits
 
     def once(self, x: Tensor) -> Tensor | None:
-        """For a term of a sum that every rank has."""
+        """Returns `x` on rank 0 only, so that an all-reduce counts a replicated term once."""
         return None if self.rank else x
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Sums `x` over the ranks, in place."""
         if self.size > 1:
-            self.tensors.allreduce([x]).wait()
+            self.on_device.allreduce([x]).wait()
         return x
 
     def all_reduce_min(self, number: int) -> int:
-        own = torch.tensor([number])
+        minimum = torch.tensor([number])
         if self.size > 1:
-            self.host.allreduce([own], distributed.ReduceOp.MIN).wait()
-        return int(own)
+            self.on_host.allreduce([minimum], distributed.ReduceOp.MIN).wait()
+        return int(minimum)
 
     def wait_for_all(self) -> None:
         self.all_reduce_min(0)
 
     def broadcast(self, data: bytes = b"") -> bytes:
-        """Returns what the first rank gave, which is not empty."""
+        """Returns the bytes that rank 0 passed, which must not be empty."""
         length = torch.tensor([len(data)])
-        self.host.broadcast(length, 0).wait()
+        self.on_host.broadcast(length, 0).wait()
         buffer = bytearray(data or int(length))
-        self.host.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0).wait()
+        self.on_host.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0).wait()
         return bytes(buffer)
 
 
@@ -57,7 +60,7 @@ ALONE = ProcessGroup()
 
 
 def join_group(folder: Path, rank: int, size: int, device: str) -> ProcessGroup:
-    """Returns once every rank has joined. NCCL has never been tried."""
+    """Joins the group, and returns once every rank has. The NCCL path has never run."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ[variable] = "lo"
     library: Any = distributed
@@ -66,7 +69,7 @@ def join_group(folder: Path, rank: int, size: int, device: str) -> ProcessGroup:
     # Gloo would wait for the others for as long as its operations may take.
     store.set(f"here {rank}", "yes")
     store.wait([f"here {other}" for other in range(size)])
-    host = library.ProcessGroupGloo(library.PrefixStore("host", store), rank, size, _FOR_EVER)
+    host = library.ProcessGroupGloo(library.PrefixStore("host", store), rank, size, _NO_TIMEOUT)
     if device != "cuda":
         return ProcessGroup(rank, size, host, host)
     on_gpu = library.ProcessGroupNCCL(library.PrefixStore("device", store), rank, size)

@@ -18,8 +18,8 @@ from shoal.services.infra.files import read_text
 
 _SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-# Of generation_config.json, with the least and the most that each may be.
-_GENERATION = {
+# The settings that are read from generation_config.json, each with its minimum and maximum.
+_GENERATION_RANGES = {
     "temperature": (0, math.inf),
     "top_p": (0, 1),
     "top_k": (-1, 2**31 - 1),
@@ -31,6 +31,8 @@ _GENERATION = {
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model on disk, and what its configuration says about it."""
+
     name: str  # as the user gave it
     folder: Path
     spec: ModelSpec
@@ -45,28 +47,31 @@ class Checkpoint:
 
 
 def open_checkpoint(name: str) -> Checkpoint:
-    """Downloads the model if need be. An unsupported one is refused before its weights are."""
+    """Opens a model, downloading it if need be. It is checked before its weights are fetched."""
     spec = read_spec(name)
     folder = find_weights(name)
-    generation = _generation(folder / "generation_config.json")
+    generation = _generation_defaults(folder / "generation_config.json")
     ends = _end_tokens(folder)
     return Checkpoint(name, folder, spec, ends, fingerprint(folder, spec), generation)
 
 
 def read_spec(name: str) -> ModelSpec:
+    """Reads a model's shape, without downloading its weights."""
     return _read_spec(name, find_tokenizer(name))
 
 
 def find_tokenizer(name: str) -> Path:
-    """The model's folder, without downloading its weights."""
+    """Returns the model's folder, without downloading its weights."""
     return _find(name, _SMALL_FILES)
 
 
 def find_weights(name: str) -> Path:
+    """Returns the model's folder, with the weights downloaded."""
     return _find(name, _SMALL_FILES + _WEIGHT_FILES)
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Returns the safetensors files of a model, which must all exist."""
     index = folder / "model.safetensors.index.json"
     names = ["model.safetensors"]
     if index.exists():
@@ -81,20 +86,21 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def fingerprint(folder: Path, spec: ModelSpec) -> str:
-    """A hash of every weight file's bytes and of the settings that give them meaning."""
+    """Hashes every weight file's bytes, and the settings that change what they compute."""
     with ThreadPoolExecutor() as pool:
         digests = list(pool.map(_file_digest, weight_files(folder)))
-    # Profiles store this value. Hashing anything else here would orphan them.
+    # Stored profiles are found by this value, so what is hashed for an existing model must never
+    # change. That is why a setting counts only in the models that use it.
     scaling = spec.rope_scaling and [float(value) for value in astuple(spec.rope_scaling)]
-    meaning: list[object] = [spec.layers, spec.heads, spec.kv_heads, spec.norm_eps]
-    meaning += [spec.rope_theta, scaling]
+    settings: list[object] = [spec.layers, spec.heads, spec.kv_heads, spec.norm_eps]
+    settings += [spec.rope_theta, scaling]
     if spec.window:
-        meaning.append(spec.window)
+        settings.append(spec.window)
     if spec.experts:
-        meaning.append([spec.experts.chosen, spec.experts.normalised])
-    if spec.unturned:
-        meaning.append({"unturned": spec.unturned})
-    return hashlib.sha256(json.dumps([digests, meaning]).encode()).hexdigest()
+        settings.append([spec.experts.chosen, spec.experts.normalised])
+    if spec.unrotated_dim:
+        settings.append({"unturned": spec.unrotated_dim})
+    return hashlib.sha256(json.dumps([digests, settings]).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str:
@@ -142,8 +148,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _read_spec(name: str, folder: Path) -> ModelSpec:
     if not (folder / "config.json").exists():
         raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
-    path, preparation = folder / "config.json", folder / "preprocessor_config.json"
-    return spec_of(name, path, _read_json(path), lambda: _read_json(preparation))
+    path, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
+    return spec_of(name, path, _read_json(path), lambda: _read_json(preprocessor))
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -151,22 +157,24 @@ def _read_optional(path: Path) -> dict[str, Any]:
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:
-    """With the tokenizer's, since a chat model's configuration may name only the end of a text."""
+    """Returns the configured EOS ids and the tokenizer's, which may be what ends a chat turn."""
     configs = [_read_optional(folder / name) for name in ("generation_config.json", "config.json")]
-    given = (one.get("eos_token_id") for one in (*configs, configs[1].get("text_config") or {}))
-    found: Any = next((one for one in given if one is not None), [])
-    ending = _read_optional(folder / "tokenizer_config.json").get("eos_token")
-    text = ending.get("content") if isinstance(ending, dict) else ending
+    configs.append(configs[1].get("text_config") or {})
+    candidates = (config.get("eos_token_id") for config in configs)
+    configured: Any = next((ids for ids in candidates if ids is not None), [])
+    eos_token = _read_optional(folder / "tokenizer_config.json").get("eos_token")
+    text = eos_token.get("content") if isinstance(eos_token, dict) else eos_token
     added = _read_optional(folder / "tokenizer.json").get("added_tokens", [])
-    own = [token["id"] for token in added if token["content"] == text]
-    return frozenset([*(found if isinstance(found, list) else [found]), *own])
+    from_tokenizer = [token["id"] for token in added if token["content"] == text]
+    listed = configured if isinstance(configured, list) else [configured]
+    return frozenset([*listed, *from_tokenizer])
 
 
-def _generation(path: Path) -> dict[str, float]:
-    given = _read_optional(path)
-    found = {name: given[name] for name in _GENERATION if given.get(name) is not None}
-    for name, value in found.items():
-        least, most = _GENERATION[name]
+def _generation_defaults(path: Path) -> dict[str, float]:
+    config = _read_optional(path)
+    defaults = {name: config[name] for name in _GENERATION_RANGES if config.get(name) is not None}
+    for name, value in defaults.items():
+        least, most = _GENERATION_RANGES[name]
         if type(value) not in (int, float) or not least <= value <= most:
             raise ShoalError(f"{path}: {name} is {value!r}, not a number from {least} to {most}")
-    return found | ({"temperature": 0} if given.get("do_sample") is False else {})
+    return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})

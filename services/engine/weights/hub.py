@@ -6,12 +6,12 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-LAST = "tokenizer_config.json"  # so a cache that has it has the other small files too
-_AT_ONCE = 8
+LAST = "tokenizer_config.json"  # fetched last, so a cache that has it has the other files too
+_PARALLEL_DOWNLOADS = 8
 
 
 def cached(name: str) -> Path | None:
-    """The folder of whatever has been fetched. This needs no network."""
+    """Returns the cached folder of a model, however complete. It needs no network."""
     from huggingface_hub import try_to_load_from_cache
 
     found = try_to_load_from_cache(name, "config.json")
@@ -19,15 +19,15 @@ def cached(name: str) -> Path | None:
 
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
-    """File by file, since a mirror may be unable to list a commit for `snapshot_download`."""
+    """Downloads file by file, since a mirror may fail to list a commit for `snapshot_download`."""
     from huggingface_hub import hf_hub_download, model_info
 
     listed = [file.rfilename for file in model_info(name).siblings or ()]
     wanted = {file for file in listed for pattern in patterns if fnmatch(file, pattern)}
     folder = Path(hf_hub_download(name, "config.json")).parent
-    of_that_commit = partial(hf_hub_download, name, revision=folder.name)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(of_that_commit, sorted(wanted - {LAST})))
+    download = partial(hf_hub_download, name, revision=folder.name)
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(download, sorted(wanted - {LAST})))
     if LAST in wanted:
-        of_that_commit(LAST)
+        download(LAST)
     return folder

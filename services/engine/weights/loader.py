@@ -1,4 +1,4 @@
-"""Builds a model's parts from its weights, which every family names alike."""
+"""Builds a model's layers from its weights, which every supported family names alike."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,36 +13,38 @@ from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import channel_order, query_scales
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.mlp_loader import MlpLoader
-from shoal.services.engine.weights.projections import Projections, some_outputs
+from shoal.services.engine.weights.projections import ProjectionReader, select_outputs
 from shoal.services.engine.weights.recurrent_loader import load_recurrent
 from shoal.services.engine.weights.tensors import Weights
 
 
 @dataclass(frozen=True)
 class ModelLoader:
+    """Loads the embedding, layers and LM head. `make` chooses a projection's precision."""
+
     weights: Weights
     spec: ModelSpec
     device: Device
 
     @cached_property
     def embedding(self) -> Tensor:
-        """One copy for every precision, in its stored type: rows are converted on look-up."""
+        """The embedding, shared by all precisions. It keeps its stored dtype until a look-up."""
         shape = self.spec.vocabulary, self.spec.hidden
         stored = self.weights.read("model.embed_tokens.weight", *shape)
         return stored.to(self.device.place, copy=True)
 
     def head(self, make: MakeLinear | None = None) -> Linear:
-        """Turns the last layer's output into logits."""
+        """Loads the final norm and the LM head, which turn the last layer's output into logits."""
         spec = self.spec
         name = "model.embed_tokens" if spec.tied_embeddings else "lm_head"
-        projection = self._source.joined(spec.hidden, {name: spec.vocabulary}, "model.norm")
+        projection = self._reader.fused(spec.hidden, {name: spec.vocabulary}, "model.norm")
         return (make or self.device.kernels.linear)(projection)
 
     def layer(self, index: int, make: MakeLinear) -> DecoderLayer | RecurrentLayer:
         if not self.spec.is_recurrent(index):
             return self.attention_layer(index, make)
         name = f"model.layers.{index}"
-        layer = load_recurrent(self._source, name, make, self._mlps.mlp(index, make))
+        layer = load_recurrent(self._reader, name, make, self._mlps.mlp(index, make))
         self.weights.require_all_read(f"{name}.")
         return layer
 
@@ -56,42 +58,45 @@ class ModelLoader:
             qkv=make(qkv),
             head_norms=self.head_norms(index),
             gate=make(gate) if spec.gated_attention else None,
-            output=make(self._source.joined(spec.heads * spec.head_dim, output)),
+            output=make(self._reader.fused(spec.heads * spec.head_dim, output)),
             mlp=self._mlps.mlp(index, make),
         )
         self.weights.require_all_read(f"{name}.")
         return layer
 
     def qkv(self, index: int) -> tuple[Projection, Projection]:
-        """And the gates on attention's output, if any. Each head's are stored after its query."""
+        """Returns a layer's fused QKV projection, and that of its output gates, which may be empty.
+
+        A checkpoint stores each head's gate after its query.
+        """
         spec, name = self.spec, f"model.layers.{index}"
         q_width, k_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         widths = {"q": q_width * (1 + spec.gated_attention), "k": k_width, "v": k_width}
         outputs = {f"{name}.self_attn.{part}_proj": width for part, width in widths.items()}
-        stored = self._source.joined(spec.hidden, outputs, f"{name}.input_layernorm")
+        stored = self._reader.fused(spec.hidden, outputs, f"{name}.input_layernorm")
         q, k, v = torch.arange(len(stored.weight)).split(list(widths.values()))
         q, k, order = q.view(spec.heads, -1), k.view(spec.kv_heads, -1), channel_order(spec)
-        qkv = some_outputs(stored, torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
+        qkv = select_outputs(stored, torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
         if not spec.head_norms:
             scales = query_scales(spec).repeat(spec.heads).to(self.device.place)
             qkv.weight[:q_width] *= scales[:, None]
             if qkv.bias is not None:
                 qkv.bias[:q_width] *= scales
-        return qkv, some_outputs(stored, q[:, spec.head_dim :].flatten())
+        return qkv, select_outputs(stored, q[:, spec.head_dim :].flatten())
 
     def head_norms(self, index: int) -> Tensor | None:
-        """As `DecoderLayer` has them."""
+        """Returns a layer's QK-norm weights [heads + kv_heads, head_dim], if the model has them."""
         spec, name, place = self.spec, f"model.layers.{index}.self_attn", self.device.place
         if not spec.head_norms:
             return None
         order = channel_order(spec).to(place)
-        q, k = (self._source.norm_weight(f"{name}.{x}_norm", spec.head_dim)[order] for x in "qk")
+        q, k = (self._reader.norm_weight(f"{name}.{x}_norm", spec.head_dim)[order] for x in "qk")
         return torch.stack([q * query_scales(spec).to(place)] * spec.heads + [k] * spec.kv_heads)
 
     @cached_property
-    def _source(self) -> Projections:
-        return Projections(self.weights, self.spec, self.device)
+    def _reader(self) -> ProjectionReader:
+        return ProjectionReader(self.weights, self.spec, self.device)
 
     @cached_property
     def _mlps(self) -> MlpLoader:
-        return MlpLoader(self._source)
+        return MlpLoader(self._reader)

@@ -13,15 +13,17 @@ from shoal.services.engine.weights.tensors import Weights
 
 
 @dataclass(frozen=True)
-class Projections:
+class ProjectionReader:
+    """Copies a checkpoint's tensors to the device, in its dtype unless a method says otherwise."""
+
     weights: Weights
     spec: ModelSpec
     device: Device
 
-    def joined(
+    def fused(
         self, inputs: int, outputs: Mapping[str, int], norm_name: str | None = None
     ) -> Projection:
-        """One product for all the named outputs, which share an input."""
+        """Concatenates the named projections, which share an input, so that one matmul runs all."""
         weight = torch.cat([self.read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
         bias = None
         if f"{next(iter(outputs))}.bias" in self.weights:
@@ -33,21 +35,21 @@ class Projections:
         return Norm(weight.to(self.device.dtype), self.spec.norm_eps)
 
     def norm_weight(self, name: str, width: int) -> Tensor:
-        """In float32."""
-        return self.read(f"{name}.weight", width).float() + self.spec.norms_less_one
+        """Returns the factors by which an RMSNorm multiplies, in float32."""
+        return self.read(f"{name}.weight", width).float() + self.spec.zero_centred_norms
 
     def read(self, name: str, *shape: int) -> Tensor:
-        return self.kept(self.weights.read(name, *shape))
+        return self.to_device(self.weights.read(name, *shape))
 
-    def precise(self, name: str, *shape: int) -> Tensor:
+    def read_float32(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(name, *shape).to(self.device.place, torch.float32, copy=True)
 
-    def kept(self, stored: Tensor) -> Tensor:
+    def to_device(self, stored: Tensor) -> Tensor:
         return stored.to(self.device.place, self.device.dtype, copy=True)
 
 
-def some_outputs(projection: Projection, outputs: Tensor) -> Projection:
-    """Those of these indexes, in their order."""
+def select_outputs(projection: Projection, outputs: Tensor) -> Projection:
+    """Returns a projection with only the outputs at these indexes, in their order."""
     outputs, bias = outputs.to(projection.weight.device), projection.bias
     bias = None if bias is None else bias[outputs]
     return Projection(projection.weight[outputs], bias, projection.norm, projection.gated)

@@ -6,50 +6,59 @@ from shoal.kernels.interface import MakeLinear, Projection
 from shoal.services.engine.layers.decoder_layer import Mlp
 from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.spec import RecurrenceSpec
-from shoal.services.engine.weights.projections import Projections, some_outputs
+from shoal.services.engine.weights.projections import ProjectionReader, select_outputs
 
 
-def load_recurrent(source: Projections, layer: str, make: MakeLinear, mlp: Mlp) -> RecurrentLayer:
-    spec, name = source.spec.recurrence, f"{layer}.linear_attn"
+def load_recurrent(
+    reader: ProjectionReader, layer: str, make: MakeLinear, mlp: Mlp
+) -> RecurrentLayer:
+    spec, name = reader.spec.recurrence, f"{layer}.linear_attn"
     assert spec is not None
-    is_interleaved = f"{name}.in_proj_qkvz.weight" in source.weights
-    project, gate = (_interleaved if is_interleaved else _apart)(source, spec, layer)
-    receivers = source.precise(f"{name}.conv1d.weight", spec.channels, 1, spec.receivers)
+    is_interleaved = f"{name}.in_proj_qkvz.weight" in reader.weights
+    project, gate = (_read_interleaved if is_interleaved else _read_separate)(reader, spec, layer)
+    conv_weight = reader.read_float32(f"{name}.conv1d.weight", spec.channels, 1, spec.conv_width)
     return RecurrentLayer(
         spec,
-        source.spec.norm_eps,
-        source.device.kernels.delta_rule,
+        reader.spec.norm_eps,
+        reader.device.kernels.delta_rule,
         project=make(project),
-        receivers=receivers[:, 0].T.contiguous(),
-        rates=source.precise(f"{name}.A_log", spec.value_heads).exp(),
-        step_bias=source.precise(f"{name}.dt_bias", spec.value_heads),
-        norm=source.precise(f"{name}.norm.weight", spec.value_dim),
+        conv_weight=conv_weight[:, 0].T.contiguous(),
+        decay_rates=reader.read_float32(f"{name}.A_log", spec.value_heads).exp(),
+        dt_bias=reader.read_float32(f"{name}.dt_bias", spec.value_heads),
+        norm=reader.read_float32(f"{name}.norm.weight", spec.value_dim),
         gate=make(gate),
-        output=make(source.joined(spec.value_width, {f"{name}.out_proj": source.spec.hidden})),
+        output=make(reader.fused(spec.value_width, {f"{name}.out_proj": reader.spec.hidden})),
         mlp=mlp,
     )
 
 
-def _apart(source: Projections, spec: RecurrenceSpec, layer: str) -> tuple[Projection, Projection]:
-    scanned = {"qkv": spec.channels, "b": spec.value_heads, "a": spec.value_heads}
-    return _joined(source, layer, scanned), _joined(source, layer, {"z": spec.value_width})
-
-
-def _interleaved(
-    source: Projections, spec: RecurrenceSpec, layer: str
+def _read_separate(
+    reader: ProjectionReader, spec: RecurrenceSpec, layer: str
 ) -> tuple[Projection, Projection]:
-    """Each key head's outputs are together: its query, its key, and its value heads' own."""
+    """Returns the scan's and the gate's projections, from Qwen3.5's separate tensors."""
+    scanned = {"qkv": spec.channels, "b": spec.value_heads, "a": spec.value_heads}
+    gate = {"z": spec.value_width}
+    return _fused_in_proj(reader, layer, scanned), _fused_in_proj(reader, layer, gate)
+
+
+def _read_interleaved(
+    reader: ProjectionReader, spec: RecurrenceSpec, layer: str
+) -> tuple[Projection, Projection]:
+    """Returns the scan's and the gate's projections, from Qwen3-Next's interleaved tensors.
+
+    Those keep each key head's outputs together: its query, its key, and its value heads' outputs.
+    """
     group = spec.value_heads // spec.key_heads
     widths = {"qkvz": spec.channels + spec.value_width, "ba": 2 * spec.value_heads}
-    whole = _joined(source, layer, widths)
-    wide, narrow = torch.arange(len(whole.weight)).split(list(widths.values()))
+    stored = _fused_in_proj(reader, layer, widths)
+    qkvz, ba = torch.arange(len(stored.weight)).split(list(widths.values()))
     parts = [spec.key_dim] * 2 + [group * spec.value_dim] * 2
-    *channels, gate = wide.view(spec.key_heads, -1).split(parts, dim=1)
-    scanned = [*channels, *narrow.view(spec.key_heads, -1).split(group, dim=1)]
+    *channels, gate = qkvz.view(spec.key_heads, -1).split(parts, dim=1)
+    scanned = [*channels, *ba.view(spec.key_heads, -1).split(group, dim=1)]
     order = torch.cat([part.flatten() for part in scanned])
-    return some_outputs(whole, order), some_outputs(whole, gate.flatten())
+    return select_outputs(stored, order), select_outputs(stored, gate.flatten())
 
 
-def _joined(source: Projections, layer: str, widths: dict[str, int]) -> Projection:
+def _fused_in_proj(reader: ProjectionReader, layer: str, widths: dict[str, int]) -> Projection:
     outputs = {f"{layer}.linear_attn.in_proj_{part}": width for part, width in widths.items()}
-    return source.joined(source.spec.hidden, outputs, f"{layer}.input_layernorm")
+    return reader.fused(reader.spec.hidden, outputs, f"{layer}.input_layernorm")

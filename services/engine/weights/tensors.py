@@ -1,4 +1,4 @@
-"""Tensors by name, from one safetensors file or several."""
+"""Reads a checkpoint's tensors by name, from one safetensors file or several."""
 
 import re
 from pathlib import Path
@@ -9,10 +9,12 @@ from shoal.services.engine.weights.checkpoint import weight_files
 from shoal.services.infra.errors import ShoalError
 
 _DERIVED = "rotary_emb.inv_freq"  # which older checkpoints store
-_TEXT_MODEL = re.compile(r"^model\.(language|text)_model\.")  # of one that also has an encoder
+_TEXT_MODEL = re.compile(r"^model\.(language|text)_model\.")  # in a vision-language model
 
 
 class Weights:
+    """A checkpoint's tensors. It checks their shapes, and notes which have been read."""
+
     def __init__(self, folder: Path) -> None:
         from safetensors import SafetensorError, safe_open  # the engine itself needs only torch
 
@@ -31,7 +33,7 @@ class Weights:
         return name in self._files
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor in its stored type. It maps the file, so copy whatever is to be kept.
+        """Returns a tensor in its stored dtype. It maps the file, so copy whatever is to be kept.
 
         The file is opened for each tensor so that its mapping goes when the tensor does.
         """
@@ -51,7 +53,7 @@ class Weights:
         return tensor
 
     def require_all_read(self, prefix: str) -> None:
-        """A tensor that the engine has no use for belongs to a feature that it would leave out."""
+        """Raises ShoalError for an unread tensor: it is of a feature that the engine lacks."""
         for name in self._files:
             if name.startswith(prefix) and name not in self._used and not name.endswith(_DERIVED):
                 raise ShoalError(

@@ -34,7 +34,7 @@ def everyday_document(tokenizer: Tokenizer, kind: str, tokens: int, seed: int) -
     depths = sorted(rng.uniform(*_DEPTHS) for _ in scene.details)
     padding: list[str] = []
     while True:
-        opening = scene.frame(_mixed(scene, depths, padding))
+        opening = scene.frame(_insert_details(scene, depths, padding))
         prompts = [_prompt(tokenizer, opening, ask) for ask in scene.asks]
         excess = max(map(len, prompts)) - tokens
         if excess >= 0:
@@ -42,10 +42,10 @@ def everyday_document(tokenizer: Tokenizer, kind: str, tokens: int, seed: int) -
         while excess < 0:
             padding += islice(scene.padding, 1)
             excess += max(len(tokenizer.encode(padding[-1], whole=False)), 1)
-    return Document(tokens, [Question(kind, prompt) for prompt in _cut(prompts, excess, tokens)])
+    return Document(tokens, [Question(kind, prompt) for prompt in _trim(prompts, excess, tokens)])
 
 
-def _mixed(scene: Scene, depths: Sequence[float], padding: Sequence[str]) -> list[str]:
+def _insert_details(scene: Scene, depths: Sequence[float], padding: Sequence[str]) -> list[str]:
     parts = list(padding)
     for depth, detail in reversed([*zip(depths, scene.details, strict=True)]):
         parts.insert(round(depth * len(padding)), detail)
@@ -53,7 +53,7 @@ def _mixed(scene: Scene, depths: Sequence[float], padding: Sequence[str]) -> lis
 
 
 def _prompt(tokenizer: Tokenizer, opening: Sequence[Message], ask: Ask) -> list[int]:
-    """The request joins the last message if that is the user's, and is a new turn otherwise."""
+    """Encodes a prompt. The request joins the last message if that is the user's."""
     *earlier, last = opening
     if last["role"] == "user":
         messages = [*earlier, {**last, "content": f"{last['content']}\n\n{ask.request}"}]
@@ -62,12 +62,12 @@ def _prompt(tokenizer: Tokenizer, opening: Sequence[Message], ask: Ask) -> list[
     try:
         prompt = tokenizer.encode_chat(messages, thinking=False)
     except InvalidRequestError:  # there is no template, or it lacks one of these roles
-        lines = (f"{one['role'].title()}: {one['content']}" for one in messages)
+        lines = (f"{turn['role'].title()}: {turn['content']}" for turn in messages)
         prompt = tokenizer.encode_request("\n\n".join(lines))
     return prompt + tokenizer.encode(ask.lead, whole=False)
 
 
-def _cut(prompts: Sequence[list[int]], excess: int, tokens: int) -> list[list[int]]:
+def _trim(prompts: Sequence[list[int]], excess: int, tokens: int) -> list[list[int]]:
     """Takes the excess from late in the opening, past the details if there is room for them."""
     end = round(shared_length(prompts) * (1 + _DEPTHS[1]) / 2)
     return [(prompt[: max(end - excess, 0)] + prompt[end:])[-tokens:] for prompt in prompts]

@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from itertools import count
 
-from shoal.services.evaluation.everyday.scene import Message, Scene, message, some_asks
-from shoal.services.evaluation.everyday.values import draw, fill
+from shoal.services.evaluation.everyday.scene import Message, Scene, message, sample_asks
+from shoal.services.evaluation.everyday.values import draw, sample_text
 
 _SMALL_TALK = (
     "Any tips on {topic}?\nIt helps to {advice}. Many people also {advice2}.",
@@ -21,9 +21,9 @@ _OCCASIONS = ("hotel booking", "dentist appointment", "car rental", "boiler repa
 
 
 def earlier_turns(rng: random.Random) -> Scene:
-    """Details that the user gave in passing, long before the last turn."""
+    """Builds a chat in which the user gave details in passing, long before the last turn."""
     values = draw(rng) | {"event": rng.choice(_OCCASIONS)}
-    said = (
+    statements = (
         ("By the way, my name is {name}.", "I should introduce myself: I am {name}."),
         (
             "My {event} is on {date} at {time}, and the reference number is {reference}.",
@@ -36,7 +36,7 @@ def earlier_turns(rng: random.Random) -> Scene:
         ),
     )
     replies = ("Thanks, I will remember that.", "Noted.", "Got it. What else can I do for you?")
-    details = [f"{rng.choice(ways).format(**values)}\n{rng.choice(replies)}" for ways in said]
+    details = [f"{rng.choice(ways).format(**values)}\n{rng.choice(replies)}" for ways in statements]
     rng.shuffle(details)
     asks = (
         (
@@ -58,8 +58,8 @@ def earlier_turns(rng: random.Random) -> Scene:
         turns = (zip(("user", "assistant"), part.split("\n"), strict=True) for part in parts)
         return [message(role, content) for turn in turns for role, content in turn]
 
-    padding = (fill(rng, *_SMALL_TALK) for _ in count())
-    return Scene(details, padding, frame, some_asks(rng, asks, values))
+    padding = (sample_text(rng, *_SMALL_TALK) for _ in count())
+    return Scene(details, padding, frame, sample_asks(rng, asks, values))
 
 
 _POLICIES = (
@@ -74,7 +74,7 @@ _POLICIES = (
 
 
 def system_rules(rng: random.Random) -> Scene:
-    """Rules in a long system prompt, which the customer's message does not quote."""
+    """Builds a long system prompt of rules, which the customer's message does not quote."""
     values = draw(rng)
     rules = [
         "For a refund, the customer must write to {email} and quote the code {reference}.",
@@ -91,19 +91,23 @@ def system_rules(rng: random.Random) -> Scene:
         ("I need it by tomorrow. Can you help?", "Yes. Express delivery"),
         ("This is not good enough. Who is in charge?", "Complaints are handled by"),
     )
-    role = fill(rng, "You are the assistant of {company}.", "You answer customers for {company}.")
+    role = sample_text(
+        rng, "You are the assistant of {company}.", "You answer customers for {company}."
+    )
     bullet = rng.choice(("- ", "* ", ""))
 
     def frame(parts: Sequence[str]) -> list[Message]:
         listed = "\n".join(bullet + part for part in parts)
         return [message("system", f"{role} Follow these rules.\n\n{listed}")]
 
-    padding = (fill(rng, *_POLICIES) for _ in count())
-    return Scene([r.format(**values) for r in rules], padding, frame, some_asks(rng, asks, values))
+    padding = (sample_text(rng, *_POLICIES) for _ in count())
+    return Scene(
+        [r.format(**values) for r in rules], padding, frame, sample_asks(rng, asks, values)
+    )
 
 
 def tool_results(rng: random.Random) -> Scene:
-    """A tool's long JSON result, of which the answer reports a few entries."""
+    """Builds a tool's long JSON result, of which the answer reports a few entries."""
     values, indent = draw(rng), rng.choice((None, 1))
     entries = (
         {
@@ -123,8 +127,10 @@ def tool_results(rng: random.Random) -> Scene:
         {"type": "note", "topic": "{topic}", "text": "{advice}"},
     )
 
-    def written(entry: dict[str, str], own: dict[str, str]) -> str:
-        return json.dumps({key: text.format(**own) for key, text in entry.items()}, indent=indent)
+    def to_json(entry: dict[str, str], fields: dict[str, str]) -> str:
+        return json.dumps(
+            {key: text.format(**fields) for key, text in entry.items()}, indent=indent
+        )
 
     tool = rng.choice(("search_account", "list_items", "get_agenda"))
     asks = (
@@ -144,6 +150,6 @@ def tool_results(rng: random.Random) -> Scene:
             message("assistant", "I have the results. What would you like to know?"),
         ]
 
-    details = [written(entry, values) for entry in rng.sample(entries, len(entries))]
-    padding = (written(rng.choice(others), draw(rng)) for _ in count())
-    return Scene(details, padding, frame, some_asks(rng, asks, values))
+    details = [to_json(entry, values) for entry in rng.sample(entries, len(entries))]
+    padding = (to_json(rng.choice(others), draw(rng)) for _ in count())
+    return Scene(details, padding, frame, sample_asks(rng, asks, values))

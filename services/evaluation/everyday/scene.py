@@ -1,4 +1,4 @@
-"""What each kind of everyday prompt is made of, before it is given a length."""
+"""Describes what an everyday prompt is made of, before it is padded to a length."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ Message = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Ask:
-    """One way to end the prompt."""
+    """One way to end the prompt: the user's request, and how the answer begins."""
 
     request: str
     lead: str = ""  # the answer's first words, without which a small model tends to ramble
@@ -19,7 +19,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Scene:
-    """The parts that the answers need, and an endless supply of parts that look like them."""
+    """The details that the answers need, and endless padding that looks like them."""
 
     details: Sequence[str]  # they keep their order
     padding: Iterator[str]
@@ -31,7 +31,7 @@ def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def some_asks(
+def sample_asks(
     rng: random.Random, templates: Sequence[tuple[str, str]], values: Mapping[str, str]
 ) -> list[Ask]:
     """Chooses among pairs of a request and a lead, and puts the values in them."""

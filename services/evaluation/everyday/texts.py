@@ -11,9 +11,9 @@ from shoal.services.evaluation.everyday.scene import (
     Message,
     Scene,
     message,
-    some_asks,
+    sample_asks,
 )
-from shoal.services.evaluation.everyday.values import draw, fill
+from shoal.services.evaluation.everyday.values import draw, sample_text
 
 _LAYOUTS = (
     ("name,reference,town,phone,balance\n", "{name},{reference},{town},{phone},{price}"),
@@ -34,7 +34,7 @@ def _pasted(
 
 
 def records(rng: random.Random) -> Scene:
-    """A table of rows that all look alike. An answer copies one, and often goes on to the next."""
+    """Builds a table of similar rows. An answer copies one, and often goes on to the next."""
     header, layout = rng.choice(_LAYOUTS)
     rows = [draw(rng) for _ in range(QUESTIONS)]
     requests = (
@@ -44,8 +44,10 @@ def records(rng: random.Random) -> Scene:
     )
     lead = layout[: layout.index("{", layout.index("{name}") + 1)].rstrip()
     asks = [Ask(rng.choice(requests).format(**row), lead.format(**row)) for row in rows]
-    heading = fill(rng, "Here is the {team} team's list.", "These are the records of {company}.")
-    padding = (fill(rng, layout) for _ in count())
+    heading = sample_text(
+        rng, "Here is the {team} team's list.", "These are the records of {company}."
+    )
+    padding = (sample_text(rng, layout) for _ in count())
     frame = _pasted(f"{heading}\n\n{header}", "\n")
     return Scene([layout.format(**row) for row in rows], padding, frame, asks)
 
@@ -64,14 +66,14 @@ _BODIES = (
 
 
 def code(rng: random.Random) -> Scene:
-    """A module, one of whose functions the answer must repeat or edit."""
+    """Builds a module, one of whose functions the answer must repeat or edit."""
 
     def function() -> dict[str, str]:
-        own = draw(rng) | {"noun": rng.choice(_NOUNS)}
-        own["arg"] = rng.choice(("limit", "weight", "amount", "score", "level", "margin"))
-        own["function"] = f"{rng.choice(_VERBS)}_{own['town'].lower()}_{own['noun']}"
+        values = draw(rng) | {"noun": rng.choice(_NOUNS)}
+        values["arg"] = rng.choice(("limit", "weight", "amount", "score", "level", "margin"))
+        values["function"] = f"{rng.choice(_VERBS)}_{values['town'].lower()}_{values['noun']}"
         source = "def {function}({noun}, {arg}={count}):\n" + rng.choice(_BODIES)
-        return own | {"source": source.format(**own)}
+        return values | {"source": source.format(**values)}
 
     requests = (
         "Show me {function} again.",
@@ -81,13 +83,16 @@ def code(rng: random.Random) -> Scene:
     )
     needed = [function() for _ in range(QUESTIONS)]
     asks = [
-        Ask(rng.choice(requests).format(**one), f"```python\ndef {one['function']}({one['noun']},")
-        for one in needed
+        Ask(
+            rng.choice(requests).format(**target),
+            f"```python\ndef {target['function']}({target['noun']},",
+        )
+        for target in needed
     ]
-    heading = fill(rng, "This is {team}.py:", "Here is a module from the code of {company}.")
+    heading = sample_text(rng, "This is {team}.py:", "Here is a module from the code of {company}.")
     padding = (function()["source"] for _ in count())
     frame = _pasted(f"{heading}\n\n```python\n", "\n\n\n", "\n```")
-    return Scene([one["source"] for one in needed], padding, frame, asks)
+    return Scene([target["source"] for target in needed], padding, frame, asks)
 
 
 _PASSAGES = (
@@ -102,7 +107,7 @@ _PASSAGES = (
 
 
 def quotation(rng: random.Random) -> Scene:
-    """A long text, from which the answer quotes a passage and what follows it."""
+    """Builds a long text, from which the answer quotes a passage and what follows it."""
     sentences = filler.sentences(rng)
     requests = (
         "Quote the passage about {}, word for word.",
@@ -111,11 +116,13 @@ def quotation(rng: random.Random) -> Scene:
     )
     details, asks = [], []
     for subject, start, rest in rng.sample(_PASSAGES, QUESTIONS):
-        own = draw(rng)
-        details.append(" ".join([(start + rest).format(**own), *islice(sentences, 2)]))
-        lead = f'The text says: "{start.format(**own)}'
+        values = draw(rng)
+        details.append(" ".join([(start + rest).format(**values), *islice(sentences, 2)]))
+        lead = f'The text says: "{start.format(**values)}'
         asks.append(Ask(rng.choice(requests).format(subject), lead))
-    heading = fill(rng, "Read this history of {town}.", "This chapter is from a book by {name}.")
+    heading = sample_text(
+        rng, "Read this history of {town}.", "This chapter is from a book by {name}."
+    )
     padding = (" ".join(islice(sentences, rng.randint(1, 4))) for _ in count())
     return Scene(details, padding, _pasted(f"{heading}\n\n", "\n\n"), asks)
 
@@ -131,7 +138,7 @@ _REMARKS = (
 
 
 def summary(rng: random.Random) -> Scene:
-    """A meeting's minutes. A request for a summary names none of what the summary will hold."""
+    """Builds a meeting's minutes. A request for a summary names none of what it will hold."""
     values = draw(rng)
     outcomes = [
         "The board decided to buy {number} units from {company}, at {price} each.",
@@ -148,11 +155,11 @@ def summary(rng: random.Random) -> Scene:
         ("Turn this into a press release.", "Today the board decided to buy"),
         ("What goes in my calendar?", "The next meeting will be"),
     )
-    heading = fill(
+    heading = sample_text(
         rng, "Minutes of the {month} meeting.", "Here are my notes from today's meeting."
     )
-    padding = (fill(rng, *_REMARKS) for _ in count())
+    padding = (sample_text(rng, *_REMARKS) for _ in count())
     frame = _pasted(f"{heading}\n\n", rng.choice(("\n", " ", "\n\n")))
     return Scene(
-        [o.format(**values) for o in outcomes], padding, frame, some_asks(rng, asks, values)
+        [o.format(**values) for o in outcomes], padding, frame, sample_asks(rng, asks, values)
     )

@@ -43,14 +43,9 @@ def draw(rng: random.Random) -> dict[str, str]:
     def letters(count: int) -> str:
         return "".join(rng.choices(ascii_uppercase, k=count))
 
-    first, last, firm, day, number = (
-        pick("first"),
-        proper(),
-        proper(),
-        rng.randint(1, 28),
-        rng.randint,
-    )
-    month = pick("month")
+    number = rng.randint
+    first, last, firm = pick("first"), proper(), proper()
+    day, month = number(1, 28), pick("month")
     return {name: pick(name) for name in _CHOICES} | {
         "name": f"{first} {last}",
         "other": f"{pick('first')} {proper()}",
@@ -81,6 +76,6 @@ def draw(rng: random.Random) -> dict[str, str]:
     }
 
 
-def fill(rng: random.Random, *templates: str) -> str:
+def sample_text(rng: random.Random, *templates: str) -> str:
     """Returns one of the templates, with fresh values."""
     return rng.choice(templates).format(**draw(rng))
