@@ -70,8 +70,6 @@ def spec_of(
         raise ShoalError(
             f"{name} has the unsupported architecture {architecture}; Shoal runs {known}"
         )
-    if raw.get("quantization_config"):
-        raise ShoalError(f"{name} has quantised weights, which are unsupported; use the originals")
     _, model_type, family = found
     full_config, config = _parse_config(path, raw, model_type)
     for setting, neutral in _UNSUPPORTED_SETTINGS.items():

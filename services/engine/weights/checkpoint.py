@@ -16,7 +16,12 @@ from shoal.services.engine.weights import hub
 from shoal.services.infra.errors import ShoalError, UnknownModelError, first_line
 from shoal.services.infra.files import read_text
 
-_SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json"]
+# ModelOpt, AutoGPTQ and AutoAWQ may record a quantisation only in a file of their own.
+_QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+_QUANTISATION_KEYS = ["quantization_config", "compression_config", "quantization"]
+_SMALL_FILES = [
+    *TOKENIZER_FILES, *_QUANTISATION_FILES, "generation_config.json", "preprocessor_config.json",
+]  # fmt: skip
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # The settings that are read from generation_config.json, each with its minimum and maximum.
 _GENERATION_RANGES = {
@@ -149,7 +154,16 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
     if not (folder / "config.json").exists():
         raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
     path, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
-    return spec_of(name, path, _read_json(path), lambda: _read_json(preprocessor))
+    config = _read_json(path)
+    if _is_quantised(folder, config):
+        raise ShoalError(f"{name} has quantised weights, which are unsupported; use the originals")
+    return spec_of(name, path, config, lambda: _read_json(preprocessor))
+
+
+def _is_quantised(folder: Path, config: dict[str, Any]) -> bool:
+    sections = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    is_in_config = any(section.get(key) for section in sections for key in _QUANTISATION_KEYS)
+    return is_in_config or any((folder / name).exists() for name in _QUANTISATION_FILES)
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

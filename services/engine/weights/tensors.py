@@ -44,6 +44,11 @@ class Weights:
         path, stored_as = self._files[name]
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(stored_as)
+        if tensor.itemsize == 1 or not tensor.is_floating_point():
+            raise ShoalError(
+                f"{name} in {self._folder} is quantised ({tensor.dtype}), which is unsupported; "
+                "use the original weights"
+            )
         if tensor.shape != shape:
             raise ShoalError(
                 f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
