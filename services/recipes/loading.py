@@ -7,6 +7,7 @@ from shoal.kernels.interface import Kernels, MakeLinear
 from shoal.kernels.reference.fp4 import simulated_fp4_linear
 from shoal.kernels.reference.fp8 import simulated_fp8_linear
 from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.layers.vision_encoder import VisionEncoder
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
@@ -47,11 +48,21 @@ def load_prefiller(
 def layer_bytes(
     spec: ModelSpec, loaded: Mapping[Precision, int], number_bytes: int, device: str
 ) -> int:
-    """Of so many layers in each precision. A GPU holds experts only once, and unquantised."""
+    """Returns the size of the weights of so many layers in each precision.
+
+    A GPU holds the experts only once, and unquantised.
+    """
     once = spec.expert_parameters if device == "cuda" else 0
-    copies = sum(n * (1 if name == "int8" else number_bytes) for name, n in loaded.items())
+    copies = sum(n * _weight_bytes(name, number_bytes, device) for name, n in loaded.items())
     shared = once * max(loaded.values()) * number_bytes
     return ((spec.layer_parameters - once) * copies + shared) // spec.layers
+
+
+def _weight_bytes(precision: Precision, number_bytes: int, device: str) -> int:
+    """Returns one weight's size. A simulated precision keeps its weights in the model's dtype."""
+    if precision == "fp8" and device == "cuda":
+        return number_bytes if is_simulated(precision, open_device(device).kernels) else 1
+    return 1 if precision == "int8" else number_bytes
 
 
 def is_simulated(precision: Precision, kernels: Kernels) -> bool:
