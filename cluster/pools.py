@@ -22,8 +22,8 @@ from shoal.services.config.plan import ServicePlan
 from shoal.services.gateway.admin.api import Scaling
 from shoal.services.infra import rpc
 from shoal.services.infra.waiting import cancel_all
-from shoal.services.recipes.profile import Profile
 from shoal.services.scheduler.core.messages import ROLES, Role
+from shoal.services.workers.common.setup import WorkerSetup
 
 logger = logging.getLogger(__name__)
 
@@ -163,14 +163,20 @@ async def _is_drained(actor: Any, timeout_s: float, reply_timeout_s: float) -> b
         return bool(await actor.drain.remote(timeout_s))
 
 
+def setup_for(role: Role, setup: WorkerSetup) -> WorkerSetup:
+    """Leaves out the fill maps that a role does not use. Decode fills only for checked recipes."""
+    if role == "prefill":
+        return setup
+    profile = setup.profile
+    checked = [name for name, recipe in profile.recipes.items() if recipe.decode_repair]
+    return replace(setup, profile=replace(profile, maps=profile.only(checked).maps))
+
+
 def _store_server(role: Role, plan: ServicePlan, scheduler: Any) -> bytes:
-    setup = plan.worker
-    if role == "decode":
-        setup = replace(setup, profile=Profile(setup.profile.recipes))
     serve = partial(
         serve_worker,
         role=role,
-        setup=setup,
+        setup=setup_for(role, plan.worker),
         locate=partial(locate, scheduler),
         json_logs=plan.json_logs,
     )
