@@ -1,4 +1,4 @@
-"""One tier of one worker's memory: what is free, what is lent, and what is cached."""
+"""Accounts for one level of a worker's cache: what is free, what is in use, and what is cached."""
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from shoal.services.kv_cache.keys import Key
 
 @dataclass(frozen=True)
 class Owner:
-    """The tenant whose request cached a block."""
+    """The tenant whose request cached a block, with its quota."""
 
     name: str = ""
     cap_bytes: int | None = None
@@ -18,8 +18,10 @@ class Owner:
 
 @dataclass(eq=False)
 class CachedBlock:
+    """A block in the prefix cache. It cannot be evicted while it is pinned."""
+
     key: Key
-    slots: Sequence[int]
+    slots: Sequence[int]  # one block of a pool, or several pages of a tier
     owner: Owner
     pins: int = 1
     hits: int = 0
@@ -27,17 +29,17 @@ class CachedBlock:
 
 
 class BlockManager:
-    """Memory comes in equal slots. An entry that nobody pins is evicted, least recent first.
+    """Hands out equal slots of memory, and evicts unpinned blocks, least recently used first.
 
-    `notice` hears of each key that arrives, with +1, and of each that goes, with -1.
+    `on_change` is called with +1 for each key that is cached, and with -1 for each that leaves.
     """
 
-    def __init__(self, total: int, slot_bytes: int, notice: Callable[[Key, int], None]) -> None:
+    def __init__(self, total: int, slot_bytes: int, on_change: Callable[[Key, int], None]) -> None:
         self.total = total
         self.entries: dict[Key, CachedBlock] = {}
         self.idle_slots = 0
         self._slot_bytes = slot_bytes
-        self._notice = notice
+        self._on_change = on_change
         self._free = FreeBlocks(total)
         self._idle: OrderedDict[Key, None] = OrderedDict()
         self._idle_of: defaultdict[str, OrderedDict[Key, None]] = defaultdict(OrderedDict)
@@ -49,10 +51,14 @@ class BlockManager:
 
     @property
     def cached_slots(self) -> int:
-        return sum(list(self._slots_of.values()))
+        return sum(list(self._slots_of.values()))  # a copy, since another thread may add an owner
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.cached_slots * self._slot_bytes
 
     def take(self, count: int) -> tuple[list[int], list[CachedBlock]]:
-        """Slots for the caller's own use, and the entries that were evicted to free them."""
+        """Returns slots for the caller's use, and the blocks that were evicted to free them."""
         if count > self.available:
             raise ValueError(f"{count} slots were asked for, and {self.available} are available")
         evicted = []
@@ -64,21 +70,21 @@ class BlockManager:
         self._free.give_back(slots)
 
     def make_allowance(self, owner: Owner, slots: int) -> bool:
-        """Whether the owner may cache so much more, after dropping its own oldest entries."""
+        """Evicts the owner's oldest blocks until so many more slots fit its quota, if they can."""
         if owner.cap_bytes is None:
             return True
-        most, idle = owner.cap_bytes // self._slot_bytes - slots, self._idle_of[owner.name]
-        while self._slots_of[owner.name] > most and idle:
+        limit, idle = owner.cap_bytes // self._slot_bytes - slots, self._idle_of[owner.name]
+        while self._slots_of[owner.name] > limit and idle:
             self._evict(next(iter(idle)))
-        return self._slots_of[owner.name] <= most
+        return self._slots_of[owner.name] <= limit
 
     def put(self, key: Key, slots: Sequence[int], owner: Owner, filled: bytes = b"") -> None:
-        """Turns slots that were taken into an entry, which the caller then has pinned."""
+        """Caches slots that were taken, as a block that the caller then has pinned."""
         if key in self.entries:
             raise ValueError("the key is cached already")
         self.entries[key] = CachedBlock(key, slots, owner, filled=filled)
         self._slots_of[owner.name] += len(slots)
-        self._notice(key, +1)
+        self._on_change(key, +1)
 
     def pin(self, key: Key) -> CachedBlock:
         entry = self.entries[key]
@@ -88,7 +94,7 @@ class BlockManager:
         return entry
 
     def unpin(self, keys: Iterable[Key]) -> None:
-        """Give them in a prompt's order. Its end is then evicted first, being useless alone."""
+        """Unpins blocks given in a prompt's order. Its end, useless alone, is evicted first."""
         for key in reversed(list(keys)):
             entry = self.entries[key]
             entry.pins -= 1
@@ -97,15 +103,15 @@ class BlockManager:
                 self.idle_slots += len(entry.slots)
 
     def discard(self, keys: Iterable[Key]) -> None:
-        """Nobody may have them pinned."""
+        """Evicts these blocks, which nobody may have pinned."""
         for key in keys:
             self._evict(key)
 
     def withdraw(self, key: Key) -> CachedBlock:
-        """The reverse of `put`, for an entry that the caller alone has pinned."""
+        """Undoes `put` for a block that only the caller has pinned, which keeps its slots."""
         entry = self.entries.pop(key)
         self._slots_of[entry.owner.name] -= len(entry.slots)
-        self._notice(key, -1)
+        self._on_change(key, -1)
         return entry
 
     def _leave_idle(self, entry: CachedBlock) -> None:

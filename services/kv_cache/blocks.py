@@ -1,4 +1,4 @@
-"""Which blocks of one worker's cache are free."""
+"""Block arithmetic, and the list of a cache's free blocks."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ def blocks_for(tokens: int, block_size: int) -> int:
 
 
 def out_of_sight(position: int, window: int | None) -> int:
-    """The leading tokens that attention reads for no position from this one on.
+    """Returns the number of leading tokens that a sliding window hides from this position on.
 
-    Kernels read whole stretches, so the one that the window has half passed still counts.
+    Kernels read whole sparse blocks, so one that the window has only half passed is still needed.
     """
     return max(position - window + 1, 0) // SPARSE_GRID * SPARSE_GRID if window else 0
 
 
 class FreeBlocks:
-    """Hands out the lowest run that fits, and failing that the lowest blocks.
+    """Hands out the lowest run of free blocks that fits, and failing that the lowest blocks.
 
-    Consecutive blocks need no gathering for CPU attention and move in fewer pieces. Low ones
-    have been used before, so host memory grows only to the busiest moment's need.
+    Consecutive blocks need no gathering for CPU attention and move in fewer pieces. Low ones have
+    been used before, so host memory grows only to the busiest moment's need.
     """
 
     def __init__(self, total: int) -> None:
@@ -44,13 +44,13 @@ class FreeBlocks:
 
     def give_back(self, blocks: Sequence[int]) -> None:
         for block in blocks:
-            at = bisect(self._runs, block, key=lambda run: run.start)
-            first, last, start, stop = at, at, block, block + 1
-            if at > 0 and block in self._runs[at - 1]:
+            index = bisect(self._runs, block, key=lambda run: run.start)
+            first, last, start, stop = index, index, block, block + 1
+            if index > 0 and block in self._runs[index - 1]:
                 raise ValueError(f"block {block} was given back twice")
-            if at > 0 and self._runs[at - 1].stop == start:
-                first, start = at - 1, self._runs[at - 1].start
-            if at < len(self._runs) and self._runs[at].start == stop:
-                last, stop = at + 1, self._runs[at].stop
+            if index > 0 and self._runs[index - 1].stop == start:
+                first, start = index - 1, self._runs[index - 1].start
+            if index < len(self._runs) and self._runs[index].start == stop:
+                last, stop = index + 1, self._runs[index].stop
             self._runs[first:last] = [range(start, stop)]
             self.count += 1

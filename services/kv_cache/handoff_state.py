@@ -1,4 +1,4 @@
-"""The decode worker's account of one handoff: which blocks to read, and which to share."""
+"""Decides which of a handoff's blocks a decode worker reads, and which it shares afterwards."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,17 @@ from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.recipe import Recipe
 
 PRIVATE = ""
-"""The form of a block that depends on what follows it."""
+"""The form of a block that must not be shared, because it depends on what follows it."""
 
 
 def need_for(
     blocks: int, recipe: Recipe, digests: Sequence[bytes], skipped: int = 0
 ) -> AllocationRequest:
-    """For a table of so many blocks. `digests` are of those that may be reused."""
+    """Plans a table of so many blocks for a handoff. `digests` name those that may be reused.
+
+    Without a split, cached blocks are hits at once. With one, the prefill worker may yet repair
+    them, so they are only candidates.
+    """
     if recipe.split is None:
         return AllocationRequest(
             blocks - skipped, [(recipe.form, digest) for digest in digests], {}, skipped
@@ -23,18 +27,21 @@ def need_for(
 
 
 def hopes_for(recipe: Recipe, digests: Sequence[bytes], skipped: int = 0) -> dict[Key, int]:
-    forms, places = (recipe.deep_form, recipe.form), range(skipped, len(digests))
-    return {(form, digests[index]): index for form in forms for index in places}
+    """Returns the keys under which the prompt's blocks may be announced, with their indexes."""
+    forms, indexes = (recipe.deep_form, recipe.form), range(skipped, len(digests))
+    return {(form, digests[index]): index for form in forms for index in indexes}
 
 
 class HandoffState:
+    """Updates one request's block table as the prefill worker announces blocks."""
+
     def __init__(self, allocation: Allocation, digests: Sequence[bytes]) -> None:
         self.allocation = allocation
         self._digests = digests
         self._unmodified: dict[int, Key] = {}
 
     def announced(self, index: int, form: str, first_layer: int) -> int | None:
-        """The layer from which to read the block, or None if we have it or can do without."""
+        """Returns the layer from which to read the block, or None if it need not be read."""
         if index < self.allocation.hits:
             return None
         self._unmodified.pop(index, None)
@@ -46,11 +53,9 @@ class HandoffState:
         return 0 if self.allocation.make_private(index) else first_layer
 
     def confirmed(self, owner: Owner) -> None:
-        """Only now is what was read known to be good, so only now may others have it."""
-        for index, key in self._unmodified.items():
-            self.allocation.prefer_cached(
-                index, key
-            )  # another request's handoff may have brought it
+        """Shares the unmodified blocks. Only now that the lease has held are they known good."""
+        for index, key in self._unmodified.items():  # another handoff may have brought the same
+            self.allocation.prefer_cached(index, key)
         self.allocation.settle()
         for index, key in self._unmodified.items():
             self.allocation.publish(index, key, owner)

@@ -8,24 +8,39 @@ from collections.abc import Sequence
 
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.kv_cache.block_manager import BlockManager, Owner
-from shoal.services.kv_cache.keys import Key, under
+from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.recipe import EXACT, Recipe
 
 
+def can_stay_warm(
+    recipe: Recipe, window: int | None, is_recurrent: bool, must_be_cold: bool
+) -> bool:
+    """Whether a request may use warm blocks. Placement and the decode worker both ask this.
+
+    A worker keeps neither what a sliding window has passed nor recurrent state. A request
+    `must_be_cold` if it has images, or if its answer must not depend on the cache.
+    """
+    return recipe.stays_warm and not (window or is_recurrent or must_be_cold)
+
+
 def find_warm(
-    manager: BlockManager, recipe: Recipe, digests: list[bytes], tokens: int, block_size: int
+    manager: BlockManager,
+    recipe: Recipe,
+    digests: Sequence[bytes],
+    handoff_digests: Sequence[bytes],
+    tokens: int,
+    block_size: int,
 ) -> list[Key]:
     """Returns the keys of the most exact blocks that the worker holds for a prompt's start.
 
     The prompt's tail must be at full depth, so a block that would put a filled row there is left
     to be computed again.
     """
-    of_handoffs = under(recipe, digests, tokens, block_size)
+    forms = EXACT.form, recipe.deep_form, recipe.warm_form, recipe.form  # the most exact first
     keys: list[Key] = []
     for index, digest in enumerate(digests):
-        # The most exact comes first. A handoff has no name for a sparse prompt's last blocks.
-        sent = of_handoffs[index] if index < len(of_handoffs) else b""
-        forms = EXACT.form, recipe.deep_form, recipe.warm_form, recipe.form
+        # A handoff has no digest for a sparse prompt's last blocks.
+        sent = handoff_digests[index] if index < len(handoff_digests) else b""
         wanted = zip(forms, (digest, sent, digest, sent), strict=True)
         if (key := next(filter(manager.entries.__contains__, wanted), None)) is None:
             break

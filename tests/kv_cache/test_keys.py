@@ -19,6 +19,7 @@ def test_keys_are_the_same_in_every_process():
     }
     ours = chain(root_digest({"tenant": "a", "salt": "b"}), range(40), 16)[-1]
     assert printed == {ours.hex().encode()}
+    assert ours.hex() == "3b6751518ce78f3459c50c746a61663e751874de1a3adf7297bb86f31531fb97"
 
 
 def test_fields_do_not_run_together():

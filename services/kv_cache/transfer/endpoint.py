@@ -1,4 +1,4 @@
-"""One worker's end of every transport: it offers its pool, and reads those of others."""
+"""One worker's end of every transport. It offers its own pool, and reads those of others."""
 
 import asyncio
 import logging
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 async def describe(channel: Channel) -> pb.PoolDescription:
+    """Asks a prefill worker for the shape of its pool, and how to reach it."""
     with rpc.calling("the prefill worker"):
         stub = stubs.TransferStub(channel)
         remote: pb.PoolDescription = await stub.Describe(pb.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
@@ -32,6 +33,8 @@ async def describe(channel: Channel) -> pb.PoolDescription:
 
 
 class TransferEndpoint(stubs.TransferServicer):
+    """Serves a pool of pages over gRPC and, where that works, registers it with NIXL."""
+
     def __init__(self, pool: Tensor, host: str, transport: Transport) -> None:
         self.followers: Sequence[str] = ()  # the addresses of the worker's other ranks
         self._pool = pool
@@ -48,6 +51,7 @@ class TransferEndpoint(stubs.TransferServicer):
                 self.transports.remove("nixl")
 
     async def connect(self, channel: Channel, transport: str) -> PageReader:
+        """Returns a reader that copies the peer's pages into this pool."""
         remote = await describe(channel)
         if remote.page_bytes != self._pool.shape[1]:
             raise ShoalError(
@@ -60,11 +64,11 @@ class TransferEndpoint(stubs.TransferServicer):
         return await self._nixl.connect(remote)
 
     async def answer_reads(self) -> None:
-        """Runs for as long as the pool is on offer."""
+        """Keeps peers' reads moving. It must run for as long as the pool is on offer."""
         await (asyncio.Future() if self._nixl is None else self._nixl.answer_reads())
 
     def being_read(self) -> AbstractContextManager[None]:
-        """Covers the time in which a peer is expected to read."""
+        """Returns a context within which a peer is expected to read, so polling is frequent."""
         return nullcontext() if self._nixl is None else self._nixl.being_read()
 
     async def Describe(self, request: pb.Empty, context: rpc.Context) -> pb.PoolDescription:

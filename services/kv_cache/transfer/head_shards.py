@@ -1,8 +1,8 @@
-"""Handoffs between workers that share the heads out among different numbers of ranks.
+"""Handoffs between workers that split the attention heads over different numbers of ranks.
 
-What moves is then a cell: the part of a page for heads that stay together on both workers. Within
-a page the heads are interleaved, so a sender with several cells in a page lays them end to end
-first, and a receiver with several interleaves them again.
+What moves is then a shard: the part of a page for the heads that stay together on both workers.
+Within a page the heads are interleaved, so a sender with several shards in a page lays them end to
+end first, and a receiver with several interleaves them again.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from shoal.services.recipes.int8_cache import Int8Packing
 
 @dataclass(frozen=True)
 class HeadShards:
+    """The tensor-parallel sizes of the two kinds of worker, and the shards in a page of each."""
+
     prefill_ranks: int = 1
     decode_ranks: int = 1
 
@@ -28,36 +30,36 @@ class HeadShards:
         return lcm(self.prefill_ranks, self.decode_ranks) // self.decode_ranks
 
     def sources(self, decode_rank: int) -> list[tuple[int, int]]:
-        """For each cell of this rank's pages: the prefill rank that has it, and its place there."""
+        """Returns the prefill rank and the shard there, for each shard of this rank's pages."""
         first = decode_rank * self.in_decode_page
-        return [divmod(first + own, self.in_prefill_page) for own in range(self.in_decode_page)]
+        return [divmod(first + shard, self.in_prefill_page) for shard in range(self.in_decode_page)]
 
 
-def as_cells(cache: PagedCache, in_page: int) -> Tensor:
-    """A view of the cache as a pool for the transports."""
+def as_shards(cache: PagedCache, in_page: int) -> Tensor:
+    """Returns a view of the cache as a pool for the transports, with a row for each shard."""
     return cache.as_bytes().view(-1, cache.page_bytes // in_page)
 
 
 @dataclass(frozen=True)
-class Wrapping:
-    """Between pages as the cache reads them, [blocks, layers, words], and as they are sent."""
+class PagePacker:
+    """Converts pages [blocks, layers, words] to how they are sent: by shard, perhaps in 8 bits."""
 
     cache: PagedCache
     is_int8: bool
     in_page: int
 
-    def wrap(self, pages: Tensor) -> Tensor:
+    def pack(self, pages: Tensor) -> Tensor:
         blocks, layers, words = pages.shape
-        by_cell = pages.view(blocks, layers, 2 * self.cache.block_size, self.in_page, -1)
-        apart = by_cell.permute(0, 3, 1, 2, 4).reshape(blocks * self.in_page, layers, -1)
+        by_shard = pages.view(blocks, layers, 2 * self.cache.block_size, self.in_page, -1)
+        apart = by_shard.permute(0, 3, 1, 2, 4).reshape(blocks * self.in_page, layers, -1)
         packed = Int8Packing(self.cache, self.is_int8).pack(apart)
         by_page = packed.view(blocks, self.in_page, -1, packed.shape[2]).transpose(1, 2)
         return by_page.reshape(blocks, -1, words)
 
-    def unwrap(self, sent: Tensor, layers: int) -> Tensor:
+    def unpack(self, sent: Tensor, layers: int) -> Tensor:
         blocks, count, words = sent.shape
         by_page = sent.view(blocks, count, self.in_page, -1).transpose(1, 2)
         packed = by_page.reshape(blocks * self.in_page, count, -1).contiguous()
         apart = Int8Packing(self.cache, self.is_int8).unpack(packed, layers)
-        by_cell = apart.view(blocks, self.in_page, layers, 2 * self.cache.block_size, -1)
-        return by_cell.permute(0, 2, 3, 1, 4).reshape(blocks, layers, words)
+        by_shard = apart.view(blocks, self.in_page, layers, 2 * self.cache.block_size, -1)
+        return by_shard.permute(0, 2, 3, 1, 4).reshape(blocks, layers, words)

@@ -1,8 +1,8 @@
-"""Pages over gRPC, which works between any two workers."""
+"""Moves pages over gRPC, which works between any two workers."""
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import grpc
 import numpy as np
@@ -16,20 +16,24 @@ from shoal.services.engine.hardware.streams import CopyStream
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import UnavailableError
 from shoal.services.infra.network import Channel
+from shoal.services.kv_cache.threads import off_event_loop
 
 _FRAME_BYTES = 2**20
 _FRAME_TIMEOUT_S = 30
 
 
-def _frames(pool: Tensor, pages: Sequence[int]) -> Sequence[Tensor]:
-    """The pages of each frame. Both ends cut a list the same way."""
-    ids = torch.tensor(list(pages), dtype=torch.int64)
-    return torch.split(ids, max(_FRAME_BYTES // pool.shape[1], 1))
+def _frames(pool: Tensor, pages: Sequence[int]) -> Iterator[Tensor]:
+    """Yields the page ids of each frame. Both ends cut a list the same way."""
+    step = max(_FRAME_BYTES // pool.shape[1], 1)
+    for start in range(0, len(pages), step):
+        yield torch.tensor(pages[start : start + step], dtype=torch.int64)
 
 
 async def send_pages(
     pool: Tensor, pages: Sequence[int], stream: CopyStream
 ) -> AsyncIterator[pb.Frame]:
+    """Yields these pages of the pool in frames, each with its checksum."""
+
     def pack(ids: Tensor) -> pb.Frame:
         with stream.copying():
             data = pool.index_select(0, sent(ids, pool.device)).cpu().numpy().tobytes()
@@ -40,6 +44,8 @@ async def send_pages(
 
 
 class GrpcReader:
+    """A `PageReader` that streams frames from the peer's `Transfer` service."""
+
     name = "grpc"
 
     def __init__(self, pool: Tensor, channel: Channel, stream: CopyStream) -> None:
@@ -48,7 +54,7 @@ class GrpcReader:
         self._stub = stubs.TransferStub(channel)
 
     async def read(self, remote: Sequence[int], local: Sequence[int]) -> None:
-        call = self._stub.Read(pb.PageList(pages=remote))
+        call = self._stub.Read(await off_event_loop(len(remote), lambda: pb.PageList(pages=remote)))
         with rpc.stream_to("the prefill worker", call):
             for ids in _frames(self._pool, local):
                 try:
@@ -65,6 +71,7 @@ class GrpcReader:
 
 
 def unpack_frame(frame: pb.Frame, pool: Tensor, ids: Tensor, stream: CopyStream) -> None:
+    """Writes a frame into these pages of the pool, unless it fails its checksum."""
     data = frame.data
     if len(data) != len(ids) * pool.shape[1] or zlib.crc32(data) != frame.crc32:
         raise UnavailableError("pages from the prefill worker do not match their checksum")
@@ -72,6 +79,6 @@ def unpack_frame(frame: pb.Frame, pool: Tensor, ids: Tensor, stream: CopyStream)
     if pool.is_cpu:
         pool.numpy()[ids.numpy()] = pages
     else:
-        place = pool.device
+        device = pool.device
         with stream.copying():
-            pool.index_copy_(0, sent(ids, place), sent(torch.tensor(pages), place))
+            pool.index_copy_(0, sent(ids, device), sent(torch.tensor(pages), device))

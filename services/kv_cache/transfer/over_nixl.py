@@ -1,4 +1,4 @@
-"""Pages over NIXL: shared memory on one host, RDMA or TCP between hosts.
+"""Moves pages over NIXL: by shared memory on one host, and by RDMA or TCP between hosts.
 
 A pool on a GPU is registered where it lies, so its pages need not pass through the host.
 """
@@ -26,14 +26,14 @@ T = TypeVar("T")
 
 _BUSY_POLL_S = 0.001
 _IDLE_POLL_S = 0.25
-_PATIENCE_S = 10  # a transfer open for longer is taken as stuck, and polled at the idle rate
+_STUCK_AFTER_S = 10  # a transfer open for longer is taken as stuck, and polled at the idle rate
 
 
 class NixlAgent:
-    """One pool, registered once. NIXL is not thread-safe, so one thread makes every call.
+    """Registers one pool with NIXL. That is not thread-safe, so one thread makes every call.
 
-    NIXL's own progress thread would spin a core while idle, and its listener would accept
-    anyone on any interface. Both stay off: we poll, and swap metadata over our own RPC.
+    NIXL's own progress thread would spin a core while idle, and its listener would accept anyone on
+    any interface. Both stay off: we poll, and swap metadata over our own RPC.
     """
 
     def __init__(self, pool: Tensor, host: str) -> None:
@@ -57,14 +57,14 @@ class NixlAgent:
         config = nixl.nixl_agent_config(enable_prog_thread=False, enable_listen_thread=False)
         self._agent: Any = nixl.nixl_agent(uuid.uuid4().hex, config)
         self._agent.register_memory(self._pool)
-        own = pb.NixlPool(
+        description = pb.NixlPool(
             agent=self._agent.get_agent_metadata(),
             base=self._pool.data_ptr(),
             memory="VRAM" if self._pool.is_cuda else "DRAM",
             device=self._pool.device.index or 0,
         )
-        self._own_pages = self._prepare("NIXL_INIT_AGENT", own, len(self._pool))
-        return own
+        self._local_pages = self._prepare("NIXL_INIT_AGENT", description, len(self._pool))
+        return description
 
     def _prepare(self, agent: str, pool: pb.NixlPool, pages: int) -> Any:
         page_bytes = self._pool.shape[1]
@@ -84,20 +84,20 @@ class NixlAgent:
             await self._call(self._agent.remove_remote_agent, name)
 
     async def read(self, source: Any, remote: Sequence[int], local: Sequence[int]) -> None:
-        """Waits without limit: a transfer cannot be cancelled, so it is open until it ends."""
-        ours, theirs = np.array(local, dtype=np.int32), np.array(remote, dtype=np.int32)
-        started = time.monotonic()
-        handle, state = await self._call(self._begin, ours, source, theirs)
+        """Reads pages, and waits without limit, since a transfer cannot be cancelled."""
+        started_s = time.monotonic()
+        handle, state = await self._call(self._begin, source, remote, local)
         while state == "PROC":
-            stuck = time.monotonic() - started > _PATIENCE_S
+            stuck = time.monotonic() - started_s > _STUCK_AFTER_S
             await asyncio.sleep(_IDLE_POLL_S if stuck else _BUSY_POLL_S)
             state = await self._call(_advance, self._agent.check_xfer_state, handle)
         if state != "DONE":
             raise UnavailableError("NIXL could not read the prefill worker's pages")
 
-    def _begin(self, ours: Any, source: Any, theirs: Any) -> tuple[Any, str]:
-        """On one host this is the whole read, with one wake-up of the thread."""
-        handle = self._agent.make_prepped_xfer("READ", self._own_pages, ours, source, theirs)
+    def _begin(self, source: Any, remote: Sequence[int], local: Sequence[int]) -> tuple[Any, str]:
+        """Starts a transfer. On one host that is the whole read, with one wake-up of the thread."""
+        to_ids, from_ids = (np.fromiter(ids, np.int32, len(ids)) for ids in (local, remote))
+        handle = self._agent.make_prepped_xfer("READ", self._local_pages, to_ids, source, from_ids)
         return handle, _advance(self._agent.transfer, handle)
 
     @contextmanager
@@ -110,10 +110,10 @@ class NixlAgent:
             self._being_read -= 1
 
     async def answer_reads(self) -> None:
-        """Over TCP, a read advances only while the source polls too.
+        """Polls for ever, since over TCP a read advances only while its source polls too.
 
-        The idle polls let a read finish whose request was cancelled, so that the reader can
-        use its pages again.
+        The idle polls let a read finish whose request was cancelled, so that the reader can use its
+        pages again.
         """
         while True:
             self._wake.clear()
@@ -127,6 +127,8 @@ class NixlAgent:
 
 
 class NixlReader:
+    """A `PageReader` for one peer of a NIXL agent."""
+
     name = "nixl"
 
     def __init__(self, agent: NixlAgent, peer: str, source: Any) -> None:
@@ -142,7 +144,7 @@ class NixlReader:
 
 
 def _advance(step: Callable[[Any], str], handle: Any) -> str:
-    """Releases a transfer that has ended, however it did."""
+    """Takes a step of a transfer and returns its state. It releases one that has ended."""
     state = "ERR"
     try:
         state = step(handle)

@@ -1,8 +1,8 @@
-"""What a handoff moves of each block under a recipe, and where that lies on the two workers.
+"""Says what a handoff moves of each block under a recipe, and where that lies on both workers.
 
 A cache has a page for each layer of a block, and after those it may have spare ones. Seams travel
-in them, and a prefill worker packs an 8-bit cache into them, or sorts heads into cells.
-Recurrent state travels in further blocks, after the prompt's.
+in them, and a prefill worker packs an 8-bit cache into them, or sorts heads into shards. Recurrent
+state travels in further blocks, after the prompt's.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from shoal.services.recipes.seams import seam_pages
 
 @dataclass(frozen=True)
 class BlockPart:
+    """Pages of a block that are always sent together."""
+
     pages: range  # as attention and repair read them, on either worker
     sent: range  # on the prefill worker; other than `pages` where they are packed
     is_int8: bool
@@ -27,7 +29,7 @@ class BlockPart:
 
 @dataclass(frozen=True)
 class BlockParts:
-    """The upper layers are apart, since repair changes them while the lower ones are being read."""
+    """A block's parts. Repair changes the upper layers while the lower ones are being read."""
 
     lower: BlockPart
     upper: BlockPart
@@ -35,9 +37,14 @@ class BlockParts:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, spec: ModelSpec, number_bytes: int, cells: HeadShards, ranks: int = 1
+        cls,
+        recipe: Recipe,
+        spec: ModelSpec,
+        number_bytes: int,
+        head_shards: HeadShards,
+        ranks: int = 1,
     ) -> "BlockParts":
-        """`spec` is of one rank's part of the model, among so many."""
+        """Lays out a recipe's blocks. `spec` is one rank's part of the model, among `ranks`."""
         is_int8 = recipe.cache == "int8"
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
         seams = range(top, top + (seam_pages(spec, ranks) if recipe.decode_repair else 0))
@@ -50,12 +57,12 @@ class BlockParts:
         ):
             count = packed_pages(len(pages), spec.head_dim, number_bytes)
             spare = range(free, free + (count if in_8_bits else len(pages)))
-            sent = spare if in_8_bits or cells.in_prefill_page > 1 else pages
+            sent = spare if in_8_bits or head_shards.in_prefill_page > 1 else pages
             parts.append(BlockPart(pages, sent, in_8_bits))
             free = spare.stop
         return cls(*parts)
 
     def between(self, first_layer: int, has_upper: bool) -> list[BlockPart]:
-        """Those of an extent."""
+        """Returns the parts to send of a block that is announced from this layer up."""
         lower = [] if first_layer else [self.lower, self.seams]
         return [part for part in (*lower, *[self.upper] * has_upper) if part.pages]

@@ -1,5 +1,9 @@
-"""Opens a worker's weights and caches, once it is known that they fit."""
+"""Opens a worker's weights and caches, after checking that they fit in memory."""
 
+import fcntl
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +15,16 @@ from shoal.services.engine.hardware.memory import require_memory
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.parallel.sharding import ShardedWeights, part_of
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.engine.weights.checkpoint import find_weights, fingerprint
+from shoal.services.engine.weights.checkpoint import find_weights, fingerprint, weight_files
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import cache_folder
+from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.kv_cache.prefix_cache import PrefixCache
 from shoal.services.kv_cache.store import PageStore
+from shoal.services.kv_cache.threads import CopyThread
+from shoal.services.kv_cache.tier import CacheTier
 from shoal.services.scheduler.core.messages import Role
 from shoal.services.workers.common.setup import LESS_MEMORY, WorkerSetup
 
@@ -23,7 +32,7 @@ from shoal.services.workers.common.setup import LESS_MEMORY, WorkerSetup
 def open_engine(
     setup: WorkerSetup, role: Role, group: ProcessGroup, spare_blocks: int = 0
 ) -> tuple[ModelLoader, PagedCache]:
-    """Of this rank's part of the model."""
+    """Returns a loader for this rank's part of the model, and the paged cache to compute in."""
     device = replace(open_device(setup.device, setup.dtype), group=group)
     device.kernels.use_threads(setup.threads, setup.borrowed_threads)
     needed = setup.memory_bytes(role)
@@ -35,17 +44,51 @@ def open_engine(
     return ModelLoader(ShardedWeights(folder, group), spec, device), cache
 
 
+def open_prefix_cache(setup: WorkerSetup, role: Role, cache: PagedCache) -> PrefixCache:
+    """Builds the pool's block manager and the tiers. The device tier gets what the pool leaves."""
+    catalog, device, pool_blocks = KeyCatalog(), cache.layers.device, setup.working_blocks(role)
+    tiers: dict[str, CacheTier] = {}
+    if role == "prefill":
+        size_bytes = (setup.cache_blocks(role) - pool_blocks) * cache.block_bytes
+        tiers["device"] = PageStore(size_bytes, cache.page_bytes, device, catalog)
+    if size_bytes := setup.host_tier_bytes(role):
+        require_memory("the host tier", size_bytes, "cpu", "lower --host-cache-gib")
+        # A prefill worker's copies are part of its steps, so they stay on the steps' stream.
+        thread = CopyThread("host tier", device if role == "decode" else None)
+        host = torch.device("cpu")
+        tiers["host"] = PageStore(size_bytes, cache.page_bytes, host, catalog, thread)
+    return PrefixCache(catalog, BlockManager(pool_blocks, cache.block_bytes, catalog.notice), tiers)
+
+
 def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> Path:
+    """Returns the model's folder, once its weights are known to have the expected fingerprint.
+
+    One process on a machine hashes them. Other ranks and later starts find its stamp, whose name
+    changes whenever a weight file is written to or replaced.
+    """
     folder = find_weights(source)
-    if fingerprint(folder, spec) != expected:
-        raise ShoalError(f"a {role} worker found other weights in {folder} than the gateway did")
+    stats = [path.stat() for path in weight_files(folder)]
+    files = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    name = hashlib.sha256(repr((expected, str(folder), files)).encode()).hexdigest()
+    stamp = cache_folder() / "checked-weights" / name
+    with _locked(stamp.with_suffix(".lock")):
+        with suppress(OSError):
+            stamp.stat()
+            return folder
+        if fingerprint(folder, spec) != expected:
+            raise ShoalError(
+                f"a {role} worker found other weights in {folder} than the gateway did"
+            )
+        with suppress(OSError):
+            stamp.touch()
     return folder
 
 
-def open_host_tier(
-    setup: WorkerSetup, role: Role, cache: PagedCache, catalog: KeyCatalog
-) -> PageStore | None:
-    if not setup.host_tier_bytes(role):
-        return None
-    require_memory("the host tier", setup.host_cache_bytes, "cpu", "lower --host-cache-gib")
-    return PageStore(setup.host_cache_bytes, cache.page_bytes, torch.device("cpu"), catalog)
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Excludes other processes, unless the lock file cannot be written."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.open("w")), fcntl.LOCK_EX)
+        yield

@@ -1,4 +1,4 @@
-"""A worker of several processes. The first leads, and is all that the rest of the service sees.
+"""A tensor-parallel worker. Its first rank leads, and is all that the rest of the service sees.
 
 The others follow: each repeats the leader's steps on its own part of the model and the cache, and
 moves its own pages. They start and end with the leader, which gives up if it loses one.
@@ -32,32 +32,36 @@ from shoal.services.scheduler.core.messages import Role
 from shoal.services.workers.common.setup import WorkerSetup
 
 Ended = Callable[[], Awaitable[None]]
-"""Returns once a process has."""
+"""Returns once a rank's process has ended."""
 
 Launch = Callable[[int, rpc.Serve], AbstractContextManager[Ended]]
 """Runs the server of this rank in a process of its own, on this machine, while it is entered."""
 
 
 @dataclass(frozen=True)
-class Duties:
-    """A follower's."""
+class FollowerWork:
+    """What a follower runs once it has loaded."""
 
-    repeat: Callable[[bytes], None]  # a step, as the leader has described it
+    run_step: Callable[[bytes], None]  # takes a step as the leader has broadcast it
     loops: Sequence[Coroutine[Any, Any, None]] = ()
 
 
-Prepare = Callable[[WorkerSetup, ProcessGroup, str, grpc.aio.Server], Duties]
+Prepare = Callable[[WorkerSetup, ProcessGroup, str, grpc.aio.Server], FollowerWork]
 """Loads a follower's part, and adds its servicers to the server, which listens on this host."""
 
 
 @dataclass(frozen=True)
 class Follower:
+    """The leader's connection to another rank."""
+
     pid: int
     address: str
     channel: Channel
 
 
-class Leadership:
+class Leader:
+    """The first rank's view of its worker. A worker of one rank is a leader with no followers."""
+
     def __init__(self, setup: WorkerSetup, group: ProcessGroup, folder: Path | None) -> None:
         self.group = group
         self.followers: list[Follower] = []
@@ -68,8 +72,8 @@ class Leadership:
     def pids(self) -> list[int]:
         return [follower.pid for follower in self.followers]
 
-    def meet(self) -> None:
-        """Once our own part is loaded. Waits until every follower listens."""
+    def connect_followers(self) -> None:
+        """Waits until every follower listens. The leader must have loaded its own part."""
         self.group.wait_for_all()
         for rank in range(1, self.group.size):
             assert self._folder is not None
@@ -78,11 +82,11 @@ class Leadership:
 
     async def watch(self) -> None:
         """Ends with an error once a follower is lost."""
-        watches = [self._watch(one) for one in self.followers]
+        watches = [self._watch(follower) for follower in self.followers]
         await (until_one_ends(*watches) if watches else asyncio.Future())
 
     def check(self, synchronize: Callable[[], None]) -> None:
-        """After a step has failed."""
+        """Checks after a failed step that the worker can go on, and raises if it cannot."""
         if self.followers:
             raise ShoalError("a step failed, so the worker's ranks no longer keep step")
         synchronize()
@@ -97,9 +101,10 @@ class Leadership:
 @asynccontextmanager
 async def leading(
     setup: WorkerSetup, role: Role, prepare: Prepare, launch: Launch | None
-) -> AsyncIterator[Leadership]:
+) -> AsyncIterator[Leader]:
+    """Launches the worker's other ranks, and forms a process group with them while it is open."""
     if (size := setup.ranks(role)) == 1:
-        yield Leadership(setup, ALONE, None)
+        yield Leader(setup, ALONE, None)
         return
     assert launch is not None
     async with AsyncExitStack() as stack:
@@ -110,20 +115,20 @@ async def leading(
             losses.append(partial(_lost, rank, stack.enter_context(launch(rank, serve))))
         joining = in_background(partial(join_group, folder, 0, size, setup.device))
         group = await until_one_ends(joining, *(lost() for lost in losses))
-        leadership = Leadership(setup, group, folder)
+        leader = Leader(setup, group, folder)
         try:
-            yield leadership
+            yield leader
         except RuntimeError as error:  # all that a lost connection says
             if cause := _failure_in(folder):
                 raise ShoalError(cause) from error
             raise
         finally:
-            for follower in leadership.followers:
+            for follower in leader.followers:
                 await follower.channel.close()
 
 
 async def _lost(rank: int, ended: Ended) -> ProcessGroup:
-    """Until the ranks have met, nothing else would tell us."""
+    """Raises once the rank has died, which nothing else would notice before the ranks have met."""
     await ended()
     raise ShoalError(f"rank {rank} of a worker died as it started")
 
@@ -147,24 +152,24 @@ async def _following(
     group = join_group(folder, rank, size, setup.device)
     try:
         server, address = setup.network.listen(host)
-        duties = prepare(setup, group, host, server)
+        follower_work = prepare(setup, group, host, server)
     except Exception as error:
         write_atomically(folder / f"failure {rank}", f"rank {rank}: {first_line(error)}".encode())
         os._exit(1)  # which is what tells the others
-    watched = _RankServicer()
-    stubs.add_RankServicer_to_server(watched, server)
+    servicer = _RankServicer()
+    stubs.add_RankServicer_to_server(servicer, server)
 
     def follow() -> None:
         write_atomically(folder / f"rank {rank}", f"{os.getpid()} {address}".encode())
         group.wait_for_all()
         while True:
-            duties.repeat(group.broadcast())
+            follower_work.run_step(group.broadcast())
 
     async def work() -> None:
         try:
-            await until_one_ends(in_background(follow), *duties.loops)
+            await until_one_ends(in_background(follow), *follower_work.loops)
         finally:
-            watched.stopped.set()
+            servicer.stopped.set()
 
     async def drain(timeout_s: float | None) -> None:
         await asyncio.sleep(setup.drain_timeout_s)  # the leader may be finishing its requests

@@ -1,4 +1,4 @@
-"""What a worker is told at its start, and the memory that follows from that."""
+"""A worker's configuration, and the sizes of its weights and caches that follow from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 
 from shoal import __version__
-from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.steps import StepCost
 from shoal.services.engine.hardware.memory import GIB, gpu_memory_available
 from shoal.services.engine.overfill import DecodeModel
@@ -16,7 +15,6 @@ from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.network import Network
-from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.blocks import blocks_for
 from shoal.services.kv_cache.transfer.endpoint import Transport
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
@@ -40,6 +38,8 @@ _PREFILL_STATES = 16  # recurrent ones: a few for each of the few prompts that i
 
 @dataclass(frozen=True)
 class WorkerSetup:
+    """All that a worker is told at its start. Sizes are for one rank, unless they say otherwise."""
+
     model: str
     spec: ModelSpec
     fingerprint: str
@@ -73,18 +73,18 @@ class WorkerSetup:
     audit_share: float = 0.0  # of the answers that did not run exactly
 
     def ranks(self, role: Role) -> int:
-        """Every size below is of one of them, unless it says otherwise."""
+        """Returns the tensor-parallel size of a worker of this role."""
         return self.cells.prefill_ranks if role == "prefill" else self.cells.decode_ranks
 
     def agreed_by(self, group: ProcessGroup) -> "WorkerSetup":
-        """The ranks' caches must have the same number of blocks."""
+        """Returns the setup with the ranks' least free memory, so their caches are of one size."""
         if self.device == "cpu":
             return self
         return replace(self, agreed_gpu_bytes=group.all_reduce_min(self._gpu_bytes))
 
     @property
     def traits(self) -> dict[str, str]:
-        """Workers that differ in any of these would misread each other's blocks."""
+        """The settings in which workers must agree, or they would misread each other's blocks."""
         return {
             "release": __version__,
             "weights": self.fingerprint[:16],
@@ -112,17 +112,17 @@ class WorkerSetup:
 
     @property
     def block_bytes(self) -> int:
-        """Over all ranks, as is a token's above."""
+        """The size of a block's keys and values. Like a token's, it is summed over all ranks."""
         return self.block_size * self.cache_bytes_per_token
 
     @property
     def trial_blocks(self) -> int:
-        """That a decode worker has beyond its pool, for timing links."""
+        """The blocks that a decode worker has beyond its pool, for timing links."""
         return blocks_for(_TRIAL_TOKENS[self.device], self.block_size)
 
     @property
     def state_blocks(self) -> int:
-        """That a request's recurrent state is handed off in."""
+        """The blocks in which a request's recurrent state is handed off."""
         return -(-self.spec.state_bytes(self.spec.layers) // self.block_bytes)
 
     @property
@@ -130,12 +130,10 @@ class WorkerSetup:
         return blocks_for(self.context, self.block_size) + self.state_blocks
 
     def spare_pages(self, role: Role) -> int:
-        """For each block, beyond its layers'."""
+        """Returns the pages that each block needs beyond its layers', for seams and packing."""
         recipes = [EXACT, *self.profile.recipes.values()]
-        each = (
-            BlockParts.of(recipe, self.spec, self._number_bytes, self.cells) for recipe in recipes
-        )
-        parts = [part for own in each for part in (own.lower, own.upper, own.seams)]
+        blocks = (BlockParts.of(r, self.spec, self._number_bytes, self.cells) for r in recipes)
+        parts = [part for block in blocks for part in (block.lower, block.upper, block.seams)]
         top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
         return top - self.spec.planes
 
@@ -152,8 +150,8 @@ class WorkerSetup:
         spec = part_of(self.spec, self.ranks(role))
         if role == "decode":
             specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
-            numbers = sum(one.layer_parameters + 2 * one.vocabulary * one.hidden for one in specs)
-            checked = [one for one in self.profile.recipes.values() if one.decode_repair]
+            numbers = sum(s.layer_parameters + 2 * s.vocabulary * s.hidden for s in specs)
+            checked = [recipe for recipe in self.profile.recipes.values() if recipe.decode_repair]
             numbers += sum(spec.hidden * map_outputs(key, spec) for key in maps_needed(checked))
             return numbers * self._number_bytes
         others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
@@ -163,15 +161,15 @@ class WorkerSetup:
         )
 
     def _fixed_bytes(self, role: Role) -> int:
-        """A stream with a grammar keeps its previous state too."""
+        """Counts weights and recurrent states. A stream with a grammar keeps two states."""
         states = 2 * self.max_batch if role == "decode" else _PREFILL_STATES
         return self.weight_bytes(role) + states * self.spec.state_bytes(self.spec.layers)
 
     def cache_blocks(self, role: Role) -> int:
-        """Never fewer than one full context needs, so any admitted request can be served."""
-        fewest, each = self._context_blocks, self._held_block_bytes(role)
+        """Sizes the whole cache. It holds a full context, so any admitted request fits."""
+        fewest, block_bytes = self._context_blocks, self._held_block_bytes(role)
         if self.cache_gib is not None:
-            blocks = int(self.cache_gib * GIB) // each
+            blocks = int(self.cache_gib * GIB) // block_bytes
             if blocks < fewest:
                 tokens = max(blocks - self.state_blocks, 0) * self.block_size
                 raise ShoalError(
@@ -180,34 +178,30 @@ class WorkerSetup:
                 )
             return blocks
         if self.device == "cpu":
-            return max(_CPU_CACHE_BYTES // each, int(_CPU_CONTEXTS[role] * fewest))
-        return max((self._gpu_bytes - self._fixed_bytes(role)) // each, fewest)
+            return max(_CPU_CACHE_BYTES // block_bytes, int(_CPU_CONTEXTS[role] * fewest))
+        return max((self._gpu_bytes - self._fixed_bytes(role)) // block_bytes, fewest)
 
     @cached_property
     def _gpu_bytes(self) -> int:
-        """Measured once, before the worker has loaded anything."""
+        """The GPU memory to use, which is measured once, before anything has been loaded."""
         return self.agreed_gpu_bytes or int(gpu_memory_available(self.gpu_share) * GPU_USE)
 
     def working_blocks(self, role: Role) -> int:
-        """Those that requests hold. A decode worker keeps its cached blocks among them."""
+        """Sizes the pool that requests compute in. A decode worker also caches blocks there."""
         blocks = self.cache_blocks(role)
         return blocks if role == "decode" else working_part(blocks, self._context_blocks)
 
     def host_tier_bytes(self, role: Role) -> int:
-        """A decode worker's tier would know nothing of other ranks, or of recurrent state."""
-        lacks_one = role == "decode" and (self.ranks(role) > 1 or self.spec.recurrence)
-        return 0 if lacks_one else self.host_cache_bytes
+        """Sizes the host tier. A decode worker's cannot serve other ranks or recurrent state."""
+        has_none = role == "decode" and (self.ranks(role) > 1 or self.spec.recurrence)
+        return 0 if has_none else self.host_cache_bytes
 
     def memory_bytes(self, role: Role) -> int:
-        """On the worker's device."""
+        """Returns all that the worker needs on its device."""
         return self._fixed_bytes(role) + self.cache_blocks(role) * self._held_block_bytes(role)
 
 
 def working_part(cache: int, context: int) -> int:
-    """Of a prefill worker's cache, with both in blocks or both in tokens."""
+    """Returns the part of a prefill worker's cache that is its pool, in the arguments' unit."""
     wanted = min(max(cache / 2, _LEAST_WORKING * context), _MOST_WORKING * context)
     return min(int(wanted), cache)
-
-
-def owner_of(scope: pb.Scope, ranks: int) -> Owner:
-    return Owner(scope.owner, scope.cap_bytes // ranks if scope.HasField("cap_bytes") else None)

@@ -1,4 +1,4 @@
-"""How fast a worker computes prompts: measured at its start, then corrected by real steps."""
+"""Measures how fast a worker computes prompts: by a trial at its start, then by real steps."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -19,9 +19,11 @@ _STEP_SHARE = 0.2  # of each step, in the pace
 
 
 class Speedometer:
+    """Scales the trial's speed by a moving average of how long steps take against it."""
+
     @torch.inference_mode()
     def __init__(self, model: Model, chunk_tokens: int, context: int) -> None:
-        """Overwrites the first blocks of the model's cache."""
+        """Runs the trial, which overwrites the first blocks of the model's cache."""
         rows = max(min(chunk_tokens, context // 2), 1)
         far = min(3 * max(rows, 512), context - rows)
         attending = model.spec.attending(range(len(model.layers)))
@@ -48,12 +50,12 @@ class Speedometer:
 
     @contextmanager
     def timing(self, spans: Collection[range], layers: int, other_s: float = 0) -> Iterator[None]:
-        """Covers a step that runs these rows through so many layers, and has `other_s` of work."""
+        """Times a step that runs these rows through so many layers, besides `other_s` of work."""
         started_s = time.perf_counter()
         yield
         if rows := sum(map(len, spans)):
-            expected_s = layers * sum(self.measured.span_s(own.start, own.stop) for own in spans)
+            expected_s = layers * sum(self.measured.span_s(span.start, span.stop) for span in spans)
             pace = (time.perf_counter() - started_s - other_s) / expected_s
-            most = self._pace * (_MOST_CHANGE if rows >= _FEWEST_ROWS else 1)
-            pace = min(max(pace, self._pace / _MOST_CHANGE), most)
+            limit = self._pace * (_MOST_CHANGE if rows >= _FEWEST_ROWS else 1)
+            pace = min(max(pace, self._pace / _MOST_CHANGE), limit)
             self._pace += _STEP_SHARE * (pace - self._pace)

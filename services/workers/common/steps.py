@@ -22,14 +22,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Progress(Generic[Update]):
+    """What a step has done for one job. After the `last` update, the job has left the loop."""
+
     update: Update
     last: bool
 
 
 class StepLoop(Generic[Job, Update]):
-    """`step` gets the jobs, oldest first, and returns the progress of those that made any.
+    """Calls `step` with the jobs, oldest first, and delivers the progress that it returns.
 
-    It alone may change a job once that has been submitted. If it fails, so do its jobs, and
+    Only `step` may change a job once that has been submitted. If it fails, so do its jobs, and
     `check_device` is called. If that fails too, the loop ends, and the worker with it.
 
     A step may leave the device working on some of its jobs, which `running` then names. Their
@@ -49,25 +51,21 @@ class StepLoop(Generic[Job, Update]):
         self._running = running
         self._still_pinned: list[Allocation] = []
         self._jobs: dict[Job, tuple[Allocation, asyncio.Queue[Progress[Update] | ShoalError]]] = {}
-        self._work = asyncio.Event()
+        self._has_jobs = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "steps")
         self._step_started_s: float | None = None
 
-    @property
-    def jobs(self) -> list[Job]:
-        return list(self._jobs)
-
     def step_age_s(self) -> float:
-        """Of the step that is running, if one is."""
+        """Returns how long the current step has been running, or 0 if none is."""
         started_s = self._step_started_s
         return 0 if started_s is None else time.monotonic() - started_s
 
     async def submit(self, job: Job, allocation: Allocation) -> AsyncGenerator[Update]:
-        """The job's updates. Closing the generator withdraws the job."""
+        """Adds the job and yields its updates. Closing the generator withdraws the job."""
         # A job makes at most one update for each of its tokens, which bounds this queue.
         queue: asyncio.Queue[Progress[Update] | ShoalError] = asyncio.Queue()
         self._jobs[job] = allocation, queue
-        self._work.set()
+        self._has_jobs.set()
         try:
             while True:
                 progress = await queue.get()
@@ -78,12 +76,6 @@ class StepLoop(Generic[Job, Update]):
                     return
         finally:
             self._jobs.pop(job, None)
-
-    def end(self, job: Job, error: ShoalError) -> Allocation:
-        """Makes the job's `submit` raise."""
-        allocation, queue = self._jobs.pop(job)
-        queue.put_nowait(error)
-        return allocation
 
     async def between_steps(self, work: Callable[[], T], allocation: Allocation) -> T:
         """Runs work that belongs to no job on the step thread. It fails as a step would."""
@@ -98,8 +90,8 @@ class StepLoop(Generic[Job, Update]):
     async def run(self) -> None:
         with self._thread as thread:
             while True:
-                await self._work.wait()
-                self._work.clear()
+                await self._has_jobs.wait()
+                self._has_jobs.clear()
                 self._timer.wake()
                 while self._jobs or self._still_pinned:
                     await self._step_once(thread)

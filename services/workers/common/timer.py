@@ -9,31 +9,32 @@ from shoal.services.capacity.steps import StepCost, StepSize
 
 
 class StepTimer:
-    """A step is timed from the end of the last, so that the work between the two is counted.
+    """Times each step from the end of the last, so that the work between the two is counted.
 
-    With `stand_in`, each step is made to take as long as those costs say. A tiny model then
-    stands in for a large one, and many workers fit on a few cores.
+    With `stand_in`, each step is made to take as long as those costs say. A tiny model then stands
+    in for a large one, and many workers fit on a few cores.
     """
 
     def __init__(self, stand_in: Mapping[str, StepCost] | None = None) -> None:
         self._stand_in = stand_in or {}
         self._lock = threading.Lock()
-        self._tallies = StepStats()
-        self._mark_s = time.perf_counter()
+        self._stats = StepStats()
+        self._last_s = time.perf_counter()
 
     def wake(self) -> None:
-        """The worker has been idle until now."""
-        self._mark_s = time.perf_counter()
+        """Restarts the clock after the worker has been idle."""
+        self._last_s = time.perf_counter()
 
     def did(self, kind: str, size: StepSize) -> None:
+        """Records a step that has just ended."""
         if cost := self._stand_in.get(kind):
-            time.sleep(max(self._mark_s + cost.seconds(size) - time.perf_counter(), 0))
-        started_s, self._mark_s = self._mark_s, time.perf_counter()
+            time.sleep(max(self._last_s + cost.seconds(size) - time.perf_counter(), 0))
+        started_s, self._last_s = self._last_s, time.perf_counter()
         with self._lock:
-            self._tallies.count(kind, size, self._mark_s - started_s)
+            self._stats.count(kind, size, self._last_s - started_s)
 
     def news(self) -> dict[str, list[float]]:
-        """The tallies of the steps since the last call."""
+        """Returns the statistics of the steps since the last call, by kind."""
         with self._lock:
-            tallies, self._tallies = self._tallies, StepStats()
-        return tallies.export()
+            stats, self._stats = self._stats, StepStats()
+        return stats.export()

@@ -1,8 +1,8 @@
 """The live audit: an idle decode worker replays a share of its answers under `exact`.
 
-The replay is led through the answer that was served. A flip is a place where `exact` is sure of a
-token and the served run's own logits preferred another. What was drawn there does not count, so
-sampling, penalties and grammars cause none.
+The replay is teacher-forced with the answer that was served. A flip is a position where `exact` is
+sure of a token and the served run's own logits preferred another. What was sampled there does not
+count, so sampling, penalties and grammars cause none.
 
 Tokens wait in memory only, and for a bounded time. A replay runs in private blocks, and neither
 reads the prefix cache nor adds to it. Only counts leave the worker.
@@ -49,7 +49,7 @@ class _Sample:
 
 
 class Replayer:
-    """Runs tokens exactly. It is used from the step thread only."""
+    """Runs the steps of a replay. It is used from the step thread only."""
 
     def __init__(self, full: Decoder, answering: Decoder) -> None:
         """`answering` is `full`, except under OverFill, where `exact` too has a narrow model."""
@@ -62,27 +62,28 @@ class Replayer:
 
     @torch.inference_mode()
     def compare(self, chunk: SequenceChunk, preferred: Sequence[int]) -> Flips:
+        """Runs the chunk, and counts where the served run preferred another token than `exact`."""
         logits = self._answering.logits(chunk)
         served = one_hot(upload(list(preferred), logits.device).long(), logits.shape[1])
         return count_flips(logits, served)
 
 
 class Auditor:
-    """Used from the event loop only. It adds to `counts`, which are by recipe."""
+    """Samples answers, replays them, and adds to each recipe's `counts`, on the event loop."""
 
     def __init__(
         self,
         share: float,
         chunk_tokens: int,
         replayer: Replayer,
-        cached: DecodeCache,
+        cache: DecodeCache,
         steps: StepLoop[Any, Any],
         counts: MutableMapping[str, pb.AuditCounts],
     ) -> None:
         self._share = share
         self._step_tokens = max(chunk_tokens // _IDLE_STEPS_PER_CHUNK, 1)
         self._replayer = replayer
-        self._cached = cached
+        self._cache = cache
         self._steps = steps
         self._counts = counts
         self._seen: dict[str, int] = {}  # requests, by recipe
@@ -93,12 +94,12 @@ class Auditor:
 
     @contextmanager
     def watching(self, request: pb.DecodeRequest, job: DecodeJob) -> Iterator[None]:
-        """Covers the decoding of a request that did not run exactly, and may keep it as a sample.
+        """Watches the decoding of a request that did not run exactly, and may keep it as a sample.
 
-        A decode worker cannot read pictures, or tell what an earlier attempt preferred.
+        A decode worker cannot read images, or tell what an earlier attempt preferred.
         """
         recipe, sequence, start = request.placement.recipe, job.sequence, len(request.tokens)
-        if request.tiles or request.answer or not self._chooses(recipe):
+        if request.tiles or request.answer or not self._is_sampled(recipe):
             yield
             return
         if request.temperature or request.HasField("penalties") or request.HasField("grammar"):
@@ -114,7 +115,7 @@ class Auditor:
 
     @contextmanager
     def giving_way(self) -> Iterator[None]:
-        """No step of a replay starts while a request is in this context."""
+        """Keeps any further step of a replay from starting while a request is in this context."""
         self._requests += 1
         try:
             yield
@@ -129,13 +130,13 @@ class Auditor:
                 await self._change()
             await self._audit(self._samples.popleft())
 
-    def _chooses(self, recipe: str) -> bool:
+    def _is_sampled(self, recipe: str) -> bool:
         """Picks the share of a recipe's requests, evenly spaced."""
         seen = self._seen[recipe] = self._seen.get(recipe, 0) + 1
         return int(seen * self._share) > int((seen - 1) * self._share)
 
     async def _audit(self, sample: _Sample) -> None:
-        """A replay that has had to give up its blocks starts again."""
+        """Replays the sample before its deadline, starting again whenever it loses its blocks."""
         with suppress(TimeoutError, UnavailableError):  # a failed step has been logged
             async with asyncio.timeout(sample.deadline_s - time.monotonic()):
                 while True:
@@ -148,31 +149,32 @@ class Auditor:
                         return self._count(sample.recipe, replay.result())
 
     async def _replay(self, sample: _Sample) -> list[Flips]:
-        tokens, replayer, state, found = sample.tokens, self._replayer, RecurrentState(), []
+        tokens, replayer, state, flips = sample.tokens, self._replayer, RecurrentState(), []
         first = len(tokens) - len(sample.preferred)  # the prompt's last token
         await self._idle()
-        async with self._cached.allocate_idly(blocks_for(len(tokens), replayer.block_size)) as own:
+        blocks = blocks_for(len(tokens), replayer.block_size)
+        async with self._cache.allocate_idly(blocks) as allocation:
             for rows in (*self._spans(0, first), *self._spans(first, len(tokens))):
-                chunk = SequenceChunk(tokens[rows], rows.start, own.blocks, state=state)
+                chunk = SequenceChunk(tokens[rows], rows.start, allocation.blocks, state=state)
                 await self._idle()
                 if rows.start < first:
-                    await self._steps.between_steps(partial(replayer.prefill, chunk), own)
+                    await self._steps.between_steps(partial(replayer.prefill, chunk), allocation)
                 else:
                     preferred = sample.preferred[rows.start - first : rows.stop - first]
                     compare = partial(replayer.compare, chunk, preferred)
-                    found.append(await self._steps.between_steps(compare, own))
-        return found
+                    flips.append(await self._steps.between_steps(compare, allocation))
+        return flips
 
     def _spans(self, start: int, end: int) -> list[slice]:
         step = self._step_tokens
-        return [slice(at, min(at + step, end)) for at in range(start, end, step)]
+        return [slice(position, min(position + step, end)) for position in range(start, end, step)]
 
-    def _count(self, recipe: str, found: Sequence[Flips]) -> None:
+    def _count(self, recipe: str, flips_by_step: Sequence[Flips]) -> None:
         counts = self._counts.setdefault(recipe, pb.AuditCounts())
         counts.answers += 1
-        counts.flipped_answers += any(flips.flipped_tokens for flips in found)
-        counts.sure_tokens += sum(flips.sure_tokens for flips in found)
-        counts.flipped_tokens += sum(flips.flipped_tokens for flips in found)
+        counts.flipped_answers += any(flips.flipped_tokens for flips in flips_by_step)
+        counts.sure_tokens += sum(flips.sure_tokens for flips in flips_by_step)
+        counts.flipped_tokens += sum(flips.flipped_tokens for flips in flips_by_step)
 
     async def _idle(self) -> None:
         while self._requests or time.monotonic() < self._quiet_from_s:

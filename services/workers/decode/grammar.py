@@ -1,4 +1,4 @@
-"""Keeps answers within their grammars. Each has a sandbox, so none can harm the worker."""
+"""Constrains answers to their grammars. Each runs in a sandbox, so none can harm the worker."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ _MEMORY_BYTES = 256 * MIB  # for the whole answer
 
 
 class GrammarMatcher:
-    """One answer's place in its grammar."""
+    """Follows one answer through its grammar, and computes each token mask in the background."""
 
     def __init__(
         self, sandbox: Sandbox[Masker], field: str, vocabulary: int, threads: ThreadPoolExecutor
@@ -40,19 +40,20 @@ class GrammarMatcher:
         if answer:
             replaying = partial(Masker.advance, tokens=list(answer))
             bits = await self._sandbox.run(replaying, self._budget("following", len(answer)))
-        self._mask.set_result(self._flags(bits))
+        self._mask.set_result(self._unpack(bits))
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Starts on the mask for the token after these. The last mask must be complete."""
         self._mask = self._threads.submit(self._mask_after, list(tokens))
 
-    def allowed(self, patience_s: float) -> Tensor | None:
-        """A flag for each token; None if that is not known in time, or the grammar has failed."""
+    def allowed(self, timeout_s: float) -> Tensor | None:
+        """Returns a flag for each token, or None if the mask is late or the grammar has failed."""
         mask = self._mask
-        is_known = wait([mask], patience_s).done and not mask.cancelled() and not mask.exception()
+        is_known = wait([mask], timeout_s).done and not mask.cancelled() and not mask.exception()
         return mask.result() if is_known else None
 
     async def ready(self) -> None:
+        """Waits for the next mask, and raises if the grammar has failed."""
         await asyncio.wrap_future(self._mask)
 
     def close(self) -> None:
@@ -61,31 +62,33 @@ class GrammarMatcher:
 
     def _mask_after(self, tokens: list[int]) -> Tensor:
         advancing = partial(Masker.advance, tokens=tokens)
-        return self._flags(self._sandbox.call(advancing, self._budget("following")))
+        return self._unpack(self._sandbox.call(advancing, self._budget("following")))
 
     def _budget(self, work: str, replayed_tokens: int = 0) -> SandboxBudget:
         cpu_s = _CPU_S + _REPLAY_S * replayed_tokens
         return SandboxBudget(cpu_s, _MEMORY_BYTES, f"{self._field}: {work} it", SIMPLIFY)
 
-    def _flags(self, bits: bytes) -> Tensor:
+    def _unpack(self, bits: bytes) -> Tensor:
         packed = np.frombuffer(bits, np.uint8)
         flags = np.unpackbits(packed, count=self._vocabulary, bitorder="little")
         return torch.from_numpy(flags.view(np.bool_))
 
 
 class Grammars:
+    """Holds a decode worker's grammar sandboxes, and opens a matcher for each answer."""
+
     def __init__(
-        self, folder: Path, vocabulary: int, end_tokens: Collection[int], most_answers: int
+        self, folder: Path, vocabulary: int, end_tokens: Collection[int], max_answers: int
     ) -> None:
         self._vocabulary = vocabulary
         # One waits for each answer's sandbox, so that a slow grammar holds up no other.
-        self._threads = ThreadPoolExecutor(most_answers, "grammar")
+        self._threads = ThreadPoolExecutor(max_answers, "grammar")
         definition = b""
         with suppress(OSError):
             definition = (folder / "tokenizer.json").read_bytes()
         self._pool = SandboxPool(partial(Masker, definition, vocabulary, sorted(end_tokens)))
 
-    async def guide(
+    async def matcher(
         self, grammar: pb.Grammar, answer: Sequence[int], scope: pb.Scope | None = None
     ) -> GrammarMatcher:
         """Returns a matcher with its first mask ready, which the caller closes.
@@ -94,9 +97,9 @@ class Grammars:
         with which requests the result may be shared.
         """
         async with self._pool.opening(scope.owner if scope else "") as sandbox:
-            guide = GrammarMatcher(sandbox, grammar.field, self._vocabulary, self._threads)
-            await guide.begin(grammar.lark, scope.root if scope else None, answer)
-        return guide
+            matcher = GrammarMatcher(sandbox, grammar.field, self._vocabulary, self._threads)
+            await matcher.begin(grammar.lark, scope.root if scope else None, answer)
+        return matcher
 
     def close(self) -> None:
         self._pool.close()

@@ -12,14 +12,13 @@ from shoal.services.workers.decode.sequence import DecodeSequence
 
 @dataclass(eq=False)
 class DecodeJob:
+    """The core sees only the sequence. The other fields are for the runner."""
+
     sequence: DecodeSequence
     sampling: SamplingParams
-    expendability: tuple[int, float] | None = None  # the highest is preempted first; None, never
     processor: LogitsProcessor | None = None
     bands: Sequence[Band] = ()
-    state: RecurrentState = field(
-        default_factory=RecurrentState
-    )  # recurrent, as of the sequence's computed tokens
-    state_blocks: Sequence[int] = ()  # that the state has arrived in, until the first step
+    state_blocks: Sequence[int] = ()  # hold a handed-off recurrent state until the first step
+    state: RecurrentState = field(default_factory=RecurrentState)  # after the computed tokens
     started_s: float | None = None
-    preferred: list[int] | None = None  # for the audit: the likeliest token at each place so far
+    preferred: list[int] | None = None  # for the audit: the likeliest token at each position

@@ -1,4 +1,4 @@
-"""A decode worker's links to the prefill workers: pairing, timing, and letting go of the dead."""
+"""A decode worker's links to the prefill workers: pairing, measuring speed, and closing."""
 
 import asyncio
 import time
@@ -7,50 +7,48 @@ from contextlib import suppress
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services.engine.model import Model
+from shoal.services.engine.cache import PagedCache
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import ShoalError, UnavailableError
 from shoal.services.infra.network import Channel
 from shoal.services.infra.waiting import cancel_all
-from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
+from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.kv_cache.handoff_state import HandoffState
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.core.costs import Link
+from shoal.services.workers.common.layouts import layout_for
 from shoal.services.workers.common.membership import Membership
 from shoal.services.workers.common.ranks import Follower
 from shoal.services.workers.common.setup import WorkerSetup
-from shoal.services.workers.common.speed import Speedometer
+from shoal.services.workers.decode.assembly import DecodeRank
 from shoal.services.workers.decode.handoff import Handoffs, PrefillSource
-from shoal.services.workers.decode.handoff_layout import HandoffLayout
-from shoal.services.workers.decode.ranks import open_receivers
-from shoal.services.workers.decode.receivers import KvReceivers
+from shoal.services.workers.decode.rank_receivers import open_on_all_ranks
 
 _TRIAL_TIMEOUT_S = 10
 _TRIAL_ENOUGH_S = 0.1
-_TIME_AGAIN_S = 300
+_REMEASURE_S = 300
 
 
 class Links:
+    """Keeps a link to each prefill worker, and reports its speed in the heartbeats."""
+
     def __init__(
         self,
         setup: WorkerSetup,
-        presence: Membership,
-        receivers: KvReceivers,
+        membership: Membership,
+        rank: DecodeRank,
         followers: Sequence[Follower],
         handoffs: Handoffs,
-        scratch: Allocation,
-        model: Model,
-        meter: Speedometer,
     ) -> None:
-        """Links are timed into the `scratch` blocks, so that pairing waits for no request."""
         self._setup = setup
-        self._presence = presence
-        self._receivers = receivers
+        self._membership = membership
+        self._receivers = rank.receivers
         self._followers = followers
         self._handoffs = handoffs
-        self._scratch = scratch
-        self._layout = HandoffLayout(model, setup.cells, EXACT, 0)
-        self._meter = meter
+        self._scratch = _scratch_blocks(rank.model.cache, setup.trial_blocks)
+        self._layout = layout_for(setup, rank.model, EXACT, ())
+        self._meter = rank.meter
         self._sources: dict[str, PrefillSource] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._timing = asyncio.Lock()
@@ -60,30 +58,30 @@ class Links:
             raise UnavailableError("the decode worker has lost its link to the prefill worker")
         return self._sources[name]
 
-    def meet(self, prefills: Sequence[pb.Peer]) -> None:
-        """Pairs with any that are new. A link outlasts its mention, as a scheduler may restart."""
+    def pair_with(self, prefills: Sequence[pb.Peer]) -> None:
+        """Pairs with any that are new. A link outlasts the roster, as a scheduler may restart."""
         wanted = {*self._sources, *(peer.name for peer in prefills)}
-        for name in self._presence.links.keys() - wanted:
-            del self._presence.links[name]
+        for name in self._membership.links.keys() - wanted:
+            del self._membership.links[name]
         for peer in prefills:
             if peer.name not in self._tasks:
-                self._tasks[peer.name] = asyncio.create_task(self._keep(peer))
+                self._tasks[peer.name] = asyncio.create_task(self._run_link(peer))
 
     async def close(self) -> None:
         await cancel_all(list(self._tasks.values()))
 
-    async def _keep(self, peer: pb.Peer) -> None:
+    async def _run_link(self, peer: pb.Peer) -> None:
         channel = self._setup.network.connect(peer.address)
         try:
-            await self._keep_while_alive(peer, channel)
+            await self._pair_and_watch(peer, channel)
         except ShoalError as error:
-            self._tell(peer, pb.LinkStatus(transport="none", note=f"could not pair: {error}"))
+            self._report(peer, pb.LinkStatus(transport="none", note=f"could not pair: {error}"))
             await asyncio.sleep(self._setup.network.heartbeat_timeout_s / 2)
         finally:
             del self._tasks[peer.name]
             await channel.close()
 
-    async def _keep_while_alive(self, peer: pb.Peer, channel: Channel) -> None:
+    async def _pair_and_watch(self, peer: pb.Peer, channel: Channel) -> None:
         with rpc.stream_to("the prefill worker", stubs.PrefillStub(channel).Watch(peer)) as watch:
             await watch.read()
             source, link, note = await self._pair(peer, channel)
@@ -91,29 +89,29 @@ class Links:
             ended = asyncio.ensure_future(watch.code())
             try:
                 while not ended.done():
-                    self._tell(peer, self._describe(source, link, note))
-                    await asyncio.wait([ended], timeout=_TIME_AGAIN_S)
+                    self._report(peer, self._describe(source, link, note))
+                    await asyncio.wait([ended], timeout=_REMEASURE_S)
                     if not ended.done() and not any(s.in_use for s in self._sources.values()):
                         with suppress(ShoalError):
-                            link = await self._time(source)
+                            link = await self._measure(source)
             finally:
                 ended.cancel()
                 del self._sources[peer.name]
-                self._presence.links.pop(peer.name, None)
-                self._presence.changed.set()
+                self._membership.links.pop(peer.name, None)
+                self._membership.changed.set()
         await _retire(source)
 
     async def _pair(self, peer: pb.Peer, channel: Channel) -> tuple[PrefillSource, Link, str]:
-        """By the best transport that works. The note says why any better one did not."""
+        """Pairs over the best transport that works. The note says why any better one did not."""
         failures: list[str] = []
         for transport in self._receivers.transports:
             source = None
             try:
-                receiver = await open_receivers(
+                receiver = await open_on_all_ranks(
                     self._receivers, self._followers, peer, channel, transport
                 )
                 source = PrefillSource(peer.name, stubs.PrefillStub(channel), transport, receiver)
-                return source, await self._time(source), "; ".join(failures)
+                return source, await self._measure(source), "; ".join(failures)
             except ShoalError as error:
                 failures.append(f"over {transport}, {error}")
                 if source is not None and not source.in_use:
@@ -130,24 +128,26 @@ class Links:
             note="; ".join(filter(None, [rule.verdict(shortest), note])),
         )
 
-    def _tell(self, peer: pb.Peer, status: pb.LinkStatus) -> None:
+    def _report(self, peer: pb.Peer, status: pb.LinkStatus) -> None:
         status.prefill = peer.address
-        self._presence.links[peer.name] = status
-        self._presence.changed.set()
+        self._membership.links[peer.name] = status
+        self._membership.changed.set()
 
-    async def _time(self, source: PrefillSource) -> Link:
+    async def _measure(self, source: PrefillSource) -> Link:
+        """Measures the link's bandwidth and latency by trial handoffs of growing size."""
+
         async def trial_s(blocks: int) -> float:
-            order, handoff = pb.Order(trial_blocks=blocks), HandoffState(self._scratch, ())
+            order, state = pb.Order(trial_blocks=blocks), HandoffState(self._scratch, ())
             started_s = time.monotonic()
-            await self._handoffs.pull(source, order, handoff, self._layout, _TRIAL_TIMEOUT_S)
+            await self._handoffs.pull(source, order, state, self._layout, _TRIAL_TIMEOUT_S)
             return time.monotonic() - started_s
 
         # Each size is tried twice, since the first pays for connecting and for fresh memory.
         async with self._timing:
-            blocks, most = 1, len(self._scratch.blocks)
+            blocks, limit = 1, len(self._scratch.blocks)
             smallest_s = elapsed_s = min([await trial_s(1), await trial_s(1)])
-            while elapsed_s < _TRIAL_ENOUGH_S and blocks < most:
-                blocks = min(4 * blocks, most)
+            while elapsed_s < _TRIAL_ENOUGH_S and blocks < limit:
+                blocks = min(4 * blocks, limit)
                 elapsed_s = min([await trial_s(blocks), await trial_s(blocks)])
         # On a fast link the round trips are much of a trial, and must not count as slow bytes.
         # Where even one block takes long, the two cannot be told apart.
@@ -157,8 +157,15 @@ class Links:
         return Link(source.bytes_per_s, latency_s)
 
 
+def _scratch_blocks(cache: PagedCache, count: int) -> Allocation:
+    """Returns the blocks beyond the pool. Trials land there, so pairing waits for no request."""
+    manager = BlockManager(cache.blocks, cache.block_bytes, lambda key, change: None)
+    manager.take(cache.blocks - count)
+    return Allocation(manager, AllocationRequest(count), lambda: None)
+
+
 async def _retire(source: PrefillSource) -> None:
-    """A read from a frozen worker stays open until that worker is ended."""
+    """Closes a link after its reads. One from a frozen worker lasts until that worker is ended."""
     while source.in_use:
         await asyncio.wait(source.in_use)
     await source.receiver.close()

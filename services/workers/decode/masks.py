@@ -12,10 +12,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from shoal.services.infra.errors import InvalidRequestError, shortened
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-_REMEMBERED = 8  # compiled grammars
-# An answer whose masks take more than this gives way to the model, and to other answers.
+_CACHED_GRAMMARS = 8
+# An answer whose masks take more than this runs at a lower priority from then on.
 _FREE_S, _FREE_PER_TOKEN_S = 0.1, 0.005
-_GIVING_WAY = 10  # niceness
+_NICENESS = 10
 # What an error says of our own grammar's text and options, which no client wrote or can change.
 _OUR_GRAMMAR = re.compile(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*|^ *\^+$|<non-verbose/>|Enable '.*")
 SIMPLIFY = "use fewer alternatives, optional parts, repetitions or references"
@@ -27,14 +27,14 @@ _IN_PLAIN_WORDS = {
 
 
 class Masker:
-    """It follows one answer at a time. A mask has a bit for each token."""
+    """Computes the token masks of one answer at a time. A mask has a bit for each token."""
 
     def __init__(self, definition: bytes, vocabulary: int, end_tokens: list[int]) -> None:
         """`definition` is the model's tokenizer.json."""
         self._tokenizer: LLTokenizer | None = None
         with suppress(ValueError):
             self._tokenizer = LLTokenizer(definition.decode(), vocabulary, end_tokens or None)
-        self._remembered = lru_cache(_REMEMBERED)(self._compile)
+        self._compile_cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._matcher: LLMatcher | None = None
         self._field = ""
         self._free_s = _FREE_S
@@ -42,7 +42,7 @@ class Masker:
     def begin(self, lark: str, field: str, scope: bytes | None) -> bytes:
         """Returns the first mask. Only answers of one `scope` share a compiled grammar."""
         self._field, self._free_s = field, _FREE_S
-        compiled = self._compile(lark, None) if scope is None else self._remembered(lark, scope)
+        compiled = (self._compile if scope is None else self._compile_cached)(lark, scope)
         self._matcher = compiled.deep_copy()
         return self._mask(self._matcher)
 
@@ -55,7 +55,7 @@ class Masker:
         if was_free:
             self._free_s += len(tokens) * _FREE_PER_TOKEN_S - (time.process_time() - started_s)
             if self._free_s <= 0:
-                os.nice(_GIVING_WAY)
+                os.nice(_NICENESS)
         return mask
 
     def _compile(self, lark: str, scope: bytes | None) -> LLMatcher:
@@ -76,5 +76,5 @@ class Masker:
 
 def _explained(error: str) -> str:
     reason = shortened(" ".join(_OUR_GRAMMAR.sub("", error).split()), 300)
-    known = (words for sign, words in _IN_PLAIN_WORDS.items() if re.search(sign, reason))
+    known = (words for pattern, words in _IN_PLAIN_WORDS.items() if re.search(pattern, reason))
     return next(known, reason)

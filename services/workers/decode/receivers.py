@@ -2,51 +2,53 @@
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.hardware.streams import CopyStream
 from shoal.services.infra.network import Channel, Network
 from shoal.services.infra.waiting import all_to_the_end
+from shoal.services.kv_cache.threads import CopyThread, off_event_loop
 from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint, describe
-from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
+from shoal.services.kv_cache.transfer.head_shards import HeadShards, PagePacker
 from shoal.services.kv_cache.transfer.interface import PageReader
 
 
 class KvReceiver(Protocol):
-    async def take(self, reading: pb.Reading) -> None:
-        """As with `PageReader.read`, it must not be cancelled."""
+    """Receives pages from one prefill worker."""
+
+    async def receive(self, reading: pb.Reading) -> None:
+        """Reads the pages and unpacks them. Like `PageReader.read`, it must not be cancelled."""
 
     async def close(self) -> None:
-        """No reading may be open."""
+        """Closes the receiver, on which no read may be running."""
 
 
 class KvReceivers:
-    """One rank's."""
+    """Opens one rank's receivers, and unpacks what they have read."""
 
     def __init__(
         self,
         cache: PagedCache,
         endpoint: TransferEndpoint,
         network: Network,
-        cells: HeadShards,
+        head_shards: HeadShards,
         rank: int,
     ) -> None:
         self.transports = endpoint.transports
-        self.cells = cells
+        self.head_shards = head_shards
         self._cache = cache
         self._endpoint = endpoint
         self._network = network
-        self._sources = cells.sources(rank)
-        self._unpacker = ThreadPoolExecutor(1, "unpacking")
-        self._stream = CopyStream(cache.layers.device)
+        self._sources = head_shards.sources(rank)
+        self._thread = CopyThread("unpacking", cache.layers.device)
 
     async def open(self, leader: Channel, transport: str) -> KvReceiver:
-        followers = (await describe(leader)).followers if self.cells.prefill_ranks > 1 else ()
+        """Connects to those ranks of a prefill worker that have this rank's heads."""
+        followers = (await describe(leader)).followers if self.head_shards.prefill_ranks > 1 else ()
         async with AsyncExitStack() as stack:
             readers = {}
             for rank in dict(self._sources):
@@ -56,43 +58,44 @@ class KvReceivers:
                     stack.push_async_callback(channel.close)
                 readers[rank] = await self._endpoint.connect(channel, transport)
                 stack.push_async_callback(readers[rank].close)
-            return _RankReceiver(
-                self, [(readers[rank], at) for rank, at in self._sources], stack.pop_all()
-            )
+            sources = [(readers[rank], shard) for rank, shard in self._sources]
+            return _RankReceiver(self, sources, stack.pop_all())
 
-    async def unwrap(self, arrivals: Sequence[pb.Arrival]) -> None:
+    async def unpack(self, arrivals: Sequence[pb.Arrival]) -> None:
+        """Turns pages that arrived in 8 bits, or sorted by shard, into what attention reads."""
         for arrival in arrivals:
-            await asyncio.wrap_future(self._unpacker.submit(self._unwrap, arrival))
+            await asyncio.wrap_future(self._thread.submit(partial(self._unpack, arrival)))
 
-    def _unwrap(self, arrival: pb.Arrival) -> None:
+    def _unpack(self, arrival: pb.Arrival) -> None:
         cache, ids, blocks = self._cache, list(arrival.pages), arrival.blocks
-        wrapping = Wrapping(cache, arrival.is_int8, self.cells.in_decode_page)
-        with self._stream.copying():
-            sent = cache.gather(ids[: blocks * arrival.sent])
-            sent = sent.view(arrival.sent, blocks, -1).transpose(0, 1).contiguous()
-            pages = wrapping.unwrap(sent, len(ids) // blocks)
-            cache.scatter(ids, pages.transpose(0, 1).flatten(0, 1))
+        packer = PagePacker(cache, arrival.is_int8, self.head_shards.in_decode_page)
+        sent = cache.gather(ids[: blocks * arrival.sent])
+        sent = sent.view(arrival.sent, blocks, -1).transpose(0, 1).contiguous()
+        pages = packer.unpack(sent, len(ids) // blocks)
+        cache.scatter(ids, pages.transpose(0, 1).flatten(0, 1))
 
 
 @dataclass(frozen=True)
 class _RankReceiver:
     receivers: KvReceivers
-    sources: Sequence[
-        tuple[PageReader, int]
-    ]  # for each of our cells, with its place in their pages
-    closing: AsyncExitStack
+    # For each shard of our pages: the reader that has it, and its index in the remote pages.
+    sources: Sequence[tuple[PageReader, int]]
+    connections: AsyncExitStack
 
-    async def take(self, reading: pb.Reading) -> None:
-        theirs, ours = self.receivers.cells.in_prefill_page, self.receivers.cells.in_decode_page
-        await all_to_the_end(
-            reader.read(_cells(reading.remote, theirs, at), _cells(reading.local, ours, own))
-            for own, (reader, at) in enumerate(self.sources)
-        )
-        await self.receivers.unwrap(reading.arrivals)
+    async def receive(self, reading: pb.Reading) -> None:
+        await all_to_the_end(self._read(reading, shard) for shard in range(len(self.sources)))
+        await self.receivers.unpack(reading.arrivals)
 
     async def close(self) -> None:
-        await self.closing.aclose()
+        await self.connections.aclose()
+
+    async def _read(self, reading: pb.Reading, shard: int) -> None:
+        (reader, remote_shard), shards = self.sources[shard], self.receivers.head_shards
+        remote = await _shard_ids(reading.remote, shards.in_prefill_page, remote_shard)
+        await reader.read(remote, await _shard_ids(reading.local, shards.in_decode_page, shard))
 
 
-def _cells(pages: Sequence[int], in_page: int, place: int) -> list[int]:
-    return [page * in_page + place for page in pages]
+async def _shard_ids(pages: Sequence[int], in_page: int, shard: int) -> Sequence[int]:
+    if in_page == 1:
+        return pages
+    return await off_event_loop(len(pages), lambda: [page * in_page + shard for page in pages])

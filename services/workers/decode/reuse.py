@@ -1,146 +1,166 @@
 """What one attempt takes from a decode worker's prefix cache, and what it leaves there."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.kv_cache.allocation import Allocation, AllocationRequest
+from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.blocks import out_of_sight
 from shoal.services.kv_cache.handoff_state import hopes_for, need_for
-from shoal.services.kv_cache.keys import Key, chain, reusable_blocks, reusable_chain, under
-from shoal.services.kv_cache.warm import filled_flags_of, find_warm, keep_warm
+from shoal.services.kv_cache.keys import Key, chain, reusable_blocks, under
+from shoal.services.kv_cache.warm import can_stay_warm, filled_flags_of, find_warm, keep_warm
 from shoal.services.recipes.recipe import EXACT
-from shoal.services.workers.common.setup import WorkerSetup, owner_of
+from shoal.services.workers.common.handoff_layout import HandoffLayout
+from shoal.services.workers.common.setup import WorkerSetup
+from shoal.services.workers.common.wire import owner_of
 from shoal.services.workers.decode.caching import DecodeCache
-from shoal.services.workers.decode.handoff_layout import HandoffLayout
 from shoal.services.workers.decode.sequence import DecodeSequence
 
 
+@dataclass(frozen=True)
+class PrefixKeys:
+    """An attempt's block hashes, with what it may look up and share under them."""
+
+    layout: HandoffLayout
+    owner: Owner
+    root: bytes
+    digests: list[bytes]  # of every whole block of the known tokens
+    reusable: list[bytes]  # the leading ones, whose blocks may come from the cache
+    handoff_digests: list[bytes]  # under which a handoff's blocks are shared
+    request: AllocationRequest  # as it is if no block is warm
+    hands_off: bool
+    starts_warm: bool
+    stays_warm: bool
+
+
+def prefix_keys(
+    setup: WorkerSetup,
+    request: pb.DecodeRequest,
+    tokens: Sequence[int],
+    layout: HandoffLayout,
+    blocks: int,
+) -> PrefixKeys:
+    """Hashes the known tokens, and plans an allocation of so many blocks. It reads no cache."""
+    recipe, size, length, spec = layout.recipe, setup.block_size, len(layout.tokens), setup.spec
+    is_exact, hands_off = recipe.form == EXACT.form, request.placement.HasField("prefill")
+    digests = chain(request.scope.root, tokens, size) if layout.has_one_table else []
+    # Only an exact answer has the same cache as a prompt of the same tokens.
+    reusable = digests[: layout.shareable_tokens((len(tokens) if is_exact else length) - 1) // size]
+    # A cached block holds no log-probabilities. Repairing a shared one takes a new block, which a
+    # request that has been preempted must never lack.
+    if request.HasField("prompt_logprobs") or (request.preempted and recipe.decode_repair):
+        reusable = []
+    handoff_digests = under(recipe, reusable[: reusable_blocks(length, size)], length, size)
+
+    if not hands_off:
+        hits = () if spec.recurrence else [(EXACT.form, digest) for digest in reusable]
+        wanted = AllocationRequest(blocks, hits)
+    elif spec.recurrence:  # with no state to resume from, a cached block only spares a read
+        with_state = layout.blocks_needed(length) + setup.state_blocks
+        wanted = AllocationRequest(max(blocks, with_state), (), hopes_for(recipe, handoff_digests))
+    else:
+        skipped = out_of_sight(layout.decode_start, spec.window) // size
+        wanted = need_for(blocks, recipe, reusable if is_exact else handoff_digests, skipped)
+
+    must_be_cold = request.deterministic or bool(request.tiles)
+    stays_warm = can_stay_warm(recipe, spec.window, spec.recurrence is not None, must_be_cold)
+    return PrefixKeys(
+        layout,
+        owner_of(request.scope, setup.ranks("decode")),
+        request.scope.root,
+        digests,
+        reusable,
+        handoff_digests,
+        wanted,
+        hands_off,
+        # A resumed answer must be replayed on a cache that does not depend on this worker's past.
+        starts_warm=stays_warm and not request.answer,
+        stays_warm=stays_warm,
+    )
+
+
 class PrefixReuse:
-    """Exact blocks are shared as soon as they are computed. Others are kept warm at the end."""
+    """An attempt's blocks. Exact ones are shared once computed, and others kept warm at the end."""
 
     def __init__(
-        self,
-        setup: WorkerSetup,
-        cached: DecodeCache,
-        request: pb.DecodeRequest,
-        layout: HandoffLayout,
+        self, cache: DecodeCache, keys: PrefixKeys, allocation: Allocation, warm: Sequence[Key]
     ) -> None:
-        self._setup, self._cached, self._request, self._layout = setup, cached, request, layout
-        self._recipe = recipe = layout.recipe
-        self._size = setup.block_size
-        self._hands_off = request.placement.HasField("prefill")
-        self.owner = owner_of(request.scope, setup.ranks("decode"))
-        self.is_exact = recipe.form == EXACT.form
-        is_plain = not (setup.spec.window or setup.spec.recurrence or request.tiles)
-        self._stays_warm = recipe.stays_warm and is_plain and not request.deterministic
-        self._digests = self._reusable()
-        of_the_prompt = self._digests[: reusable_blocks(len(request.tokens), self._size)]
-        # These name the blocks that a handoff may share.
-        self.of_handoff = under(recipe, of_the_prompt, len(request.tokens), self._size)
-        self.filled = bytearray(len(request.tokens))  # a flag for each row that is filled now
-        self.warm_tokens = 0
+        """The allocation starts with the `warm` blocks."""
+        recipe, self._block_size = keys.layout.recipe, keys.layout.model.cache.block_size
+        self._cache = cache
+        self._keys = keys
+        self._digests = list(keys.digests)  # which grow with the answer
         self._published = 0  # blocks
-        self._last_digest = request.scope.root
+        self.allocation = allocation
+        flags = b"".join(filled_flags_of(cache.manager, k, recipe, self._block_size) for k in warm)
+        # This has a flag for each row of the prompt, which is set while the row is filled.
+        self.filled = bytearray(flags.ljust(len(keys.layout.tokens), b"\0"))
+        runs_exactly = not keys.hands_off and all(form == EXACT.form for form, _ in warm)
+        self.is_exact = runs_exactly or recipe.form == EXACT.form
+        self.warm_tokens = 0 if runs_exactly else len(flags)
 
+    @classmethod
     @asynccontextmanager
-    async def allocate(self, blocks: int) -> AsyncIterator[Allocation]:
-        """Holds a table of so many blocks, which starts with those that are cached."""
-        manager, warm = self._cached.manager, []
-        # A resumed answer must be replayed on a cache that does not depend on this worker's past.
-        if self._stays_warm and not self._request.answer:
-            length = len(self._request.tokens)
-            warm = find_warm(manager, self._recipe, self._digests, length, self._size)
-        async with self._cached.allocate(self._need(blocks, warm), self.owner) as allocation:
+    async def allocate(cls, cache: DecodeCache, keys: PrefixKeys) -> AsyncIterator[Self]:
+        """Holds the attempt's block table, which starts with the blocks that are cached."""
+        layout, request, warm = keys.layout, keys.request, []
+        if keys.starts_warm:
+            shape = len(layout.tokens), layout.model.cache.block_size
+            digests = keys.reusable, keys.handoff_digests
+            warm = find_warm(cache.manager, layout.recipe, *digests, *shape)
+        if warm:
+            hopes = {key: index for key, index in request.hopes.items() if index >= len(warm)}
+            request = replace(request, prefix=[*warm, *request.prefix[len(warm) :]], hopes=hopes)
+        async with cache.allocate(request, keys.owner) as allocation:
             # While we waited for room, some may have been evicted or replaced.
-            used = warm[: allocation.hits]
-            flags = b"".join(
-                filled_flags_of(manager, key, self._recipe, self._size) for key in used
-            )
-            self.filled[: len(flags)] = flags
-            if not self._hands_off and all(form == EXACT.form for form, _ in used):
-                self.is_exact = True
-            else:
-                self.warm_tokens = len(flags)
-            yield allocation
+            yield cls(cache, keys, allocation, warm[: allocation.hits])
 
     @contextmanager
-    def sharing(self, sequence: DecodeSequence, allocation: Allocation) -> Iterator[None]:
-        """Covers the sequence's steps, once its prompt has been handed off."""
+    def sharing(self, sequence: DecodeSequence) -> Iterator[None]:
+        """Shares the sequence's blocks while it is stepped and after it has ended."""
         coming = []
         if self.is_exact:
-            coming = [(EXACT.form, one) for one in self._digests[sequence.computed // self._size :]]
-        elif self._stays_warm:
-            allocation.before_release = partial(self._keep_warm, sequence, allocation)
-        with self._cached.computing(allocation, coming):
+            uncomputed = self._keys.reusable[sequence.computed // self._block_size :]
+            coming = [(EXACT.form, digest) for digest in uncomputed]
+        elif self._keys.stays_warm:
+            self.allocation.before_release = partial(self._keep_warm, sequence)
+        with self._cache.computing(self.allocation, coming):
             try:
                 yield
             finally:
-                self.publish(sequence, allocation)
+                self.publish(sequence)
 
-    def publish(self, sequence: DecodeSequence, allocation: Allocation) -> None:
+    def publish(self, sequence: DecodeSequence) -> None:
         """Shares an exact sequence's final blocks, which not even a running step writes to."""
-        start, end = self._published, self._shareable(sequence) // self._size
-        if self.is_exact and end > start:
-            tokens = sequence.tokens[start * self._size : end * self._size]
-            digests = chain(self._last_digest, tokens, self._size)
+        if self.is_exact and (digests := self._final_digests(sequence, self._published)):
             keys = [(EXACT.form, digest) for digest in digests]
-            self._cached.publish(allocation, keys, start, self.owner)
-            self._published, self._last_digest = end, digests[-1]
+            self._cache.publish(self.allocation, keys, self._published, self._keys.owner)
+            self._published += len(keys)
 
-    def leave_behind(self, sequence: DecodeSequence, allocation: Allocation, position: int) -> None:
-        """Gives up the blocks that a sliding window has passed by this position."""
-        if (passed := self._out_of_sight(position)) > allocation.skipped:
-            self.publish(sequence, allocation)
-            allocation.skip(passed)
+    def slide_window(self, sequence: DecodeSequence, position: int) -> None:
+        """Frees the blocks that a sliding window has passed by this position."""
+        passed = out_of_sight(position, self._keys.layout.model.spec.window) // self._block_size
+        if passed > self.allocation.skipped:
+            self.publish(sequence)
+            self.allocation.skip(passed)
 
-    def _reusable(self) -> list[bytes]:
-        """Returns the digests of the blocks that may come from the cache."""
-        request, recipe = self._request, self._recipe
-        # A cached block holds no log-probabilities.
-        if request.HasField("prompt_logprobs") or recipe.drops:
-            return []
-        # Repairing a shared block takes a new one, and a request is preempted only once.
-        if request.preempted and recipe.decode_repair:
-            return []
-        # An exact request's answer is as good as its prompt, unless a narrow model wrote it.
-        answer = request.answer if self.is_exact and not self._setup.decode_model else ()
-        return reusable_chain(request.scope.root, [*request.tokens, *answer], self._size)
-
-    def _need(self, blocks: int, warm: list[Key]) -> AllocationRequest:
-        recipe, length = self._recipe, len(self._request.tokens)
-        if state_blocks := self._setup.state_blocks:
-            if not self._hands_off:
-                return AllocationRequest(blocks)
-            # With no state to go on from, a cached block can only spare us reading it.
-            arriving = self._layout.blocks(length) + state_blocks
-            return AllocationRequest(max(blocks, arriving), (), hopes_for(recipe, self.of_handoff))
-        if not self._hands_off:
-            exact = [(EXACT.form, digest) for digest in self._digests[len(warm) :]]
-            return AllocationRequest(blocks, [*warm, *exact])
-        digests = self._digests if self.is_exact else self.of_handoff
-        need = need_for(blocks, recipe, digests, self._out_of_sight(recipe.decode_start(length)))
-        hopes = {key: index for key, index in need.hopes.items() if index >= len(warm)}
-        return replace(need, prefix=[*warm, *need.prefix[len(warm) :]], hopes=hopes)
-
-    def _keep_warm(self, sequence: DecodeSequence, allocation: Allocation) -> None:
+    def _keep_warm(self, sequence: DecodeSequence) -> None:
         if sequence.copies or sequence.opening:  # it ended before these blocks were written
             return
         for row in sequence.repair:
             self.filled[row] = 1
-        known = min(len(self._digests), self._shareable(sequence) // self._size)
-        rest = sequence.tokens[known * self._size : self._shareable(sequence)]
-        last = self._digests[known - 1] if known else self._request.scope.root
-        digests = [*self._digests[:known], *chain(last, rest, self._size)]
-        keep_warm(allocation, self._recipe, digests, bytes(self.filled), self._size, self.owner)
+        recipe, owner, size = self._keys.layout.recipe, self._keys.owner, self._block_size
+        digests = self._final_digests(sequence, 0)
+        keep_warm(self.allocation, recipe, digests, bytes(self.filled), size, owner)
 
-    def _shareable(self, sequence: DecodeSequence) -> int:
-        """Returns the tokens whose cache is final and was written by the full model."""
-        is_narrow = self._setup.decode_model is not None
-        return min(sequence.computed, sequence.narrow_from) if is_narrow else sequence.computed
-
-    def _out_of_sight(self, position: int) -> int:
-        """In blocks."""
-        return out_of_sight(position, self._setup.spec.window) // self._size
+    def _final_digests(self, sequence: DecodeSequence, start: int) -> list[bytes]:
+        """Returns the digests of the shareable blocks from `start` on. It hashes only new ones."""
+        digests, size = self._digests, self._block_size
+        end = self._keys.layout.shareable_tokens(sequence.computed) // size
+        unhashed = sequence.tokens[len(digests) * size : end * size]
+        digests += chain(digests[-1] if digests else self._keys.root, unhashed, size)
+        return digests[start:end]

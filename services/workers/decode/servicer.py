@@ -1,4 +1,4 @@
-"""Runs each gateway's attempts, and sends their tokens, or says why one must be retried."""
+"""Runs the attempts that gateways send, and returns their tokens or the reason for a retry."""
 
 import asyncio
 import logging
@@ -13,19 +13,21 @@ from shoal.services.infra.outbox import Outbox
 from shoal.services.infra.tracing import Tracer
 from shoal.services.infra.waiting import cancel_all
 from shoal.services.workers.common.membership import Membership
-from shoal.services.workers.decode.attempt import HandoffError
+from shoal.services.workers.decode.handoff import HandoffError
 
-Answering = Callable[[pb.DecodeRequest, float], AsyncGenerator[pb.Token]]
-"""Given a request and the seconds that it has."""
+GenerateTokens = Callable[[pb.DecodeRequest, float], AsyncGenerator[pb.Token]]
+"""Yields a request's tokens, given the request and its timeout in seconds."""
 
 _LATE_S = 1  # the gateway cancels at the deadline, so ours is only for when it cannot
 logger = logging.getLogger(__name__)
 
 
 class DecodeServicer(stubs.DecodeServicer):
-    def __init__(self, presence: Membership, answering: Answering, tracer: Tracer) -> None:
-        self._presence = presence
-        self._answering = answering
+    """Serves each gateway's stream, with a task for each attempt on it."""
+
+    def __init__(self, membership: Membership, generate: GenerateTokens, tracer: Tracer) -> None:
+        self._membership = membership
+        self._generate = generate
         self._tracer = tracer
 
     async def Generate(self, batches: AsyncIterator[pb.Batch], context: rpc.Context) -> None:
@@ -46,18 +48,19 @@ class DecodeServicer(stubs.DecodeServicer):
                         attempts[command.attempt].cancel()
         finally:
             # A second cancellation would interrupt the tidying after the first.
-            await cancel_all([sending, *(one for one in attempts.values() if not one.cancelling())])
+            running = [task for task in attempts.values() if not task.cancelling()]
+            await cancel_all([sending, *running])
 
     async def _run(self, command: pb.Command, outbox: Outbox) -> None:
         request, timeout_s = command.start, command.timeout_s + _LATE_S
         try:
             with (
                 self._tracer.span("decode", request.trace) as span,
-                self._presence.serving(request.placement.decode_share),
+                self._membership.serving(request.placement.decode_share),
             ):
                 request.trace.CopyFrom(span.onward)
                 span.note(replayed_tokens=len(request.answer))
-                tokens = self._answering(request, timeout_s)
+                tokens = self._generate(request, timeout_s)
                 async with asyncio.timeout(timeout_s), aclosing(tokens):
                     async for token in tokens:
                         token.attempt = command.attempt
@@ -67,10 +70,10 @@ class DecodeServicer(stubs.DecodeServicer):
         except Exception as error:
             if not isinstance(error, ShoalError | TimeoutError):
                 logger.exception("an attempt failed")
-            outbox.put(pb.Token(attempt=command.attempt, setback=_setback(error, request)))
+            outbox.put(pb.Token(attempt=command.attempt, setback=_failure(error, request)))
 
 
-def _setback(error: Exception, request: pb.DecodeRequest) -> pb.Setback:
+def _failure(error: Exception, request: pb.DecodeRequest) -> pb.Setback:
     if isinstance(error, PreemptedError):
         return pb.Setback(reason="preempted")
     placement = request.placement

@@ -1,16 +1,17 @@
-"""Puts together what computes on a prefill worker. Every rank of one has all of it."""
+"""Loads the parts of a prefill worker that compute. Every rank has all of them."""
 
+from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.layers.vision_encoder import PromptImages, VisionEncoder
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.weights.checkpoint import find_weights
 from shoal.services.kv_cache.blocks import blocks_for
-from shoal.services.kv_cache.catalog import KeyCatalog
-from shoal.services.kv_cache.store import PageStore
+from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
+from shoal.services.kv_cache.transfer.head_shards import as_shards
 from shoal.services.recipes.fill import maps_of_rank
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
-from shoal.services.workers.common.opening import open_engine, open_host_tier
+from shoal.services.workers.common.opening import open_engine, open_prefix_cache
 from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.timer import StepTimer
@@ -22,8 +23,8 @@ from shoal.services.workers.prefill.snapshots import Snapshots
 _WARM_UP_TOKENS = {"cpu": 96, "cuda": 1024}  # on a GPU, enough to reach the repair's kernels
 
 
-def assemble(setup: WorkerSetup, group: ProcessGroup, catalog: KeyCatalog) -> PrefillRunner:
-    setup = setup.agreed_by(group)
+def load_runner(setup: WorkerSetup, group: ProcessGroup, timer: StepTimer) -> PrefillRunner:
+    """Loads this rank's models and caches, warms them up, and measures their speed."""
     loader, cache = open_engine(setup, "prefill", group)
     maps = maps_of_rank(setup.profile.maps, setup.spec, group)
     encoder = None
@@ -38,13 +39,15 @@ def assemble(setup: WorkerSetup, group: ProcessGroup, catalog: KeyCatalog) -> Pr
         pace: Speedometer(prefiller.models[precision], setup.chunk_tokens, setup.context)
         for pace, precision in paces.items()
     }
-    store_bytes = (setup.cache_blocks("prefill") - cache.blocks) * cache.block_bytes
-    host_tier = open_host_tier(setup, "prefill", cache, catalog)
-    store = PageStore(store_bytes, cache.page_bytes, loader.device.place, catalog, host_tier)
-    snapshots = Snapshots(setup.spec, cache, store) if setup.spec.recurrence else None
-    cached = PromptCache(prefiller, cache, store, snapshots)
-    announcer = Announcer(cached, setup.cells)
-    return PrefillRunner(prefiller, cached, announcer, meters, StepTimer(setup.stand_in))
+    prefix_cache = open_prefix_cache(setup, "prefill", cache)
+    snapshots = Snapshots(setup.spec, cache, prefix_cache) if setup.spec.recurrence else None
+    prompt_cache = PromptCache(prefiller, cache, prefix_cache, snapshots)
+    return PrefillRunner(prefiller, prompt_cache, Announcer(setup, prefiller), meters, timer)
+
+
+def open_endpoint(setup: WorkerSetup, cache: PagedCache, host: str) -> TransferEndpoint:
+    """Offers this rank's pool for decode workers to read."""
+    return TransferEndpoint(as_shards(cache, setup.cells.in_prefill_page), host, setup.transport)
 
 
 def _warm_up(prefiller: Prefiller, setup: WorkerSetup) -> None:

@@ -1,6 +1,6 @@
-"""Moves a prompt's blocks between the prefill worker's working cache and its store.
+"""A prefill worker's use of the prefix cache. It copies blocks between its pool and the tiers.
 
-What the store holds of one block, in pages:
+A tier holds these pages of one block:
 
     a recipe with no split   every layer
     shallow                  the lower layers, then the seams
@@ -11,6 +11,7 @@ Fill, repair and tail are never stored. With an 8-bit cache the layers are packe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ from torch.nn.functional import pad
 
 from shoal.kernels.upload import sent, upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.kv_cache.store import PageStore
+from shoal.services.engine.model import Model
+from shoal.services.kv_cache.prefix_cache import PrefixCache, load_all
 from shoal.services.recipes.int8_cache import Int8Packing
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
@@ -29,98 +31,98 @@ from shoal.services.workers.prefill.snapshots import Snapshots
 
 @dataclass(frozen=True)
 class PromptCache:
-    """Used from the step thread only."""
+    """Stores and restores prompts on the step thread, which waits for each copy."""
 
     prefiller: Prefiller
     cache: PagedCache
-    store: PageStore
-    snapshots: Snapshots | None = None  # on a model with recurrent layers
+    prefix_cache: PrefixCache
+    snapshots: Snapshots | None = None  # for a model with recurrent layers
 
     def restore(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
-        """Advances the prompt over these whole blocks, which the store must have."""
+        """Advances the prompt over these whole blocks, which the prefix cache must have."""
         prompt, size = job.prompt, self.cache.block_size
         start, end = rows.start // size, rows.stop // size
         if self.snapshots is not None:
             self.snapshots.restore(job, end)
-        lower, packing = self._lower(prompt), self.packing(prompt)
-        stored_pages = packing.pages(len(lower))
-        for places, pages in self.store.load(job.keys(start, end)):
-            indexes = [start + place for place in places]
-            unpacked = packing.unpack(pages[:, :stored_pages], len(lower))
-            self.cache.write([prompt.blocks[index] for index in indexes], lower, unpacked)
-            if prompt.recipe.split is not None:
-                seams = self._seams(prompt)
-                stored = pages[:, stored_pages:].flatten(1)[:, : seams.shape[1]]
+        lower, has_split = self._lower(prompt), prompt.recipe.split is not None
+        layer_pages = self._packing(prompt).pages(len(lower))
+        seams = self._seams_by_block(prompt)[start:] if has_split else None
+
+        def write(indexes: Sequence[int], pages: Tensor) -> None:
+            self._write(prompt, start, lower, indexes, pages[:, :layer_pages])
+            if seams is not None:
+                stored = pages[:, layer_pages:].flatten(1)[:, : seams.shape[1]]
                 seams[upload(indexes, seams.device)] = sent(stored, seams.device)
-        if prompt.recipe.split is not None:
+
+        load_all(self.prefix_cache, job.keys(start, end), write)
+        if has_split:
             self._restore_upper(job, rows, deep_rows)
         prompt.done = rows.stop
-        self.prefiller.models[prompt.recipe.precision].device.synchronize()
+        self._model(prompt).device.synchronize()
 
     def keep(self, job: PrefillJob, tokens: int) -> None:
-        """Stores the blocks of the first `tokens`, or marks them as used."""
-        prompt, size = job.prompt, self.cache.block_size
+        """Stores the whole blocks among the first `tokens`, or marks them as used."""
+        prompt, size, store = job.prompt, self.cache.block_size, self.prefix_cache.store
         lower, upper = self._lower(prompt), self._upper(prompt)
-        packing, has_seams = self.packing(prompt), prompt.recipe.split is not None
+        packing, has_seams = self._packing(prompt), prompt.recipe.split is not None
 
-        def fetch_upper(indexes: Sequence[int]) -> Tensor:
-            return self.packed(prompt, indexes, upper)
+        def read_lower(indexes: Sequence[int]) -> Tensor:
+            pages = self._read(prompt, lower, indexes)
+            return torch.cat([pages, self._read_seams(prompt, indexes)], 1) if has_seams else pages
 
-        def fetch_lower(indexes: Sequence[int]) -> Tensor:
-            pages = self.packed(prompt, indexes, lower)
-            return torch.cat([pages, self.seam_pages(prompt, indexes)], 1) if has_seams else pages
-
-        # Upper layers must not push out the lower ones that they need. They are marked as used
-        # first, so that they are also evicted first.
-        with self.store.using(job.keys(0, len(job.digests))):
-            if self.snapshots is not None:
-                self.snapshots.keep(job)
-            deep = job.keys(0, prompt.deep // size, deep=True)
-            self.store.keep(deep, packing.pages(len(upper)), job.owner, fetch_upper)
-        shallow = job.keys(0, tokens // size)
-        count = packing.pages(len(lower)) + has_seams * self._seam_count(prompt)
-        self.store.keep(shallow, count, job.owner, fetch_lower)
-
-    def packing(self, prompt: Prompt) -> Int8Packing:
-        return Int8Packing(self.cache, prompt.recipe.cache == "int8")
-
-    def packed(self, prompt: Prompt, indexes: Sequence[int], layers: range) -> Tensor:
-        pages = self.cache.read([prompt.blocks[index] for index in indexes], layers)
-        return self.packing(prompt).pack(pages)
-
-    def seam_pages(self, prompt: Prompt, indexes: Sequence[int]) -> Tensor:
-        """[blocks, pages, page_words]. The last block's may run past the prompt."""
-        seams, size = self.prefiller.seams_of(prompt), self.cache.block_size
-        rows = upload(indexes, seams.device)[:, None] * size + torch.arange(
-            size, device=seams.device
-        )
-        words = seams[rows.clamp_max_(len(seams) - 1)].flatten(1).view(torch.int64)
-        page_words = self.cache.page_bytes // torch.int64.itemsize
-        return pad(words, (0, -words.shape[1] % page_words)).view(len(indexes), -1, page_words)
+        # Snapshots and upper layers are useless without the lower layers. So they must not push
+        # those out, and are stored first, to be evicted first.
+        needed = job.keys(0, len(job.digests))
+        if self.snapshots is not None:
+            self.snapshots.keep(job, needed)
+        deep_keys = job.keys(0, prompt.deep // size, deep=True)
+        read_upper = partial(self._read, prompt, upper)
+        store(deep_keys, packing.pages(len(upper)), job.owner, read_upper, needed).result()
+        pages = packing.pages(len(lower)) + has_seams * seam_pages(self._model(prompt).spec)
+        store(needed[: tokens // size], pages, job.owner, read_lower).result()
 
     def _restore_upper(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
-        """Fills the rows that are not deep, and are not about to be deepened."""
+        """Loads the deep rows, and fills those that are neither deep nor about to be deepened."""
         prompt, size = job.prompt, self.cache.block_size
-        start, upper = deep_rows.start // size, self._upper(prompt)
-        for places, pages in self.store.load(job.keys(start, deep_rows.stop // size, deep=True)):
-            blocks = [prompt.blocks[start + place] for place in places]
-            self.cache.write(blocks, upper, self.packing(prompt).unpack(pages, len(upper)))
+        start = deep_rows.start // size
+        keys = job.keys(start, deep_rows.stop // size, deep=True)
+        load_all(self.prefix_cache, keys, partial(self._write, prompt, start, self._upper(prompt)))
         prompt.deep += len(deep_rows)
         if filled := range(max(rows.start, prompt.deep, job.deep_tokens or 0), rows.stop):
             self.prefiller.fill(prompt, filled)
 
-    def _seam_count(self, prompt: Prompt) -> int:
-        return seam_pages(self.prefiller.models[prompt.recipe.precision].spec)
+    def _read(self, prompt: Prompt, layers: range, indexes: Sequence[int]) -> Tensor:
+        pages = self.cache.read([prompt.blocks[index] for index in indexes], layers)
+        return self._packing(prompt).pack(pages)
+
+    def _write(
+        self, prompt: Prompt, start: int, layers: range, indexes: Sequence[int], pages: Tensor
+    ) -> None:
+        blocks = [prompt.blocks[start + index] for index in indexes]
+        self.cache.write(blocks, layers, self._packing(prompt).unpack(pages, len(layers)))
+
+    def _read_seams(self, prompt: Prompt, indexes: Sequence[int]) -> Tensor:
+        """Returns the seams of these whole blocks, padded to [blocks, pages, page_words]."""
+        seams = self._seams_by_block(prompt)
+        words = seams.index_select(0, upload(indexes, seams.device))
+        page_words = self.cache.page_bytes // torch.int64.itemsize
+        return pad(words, (0, -words.shape[1] % page_words)).view(len(indexes), -1, page_words)
+
+    def _seams_by_block(self, prompt: Prompt) -> Tensor:
+        """Returns a view of the whole blocks' seams, as [blocks, words]."""
+        seams, size = self.prefiller.seams_of(prompt), self.cache.block_size
+        whole = len(seams) // size
+        return seams[: whole * size].view(whole, size * seams.shape[1]).view(torch.int64)
+
+    def _model(self, prompt: Prompt) -> Model:
+        return self.prefiller.models[prompt.recipe.precision]
+
+    def _packing(self, prompt: Prompt) -> Int8Packing:
+        return Int8Packing(self.cache, prompt.recipe.cache == "int8")
 
     def _lower(self, prompt: Prompt) -> range:
-        spec = self.prefiller.models[prompt.recipe.precision].spec
+        spec = self._model(prompt).spec
         return range(spec.planes_below(prompt.recipe.split or spec.layers))
 
     def _upper(self, prompt: Prompt) -> range:
         return range(len(self._lower(prompt)), len(self.cache.layers))
-
-    def _seams(self, prompt: Prompt) -> Tensor:
-        """A view of the whole blocks' seams: [blocks, words]."""
-        seams, size = self.prefiller.seams_of(prompt), self.cache.block_size
-        whole = len(seams) // size
-        return seams[: whole * size].view(whole, size * seams.shape[1]).view(torch.int64)

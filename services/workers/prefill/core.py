@@ -39,7 +39,7 @@ class PrefillRequest:
 
 @dataclass(frozen=True)
 class PrefillRows:
-    """One prompt's part in a step. A restore covers whole blocks."""
+    """One prompt's rows in a step. A restore covers whole blocks."""
 
     job: int
     lower: range = range(0)  # rows that get their lower layers, and a fill above those
@@ -48,13 +48,15 @@ class PrefillRows:
 
 @dataclass(frozen=True)
 class PrefillPlan:
+    """One step: a single action, for one prompt or for a chunk of several."""
+
     action: Action
     rows: tuple[PrefillRows, ...]
 
 
 @dataclass(frozen=True)
 class Position:
-    """How far a prompt has come."""
+    """How many of a prompt's tokens are done, and how many of those are deep."""
 
     job: int
     done: int
@@ -63,13 +65,15 @@ class Position:
 
 @dataclass(frozen=True)
 class PrefillResult:
+    """Where a step has left each of its prompts."""
+
     action: Action
     positions: tuple[Position, ...]
 
 
 @dataclass(frozen=True)
 class Ending:
-    """A prompt that needs no further step."""
+    """The event that a prompt needs no further step."""
 
     job: int
     started_s: float
@@ -100,7 +104,7 @@ class _Job:
 
 
 class PrefillCore:
-    """`look_up` finds a key in the worker's store, which only the runner adds to."""
+    """Schedules a prefill worker's prompts. It reads the prefix cache, and never adds to it."""
 
     def __init__(
         self,
@@ -131,8 +135,8 @@ class PrefillCore:
     def plan(self, now_s: float) -> PrefillPlan:
         """Chooses the next step. There must be a prompt to work on."""
         jobs = list(self._jobs.values())
-        wanted = [job for job in jobs if not job.request.only_deepens]
-        plan = self._plan_requests(wanted) if wanted else self._plan_idle(jobs[0])
+        requests = [job for job in jobs if not job.request.only_deepens]
+        plan = self._plan_requests(requests) if requests else self._plan_idle(jobs[0])
         for job in (self._jobs[rows.job] for rows in plan.rows):
             if job.started_s is None:
                 job.started_s = now_s
@@ -149,7 +153,9 @@ class PrefillCore:
             if self._has_ended(job, result.action):
                 del self._jobs[job.number]
                 assert job.started_s is not None
-                endings.append(Ending(job.number, job.started_s, job.cached_tokens, self._hot(job)))
+                endings.append(
+                    Ending(job.number, job.started_s, job.cached_tokens, self._hot_tokens(job))
+                )
         return endings
 
     def _plan_requests(self, jobs: Sequence[_Job]) -> PrefillPlan:
@@ -162,25 +168,25 @@ class PrefillCore:
         for job in jobs:
             if plan := self._restore(job, _RESTORED_CHUNKS * self._chunk_tokens):
                 return plan
-        return self._chunk(self._leaders(jobs))
+        return self._chunk(self._without_duplicates(jobs))
 
     def _plan_idle(self, job: _Job) -> PrefillPlan:
-        """A prefix that has been evicted since it was hot is abandoned."""
+        """Plans idle deepening. A prefix that has been evicted since it was hot is abandoned."""
         if job.owed_deep == 0:
             abandon = PrefillPlan("abandon", (PrefillRows(job.number),))
             return self._restore(job, self._chunk_tokens) or abandon
         blocks = max(self._chunk_tokens // _IDLE_STEPS_PER_CHUNK // self._block_size, 1)
         return self._deepen(job, blocks * self._block_size)
 
-    def _deepen(self, job: _Job, most_rows: int) -> PrefillPlan:
-        upper = range(job.deep, job.deep + min(job.owed_deep, most_rows))
+    def _deepen(self, job: _Job, max_rows: int) -> PrefillPlan:
+        upper = range(job.deep, job.deep + min(job.owed_deep, max_rows))
         return PrefillPlan("deepen", (PrefillRows(job.number, upper=upper),))
 
-    def _leaders(self, jobs: Sequence[_Job]) -> list[_Job]:
-        """Of prompts that need the same block next, one computes it. The rest then find it."""
+    def _without_duplicates(self, jobs: Sequence[_Job]) -> list[_Job]:
+        """Keeps the first of any prompts that need the same block next. The rest then hit it."""
         first: dict[Key | _Job, _Job] = {}
         for job in jobs:
-            first.setdefault(next(iter(self._wanted(job, 1)), job), job)
+            first.setdefault(next(iter(self._next_keys(job, 1)), job), job)
         return list(first.values())
 
     def _chunk(self, jobs: Sequence[_Job]) -> PrefillPlan:
@@ -188,52 +194,52 @@ class PrefillCore:
         rows = []
         for job, count in zip(jobs, counts, strict=True):
             sparse_tokens = job.request.recipe.sparse_tokens(job.request.prompt_tokens)
-            is_sparse = job.done + count < sparse_tokens  # so it must end where a stretch does
+            is_sparse = job.done + count < sparse_tokens  # so it must end with a sparse block
             length = max(count - count % SPARSE_GRID, SPARSE_GRID) if is_sparse else count
             if count:
                 rows.append(PrefillRows(job.number, range(job.done, job.done + length)))
         return PrefillPlan("chunk", tuple(rows))
 
-    def _restore(self, job: _Job, most_tokens: int) -> PrefillPlan | None:
-        """Plans to advance the prompt over its next blocks, if the store has them."""
+    def _restore(self, job: _Job, max_tokens: int) -> PrefillPlan | None:
+        """Plans to advance the prompt over its next blocks, if they are cached."""
         size, request = self._block_size, job.request
-        if not (hits := self._hits(job, max(most_tokens // size, 1))):
+        if not (hits := self._hits(job, max(max_tokens // size, 1))):
             return None
         start = job.done // size
         end, deep_hits = start + hits, 0
         # Deep rows must have no filled ones before them.
         if request.recipe.split is not None and job.deep == start * size:
-            most = end if request.deep_tokens is None else min(end, request.deep_tokens // size)
-            deep_hits = len(self._leading(job.keys(request.recipe.deep_form, start, most)))
+            limit = end if request.deep_tokens is None else min(end, request.deep_tokens // size)
+            deep_hits = len(self._cached_prefix(job.keys(request.recipe.deep_form, start, limit)))
         lower, upper = range(start * size, end * size), range(job.deep, job.deep + deep_hits * size)
         return PrefillPlan("restore", (PrefillRows(job.number, lower, upper),))
 
-    def _hits(self, job: _Job, most_blocks: int) -> int:
+    def _hits(self, job: _Job, max_blocks: int) -> int:
         """Counts the blocks to restore.
 
         With recurrent layers they end at a snapshot: the furthest within `most_blocks`, or failing
         that the nearest.
         """
-        if not self._leading(self._wanted(job, 1)):
+        if not self._cached_prefix(self._next_keys(job, 1)):
             return 0
         recipe, start = job.request.recipe, job.done // self._block_size
         group = stretch_blocks(recipe, self._block_size)
-        reach = len(job.request.digests) if self._is_recurrent else max(most_blocks, group)
-        cached = len(self._leading(self._wanted(job, reach))) // group * group
+        reach = len(job.request.digests) if self._is_recurrent else max(max_blocks, group)
+        cached = len(self._cached_prefix(self._next_keys(job, reach))) // group * group
         if not self._is_recurrent:
             return cached
         states = job.keys(recipe.state_form, start, start + cached)
         saved = [count for count, key in enumerate(states, 1) if self._look_up(key)]
-        return max((count for count in saved if count <= most_blocks), default=min(saved or [0]))
+        return max((count for count in saved if count <= max_blocks), default=min(saved or [0]))
 
-    def _wanted(self, job: _Job, most_blocks: int) -> list[Key]:
+    def _next_keys(self, job: _Job, max_blocks: int) -> list[Key]:
         """Returns the keys of the next blocks that a hit could supply."""
         request, size = job.request, self._block_size
         start, reusable = job.done // size, reusable_blocks(request.prompt_tokens, size)
-        end = min(request.body_tokens // size, reusable, request.blocks, start + most_blocks)
+        end = min(request.body_tokens // size, reusable, request.blocks, start + max_blocks)
         return job.keys(request.recipe.form, start, end)
 
-    def _leading(self, keys: Iterable[Key]) -> list[CachedBlock]:
+    def _cached_prefix(self, keys: Iterable[Key]) -> list[CachedBlock]:
         """Returns the entries of the first keys, as far as they are cached."""
         return list(filter(None, takewhile(bool, map(self._look_up, keys))))
 
@@ -245,20 +251,20 @@ class PrefillCore:
                 entry.hits += 1
 
     def _has_ended(self, job: _Job, action: Action) -> bool:
-        """Idle work also ends once the store has no room for what it has deepened."""
+        """Whether the job is over. Idle work also ends once the cache has no room for it."""
         if action in ("finish", "abandon"):
             return True
         if not job.request.only_deepens:
             return False
         keys = job.keys(job.request.recipe.deep_form, 0, job.deep // self._block_size)
-        is_lost = action == "deepen" and len(self._leading(keys)) < len(keys)
+        is_lost = action == "deepen" and len(self._cached_prefix(keys)) < len(keys)
         return is_lost or job.deep == job.request.deep_tokens
 
-    def _hot(self, job: _Job) -> int:
+    def _hot_tokens(self, job: _Job) -> int:
         """Counts the leading tokens whose blocks have been hit often enough to be deepened."""
         recipe, least_hits = job.request.recipe, self._deepen_after_hits
         if not least_hits or not recipe.split or job.request.deep_tokens is not None:
             return 0
-        entries = self._leading(job.keys(recipe.form, 0, job.done // self._block_size))
+        entries = self._cached_prefix(job.keys(recipe.form, 0, job.done // self._block_size))
         hot = takewhile(lambda entry: entry.hits >= least_hits, entries)
         return sum(self._block_size for _ in hot)

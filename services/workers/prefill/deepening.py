@@ -33,7 +33,7 @@ class _HotPrefix:
 
 
 class Deepener:
-    """Each step's result is stored, so that giving way to a request loses next to nothing."""
+    """Deepens in small steps and caches each, so giving way to a request loses next to nothing."""
 
     def __init__(
         self, block_size: int, pool: BlockPool, steps: StepLoop[PrefillJob, pb.Announcement]
@@ -48,6 +48,7 @@ class Deepener:
 
     @contextmanager
     def giving_way(self) -> Iterator[None]:
+        """Stops any deepening while a request is in this context."""
         self._requests += 1
         if self._task is not None:
             self._task.cancel()
@@ -57,12 +58,13 @@ class Deepener:
             self._requests -= 1
             self._wake.set()
 
-    def consider(self, done: PrefillJob) -> None:
-        if done.hot_tokens > done.prompt.deep:
-            key = done.keys(0, done.hot_tokens // self._block_size)[-1]
+    def consider(self, job: PrefillJob) -> None:
+        """Queues the prefix of a finished job, if that is hot and not yet deep."""
+        if job.hot_tokens > job.prompt.deep:
+            key = job.keys(0, job.hot_tokens // self._block_size)[-1]
             self._hot.pop(key, None)
             self._hot[key] = _HotPrefix(
-                done.prompt.tokens, done.prompt.recipe, done.digests, done.owner, done.hot_tokens
+                job.prompt.tokens, job.prompt.recipe, job.digests, job.owner, job.hot_tokens
             )
             if len(self._hot) > _MOST_WAITING:
                 del self._hot[next(iter(self._hot))]
@@ -82,9 +84,8 @@ class Deepener:
         hot = self._hot[key]
         await asyncio.sleep(_QUIET_S)
         with suppress(ShoalError):  # a failed step has been logged
-            async with self._pool.allocate(
-                AllocationRequest(hot.hot_tokens // self._block_size)
-            ) as allocation:
+            request = AllocationRequest(hot.hot_tokens // self._block_size)
+            async with self._pool.allocate(request) as allocation:
                 prompt = Prompt(hot.tokens, allocation.blocks, hot.recipe)
                 job = PrefillJob(prompt, hot.digests, hot.owner, hot.hot_tokens, only_deepens=True)
                 async with aclosing(self._steps.submit(job, allocation)) as steps:

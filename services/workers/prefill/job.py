@@ -11,10 +11,12 @@ from shoal.services.workers.prefill.core import PrefillRequest
 
 @dataclass(eq=False)
 class PrefillJob:
+    """A prompt in the step loop. The core sees only its `request`."""
+
     prompt: Prompt
     digests: Sequence[bytes]
     owner: Owner
-    # Exactly so many rows are to be deep. None takes as many as the store has.
+    # Exactly so many rows are to be deep. None takes as many as are cached.
     deep_tokens: int | None
     arrived_s: float = 0.0
     only_deepens: bool = False
@@ -35,5 +37,6 @@ class PrefillJob:
         )
 
     def keys(self, start: int, end: int, deep: bool = False) -> list[Key]:
+        """Returns the keys of these blocks, or with `deep` those of their upper layers."""
         form = self.prompt.recipe.deep_form if deep else self.prompt.recipe.form
         return [(form, digest) for digest in self.digests[start:end]]

@@ -1,7 +1,7 @@
-"""Keeps a prefill worker's ranks in step.
+"""Has a prefill worker's ranks run the same steps.
 
-The leader plans each step, and sends the plan with any jobs that are new. Every rank has a store of
-its own, and the same plans leave the same keys in each.
+The leader plans each step, and broadcasts the plan with any jobs that are new. Every rank has a
+prefix cache of its own, and the same plans leave the same keys in each.
 """
 
 import asyncio
@@ -13,26 +13,24 @@ import grpc
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.proto.inference_pb2 import TokenSpan
 from shoal.services.engine.layers.vision_encoder import PromptImages
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.infra import rpc
-from shoal.services.kv_cache.block_manager import Owner
-from shoal.services.kv_cache.catalog import KeyCatalog
 from shoal.services.kv_cache.transfer.endpoint import TransferEndpoint
-from shoal.services.kv_cache.transfer.head_shards import as_cells
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.workers.common.ranks import Duties, Follower
+from shoal.services.workers.common.ranks import Follower, FollowerWork
 from shoal.services.workers.common.setup import WorkerSetup
-from shoal.services.workers.prefill.assembly import assemble
+from shoal.services.workers.common.timer import StepTimer
+from shoal.services.workers.common.wire import owner_of, to_range, to_span
+from shoal.services.workers.prefill.assembly import load_runner, open_endpoint
 from shoal.services.workers.prefill.core import Action, PrefillPlan, PrefillRows
 from shoal.services.workers.prefill.job import PrefillJob
 from shoal.services.workers.prefill.runner import Executed, PrefillRunner
 
 
 class SharedRunner:
-    """A step ends only when it has on every rank, so what it announces can be read from any."""
+    """Runs a step on every rank. It ends only when all have, so any of them can then be read."""
 
     def __init__(
         self, runner: PrefillRunner, group: ProcessGroup, recipes: Sequence[Recipe]
@@ -40,26 +38,26 @@ class SharedRunner:
         self._runner = runner
         self._group = group
         self._recipes = recipes
-        self._told: set[int] = set()  # on the leader: the jobs that the followers have
+        self._sent: set[int] = set()  # on the leader: the jobs that the followers have
         self._jobs: dict[int, PrefillJob] = {}  # on a follower: those of the last step
 
     def lead(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
-        new = {n: self._described(job) for n, job in jobs.items() if n not in self._told}
-        self._told = set(jobs)
+        new = {n: self._to_message(job) for n, job in jobs.items() if n not in self._sent}
+        self._sent = set(jobs)
         rows = [
-            pb.PrefillRows(job=one.job, lower=_span(one.lower), upper=_span(one.upper))
-            for one in plan.rows
+            pb.PrefillRows(job=part.job, lower=to_span(part.lower), upper=to_span(part.upper))
+            for part in plan.rows
         ]
         step = pb.PrefillStep(jobs=jobs, new=new, action=plan.action, rows=rows)
         self._group.broadcast(step.SerializeToString())
         return self._execute(plan, jobs)
 
-    def follow(self, described: bytes) -> None:
-        step = pb.PrefillStep.FromString(described)
-        self._jobs |= {number: self._job(job) for number, job in step.new.items()}
+    def follow(self, message: bytes) -> None:
+        step = pb.PrefillStep.FromString(message)
+        self._jobs |= {number: self._from_message(job) for number, job in step.new.items()}
         self._jobs = {number: self._jobs[number] for number in step.jobs}
         rows = tuple(
-            PrefillRows(one.job, _range(one.lower), _range(one.upper)) for one in step.rows
+            PrefillRows(part.job, to_range(part.lower), to_range(part.upper)) for part in step.rows
         )
         self._execute(PrefillPlan(cast("Action", step.action), rows), self._jobs)
 
@@ -68,13 +66,13 @@ class SharedRunner:
         self._group.wait_for_all()
         return executed
 
-    def _described(self, job: PrefillJob) -> pb.PrefillJob:
+    def _to_message(self, job: PrefillJob) -> pb.PrefillJob:
         prompt = job.prompt
         return pb.PrefillJob(
             tokens=prompt.tokens,
             blocks=prompt.blocks,
             recipe=self._recipes.index(prompt.recipe),
-            keep=map(_span, prompt.keep),
+            keep=map(to_span, prompt.keep),
             digests=job.digests,
             owner=pb.Scope(owner=job.owner.name, cap_bytes=job.owner.cap_bytes),
             deep_tokens=job.deep_tokens,
@@ -82,30 +80,21 @@ class SharedRunner:
             tiles=prompt.pictures.tiles,
         )
 
-    def _job(self, job: pb.PrefillJob) -> PrefillJob:
-        keep = [_range(span) for span in job.keep]
-        recipe, pictures = self._recipes[job.recipe], PromptImages(dict(job.tiles))
-        cap_bytes = job.owner.cap_bytes if job.owner.HasField("cap_bytes") else None
+    def _from_message(self, job: pb.PrefillJob) -> PrefillJob:
+        keep = [to_range(span) for span in job.keep]
+        recipe, images = self._recipes[job.recipe], PromptImages(dict(job.tiles))
         return PrefillJob(
-            Prompt(list(job.tokens), list(job.blocks), recipe, keep, pictures=pictures),
+            Prompt(list(job.tokens), list(job.blocks), recipe, keep, pictures=images),
             list(job.digests),
-            Owner(job.owner.owner, cap_bytes),
+            owner_of(job.owner),
             job.deep_tokens if job.HasField("deep_tokens") else None,
             only_deepens=job.only_deepens,
         )
 
 
-def _span(rows: range) -> TokenSpan:
-    return TokenSpan(start=rows.start, end=rows.stop)
-
-
-def _range(span: TokenSpan) -> range:
-    return range(span.start, span.end)
-
-
 @contextmanager
 def being_read(endpoint: TransferEndpoint, followers: Sequence[Follower]) -> Iterator[None]:
-    """On every rank."""
+    """Tells the endpoint of every rank to expect reads while the context is open."""
     calls = [stubs.LenderStub(follower.channel).Lend(pb.Empty()) for follower in followers]
     try:
         with endpoint.being_read():
@@ -115,7 +104,7 @@ def being_read(endpoint: TransferEndpoint, followers: Sequence[Follower]) -> Ite
             call.cancel()
 
 
-class _Lender(stubs.LenderServicer):
+class _LenderServicer(stubs.LenderServicer):
     def __init__(self, endpoint: TransferEndpoint) -> None:
         self._endpoint = endpoint
 
@@ -126,11 +115,10 @@ class _Lender(stubs.LenderServicer):
 
 def prepare_follower(
     setup: WorkerSetup, group: ProcessGroup, host: str, server: grpc.aio.Server
-) -> Duties:
-    runner = assemble(setup, group, KeyCatalog())
-    pool = as_cells(runner.cached.cache, setup.cells.in_prefill_page)
-    endpoint = TransferEndpoint(pool, host, setup.transport)
+) -> FollowerWork:
+    runner = load_runner(setup.agreed_by(group), group, StepTimer())
+    endpoint = open_endpoint(setup, runner.prompt_cache.cache, host)
     stubs.add_TransferServicer_to_server(endpoint, server)
-    stubs.add_LenderServicer_to_server(_Lender(endpoint), server)
+    stubs.add_LenderServicer_to_server(_LenderServicer(endpoint), server)
     shared = SharedRunner(runner, group, list(setup.profile.recipes.values()))
-    return Duties(shared.follow, [endpoint.answer_reads()])
+    return FollowerWork(shared.follow, [endpoint.answer_reads()])

@@ -16,15 +16,15 @@ from shoal.services.workers.prefill.core import Position, PrefillPlan, PrefillRe
 from shoal.services.workers.prefill.job import PrefillJob
 
 Executed = tuple[PrefillResult, dict[PrefillJob, pb.Announcement]]
-"""A step's result, and what it has made ready for decode workers to read."""
+"""A step's result, with the announcements of what it has made ready for decode workers to read."""
 
 
 @dataclass(frozen=True)
 class PrefillRunner:
-    """Used from the step thread only. A job owns its tensors, so none outlives its request."""
+    """Runs on the step thread. A job owns its tensors, so none outlives its request."""
 
     prefiller: Prefiller
-    cached: PromptCache
+    prompt_cache: PromptCache
     announcer: Announcer
     meters: Mapping[str, Speedometer]  # by pace
     timer: StepTimer
@@ -58,7 +58,7 @@ class PrefillRunner:
 
     def _restore(self, job: PrefillJob, rows: PrefillRows) -> None:
         gained = rows.lower.stop - job.prompt.done
-        self.cached.restore(job, rows.lower, rows.upper)
+        self.prompt_cache.restore(job, rows.lower, rows.upper)
         if not job.only_deepens:  # whose time is counted with the deepening that follows
             self.timer.did(kind_of("restore", job.prompt.recipe), StepSize(gained))
 
@@ -68,13 +68,13 @@ class PrefillRunner:
 
     def _publish(self, job: PrefillJob) -> pb.Announcement | None:
         """Stores the prompt's whole blocks, and announces the new ones if it has a reader."""
-        self.cached.keep(job, job.prompt.done)
-        return None if job.only_deepens else self.announcer.so_far(job)
+        self.prompt_cache.keep(job, job.prompt.done)
+        return None if job.only_deepens else self.announcer.progress(job)
 
     def _finish(self, job: PrefillJob) -> pb.Announcement:
         prompt = job.prompt
         outcome = self.prefiller.finish(prompt)
-        self.cached.keep(job, prompt.computed_at_end)
+        self.prompt_cache.keep(job, prompt.computed_at_end)
         size = finish_size(prompt.recipe, len(prompt.tokens), prompt.deep)
         self.timer.did(kind_of("finish", prompt.recipe), size)
-        return self.announcer.last(job, outcome)
+        return self.announcer.final(job, outcome)

@@ -16,6 +16,8 @@ Execute = Callable[[PrefillPlan, Mapping[int, PrefillJob]], Executed]
 
 
 class PrefillStep:
+    """Numbers the step loop's jobs for the core, and turns its results into announcements."""
+
     def __init__(self, core: PrefillCore, execute: Execute) -> None:
         self._core = core
         self._execute = execute
@@ -23,10 +25,12 @@ class PrefillStep:
         self._next_number = count()
 
     def __call__(self, jobs: Sequence[PrefillJob]) -> dict[PrefillJob, Progress[pb.Announcement]]:
-        numbered = self._enrol(jobs)
+        numbered = self._sync_jobs(jobs)
         plan = self._core.plan(time.monotonic())
         result, announcements = self._execute(plan, numbered)
-        updates = {job: Progress(one, last=False) for job, one in announcements.items()}
+        updates = {
+            job: Progress(announcement, last=False) for job, announcement in announcements.items()
+        }
         for ending in self._core.apply(result):
             job = numbered[ending.job]
             job.hot_tokens = ending.hot_tokens
@@ -35,7 +39,7 @@ class PrefillStep:
             updates[job] = Progress(announcement, last=True)
         return updates
 
-    def _enrol(self, jobs: Sequence[PrefillJob]) -> dict[int, PrefillJob]:
+    def _sync_jobs(self, jobs: Sequence[PrefillJob]) -> dict[int, PrefillJob]:
         """Tells the core of the jobs that have come and gone. Returns them all, by number."""
         for job in jobs:
             if job not in self._numbers:

@@ -81,31 +81,31 @@ def test_a_sixteen_bit_cache_is_handed_off_unchanged(tiny, transport, dtype):
 
 def test_a_chunk_moves_while_the_next_one_computes(tiny, monkeypatch):
     computing = gate_before(monkeypatch, Prefiller, "advance")
-    layout = gate_before(monkeypatch, over_grpc, "unpack_frame")
+    unpacking = gate_before(monkeypatch, over_grpc, "unpack_frame")
     with LocalService(tiny, transport="grpc", chunk_tokens=64) as service:
         computing.shut(after=1)
-        layout.shut()
+        unpacking.shut()
         call = service.stream(token_ids=TOKENS[:256], **ANSWER)
-        both_at_once = computing.reached.wait(30) and layout.reached.wait(30)
+        both_at_once = computing.reached.wait(30) and unpacking.reached.wait(30)
         computing.open()
-        layout.open()
+        unpacking.open()
         assert both_at_once
         assert len(list(call)) == 8
 
 
 def test_a_late_write_cannot_reach_the_next_request(tiny, expected, monkeypatch):
     """The pool holds one request, so the second would get the blocks of the first."""
-    layout = gate_before(monkeypatch, over_grpc, "unpack_frame")
+    unpacking = gate_before(monkeypatch, over_grpc, "unpack_frame")
     options = {"transport": "grpc", "max_context": 256, "cache_gib": 256 / 2**20}
     with LocalService(tiny, **options) as service, ThreadPoolExecutor(1) as pool:
-        layout.shut()
+        unpacking.shut()
         first = service.stream(token_ids=TOKENS[:200], **ANSWER)
-        assert layout.reached.wait(30)
+        assert unpacking.reached.wait(30)
         first.cancel()
         second = pool.submit(service.generate, token_ids=TOKENS[200:400], **ANSWER)
         wait_until(lambda: service.workers("prefill")[0]["pinned_blocks"] == 0)
         wait_until(lambda: service.workers("decode")[0]["waiting_requests"] == 1)
-        layout.open()
+        unpacking.open()
         assert list(second.result().token_ids) == expected(TOKENS[200:400])
         service.wait_for_rest()
 

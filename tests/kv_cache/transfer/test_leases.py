@@ -50,28 +50,29 @@ def test_a_slow_read_renews_its_lease_or_is_thrown_away(tiny, expected, monkeypa
 
 def test_blocks_are_reclaimed_when_the_notice_of_a_cancellation_is_lost(tiny, monkeypatch):
     options = QUICK | {"heartbeat_timeout_s": 1, "max_context": 512, "cache_gib": 512 / 2**20}
-    layout = gate_before(monkeypatch, over_grpc, "unpack_frame")
+    unpacking = gate_before(monkeypatch, over_grpc, "unpack_frame")
     with LocalService(tiny, proxied=Proxy, **options) as service:
         [prefill] = service.local("prefill")
-        layout.shut()
+        unpacking.shut()
         calls = [service.stream(token_ids=TOKENS[n : n + 8], max_tokens=1) for n in range(50)]
-        assert layout.reached.wait(30)
+        assert unpacking.reached.wait(30)
         wait_until(lambda: prefill.worker.presence.shares)
         prefill.proxy.frozen = True
         for call in calls:
             call.cancel()
         wait_until(lambda: not prefill.worker.presence.shares)
         prefill.proxy.frozen = False
-        layout.open()
+        unpacking.open()
         service.wait_for_workers(1, 1)
         service.wait_for_rest()
 
 
 def test_a_corrupt_frame_is_noticed_and_the_prefill_worker_lets_go(tiny, expected, monkeypatch):
-    real = endpoint.send_pages
+    real, corrupt_frames = endpoint.send_pages, []
 
-    async def corrupted(pool, pages):
-        async for frame in real(pool, pages):
+    async def corrupted(*arguments):
+        async for frame in real(*arguments):
+            corrupt_frames.append(frame)
             yield pb.Frame(data=frame.data[::-1], crc32=frame.crc32)
 
     with LocalService(tiny, transport="grpc") as service:
@@ -79,6 +80,7 @@ def test_a_corrupt_frame_is_noticed_and_the_prefill_worker_lets_go(tiny, expecte
         reply = service.generate(token_ids=PROMPT, **ANSWER)
         service.wait_for_rest()
     assert (list(reply.token_ids), reply.report.retries) == (expected(PROMPT), 1)
+    assert corrupt_frames
 
 
 @pytest.mark.parametrize("recipe", ["exact", "fast"])

@@ -18,7 +18,7 @@ from shoal.services.engine.parallel import group
 from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.infra.errors import ShoalError
-from shoal.services.kv_cache.transfer.head_shards import HeadShards, Wrapping
+from shoal.services.kv_cache.transfer.head_shards import HeadShards, PagePacker
 from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.protection import Spelling
 from shoal.services.workers.decode.server import serve_decode
@@ -85,7 +85,7 @@ def test_any_sizes_answer_as_one_process_does(
 @pytest.mark.parametrize("is_int8", [False, True])
 @pytest.mark.parametrize("ranks", [(1, 6), (6, 2), (2, 3), (3, 3)])
 def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
-    spec, cells = replace(tiny.spec, heads=6, kv_heads=6), HeadShards(*ranks)
+    spec, shards = replace(tiny.spec, heads=6, kv_heads=6), HeadShards(*ranks)
     whole = torch.randn(spec.layers, 2, 16, 2, 6, spec.head_dim)
     round_slots(whole, torch.arange(32))
 
@@ -95,14 +95,14 @@ def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
         return cache, cache.read([0, 1], range(spec.layers))
 
     sent = []
-    for rank in range(cells.prefill_ranks):
-        cache, pages = cache_of(rank, cells.prefill_ranks)
-        wrapped = Wrapping(cache, is_int8, cells.in_prefill_page).wrap(pages)
-        sent.append(wrapped.chunk(cells.in_prefill_page, dim=2))
-    for rank in range(cells.decode_ranks):
-        cache, expected = cache_of(rank, cells.decode_ranks)
-        arrived = torch.cat([sent[source][place] for source, place in cells.sources(rank)], dim=2)
-        pages = Wrapping(cache, is_int8, cells.in_decode_page).unwrap(arrived, spec.layers)
+    for rank in range(shards.prefill_ranks):
+        cache, pages = cache_of(rank, shards.prefill_ranks)
+        wrapped = PagePacker(cache, is_int8, shards.in_prefill_page).pack(pages)
+        sent.append(wrapped.chunk(shards.in_prefill_page, dim=2))
+    for rank in range(shards.decode_ranks):
+        cache, expected = cache_of(rank, shards.decode_ranks)
+        arrived = torch.cat([sent[source][place] for source, place in shards.sources(rank)], dim=2)
+        pages = PagePacker(cache, is_int8, shards.in_decode_page).unpack(arrived, spec.layers)
         assert pages.view(torch.float32).equal(expected.view(torch.float32))
 
 

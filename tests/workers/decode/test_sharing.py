@@ -17,9 +17,9 @@ def fed(monkeypatch):
     """For each step, the tokens that each request ran."""
     steps, real = [], Decoder.forward
 
-    def counted(decoder, feeds, watch=None):
-        steps.append([len(feed.tokens) for feed in feeds])
-        return real(decoder, feeds, watch)
+    def counted(decoder, batch, watch=None):
+        steps.append([len(chunk.tokens) for chunk in batch])
+        return real(decoder, batch, watch)
 
     monkeypatch.setattr(Decoder, "forward", counted)
     return steps
@@ -67,9 +67,9 @@ def test_a_colocated_worker_also_computes_a_cold_prefix_once(tiny, expected, fed
 def test_a_prompt_is_scored_in_small_chunks_only_beside_a_stream(tiny, monkeypatch):
     chunks, real = [], Decoder.forward
 
-    def counted(decoder, feeds, watch=None):
-        chunks.extend(len(feed.tokens) for feed in feeds)
-        return real(decoder, feeds, watch)
+    def counted(decoder, batch, watch=None):
+        chunks.extend(len(chunk.tokens) for chunk in batch)
+        return real(decoder, batch, watch)
 
     scored = {"token_ids": TOKENS[:600], "prompt_logprobs": 0, "max_tokens": 1}
     with LocalService(tiny, prefill=0, chunk_tokens=512) as service:
