@@ -80,7 +80,7 @@ def illustrated(
     messages: Sequence[dict[str, object]],
     items: Sequence[MediaItem],
 ) -> MediaPrompt:
-    """Encodes a chat with media. Its contents come from `parts_of`, with a place for each item."""
+    """Encodes a chat whose contents, from `parts_of`, have a place for each media item."""
 
     def with_media(text: str) -> str:
         first, *others = text.split(PLACEHOLDER)
