@@ -10,8 +10,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from shoal.services.infra.errors import ShoalError, first_line
 from shoal.services.infra.json_records import RecordError, json_records
 
@@ -98,6 +96,8 @@ class TraceTable:
                 raise self.problem(number, str(error)) from error
 
     def _lines(self) -> Iterator[str]:
+        import chardet  # here, so that `--help` does not wait for it
+
         number = 0
         try:
             with ExitStack() as stack:
