@@ -10,6 +10,7 @@ import torch
 from shoal.services.calibration import corpus, notebook, surveys
 from shoal.services.calibration.fitting import fit_maps
 from shoal.services.calibration.judging import BUDGETS, Budget, FlipJudge, KlJudge, Trials
+from shoal.services.calibration.pricing import shortest_worth_filling
 from shoal.services.calibration.search import PRECISIONS, RecipeSearch, candidate_splits
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.hardware.memory import GIB, require_memory
@@ -149,6 +150,11 @@ class _Calibration:
         chosen, quality = self._judged(lab, recipes, prose)
         quality |= {name: replace(quality[name], own_kl=kl) for name, kl in own_kl.items()}
 
+        # The trials filled at every length, since most of them are shorter than real prompts.
+        for name, recipe in chosen.items():
+            if name in order.budgets or (name == "balanced" and recipe != recipes.get(name)):
+                shortest = shortest_worth_filling(recipe, spec, model.device.place.type)
+                chosen[name] = replace(recipe, fill_from=shortest)
         recipes = {"exact": EXACT, **base.recipes, **chosen}
         kept = {*base.maps, *order.maps, *maps_needed(recipes.values())}
         return Profile(

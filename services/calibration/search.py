@@ -5,15 +5,18 @@ from collections.abc import Callable
 from itertools import product
 from operator import le, sub
 
+from shoal.services.calibration.pricing import prefill_cost
 from shoal.services.engine.spec import ModelSpec
-from shoal.services.recipes.recipe import EXACT, SPARSE_GRID, Precision, Recipe
+from shoal.services.recipes.recipe import EXACT, Precision, Recipe
 
 _DEPTHS = (1 / 4, 1 / 3, 2 / 5, 1 / 2, 3 / 5, 2 / 3, 11 / 15, 4 / 5)
 # Each list goes from the lossiest to the safest.
 _TAILS = (64, 128, 256)
 _REPAIR_SHARES = (0.05, 0.1, 0.2)
 PRECISIONS: tuple[Precision, ...] = ("int8", "full")
-_THRESHOLDS = (0.3, 0.1, 0.03, 0.0)  # the last is dense
+# FlashPrefill's threshold, and the share of the layers that stay dense. What sparsity loses in the
+# lowest layers reaches all the others, so keeping those dense gains more than a lower threshold.
+_SPARSITIES = ((0.3, 0.0), (0.1, 0.0), (0.1, 0.3), None)
 # Places in those lists, tried in turn. The last is for a model that 8 bits harm.
 _STARTS = ((1, 1, 0, 1), (1, 1, 0, 2), (1, 1, 0, 3), (2, 2, 1, 3))
 # Checks find little under a lower split, and are slow to try there. Only further tries go lower.
@@ -21,9 +24,6 @@ _LOWEST_START = 2 / 5
 
 _DECODE_REPAIR = 256  # rows for each token, which is more than an answer asks for
 
-_KEPT_SHARES = {0.3: 0.1, 0.1: 0.2, 0.03: 0.35}  # of the far keys, with the cost of choosing
-_NEAR_TOKENS = 5 * SPARSE_GRID
-_PROBE_ROWS = 64
 _REACH = 2  # steps through the lists
 _WORTH_A_TRY = 0.97  # of the cost so far
 
@@ -36,23 +36,6 @@ def candidate_splits(spec: ModelSpec) -> list[int]:
     return [split for split in splits if split < spec.layers and spec.planes_below(split)]
 
 
-def arithmetic(recipe: Recipe, spec: ModelSpec, tokens: int) -> float:
-    """A prefill's multiplications, with one in 8 bits as half. No device's speed comes into it."""
-    weight = 1 if recipe.precision == "full" else 0.5
-    row, attending = weight * spec.active_parameters / spec.layers, spec.planes / spec.layers
-    pair = 2 * spec.heads * spec.head_dim * attending
-    seen = min(tokens, spec.window or tokens)  # by the last token
-    keys = mean_seen = seen - seen**2 / (2 * tokens)
-    if recipe.sparsity != "none":
-        keys -= (1 - _KEPT_SHARES[recipe.threshold]) * max(keys - _NEAR_TOKENS, 0)
-    lower = recipe.split or spec.layers
-    ends = recipe.tail + _PROBE_ROWS
-    upper = ends * (row + pair * seen) + recipe.repair_rows(seen) * (row + pair * mean_seen)
-    scanned = spec.hidden + spec.recurrence.channels if spec.recurrence else 0
-    fill = tokens * weight * spec.hidden * (attending * spec.kv_width + (1 - attending) * scanned)
-    return lower * tokens * (row + pair * keys) + (spec.layers - lower) * (upper + fill)
-
-
 class RecipeSearch:
     """For one budget. No recipe is tried that is in every way as lossy as one that failed."""
 
@@ -60,12 +43,13 @@ class RecipeSearch:
         """Recipes are priced for prompts of `tokens`."""
         self._passes = passes
         self._can_check = not (spec.window or spec.recurrence)
+        self._attention_layers = spec.planes
         self._failed: list[Point] = []
         self._splits = [*candidate_splits(spec), None]
         self._lowest = bisect_left(candidate_splits(spec), round(_LOWEST_START * spec.layers))
-        lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _THRESHOLDS
+        lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _SPARSITIES
         points = product(*(range(len(one)) for one in lists))
-        self._costs = {point: arithmetic(self._recipe(point), spec, tokens) for point in points}
+        self._costs = {point: prefill_cost(self._recipe(point), spec, tokens) for point in points}
 
     def cheapest(self, tries: int) -> Recipe:
         """Finds the lowest split that passes, and then tries so many cheaper recipes.
@@ -109,14 +93,15 @@ class RecipeSearch:
         return any(all(map(le, point, failed)) for failed in self._failed)
 
     def _recipe(self, point: Point) -> Recipe:
-        split, tail, share, precision, threshold = point
+        split, tail, share, precision, sparsity = point
         changes: dict[str, object] = {"precision": PRECISIONS[precision]}
         if self._splits[split] is not None:
             changes |= {"split": self._splits[split], "tail": _TAILS[tail], "repair_min": 128}
             changes["repair_share"] = _REPAIR_SHARES[share]
             changes["decode_repair"] = _DECODE_REPAIR if self._can_check else 0
-        if _THRESHOLDS[threshold]:
-            changes |= {"sparsity": "flashprefill", "threshold": _THRESHOLDS[threshold]}
+        if sparse := _SPARSITIES[sparsity]:
+            changes |= {"sparsity": "flashprefill", "threshold": sparse[0]}
+            changes["dense_layers"] = round(sparse[1] * self._attention_layers)
         return EXACT.changed(changes)
 
 

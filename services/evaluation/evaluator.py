@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.services.engine.layers.vision_encoder import PromptImages
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.evaluation.flips import count_flips
 from shoal.services.evaluation.local_engine import Continuation, LocalEngine, SharedPrefill
@@ -20,6 +21,8 @@ from shoal.services.evaluation.questions import (
 )
 from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.recipe import EXACT, Recipe
+
+_DRAFT_TOKENS, _LEAST_CHANCE = 7, 0.1
 
 Reference = tuple[Sequence[int], Tensor]
 """`exact`'s answer, or the continuation, with `exact`'s logits for each of its tokens."""
@@ -109,14 +112,24 @@ class Evaluator:
     def _greedy(
         self, sequel: Continuation, question: Question, guess: Sequence[int], logits: Tensor
     ) -> Reference:
-        """`logits` are those after the guess, which hold for as long as that proves right."""
+        """Decodes greedily. `logits` are those for the guess, and serve while that proves right.
+
+        Further guesses are drafted by n-gram look-up, since most answers copy from their prompt.
+        """
+        length, spec = len(question.prompt) + question.answer_tokens, self._lab.decoder.model.spec
+        drafter = Drafter(question.prompt, length, spec.vocabulary)
         answer: list[int] = []
         rows: list[Tensor] = []
+        first = 0  # the place in the answer that the first row of `logits` predicts
         while not self._is_complete(question, answer):
-            known = len(answer)
-            is_guessed = answer == list(guess[:known])
-            rows.append(logits[known] if is_guessed else sequel.logits(answer, known)[0])
+            if answer != list(guess[: len(answer)]):
+                room = question.answer_tokens - len(answer) - 1
+                most = min(_DRAFT_TOKENS, room) if sequel.can_take_drafts else 0
+                guess, first = [*answer, *drafter.draft(most, _LEAST_CHANCE)], len(answer)
+                logits = sequel.logits(guess, first)
+            rows.append(logits[len(answer) - first])
             answer.append(int(rows[-1].argmax()))
+            drafter.append(answer[-1])
         return answer, torch.stack(rows)
 
     def _is_complete(self, question: Question, answer: Sequence[int]) -> bool:

@@ -66,6 +66,11 @@ class Continuation:
             decoder.step([*opening, self._chunk(tokens[start:], start)])
         self._checked_logits(self._checker, tokens[-1:], len(tokens) - 1)
 
+    @property
+    def can_take_drafts(self) -> bool:
+        """Whether a wrong guess is harmless. It could cause a repair, or advance a state."""
+        return not self.memories and self._checker is None
+
     @torch.inference_mode()
     def logits(self, answer: Sequence[int], known: int = 0) -> Tensor:
         """For each place from `known` to the one after the answer, the logits that predict it.
@@ -125,11 +130,13 @@ class SharedPrefill:
         most = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in each]
         shared = min(shared_length([one[:-1] for one in prompts]), *most)
         shared -= shared % SPARSE_GRID
-        lab.prefiller.encode(each[0], range(len(prompts[0])))
+        self._opening = opening = max(each, key=lambda prompt: len(prompt.tokens))
+        lab.prefiller.encode(opening, range(len(opening.tokens)))
         started_s = time.perf_counter()
-        self._opening = opening = each[0]
         while opening.done < shared:
             lab.prefiller.advance({opening: min(lab.chunk_tokens, shared - opening.done)})
+            if recipe.deepens and not recipe.skips_layers(len(opening.tokens)):
+                lab.prefiller.deepen(opening, opening.done - opening.deep)
         self._shared_s = time.perf_counter() - started_s
         self.first_token_s = 0.0  # of the latest prompt, had it come alone
         self._pages = lab.pages(shared)

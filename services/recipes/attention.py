@@ -57,10 +57,12 @@ class SparseAttention(DenseAttention):
         self._mask_shape = stretch, max(span[-1] for span in spans.values()) // STRETCH + 1
 
     def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+        layer, self._layer = self._layer, self._layer + 1
+        if layer < self._recipe.dense_layers or not self._parts:
+            return self.batch.attend(queries, pages, window)
         kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
         for part, row, stretch in self._parts:
-            sight = part.sight(self._layer, queries[row : row + len(part.span)], pages)
-            own = kept_stretches(self._recipe, self._layer, sight, self._rank)
+            sight = part.sight(layer, queries[row : row + len(part.span)], pages)
+            own = kept_stretches(self._recipe, layer, sight, self._rank)
             kept[:, stretch : stretch + own.shape[1], : own.shape[2]] = own
-        self._layer += 1
-        return self.batch.attend(queries, pages, window, kept if self._parts else None)
+        return self.batch.attend(queries, pages, window, kept)

@@ -56,7 +56,7 @@ class Prefiller:
             return PrefillOutcome()
         if recipe.is_thin:
             return PrefillOutcome(gaps(range(FIRST_ROWS, prompt.done), []))
-        tail = range(max(length - recipe.tail, prompt.deep), length)
+        tail = range(max(length - recipe.tail_rows(length), prompt.deep), length)
         first = range(prompt.deep, min(FIRST_ROWS, tail.start))
         among = range(max(prompt.deep, FIRST_ROWS), tail.start)
         runs = self._choose(prompt, first, among)
@@ -122,7 +122,8 @@ class Prefiller:
             model.run(hidden, batch, range(model.spec.layers), scan=scan, cache_only=True)
         else:
             seams = model.run(hidden, batch, range(recipe.split), scan=scan)
-            self._fill(recipe, recipe.split, seams, batch)
+            if any(recipe.skips_layers(len(prompt.tokens)) for prompt in counts):
+                self._fill(recipe, recipe.split, seams, batch)
             for prompt, own in zip(counts, seams.split(list(counts.values())), strict=True):
                 self.seams_of(prompt)[prompt.done : prompt.done + len(own)] = own
         model.device.synchronize()

@@ -50,6 +50,18 @@ class Prompt:
         length = len(self.tokens)
         return self.recipe.decode_start(length) if self.recipe.is_thin else length
 
+    def deep_tokens(self, block_size: int, requested: int | None) -> int | None:
+        """Returns how many leading rows must be deepened, or None to take those that are cached.
+
+        A prompt that is too short to be filled has its whole blocks deepened chunk by chunk, so
+        that its last step is no longer than any other.
+        """
+        if not self.recipe.deepens:
+            return 0
+        if self.recipe.skips_layers(len(self.tokens)):
+            return requested
+        return (self.done + self.remaining) // block_size * block_size
+
     @property
     def sparse_tokens(self) -> int:
         return self.recipe.sparse_tokens(len(self.tokens))

@@ -24,10 +24,13 @@ SPARSE_GRID = 64  # the kernels' stretch
 WINDOW, LINES, BLOCKS = "w", "l", "b"  # MInference's patterns
 
 _DENSE_TOKENS = 128  # at the end of a prompt, at least
-_LEAST = {"split": 1, "tail": 1, "repair_min": 0, "repair_max": 0, "decode_repair": 0}
+_LEAST = {
+    "split": 1, "tail": 1, "repair_min": 0, "repair_max": 0, "decode_repair": 0, "fill_from": 0,
+    "dense_layers": 0,
+}  # fmt: skip
 _OF_A_SPLIT = (
     "fill", "tail", "repair_share", "repair_min", "choose", "exits", "decode_repair",
-    "check_threshold",
+    "check_threshold", "fill_from",
 )  # fmt: skip
 
 
@@ -49,6 +52,8 @@ class Recipe:
     density: float = 0.25  # minference keeps this share of the keys
     patterns: tuple[str, ...] = ()  # for minference: by layer, a letter for each head
     cache: Literal["full", "int8"] = "full"
+    fill_from: int = 0  # in a prompt of fewer tokens, every token runs the upper layers too
+    dense_layers: int = 0  # so many of the lowest attention layers are never sparse
 
     def __post_init__(self) -> None:
         self._check_fields()
@@ -72,7 +77,11 @@ class Recipe:
             "decode_repair": self.decode_repair,
             "sparsity minference": self.sparsity == "minference",
         }
-        stateless = windowless | {"exits": self.exits, "a split with no repair": self.is_thin}
+        stateless = windowless | {
+            "exits": self.exits,
+            "a split with no repair": self.is_thin,
+            "fill_from": self.fill_from,
+        }
         limits = (
             (spec.window, "a sliding window", windowless),
             (spec.recurrence, "recurrent layers", stateless),
@@ -99,6 +108,8 @@ class Recipe:
             parts.append(f"flashprefill {self.threshold}")
         if self.sparsity == "minference":
             parts.append(f"minference {self.density} {zlib.crc32(repr(self.patterns).encode()):x}")
+        if self.dense_layers:
+            parts.append(f"{self.dense_layers} dense")
         if self.cache != "full":
             parts.append(f"{self.cache} cache")
         if self.decode_repair:
@@ -154,6 +165,14 @@ class Recipe:
         repairs_once = self.deepens and not self.decode_repair
         return self.form != EXACT.form and not self.drops and not repairs_once
 
+    def skips_layers(self, prompt_tokens: int) -> bool:
+        """Returns whether most tokens of a prompt of this length stop at the split."""
+        return self.split is not None and prompt_tokens >= self.fill_from
+
+    def tail_rows(self, prompt_tokens: int) -> int:
+        """Returns how many of a prompt's last tokens run at full depth."""
+        return self.tail if self.skips_layers(prompt_tokens) else prompt_tokens
+
     def repair_rows(self, prompt_tokens: int) -> int:
         return min(max(round(self.repair_share * prompt_tokens), self.repair_min), self.repair_max)
 
@@ -196,6 +215,8 @@ class Recipe:
     def _conflict(self) -> str | None:
         if self.sparsity == "minference" and not self.patterns:
             return "sparsity minference needs each head's pattern; start from base: minference"
+        if self.dense_layers and self.sparsity == "none":
+            return "dense_layers needs a sparsity: without one, every layer is dense"
         if self.split is None:
             used = [name for name in _OF_A_SPLIT if getattr(self, name) != getattr(Recipe, name)]
             return (
@@ -216,6 +237,8 @@ class Recipe:
             return f"choose {self.choose} prunes, so it needs fill none and a repair_share"
         if self.exits and (self.is_thin or self.fill != "fused"):
             return "exits are for repaired rows, so they need a repair_share and fill fused"
+        if self.fill_from and not self.deepens:
+            return "fill_from runs the upper layers at prefill, so it needs a fill and a repair"
         if any(low >= high for low, high in pairwise((self.split, *self.exits))):
             return "exits must rise, from above the split"
         return None

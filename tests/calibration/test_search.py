@@ -5,12 +5,13 @@ import pytest
 from shoal.services.calibration import notebook
 from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
 from shoal.services.calibration.judging import Budget
-from shoal.services.calibration.search import RecipeSearch, arithmetic
+from shoal.services.calibration.pricing import prefill_cost, shortest_worth_filling
+from shoal.services.calibration.search import RecipeSearch
 from shoal.services.engine.hardware.device import open_device
 from shoal.services.evaluation.questions import Question
 from shoal.services.evaluation.sources import library_prose
 from shoal.services.recipes.profile import Profile
-from shoal.services.recipes.recipe import EXACT
+from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import TOKENS
 
 
@@ -38,7 +39,19 @@ def test_the_search_stops_at_each_limit_and_tries_nothing_twice(checkpoint):
 def test_a_model_that_8_bits_would_harm_is_still_split(checkpoint):
     found, _ = cheapest(checkpoint.spec, lambda r: r.precision == "full" and (r.split or 30) >= 20)
     assert (found.split, found.precision) == (20, "full")
-    assert arithmetic(found, checkpoint.spec, 8192) < arithmetic(EXACT, checkpoint.spec, 8192)
+    assert prefill_cost(found, checkpoint.spec, 8192) < prefill_cost(EXACT, checkpoint.spec, 8192)
+
+
+def test_checks_pay_only_on_long_prompts_and_later_on_a_gpu(checkpoint):
+    checked = Recipe(20, "int8", tail=128, repair_share=0.1, decode_repair=256)
+
+    def shortest(device="cpu", **changes):
+        return shortest_worth_filling(replace(checked, **changes), checkpoint.spec, device)
+
+    assert 2048 < shortest(sparsity="flashprefill") < shortest() < shortest("cuda")
+    assert shortest() < shortest(precision="full")
+    assert shortest(decode_repair=0) == shortest_worth_filling(EXACT, checkpoint.spec, "cpu") == 0
+    assert shortest("cuda", split=29, precision="full") == checkpoint.spec.context
 
 
 def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):

@@ -6,7 +6,7 @@
 #include "team.h"
 #include "tiles.h"
 
-// Mirrored in products.py, which also packs the weights.
+// Mirrored in matmul.py, which also packs the weights.
 struct Projection {
   const void* panels;    // [panels, depth, kPanel]; if gated, half of each panel is the gates
   const float* bias;     // [panels, kPanel], or null
@@ -20,36 +20,51 @@ struct Projection {
   Type weight_type, type;
 };
 
-// Reads a row into whole vectors, and normalises it.
-template <class T> void read_row(const Projection& p, const T* x, Floats* row) {
-  int vectors = ceil_div(p.inputs, kLanes);
+// The functions below copy what their loops need out of the projection. The compiler would
+// otherwise read it again after every store.
+
+// Reads a row into whole vectors, times the norm's weights. Returns the norm's factor, which the
+// caller has yet to apply.
+template <class T> float read_row(const Projection& p, const T* x, Floats* row) {
+  const int inputs = p.inputs;
+  const float* norm = p.norm;
   Floats squares{};
-  for (int v = 0; v < vectors; v++) {
-    row[v] = load(x + v * kLanes, p.inputs - v * kLanes);
-    squares += row[v] * row[v];
+  for (int at = 0; at < inputs; at += kLanes) {
+    Floats values = load(x + at, inputs - at);
+    squares += values * values;
+    *row++ = norm ? values * load(norm + at, inputs - at) : values;
   }
-  if (!p.norm) return;
-  float scale = 1 / std::sqrt(sum_of(squares) / p.inputs + p.eps);
-  for (int v = 0; v < vectors; v++)
-    row[v] *= scale * load(p.norm + v * kLanes, p.inputs - v * kLanes);
+  return norm ? 1 / std::sqrt(sum_of(squares) / inputs + p.eps) : 1;
 }
 
-// Turns the row by the Hadamard matrix and rounds it to bytes around 128. Returns their scale.
-inline float quantise(const Projection& p, Floats* row, uint8_t* out) {
-  int vectors = ceil_div(p.inputs, kLanes);
-  for (int bit = 1; bit < std::min(p.rotation, kLanes); bit *= 2) {
-    Floats signs = (lane_numbers() & bit) ? all(-1) : all(1);
-    for (int v = 0; v < vectors; v++) row[v] = row[v] * signs + exchanged(row[v], bit);
-  }
-  for (int apart = 1; apart * kLanes < p.rotation; apart *= 2)
-    for (int v = 0; v < vectors; v++) {
-      if (v & apart) continue;
-      Floats a = row[v], b = row[v + apart];
-      row[v] = a + b, row[v + apart] = a - b;
-    }
+// Multiplies each run of Width numbers by the Hadamard matrix. Returns the largest magnitude.
+template <int Width = 64> float rotate_row(int width, Floats* row, int vectors) {
+  if constexpr (Width > 1)
+    if (width < Width) return rotate_row<Width / 2>(width, row, vectors);
+  constexpr int kRun = ceil_div(Width, kLanes);
   Floats peaks = all(1e-20f);
-  for (int v = 0; v < vectors; v++) peaks = larger(peaks, larger(row[v], -row[v]));
-  float step = largest_of(peaks) / 127, inverse = 1 / step;
+  for (Floats* run = row; run != row + vectors; run += kRun) {
+    Floats x[kRun];
+    UNROLLED (v, kRun) x[v] = run[v];
+    UNROLLED (round, __builtin_ctz(Width)) {
+      int bit = 1 << round, apart = bit / kLanes;
+      UNROLLED (v, kRun) {
+        if (!apart) {
+          x[v] = x[v] * ((lane_numbers() & bit) ? all(-1) : all(1)) + exchanged(x[v], bit);
+        } else if (!(v & apart)) {
+          Floats a = x[v], b = x[v + apart];
+          x[v] = a + b, x[v + apart] = a - b;
+        }
+      }
+    }
+    UNROLLED (v, kRun) run[v] = x[v], peaks = larger(peaks, Floats(Bits(x[v]) & 0x7fffffff));
+  }
+  return largest_of(peaks);
+}
+
+// Rotates the row and rounds it to bytes around 128. Returns their scale.
+inline float quantise(int width, Floats* row, int vectors, uint8_t* out) {
+  float step = rotate_row(width, row, vectors) / 127, inverse = 1 / step;
   for (int v = 0; v < vectors; v++) {
     Raw whole = Raw(Ints(MM(cvtps_epi32)(row[v] * inverse)) + 128);
 #ifdef __AVX512F__
@@ -60,24 +75,46 @@ inline float quantise(const Projection& p, Floats* row, uint8_t* out) {
     write(out + v * kLanes, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
 #endif
   }
-  return step / std::sqrt(float(p.rotation));
+  return step / std::sqrt(float(width));
 }
 
-// Writes rows of one panel's sums. `residual` and `out` point at the first of those rows.
-template <class T>
-void write_sums(const Projection& p, int panel, int rows, Floats* sums, const T* residual, T* out) {
-  int vectors = p.gated ? 1 : 2;
-  for (int row = 0; row < rows; row++, sums += 2) {
-    if (p.bias)
-      for (int v = 0; v < 2; v++) sums[v] += load(p.bias + panel * kPanel + v * kLanes);
-    if (p.gated) sums[0] *= sums[1] / (1 + power_of_two(-kLog2E * sums[0]));
-    for (int v = 0; v < vectors; v++) {
-      int column = (panel * vectors + v) * kLanes, count = p.outputs - column;
-      if (count <= 0) break;
-      ptrdiff_t at = ptrdiff_t(row) * p.outputs + column;
-      store(out + at, residual ? sums[v] + load(residual + at, count) : sums[v], count);
-    }
+// Scales, gates and writes rows of one panel's sums. `row_scales`, `residual` and `out` point at
+// the first of those rows.
+template <class T, class Sum, bool Gated>
+void write_sums(const Projection& p, int panel, int rows, const Sum* sums, const float* row_scales,
+                const T* residual, T* out) {
+  constexpr bool kBytes = std::is_integral_v<std::decay_t<decltype(Sum{}[0])>>;
+  constexpr int kVectors = Gated ? 1 : 2, kDegree = std::is_same_v<T, float> ? 6 : 4;
+  const ptrdiff_t outputs = p.outputs, column = panel * kVectors * kLanes;
+  Floats bias[2] = {}, scales[2];
+  Ints zeros[2];
+  UNROLLED (v, 2) {
+    int at = panel * kPanel + v * kLanes;
+    if (p.bias) bias[v] = load(p.bias + at);
+    if constexpr (kBytes) scales[v] = load(p.scales + at), zeros[v] = read<Ints>(p.zeros + at);
   }
+  auto write_rows = [&](auto load_part, auto store_part) {
+    for (ptrdiff_t row = 0, at = column; row < rows; row++, at += outputs) {
+      Floats y[2];
+      UNROLLED (v, 2) {
+        Sum sum = sums[2 * row + v];
+        if constexpr (!kBytes) y[v] = sum + bias[v];
+        else y[v] = MM(cvtepi32_ps)(Raw(sum - zeros[v])) * (scales[v] * row_scales[row]) + bias[v];
+      }
+      if constexpr (Gated) y[0] *= y[1] / (1 + power_of_two<kDegree>(-kLog2E * y[0]));
+      UNROLLED (v, kVectors) {
+        if (residual) y[v] += load_part(residual + at + v * kLanes, v);
+        store_part(out + at + v * kLanes, y[v], v);
+      }
+    }
+  };
+  auto count = [&](int v) { return std::max<int>(outputs - column - v * kLanes, 0); };
+  if (count(kVectors - 1) >= kLanes)
+    write_rows([](const T* from, int) { return load(from); },
+               [](T* to, Floats x, int) { store(to, x); });
+  else
+    write_rows([&](const T* from, int v) { return load(from, count(v)); },
+               [&](T* to, Floats x, int v) { store(to, x, count(v)); });
 }
 
 // Tiles multiply so fast that writing to rows far apart would stall, unless they are asked for now.
@@ -90,6 +127,7 @@ inline void fetch_rows(const Projection& p, int panel, ptrdiff_t start, int rows
 template <class Dot>
 void project(const Projection& p, const void* x, int rows, const void* residual, void* out) {
   using Number = typename Dot::Number;
+  using Sum = typename Dot::Sum;
   constexpr bool bytes = std::is_same_v<Dot, Quads>;
   constexpr int kReadRows = 8, kSumRows = kTiled<Dot> ? 2 * kTile : 24, kBandBytes = 256 * 1024;
   // An odd number of cache lines, so that the rows do not compete for one set of the cache.
@@ -100,13 +138,14 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
     int vectors = ceil_div(p.inputs, kLanes);
     auto* row = reinterpret_cast<Floats*>(scratch<struct Row, float>(vectors * kLanes));
     for (ptrdiff_t r = task * kReadRows; r < std::min(rows, (task + 1) * kReadRows); r++) {
+      float factor;
       with_type(p.type, [&](auto t) {
-        read_row(p, static_cast<const decltype(t)*>(x) + r * p.inputs, row);
+        factor = read_row(p, static_cast<const decltype(t)*>(x) + r * p.inputs, row);
       });
       auto* numbers = reinterpret_cast<Number*>(words + r * row_step);
-      if constexpr (bytes) row_scales[r] = quantise(p, row, numbers);
+      if constexpr (bytes) row_scales[r] = factor * quantise(p.rotation, row, vectors, numbers);
       else
-        for (int v = 0; v < vectors; v++) store(numbers + v * kLanes, row[v]);
+        for (int v = 0; v < vectors; v++) store(numbers + v * kLanes, row[v] * factor);
     }
   });
 
@@ -131,19 +170,14 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
       int count = std::min<int>(kSumRows, stop - r);
       if constexpr (kTiled<Dot>)
         fetch_rows(p, panel, r, count, residual), fetch_rows(p, panel, r, count, out);
-      Floats sums[2 * kSumRows];
-      product<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns,
-                         reinterpret_cast<typename Dot::Sum*>(sums), nullptr, &ahead);
-      if constexpr (bytes)
-        for (int i = 0; i < 2 * count; i++) {
-          int column = panel * kPanel + i % 2 * kLanes;
-          Floats whole = MM(cvtepi32_ps)(Raw(Ints(sums[i]) - read<Ints>(p.zeros + column)));
-          sums[i] = whole * load(p.scales + column) * row_scales[r + i / 2];
-        }
+      Sum sums[2 * kSumRows];
+      product<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns, sums,
+                         nullptr, &ahead);
       with_type(p.type, [&](auto t) {
-        auto* added =
-            residual ? static_cast<const decltype(t)*>(residual) + r * p.outputs : nullptr;
-        write_sums(p, panel, count, sums, added, static_cast<decltype(t)*>(out) + r * p.outputs);
+        using T = decltype(t);
+        auto* added = residual ? static_cast<const T*>(residual) + r * p.outputs : nullptr;
+        auto* finish = p.gated ? write_sums<T, Sum, true> : write_sums<T, Sum, false>;
+        finish(p, panel, count, sums, row_scales + r, added, static_cast<T*>(out) + r * p.outputs);
       });
     }
   });

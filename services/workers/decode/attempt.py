@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Report
 from shoal.services.engine.model import Model
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.recipes.checking import Checker
 from shoal.services.recipes.recipe import EXACT
@@ -17,7 +18,6 @@ from shoal.services.workers.decode.job import DecodeJob
 from shoal.services.workers.decode.logits_processor import LogitsProcessor
 from shoal.services.workers.decode.reuse import PrefixKeys, PrefixReuse, prefix_keys
 from shoal.services.workers.decode.sequence import DecodeSequence
-from shoal.services.workers.decode.speculation import Drafter
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.recipes.checking import Checker
-from shoal.services.workers.decode.speculation import Drafter
 
 
 @dataclass(eq=False)

@@ -1,76 +1,9 @@
-"""Drafts tokens by n-gram look-up, and decides how many are worth a row in the next step."""
-
-from collections.abc import Sequence
-
-import numpy as np
-
-_SHORTEST_MATCH, _LONGEST_SEARCH = 2, 12
-_EVEN_MATCH = 4  # a match of this length is taken to go on half of the time
-_MOST_CHANCE = 0.98
-_PRIOR_GUESSES = 4.0  # a sequence's own record outweighs the rule above after about so many
-_MEMORY = 0.95  # the weight that the record keeps at each guess
+"""Decides how likely a drafted token must be, to be worth a row in the next step."""
 
 _FIRST_ROW_COST = 0.25
 _ROW_COSTS = 0.03, 1.5  # bounds on one measurement, which a busy host may have spoilt
 _LEARNING, _FORGETTING = 0.1, 0.002  # the shares by which one step moves the cost
 _MARGIN = 1.3  # a row must be expected to gain so many times its cost
-
-
-class Drafter:
-    """Guesses that one sequence goes on as it did where its last tokens stood before.
-
-    Every guess is scored against the token that follows, whether or not it was drafted. So a
-    sequence whose guesses fail stops drafting at no cost, and starts again once they hold.
-    """
-
-    def __init__(self, tokens: Sequence[int], max_length: int, vocabulary: int) -> None:
-        self._vocabulary = vocabulary  # ids from here on stand for parts of pictures
-        self._tokens = np.empty(max_length, np.int64)
-        self._tokens[: len(tokens)] = tokens
-        self._length = len(tokens)
-        self._source = self._matched = 0  # where the guess stands, and the tokens that match
-        self._hits = self._expected_hits = 0.0
-        self._search()
-
-    def append(self, token: int) -> None:
-        self._tokens[self._length] = token
-        self._length += 1
-        if self._matched:
-            is_hit = bool(self._tokens[self._source] == token)
-            self._hits = _MEMORY * self._hits + is_hit
-            self._expected_hits = _MEMORY * self._expected_hits + _usual_chance(self._matched)
-            if is_hit:
-                self._source, self._matched = self._source + 1, self._matched + 1
-                return
-        self._search()
-
-    def draft(self, most: int, least_chance: float) -> list[int]:
-        """Returns the guessed tokens that are at least so likely to be accepted."""
-        trust = (self._hits + _PRIOR_GUESSES) / (self._expected_hits + _PRIOR_GUESSES)
-        count, chance = 0, 1.0
-        while count < min(most, self._length - self._source):
-            chance *= min(trust * _usual_chance(self._matched + count), _MOST_CHANCE)
-            if chance < least_chance or self._tokens[self._source + count] >= self._vocabulary:
-                break
-            count += 1
-        draft: list[int] = self._tokens[self._source : self._source + count].tolist()
-        return draft
-
-    def _search(self) -> None:
-        """Finds the latest of the longest earlier occurrences of the sequence's end."""
-        tokens, last = self._tokens, self._length - 1
-        ends, matched = np.flatnonzero(tokens[:last] == tokens[last]), 1
-        while len(ends) and matched < min(_LONGEST_SEARCH, last):
-            longer = ends[(ends >= matched) & (tokens[ends - matched] == tokens[last - matched])]
-            if not len(longer):
-                break
-            ends, matched = longer, matched + 1
-        is_found = matched >= _SHORTEST_MATCH
-        self._source, self._matched = (int(ends[-1]) + 1, matched) if is_found else (0, 0)
-
-
-def _usual_chance(matched: int) -> float:
-    return matched / (matched + _EVEN_MATCH)
 
 
 class DraftCost:

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 from shoal.services.engine.decoder import Decoder
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.scheduler.core.costs import PrefillSpeed, filling_beats_reading
 from shoal.services.workers.decode import filling
 from shoal.services.workers.decode.core import DecodeCore
-from shoal.services.workers.decode.speculation import Drafter
 from support.methods import CHECKED, METHODS, greedy, lab_of, profile_of
 from support.models import TOKENS
 from support.services import LocalService

@@ -7,13 +7,13 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.recipes.checking import Attended, Checker, filled_flags
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.core.costs import PrefillSpeed
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.plan import DecodeResult, SequenceResult
 from shoal.services.workers.decode.sequence import DecodeSequence
-from shoal.services.workers.decode.speculation import Drafter
 
 RECIPE, SPEED, PROMPT, END = Recipe(1, decode_repair=4), PrefillSpeed(1e-4, 1e-7), 200, 99
 # A seed, the length of the answer, and the share of it that an earlier attempt sent.
