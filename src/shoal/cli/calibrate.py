@@ -238,9 +238,13 @@ def _traits(recipe: Recipe) -> str:
         traits += [f"tail {recipe.tail}", f"repair {recipe.repair_share:.0%}"]
     if recipe.decode_repair:
         traits.append("checked")
+    if recipe.fill_from:
+        traits.append(f"fills from {recipe.fill_from} tokens")
     if recipe.sparsity != "none":
         level = recipe.threshold if recipe.sparsity == "flashprefill" else recipe.density
         traits.append(f"{recipe.sparsity} {level}")
+    if recipe.dense_layers:
+        traits.append(f"{recipe.dense_layers} layers dense")
     return ", ".join(traits)
 
 
