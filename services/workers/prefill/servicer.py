@@ -107,11 +107,12 @@ class PrefillServicer(stubs.PrefillServicer):
         state = RecurrentState(marks={position: {} for position in snapshots})
         keep = [to_range(span) for span in order.keep]
         images = PromptImages({start: tile.pixels for tile in order.tiles for start in tile.starts})
+        prompt = Prompt(tokens, blocks, recipe, keep, state=state, pictures=images)
         return PrefillJob(
-            Prompt(tokens, blocks, recipe, keep, state=state, pictures=images),
+            prompt,
             under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),
             owner_of(order.scope, self.setup.ranks("prefill")),
-            deep_tokens if recipe.deepens and not has_state else 0,
+            0 if has_state else prompt.deep_tokens(size, deep_tokens),
             arrived_s,
         )
 

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+import torch
 
 from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.kv_cache.allocation import Allocation
+from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.core.costs import PrefillSpeed, filling_beats_reading
 from shoal.services.workers.decode import filling
 from shoal.services.workers.decode.core import DecodeCore
@@ -24,6 +26,8 @@ RECIPES = {
     "thin": replace(METHODS["thin"], decode_repair=32),
     "thrifty": replace(CHECKED, decode_repair=1),
     "sparse": METHODS["flashprefill"],
+    "late": replace(CHECKED, fill_from=800),
+    "partly-sparse": replace(METHODS["flashprefill"], dense_layers=2),
     "unchecked": replace(CHECKED, decode_repair=0),
 }
 
@@ -73,6 +77,45 @@ def test_requests_that_share_blocks_do_not_see_each_others_repairs(ask, lab, mon
         greedy(lab, CHECKED, p, 40) for p in prompts
     ]
     assert copied
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_prompt_too_short_to_pay_for_checks_runs_every_layer(ask, lab, deterministic):
+    exact, late = greedy(lab, EXACT, PROMPT, 40), RECIPES["late"]
+    reply = ask(recipe="late", deterministic=deterministic)
+    assert (reply.report.recipe, reply.report.transport) == ("late", "nixl")
+    assert (reply.report.filled_tokens, reply.report.mended_tokens) == (0, 0)
+    assert list(reply.token_ids) == greedy(lab, late, PROMPT, 40) == exact
+
+    longer = TOKENS[: late.fill_from]
+    reply = ask(longer, recipe="late", deterministic=True)
+    assert list(reply.token_ids) == greedy(lab, CHECKED, longer, 40)
+    assert reply.report.filled_tokens > 600
+
+
+def test_prompts_on_both_sides_of_that_length_can_share_a_local_prefill(lab):
+    prompts, late = [PROMPT, TOKENS[:900]], RECIPES["late"]
+    alone = [lab.read([prompt], late).sequel(prompt).logits([]) for prompt in prompts]
+    shared = lab.read(prompts, late)
+    for prompt, expected in zip(prompts, alone, strict=True):
+        torch.testing.assert_close(shared.sequel(prompt).logits([]), expected, atol=1e-3, rtol=0)
+
+
+def test_dense_layers_have_the_cache_of_exact_and_share_none_with_sparser_recipes(ask, lab):
+    def keys(recipe):
+        lab.read([PROMPT], recipe).sequel(PROMPT)
+        return lab.pages(768).clone()
+
+    exact, partly = keys(EXACT), keys(RECIPES["partly-sparse"])
+    is_same = [torch.allclose(a, b, atol=1e-3) for a, b in zip(exact, partly, strict=True)]
+    assert is_same == [True, True, True, False]  # a layer's keys come from the attention below
+    ask(recipe="sparse")
+    assert ask(recipe="partly-sparse").report.cached_tokens == 0
+
+
+def test_a_turn_that_takes_a_conversation_past_that_length_starts_warm(service, ask):
+    second = second_turn(service, ask, "late", 30)[1]
+    assert (second.transport, second.warm_tokens, second.filled_tokens) == ("none", 816, 0)
 
 
 def test_a_grammar_binds_an_answer_that_is_checked(ask):
