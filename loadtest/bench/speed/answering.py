@@ -131,7 +131,8 @@ def _request(bench: BenchContext, task: str, seed: int) -> GenerateRequest:
         text = "def " + library_code().split("\ndef ", seed + 1)[-1][:_PASTED_CHARS]
         first_line = text.splitlines()[0]
         asked = f"```python\n{text}\n```\n\nAdd the prefix safe_ to the first function's name."
-        begun = f"```python\n{first_line.replace('def ', 'def safe_')}\n"
+        # A line break shares its token with the next line's indent. Alone, it would end the code.
+        begun = f"```python\n{first_line.replace('def ', 'def safe_')}"
     else:
         asked, begun = f"Write a story about a town of {100 + seed} people.", "Once"
         request.temperature = _STORY_TEMPERATURE
