@@ -1,8 +1,10 @@
 """Streams the rows of a CSV or JSONL file, plain or gzipped, in Unicode or Windows-1252."""
 
+import codecs
 import csv
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -21,8 +23,19 @@ _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {b"PK\x03\x04": "a workbook or a zip archive", b"PAR1": "a Parquet file"}
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "ascii"
-_SAMPLE_BYTES = 2**16  # from which the encoding is recognised
+_AS_WINDOWS = "shoal-cp1252"
+
+
+def _as_windows(error: UnicodeError) -> tuple[str, int]:
+    """Reads bytes that are not UTF-8 as Windows-1252, in which spreadsheets save CSV files.
+
+    A trace is streamed, and its first such byte may be in any row.
+    """
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_WINDOWS, _as_windows)
 
 
 class TraceTable:
@@ -96,21 +109,15 @@ class TraceTable:
                 raise self.problem(number, str(error)) from error
 
     def _lines(self) -> Iterator[str]:
-        import chardet  # here, so that `--help` does not wait for it
-
         number = 0
         try:
             with ExitStack() as stack:
-                data: Any = stack.enter_context(self.path.open("rb", _SAMPLE_BYTES))
+                data: Any = stack.enter_context(self.path.open("rb"))
                 if data.peek(4).startswith(_GZIP):
-                    data = io.BufferedReader(stack.enter_context(gzip.open(data)), _SAMPLE_BYTES)
+                    data = stack.enter_context(gzip.open(data))
                 if other := _OTHER_FORMATS.get(data.peek(4)[:4]):
                     raise ShoalError(f"{self.path} is {other}; save it as CSV or JSONL")
-                found = chardet.detect(data.peek(), include_encodings=_ENCODINGS)["encoding"]
-                # A file that starts in ASCII may go on in UTF-8. Other bytes in it matter only in
-                # names, where they are refused.
-                encoding = "utf-8" if found in (None, "ascii") else found
-                text = io.TextIOWrapper(data, encoding, errors="surrogateescape")
+                text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), _AS_WINDOWS)
                 while line := text.readline(MAX_LINE_CHARS + 1):
                     number += 1
                     if len(line) > MAX_LINE_CHARS:

@@ -209,19 +209,9 @@ def test_names_that_are_not_unicode_stay_apart(tmp_path):
 
 @pytest.mark.parametrize("pack", [bytes, gzipped], ids=["plain", "gzipped"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("padding", ["", "x"])  # so that one sample ends inside a character
-def test_names_are_read_in_each_encoding_beyond_the_sample(read, padding, encoding, pack):
-    name = "é" * 400
-    text = f"{padding}\ntenant,prompt_tokens,output_tokens\n" + f"{name},1,1\n" * 200
-    assert {one.tenant for one in read(pack(text.encode(encoding)), 200).requests} == {name}
-
-
-def test_a_trace_that_leaves_ascii_late_is_never_misread(read):
+def test_a_name_is_read_in_each_encoding_however_late_it_comes(read, encoding, pack):
     start = "tenant,prompt_tokens,output_tokens,note\n" + f"a,2,2,{'x' * 1000}\n" * 70
-    assert read(start + "Müller,1,1,").requests[-1].tenant == "Müller"
-    assert len(read((start + "a,1,1,café").encode("cp1252")).requests) == 71
-    with pytest.raises(ShoalError, match=r"row 72: tenant .* save the file as UTF-8"):
-        read((start + "Müller,1,1,").encode("cp1252"))
+    assert read(pack(f"{start}Müller,1,1,".encode(encoding))).requests[-1].tenant == "Müller"
 
 
 def test_prefixes_are_kept_from_hash_ids_names_and_text(read):
@@ -243,16 +233,11 @@ def test_prefixes_are_kept_from_hash_ids_names_and_text(read):
 
 def test_a_long_trace_is_read_in_the_room_of_what_is_kept(tmp_path):
     path = tmp_path / "long.csv"
-
-    def read_rows(count):
-        path.write_text(HEADER + "".join(f"{row},1000,10\n" for row in range(count, 0, -1)))
-        tracemalloc.start()
-        load, peak_bytes = read_trace(path, 100), tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return load, peak_bytes
-
-    read_rows(1)  # loads the tables that recognise encodings
-    (_, short_bytes), (load, long_bytes) = read_rows(6_000), read_rows(30_000)
+    path.write_text(HEADER + "".join(f"{row},1000,10\n" for row in range(30_000, 0, -1)))
+    tracemalloc.start()
+    load = read_trace(path, 100)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     assert [one.at_s for one in load.requests] == list(range(100))
     assert load.notes == ["only the earliest 100 of 30,000 requests are used"]
-    assert long_bytes - short_bytes < 50_000
+    assert peak_bytes < 500_000
