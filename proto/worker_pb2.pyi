@@ -156,8 +156,8 @@ class Roster(_message.Message):
     resend: bool
     def __init__(self, prefills: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., resend: bool = ...) -> None: ...
 
-class Demand(_message.Message):
-    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace", "batch", "has_pictures", "max_tokens")
+class PlacementRequest(_message.Message):
+    __slots__ = ("tenant", "prompt_tokens", "answer_tokens", "recipes", "landmarks", "timeout_s", "retry", "insist", "suspect", "avoid", "answered_tokens", "local", "tier", "trace", "batch", "has_images", "max_tokens", "sibling_tokens", "fingerprint")
     class LandmarksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -180,8 +180,10 @@ class Demand(_message.Message):
     TIER_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
-    HAS_PICTURES_FIELD_NUMBER: _ClassVar[int]
+    HAS_IMAGES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SIBLING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prompt_tokens: int
     answer_tokens: int
@@ -197,9 +199,11 @@ class Demand(_message.Message):
     tier: str
     trace: Trace
     batch: str
-    has_pictures: bool
+    has_images: bool
     max_tokens: int
-    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ..., has_pictures: bool = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    sibling_tokens: int
+    fingerprint: bytes
+    def __init__(self, tenant: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., answer_tokens: _Optional[int] = ..., recipes: _Optional[_Iterable[str]] = ..., landmarks: _Optional[_Mapping[int, bytes]] = ..., timeout_s: _Optional[float] = ..., retry: bool = ..., insist: bool = ..., suspect: bool = ..., avoid: _Optional[_Iterable[str]] = ..., answered_tokens: _Optional[int] = ..., local: bool = ..., tier: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., batch: _Optional[str] = ..., has_images: bool = ..., max_tokens: _Optional[int] = ..., sibling_tokens: _Optional[int] = ..., fingerprint: _Optional[bytes] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("recipe", "decode", "decode_share", "prefill", "prefill_share", "indexed_tokens", "note")
@@ -239,7 +243,7 @@ class StepCost(_message.Message):
     context_s: float
     def __init__(self, fixed_s: _Optional[float] = ..., row_s: _Optional[float] = ..., pair_s: _Optional[float] = ..., stream_s: _Optional[float] = ..., context_s: _Optional[float] = ...) -> None: ...
 
-class Span(_message.Message):
+class TrafficRequest(_message.Message):
     __slots__ = ("seconds",)
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     seconds: float

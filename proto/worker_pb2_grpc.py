@@ -41,7 +41,7 @@ class SchedulerStub(object):
                 _registered_method=True)
         self.Place = channel.stream_stream(
                 '/shoal.internal.Scheduler/Place',
-                request_serializer=shoal_dot_proto_dot_worker__pb2.Demand.SerializeToString,
+                request_serializer=shoal_dot_proto_dot_worker__pb2.PlacementRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_worker__pb2.Placement.FromString,
                 _registered_method=True)
         self.Health = channel.unary_unary(
@@ -56,7 +56,7 @@ class SchedulerStub(object):
                 _registered_method=True)
         self.Traffic = channel.unary_unary(
                 '/shoal.internal.Scheduler/Traffic',
-                request_serializer=shoal_dot_proto_dot_worker__pb2.Span.SerializeToString,
+                request_serializer=shoal_dot_proto_dot_worker__pb2.TrafficRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_worker__pb2.TrafficReport.FromString,
                 _registered_method=True)
 
@@ -72,7 +72,7 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Place(self, request_iterator, context):
-        """A Demand, answered by a Placement once workers have room; then counts of tokens answered.
+        """A request, answered by a Placement once workers have room; then counts of tokens answered.
         The request counts toward its workers' load while the call stays open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -107,7 +107,7 @@ def add_SchedulerServicer_to_server(servicer, server):
             ),
             'Place': grpc.stream_stream_rpc_method_handler(
                     servicer.Place,
-                    request_deserializer=shoal_dot_proto_dot_worker__pb2.Demand.FromString,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.PlacementRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_worker__pb2.Placement.SerializeToString,
             ),
             'Health': grpc.unary_unary_rpc_method_handler(
@@ -122,7 +122,7 @@ def add_SchedulerServicer_to_server(servicer, server):
             ),
             'Traffic': grpc.unary_unary_rpc_method_handler(
                     servicer.Traffic,
-                    request_deserializer=shoal_dot_proto_dot_worker__pb2.Span.FromString,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.TrafficRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_worker__pb2.TrafficReport.SerializeToString,
             ),
     }
@@ -178,7 +178,7 @@ class Scheduler(object):
             request_iterator,
             target,
             '/shoal.internal.Scheduler/Place',
-            shoal_dot_proto_dot_worker__pb2.Demand.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.PlacementRequest.SerializeToString,
             shoal_dot_proto_dot_worker__pb2.Placement.FromString,
             options,
             channel_credentials,
@@ -259,7 +259,7 @@ class Scheduler(object):
             request,
             target,
             '/shoal.internal.Scheduler/Traffic',
-            shoal_dot_proto_dot_worker__pb2.Span.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.TrafficRequest.SerializeToString,
             shoal_dot_proto_dot_worker__pb2.TrafficReport.FromString,
             options,
             channel_credentials,

@@ -1,8 +1,7 @@
-"""The gateway's one call to each decode worker, which all its attempts there share."""
+"""Keeps one gRPC stream to each decode worker, which all the gateway's attempts there share."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -15,66 +14,67 @@ from shoal.services.infra.network import Network
 from shoal.services.infra.outbox import Outbox
 from shoal.services.infra.waiting import cancel_all, until_one_ends
 
-Hear = Callable[[pb.Token | LostError], None]
-"""Called as each token is read, so it must not wait. Nothing follows an error."""
+OnToken = Callable[[pb.Token | LostError], None]
+"""This is called as each token is read, so it must not block. Nothing follows an error."""
 
 
-class _Line:
+class _WorkerStream:
     def __init__(self) -> None:
         self.outbox = Outbox()
-        self.open: dict[int, Hear] = {}  # by attempt
+        self.listeners: dict[int, OnToken] = {}  # by open attempt
 
     async def read(self, call: Any) -> None:
         async for batch in call:
             for token in map(pb.Token.FromString, batch.items):
-                if (hear := self.open.get(token.attempt)) is not None:
+                if (on_token := self.listeners.get(token.attempt)) is not None:
                     if token.finish_reason or token.refusal or token.HasField("setback"):
-                        del self.open[token.attempt]
-                    hear(token)
+                        del self.listeners[token.attempt]
+                    on_token(token)
 
 
 class DecodeStreams:
-    """A line stays open until it fails, as it does when its worker ends or freezes."""
+    """Opens a stream to a worker on first use, and keeps it until the worker ends or freezes."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._lines: dict[str, _Line] = {}  # by the worker's name
-        self._keepers: set[asyncio.Task[None]] = set()
-        self._numbers = count()
+        self._streams: dict[str, _WorkerStream] = {}  # by the worker's name
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._attempt_ids = count()
 
-    @contextmanager
-    def attempt(self, work: pb.DecodeRequest, timeout_s: float, hear: Hear) -> Iterator[None]:
-        """Leaving cancels it, unless it is over."""
-        line, number = self._to(work.placement.decode), next(self._numbers)
-        line.open[number] = hear
-        line.outbox.put(pb.Command(attempt=number, start=work, timeout_s=timeout_s))
-        try:
-            yield
-        finally:
-            if line.open.pop(number, None):
-                line.outbox.put(pb.Command(attempt=number))
+    def start(self, command: pb.Command, on_token: OnToken) -> Callable[[], None]:
+        """Numbers and sends a start command. Returns a function that cancels it, if not over."""
+        stream = self._stream_to(command.start.placement.decode)
+        command.attempt = attempt = next(self._attempt_ids)
+        stream.listeners[attempt] = on_token
+        stream.outbox.put(command)
+
+        def cancel() -> None:
+            if stream.listeners.pop(attempt, None):
+                stream.outbox.put(pb.Command(attempt=attempt))
+
+        return cancel
 
     async def close(self) -> None:
-        await cancel_all(list(self._keepers))
+        await cancel_all(list(self._tasks))
 
-    def _to(self, worker: pb.Peer) -> _Line:
-        if worker.name not in self._lines:
-            line = self._lines[worker.name] = _Line()
-            keeper = asyncio.create_task(self._keep(line, worker.name, worker.address))
-            self._keepers.add(keeper)
-            keeper.add_done_callback(self._keepers.remove)
-        return self._lines[worker.name]
+    def _stream_to(self, worker: pb.Peer) -> _WorkerStream:
+        if worker.name not in self._streams:
+            stream = self._streams[worker.name] = _WorkerStream()
+            task = asyncio.create_task(self._run(stream, worker.name, worker.address))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.remove)
+        return self._streams[worker.name]
 
-    async def _keep(self, line: _Line, name: str, address: str) -> None:
+    async def _run(self, stream: _WorkerStream, name: str, address: str) -> None:
         channel, reason = self._network.connect(address), "the decode worker ended the call"
         try:
             with rpc.stream_to("the decode worker", stubs.DecodeStub(channel).Generate()) as call:
-                sending = line.outbox.send_for_ever(partial(rpc.send, call))
-                await until_one_ends(line.read(call), sending)
+                sending = stream.outbox.send_for_ever(partial(rpc.send, call))
+                await until_one_ends(stream.read(call), sending)
         except Exception as error:
             reason = first_line(error)
         finally:
-            del self._lines[name]
-            for hear in line.open.values():
-                hear(LostError(reason))
+            del self._streams[name]
+            for on_token in stream.listeners.values():
+                on_token(LostError(reason))
             await channel.close()

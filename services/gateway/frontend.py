@@ -1,4 +1,13 @@
-"""The one request path behind both APIs: plan, relay, and turn tokens into replies."""
+"""The request path behind both APIs: plan a request, relay each answer, and make the replies.
+
+    openai_api/routes.py or grpc_api/servicer.py   GenerateRequest, with its ApiCall
+    frontend.py
+    inputs/processor.py, which runs planner.py     one PlannedRequest for each answer
+    relay.py                                       one attempt after another
+    scheduler_client.py, then decode_streams.py    a Placement, then a DecodeRequest
+
+Tokens come back the same way, and outputs/answers.py turns them into replies.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -7,95 +16,90 @@ from functools import partial
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateReply, GenerateRequest, Usage
-from shoal.services.config.served_model import ServedModel
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.admin.request_timer import RequestTimer
 from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.gateway.admission.stream_limiter import StreamLimiter
-from shoal.services.gateway.inputs.media import pixel_bytes
-from shoal.services.gateway.inputs.media_reader import MediaReader
 from shoal.services.gateway.inputs.offload import Offload
-from shoal.services.gateway.inputs.prompts import check_counts
-from shoal.services.gateway.inputs.validation import check_options
+from shoal.services.gateway.inputs.processor import InputProcessor
 from shoal.services.gateway.outputs.answers import AnswerStream, ReplyCollector
-from shoal.services.gateway.planner import PlannedRequest, RequestPlanner
+from shoal.services.gateway.planner import PlannedRequest
 from shoal.services.gateway.relay import Relay, RelayRequest
 from shoal.services.gateway.scheduler_client import SchedulerClient
+from shoal.services.gateway.tools.dialects import dialect_of
 from shoal.services.infra.errors import ShoalError, UnavailableError
 
-# Holds one request's answers at most, which bounds what a client that stops reading can cost.
+# Tokens, each with its answer's index. An inbox holds one request's answers at most, which bounds
+# the memory that a client can take by not reading.
 _Inbox = asyncio.Queue[tuple[int, pb.Token] | Exception]
 
 
 class Frontend:
+    """Serves generation requests, whichever API they came by."""
+
     def __init__(
         self,
-        offer: ServedModel,
         tokenizer: Tokenizer,
-        scheduler: SchedulerClient,
+        inputs: InputProcessor,
         relay: Relay,
-        seats: StreamLimiter,
-        media: MediaReader,
+        scheduler: SchedulerClient,
+        limiter: StreamLimiter,
         offload: Offload,
     ) -> None:
-        self.offer = offer
-        self.tokenizer = tokenizer
-        self.offload = offload
-        self._media = media
-        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self._dialect = dialect_of(tokenizer)
+        self._inputs = inputs
         self._relay = relay
-        self._seats = seats
+        self._scheduler = scheduler
+        self._limiter = limiter
+        self._offload = offload
         self._inboxes: set[_Inbox] = set()
 
-    def stop(self) -> None:
-        """Ends every open request with an error, and refuses new ones."""
-        self._seats.close()
-        for inbox in self._inboxes:
-            inbox.put_nowait(UnavailableError(self._seats.closed))
+    async def generate(
+        self, request: GenerateRequest, call: ApiCall, default_max_tokens: int | None = None
+    ) -> list[GenerateReply]:
+        """Returns one whole reply for each answer."""
+        collector = ReplyCollector()
+        async with aclosing(self.stream(request, call, default_max_tokens)) as replies:
+            async for reply in replies:
+                collector.add(reply)
+        return collector.answers()
 
     async def stream(
-        self,
-        request: GenerateRequest,
-        call: ApiCall,
-        timeout_s: float | None = None,
-        default_max_tokens: int | None = None,
+        self, request: GenerateRequest, call: ApiCall, default_max_tokens: int | None = None
     ) -> AsyncGenerator[GenerateReply]:
-        """One reply for each token. Closing the generator cancels the request everywhere."""
-        limit_s = self.offer.timeout_s
-        deadline_s = call.watches.started_s + min(
-            limit_s if timeout_s is None else timeout_s, limit_s
-        )
+        """Yields a reply for each token. Closing the generator cancels the request everywhere."""
+        tenant, samples = call.tenant.name, max(request.n, 1)
         inbox: _Inbox = asyncio.Queue()
         relays: list[asyncio.Task[None]] = []
         self._inboxes.add(inbox)
         try:
-            works = await self._plan(request, call, default_max_tokens)
-            samples, dialect = max(request.n, 1), self.offload.planner.prompts.dialect
-            call.usage.prompt_tokens = sum(len(work.request.tokens) for work in works[::samples])
-            with self._seats.taken(call.tenant.name, len(works) - 1):
-                answers, unfinished = [], len(works)
-                for index, work in enumerate(works):
-                    prompt = work.request.tokens
-                    answers.append(AnswerStream(request, index, prompt, self.tokenizer, dialect))
-                    relays.append(self._start(index, work, call, deadline_s, inbox))
+            plans = await self._inputs.plan(request, call.tenant, default_max_tokens)
+            call.usage.prompt_tokens = sum(len(plan.request.tokens) for plan in plans[::samples])
+            with self._limiter.hold(tenant, len(plans) - 1):  # the call itself holds one
+                answers = [
+                    AnswerStream(request, at, plan.request.tokens, self._tokenizer, self._dialect)
+                    for at, plan in enumerate(plans)
+                ]
+                relays += [self._start(at, plan, call, inbox) for at, plan in enumerate(plans)]
+                unfinished = len(plans)
                 while unfinished:
                     if isinstance(item := await inbox.get(), Exception):
                         raise item
                     index, token = item
-                    answer, watch = answers[index], call.watches.all[index]
+                    answer, timer = answers[index], call.timers.answers[index]
                     if answer.finish_reason:  # at a stop string, which its worker cannot see
                         continue
                     if token.prompt_logprobs:
-                        replying = partial(answer.reply_to, token)
-                        reply = await self.offload.call(call.tenant.name, replying)
+                        reply = await self._offload.run(tenant, partial(answer.reply_to, token))
                     else:
                         reply = answer.reply_to(token)
                     call.usage.completion_tokens += 1
                     if answer.tokens == 1 and index % samples == 0:
-                        call.cached_tokens += watch.report.cached_tokens
+                        call.cached_tokens += timer.report.cached_tokens
                     if answer.finish_reason:
                         relays[index].cancel()
-                        _conclude(reply, answer, works[index], watch)
+                        _finish(reply, answer, plans[index], timer, call)
                         unfinished -= 1
                     yield reply
         finally:
@@ -103,70 +107,49 @@ class Frontend:
             for relay in relays:
                 relay.cancel()
 
-    async def generate(
-        self,
-        request: GenerateRequest,
-        call: ApiCall,
-        timeout_s: float | None = None,
-        default_max_tokens: int | None = None,
-    ) -> list[GenerateReply]:
-        """Each answer, whole."""
-        gatherer = ReplyCollector()
-        async with aclosing(self.stream(request, call, timeout_s, default_max_tokens)) as replies:
-            async for reply in replies:
-                gatherer.add(reply)
-        return gatherer.answers()
-
-    async def problem(self) -> str | None:
-        """Why no request could be served now, if that is so."""
+    async def health_problem(self) -> str | None:
+        """Returns the reason why no request could be served now, if there is one."""
         try:
-            if not self._seats.closed:
+            if not self._limiter.closed_reason:
                 await self._scheduler.health()
         except ShoalError as error:
             return str(error)
-        return self._seats.closed or None
+        return self._limiter.closed_reason or None
 
-    async def _plan(
-        self, request: GenerateRequest, call: ApiCall, max_tokens: int | None
-    ) -> list[PlannedRequest]:
-        tenant = call.tenant
-        check_counts(request)
-        check_options(request, self.offer)
-        decoded = await self._media.decode(request, tenant.name)
-        planning = partial(
-            RequestPlanner.plan,
-            request=request,
-            tenant=tenant,
-            default_max_tokens=max_tokens,
-            decoded=decoded,
-        )
-        return await self.offload.read(tenant.name, planning, request, pixel_bytes(decoded))
+    def stop(self) -> None:
+        """Ends every open request with an error, and refuses new ones."""
+        self._limiter.close()
+        for inbox in self._inboxes:
+            inbox.put_nowait(UnavailableError(self._limiter.closed_reason))
 
     def _start(
-        self, index: int, work: PlannedRequest, call: ApiCall, deadline_s: float, inbox: _Inbox
+        self, index: int, plan: PlannedRequest, call: ApiCall, inbox: _Inbox
     ) -> asyncio.Task[None]:
-        def deliver(token: pb.Token) -> None:
-            inbox.put_nowait((index, token))
+        """Starts a task that puts one answer's tokens, or its error, in the inbox."""
+        timer = call.timers.add(len(plan.request.tokens))
+        request = RelayRequest(plan, call, timer, lambda token: inbox.put_nowait((index, token)))
 
         async def relay() -> None:
             try:
-                await self._relay.run(errand)
+                await self._relay.run(request)
             except Exception as error:
                 inbox.put_nowait(error)
 
-        work.request.trace.CopyFrom(call.trace)
-        watch, tier = call.watches.add(len(work.request.tokens)), call.tenant.tier.name
-        errand = RelayRequest(work.request, work.attempts, tier, watch, deadline_s, deliver)
         return asyncio.create_task(relay())
 
 
-def _conclude(
-    last: GenerateReply, answer: AnswerStream, work: PlannedRequest, watch: RequestTimer
+def _finish(
+    last: GenerateReply,
+    answer: AnswerStream,
+    plan: PlannedRequest,
+    timer: RequestTimer,
+    call: ApiCall,
 ) -> None:
-    watch.finish_reason = answer.finish_reason
-    last.usage.CopyFrom(Usage(prompt_tokens=watch.prompt_tokens, completion_tokens=answer.tokens))
-    last.report.CopyFrom(watch.report)
-    last.report.decode_s = watch.last_s - watch.first_s
-    last.report.note = work.note or watch.note
-    last.report.retries = work.attempts.retries
-    last.report.request_id = work.request.trace.request_id
+    """Adds the usage and the report to an answer's last reply."""
+    timer.finish_reason = answer.finish_reason
+    last.usage.CopyFrom(Usage(prompt_tokens=timer.prompt_tokens, completion_tokens=answer.tokens))
+    last.report.CopyFrom(timer.report)
+    last.report.decode_s = timer.last_s - timer.first_s
+    last.report.note = plan.note or timer.note
+    last.report.retries = plan.attempts.retries
+    last.report.request_id = call.trace.request_id

@@ -1,4 +1,4 @@
-"""The HTTP application, with its routes for operators: health, status, metrics and scaling."""
+"""Builds the HTTP application, with its routes for health, status, metrics and scaling."""
 
 import asyncio
 
@@ -6,6 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shoal.services.config.authentication import Authenticator
+from shoal.services.config.served_model import ServedModel
 from shoal.services.gateway.admin.api import AdminApi
 from shoal.services.gateway.admin.metrics import CONTENT_TYPE
 from shoal.services.gateway.frontend import Frontend
@@ -14,13 +15,18 @@ from shoal.services.gateway.inputs.limits import BODY_BYTES
 from shoal.services.gateway.openai_api.routes import read_body
 from shoal.services.infra.errors import UnauthenticatedError, UnavailableError
 
-_FOR_ANYONE = ("/health", "/live", "/metrics")  # probes and scrapers have no key or certificate
+_PUBLIC_PATHS = ("/health", "/live", "/metrics")  # probes and scrapers have no key or certificate
 
 
 class HttpApi:
-    def __init__(self, door: Authenticator, frontend: Frontend, overseer: AdminApi) -> None:
-        self._door = door
-        self._overseer = overseer
+    """Serves the operators' routes. `OpenAiApi` adds those for clients."""
+
+    def __init__(
+        self, served: ServedModel, authenticator: Authenticator, frontend: Frontend, admin: AdminApi
+    ) -> None:
+        self._served = served
+        self._authenticator = authenticator
+        self._admin = admin
         self._frontend = frontend
 
     def application(self, needs_certificates: bool) -> web.Application:
@@ -35,7 +41,7 @@ class HttpApi:
         return app
 
     async def _health(self, http: web.Request) -> web.Response:
-        if problem := await self._frontend.problem():
+        if problem := await self._frontend.health_problem():
             raise UnavailableError(problem)
         return web.json_response({"status": "ok"})
 
@@ -43,23 +49,23 @@ class HttpApi:
         return web.json_response({"status": "ok"})
 
     async def _status(self, http: web.Request) -> web.Response:
-        if (access := self._door.access).needs_keys or access.admin_keys:
+        if (access := self._authenticator.access).needs_keys or access.admin_keys:
             access.require_admin(http.headers.get("Authorization"))
-        return web.json_response(await self._overseer.status())
+        return web.json_response(await self._admin.status())
 
     async def _metrics(self, http: web.Request) -> web.Response:
-        body = await self._overseer.metrics()
+        body = await self._admin.metrics()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
     async def _scale(self, http: web.Request) -> web.Response:
-        self._door.access.require_admin(http.headers.get("Authorization"))
-        async with asyncio.timeout(self._frontend.offer.patience_s):
-            return web.json_response(await self._overseer.scale(await read_body(http)))
+        self._authenticator.access.require_admin(http.headers.get("Authorization"))
+        async with asyncio.timeout(self._served.patience_s):
+            return web.json_response(await self._admin.scale(await read_body(http)))
 
 
 @web.middleware
 async def _require_certificate(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """The handshake has refused any that the authority did not sign."""
-    if request.path not in _FOR_ANYONE and not request.get_extra_info("peercert"):
+    """Requires a client certificate. The handshake has already refused any that is not trusted."""
+    if request.path not in _PUBLIC_PATHS and not request.get_extra_info("peercert"):
         raise UnauthenticatedError("a client certificate is needed")
     return await handler(request)

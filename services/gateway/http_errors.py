@@ -1,4 +1,4 @@
-"""Our errors as HTTP statuses, with bodies in OpenAI's form."""
+"""Turns our errors into HTTP statuses, with bodies in OpenAI's form."""
 
 from typing import Any
 
@@ -30,6 +30,7 @@ def error_body(status: int, message: str) -> dict[str, Any]:
 
 @web.middleware
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answers an error from any handler with its status, headers and JSON body."""
     headers = {}
     try:
         return await handler(request)

@@ -1,7 +1,9 @@
-"""Turns a request into work for decode workers: one piece for each answer."""
+"""Turns a client's request into one request to a decode worker for each of its answers."""
 
+import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -11,7 +13,7 @@ from shoal.services.config.served_model import ServedModel
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.inputs import limits
 from shoal.services.gateway.inputs.grammars import grammar_of
-from shoal.services.gateway.inputs.media import Decoded, texts_of
+from shoal.services.gateway.inputs.media import DecodedMedia, texts_of
 from shoal.services.gateway.inputs.prompts import PromptTokenizer
 from shoal.services.infra.errors import InvalidRequestError, quoted
 from shoal.services.kv_cache import keys
@@ -26,15 +28,19 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 
 @dataclass(frozen=True)
 class PlannedRequest:
+    """One answer's request to a decode worker, and the record of the attempts at it."""
+
     request: pb.DecodeRequest  # which lacks only what differs from one attempt to the next
     attempts: Attempts
-    note: str = ""  # for the report
+    note: str = ""  # why its recipe is not the one that was asked for
 
 
 class RequestPlanner:
-    def __init__(self, offer: ServedModel, tokenizer: Tokenizer) -> None:
-        self.prompts = PromptTokenizer(offer, tokenizer)
-        self._offer = offer
+    """Tokenises a request, and settles its recipe, sampling and limits. It does no I/O."""
+
+    def __init__(self, served: ServedModel, tokenizer: Tokenizer) -> None:
+        self.prompts = PromptTokenizer(served, tokenizer)
+        self._served = served
         self._tokenizer = tokenizer
 
     def plan(
@@ -42,96 +48,104 @@ class RequestPlanner:
         request: GenerateRequest,
         tenant: Tenant,
         default_max_tokens: int | None,
-        decoded: Decoded,
+        media: DecodedMedia,
     ) -> list[PlannedRequest]:
-        """Returns it in the order of the answers. The request must have passed `check_options`."""
-        offer = self._offer
-        recipes, common = self._recipes(request, tenant), self._common(request, tenant)
+        """Returns each answer's plan, in order. The request must have passed `check_options`."""
+        served, samples = self._served, max(request.n, 1)
+        recipes, common = self._recipes(request, tenant), self._common_fields(request, tenant)
         is_scored = request.HasField("prompt_logprobs")
-        common.deterministic = request.deterministic or offer.deterministic
-        batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
-        prompts = self.prompts.of(request, decoded)
+        prompts = self.prompts.for_generation(request, media)
         if any(prompt.tiles for prompt in prompts):
-            recipes = self._able_to_see(recipes, is_scored)
+            recipes = self._recipes_for_images(recipes, is_scored)
         keeps = self._protected(request, [prompt.tokens for prompt in prompts], recipes)
-        works = []
-        for prompt, keep in zip(prompts, keeps, strict=True):
-            tokens, tiles = prompt.tokens, _distinct(prompt.tiles)
-            most = self._max_tokens(request, len(tokens), default_max_tokens)
-            digests = keys.reusable_chain(common.scope.root, tokens, offer.block_size)
-            landmarks = {} if is_scored else keys.landmarks(digests, offer.block_size)
-            demand = PlacementRequest(
-                tenant.name, len(tokens), most, recipes, landmarks, offer.timeout_s
+        lengths = [self._max_tokens(request, len(p.tokens), default_max_tokens) for p in prompts]
+        batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
+        plans = []
+        for prompt, keep, max_tokens in zip(prompts, keeps, lengths, strict=True):
+            tokens, tiles = prompt.tokens, _distinct_tiles(prompt.tiles)
+            decode = pb.DecodeRequest(tokens=tokens, max_tokens=max_tokens, keep=keep, tiles=tiles)
+            decode.MergeFrom(common)
+            digests = keys.reusable_chain(common.scope.root, tokens, served.block_size)
+            first_attempt = PlacementRequest(
+                tenant.name,
+                prompt_tokens=len(tokens),
+                answer_tokens=max_tokens,
+                recipes=recipes,
+                landmarks={} if is_scored else keys.landmarks(digests, served.block_size),
+                timeout_s=served.timeout_s,
+                local=is_scored,
+                batch=batch,
+                has_images=bool(tiles),
+                sibling_tokens=samples * sum(lengths) - max_tokens,
+                fingerprint=_fingerprint(decode, recipes),
             )
-            demand = replace(demand, local=is_scored, batch=batch, has_pictures=bool(tiles))
-            is_local = "exact" not in offer.recipes
-            trusted, note = self._trusted(recipes, len(tokens))
-            if trusted:
-                demand = replace(demand, recipes=trusted)
-            elif tiles and is_local:
-                # Only a prefill worker reads pictures, and it has nothing safer.
-                demand = replace(demand, recipes=recipes[:1])
-                note = f"the prompt is longer than calibration trusts {recipes[0]} with"
-            else:
-                demand = replace(demand, recipes=("exact",), local=is_local)
-            for sample in range(max(request.n, 1)):
-                own = pb.DecodeRequest(tokens=tokens, max_tokens=most, keep=keep, tiles=tiles)
-                own.MergeFrom(common)
-                own.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
+            first_attempt, note = self._within_calibration(first_attempt)
+            for sample in range(samples):
+                seeded = deepcopy(decode)
+                seeded.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
                 if not request.HasField("seed"):
-                    own.seed = secrets.randbits(63)
-                works.append(
-                    PlannedRequest(own, Attempts(demand, most, common.deterministic), note)
-                )
-        _check_logprobs(request, works)
-        return works
+                    seeded.seed = secrets.randbits(63)
+                attempts = Attempts(first_attempt, max_tokens, common.deterministic)
+                plans.append(PlannedRequest(seeded, attempts, note))
+        _check_logprobs(request, plans)
+        return plans
 
-    def tokens(self, request: TokenizeRequest, decoded: Decoded) -> list[int]:
-        return self.prompts.tokens(request, decoded)
+    def tokenize(self, request: TokenizeRequest, media: DecodedMedia) -> list[int]:
+        return self.prompts.tokenize(request, media)
 
-    def _trusted(self, recipes: Sequence[str], tokens: int) -> tuple[tuple[str, ...], str]:
-        """Returns the recipes that calibration trusts with so long a prompt, or why none is."""
-        longest = [self._offer.trusted_tokens.get(name, tokens) for name in recipes]
+    def _within_calibration(self, request: PlacementRequest) -> tuple[PlacementRequest, str]:
+        """Keeps to the recipes that calibration trusts with the prompt. A note says if none is."""
+        recipes, tokens, longest = (
+            request.recipes,
+            request.prompt_tokens,
+            self._served.trusted_tokens,
+        )
         # The list goes from the most exact down, and a lossier recipe must not take one's place.
-        if trusted := tuple(recipes[: len([*takewhile(lambda most: tokens <= most, longest)])]):
-            return trusted, ""
-        return (), (
-            f"calibration trusts {recipes[0]} with prompts of up to {longest[0]} tokens, so this "
-            "one took the recipe exact; see `shoal calibrate --max-context`"
+        if trusted := tuple(takewhile(lambda name: tokens <= longest.get(name, tokens), recipes)):
+            return replace(request, recipes=trusted), ""
+        is_local = "exact" not in self._served.recipes
+        if request.has_images and is_local:
+            # Only a prefill worker reads images, and it has nothing safer.
+            note = f"the prompt is longer than calibration trusts {recipes[0]} with"
+            return replace(request, recipes=recipes[:1]), note
+        return replace(request, recipes=("exact",), local=is_local), (
+            f"calibration trusts {recipes[0]} with prompts of up to {longest[recipes[0]]} tokens, "
+            "so this one took the recipe exact; see `shoal calibrate --max-context`"
         )
 
     def _protected(
         self, request: GenerateRequest, prompts: Sequence[list[int]], recipes: Sequence[str]
     ) -> list[list[TokenSpan]]:
-        """For each prompt."""
-        if not request.keep and not any(recipe in self._offer.pruning for recipe in recipes):
+        """Returns, for each prompt, the spans that pruning must not drop."""
+        if not request.keep and not any(recipe in self._served.pruning for recipe in recipes):
             return [[] for _ in prompts]
         spellings = [Spelling(self._tokenizer, tokens) for tokens in prompts]
         for index, text in enumerate(request.keep):
             if not text.strip() or not any(spelling.holds(text) for spelling in spellings):
                 raise InvalidRequestError(f"keep.{index}: {quoted(text)} is not in the prompt")
-        found = []
+        protected = []
         chats = [prompt.messages for prompt in request.batch] or [request.messages]
         for spelling, messages in zip(spellings, chats, strict=True):
             turns = [
-                (one.role, text)
-                for one in messages
-                for text in texts_of(one)
-                if text or not one.media
+                (message.role, text)
+                for message in messages
+                for text in texts_of(message)
+                if text or not message.media
             ]
             spans = spelling.protected(turns, request.keep)
-            found.append([TokenSpan(start=span.start, end=span.stop) for span in spans])
-        return found
+            protected.append([TokenSpan(start=span.start, end=span.stop) for span in spans])
+        return protected
 
-    def _common(self, request: GenerateRequest, tenant: Tenant) -> pb.DecodeRequest:
-        offer, tier = self._offer, tenant.tier
-        chosen = {
+    def _common_fields(self, request: GenerateRequest, tenant: Tenant) -> pb.DecodeRequest:
+        """Returns the fields that are the same for all of the request's answers."""
+        served, tier = self._served, tenant.tier
+        sampling = {
             name: getattr(request, name)
             if request.HasField(name)
-            else offer.generation.get(name, neutral)
+            else served.generation.get(name, neutral)
             for name, neutral in _NEUTRAL.items()
         }
-        repetition = chosen["repetition_penalty"]
+        repetition = sampling["repetition_penalty"]
         penalties = pb.Penalties(
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
@@ -140,27 +154,32 @@ class RequestPlanner:
             min_tokens=request.min_tokens,
         )
         sharers = {"group": tenant.cache_group} if tenant.cache_group else {"tenant": tenant.name}
-        root = keys.root_digest({**offer.cache_traits, **sharers, "salt": request.cache_salt})
+        root = keys.root_digest({**served.cache_traits, **sharers, "salt": request.cache_salt})
         is_scored = request.HasField("prompt_logprobs")
         return pb.DecodeRequest(
-            temperature=chosen["temperature"],
-            top_p=chosen["top_p"],
-            top_k=max(int(chosen["top_k"]), 0),
-            min_p=chosen["min_p"],
+            temperature=sampling["temperature"],
+            top_p=sampling["top_p"],
+            top_k=max(int(sampling["top_k"]), 0),
+            min_p=sampling["min_p"],
             seed=request.seed,
             penalties=penalties if penalties.ByteSize() else None,
             grammar=grammar_of(request, self.prompts.dialect, self._tokenizer),
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             prompt_logprobs=request.prompt_logprobs if is_scored else None,
-            end_tokens=[*request.stop_token_ids, *(() if request.ignore_eos else offer.end_tokens)],
+            end_tokens=[
+                *request.stop_token_ids,
+                *(() if request.ignore_eos else served.end_tokens),
+            ],
             scope=pb.Scope(root=root, owner=tenant.name, cap_bytes=tier.cache_bytes),
+            deterministic=request.deterministic or served.deterministic,
             priority=tier.priority,
             tbt_target_s=tier.tbt_target_s,
         )
 
     def _recipes(self, request: GenerateRequest, tenant: Tenant) -> tuple[str, ...]:
+        """Returns the recipes that the scheduler may choose from, most exact first."""
         recipe, allowed = request.recipe or tenant.tier.default_recipe, tenant.tier.recipes
-        offered = self._offer.recipes
+        offered = self._served.recipes
         if recipe not in (*offered, AUTO):
             known = ", ".join([*offered, AUTO])
             raise InvalidRequestError(
@@ -171,15 +190,19 @@ class RequestPlanner:
                 f"recipe: {recipe} is not allowed for this key; use {', '.join([*allowed, AUTO])}"
             )
         if not request.HasField("prompt_logprobs"):
-            return self._able_to_keep(request, allowed if recipe == AUTO else (recipe,))
+            return self._recipes_for_keep(request, allowed if recipe == AUTO else (recipe,))
         if "exact" in offered and "exact" not in allowed:
             raise InvalidRequestError(
                 "prompt_logprobs: these take the recipe exact, which is not allowed for this key"
             )
         return ("exact",)
 
-    def _able_to_keep(self, request: GenerateRequest, recipes: tuple[str, ...]) -> tuple[str, ...]:
-        able = tuple(name for name in recipes if not request.keep or name not in self._offer.hiding)
+    def _recipes_for_keep(
+        self, request: GenerateRequest, recipes: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        able = tuple(
+            name for name in recipes if not request.keep or name not in self._served.hiding
+        )
         if not able:
             raise InvalidRequestError(
                 f"keep: the recipe {recipes[0]} hides the prompt from the upper layers, and can "
@@ -187,11 +210,11 @@ class RequestPlanner:
             )
         return able
 
-    def _able_to_see(self, recipes: tuple[str, ...], is_scored: bool) -> tuple[str, ...]:
-        """Only a prefill worker has the encoder."""
+    def _recipes_for_images(self, recipes: tuple[str, ...], is_scored: bool) -> tuple[str, ...]:
+        """Keeps the recipes that run wholly on a prefill worker, which has the vision encoder."""
         if is_scored:
             raise InvalidRequestError("prompt_logprobs: a prompt with pictures cannot be scored")
-        if not (able := tuple(name for name in recipes if name not in self._offer.thin)):
+        if not (able := tuple(name for name in recipes if name not in self._served.thin)):
             raise InvalidRequestError(
                 f"recipe: {recipes[0]} leaves the prompt's end to a decode worker, which cannot "
                 "read pictures; use one that repairs or prunes"
@@ -199,7 +222,7 @@ class RequestPlanner:
         return able
 
     def _max_tokens(self, request: GenerateRequest, prompt_tokens: int, default: int | None) -> int:
-        context = self._offer.context
+        context = self._served.context
         room = context - prompt_tokens
         for name in ("max_tokens", "min_tokens"):
             if getattr(request, name) > room:
@@ -211,22 +234,31 @@ class RequestPlanner:
             raise InvalidRequestError(
                 f"min_tokens: {request.min_tokens} is more than the most, {request.max_tokens}"
             )
-        usual = default or self._offer.generation.get("max_new_tokens", _DEFAULT_MAX_TOKENS)
-        return request.max_tokens or max(int(min(usual, room)), request.min_tokens)
+        default_tokens = default or self._served.generation.get(
+            "max_new_tokens", _DEFAULT_MAX_TOKENS
+        )
+        return request.max_tokens or max(int(min(default_tokens, room)), request.min_tokens)
 
 
-def _distinct(tiles: Mapping[int, bytes]) -> list[pb.Tile]:
+def _fingerprint(request: pb.DecodeRequest, recipes: Sequence[str]) -> bytes:
+    """Hashes all that decides what the workers will compute, and whose request it is."""
+    content = request.SerializeToString(deterministic=True)
+    return hashlib.sha256(content + " ".join(recipes).encode()).digest()
+
+
+def _distinct_tiles(tiles: Mapping[int, bytes]) -> list[pb.Tile]:
+    """Lists each tile's pixels once, with every place where the prompt shows it."""
     starts: dict[bytes, list[int]] = {}
     for start, pixels in tiles.items():
         starts.setdefault(pixels, []).append(start)
-    return [pb.Tile(pixels=pixels, starts=own) for pixels, own in starts.items()]
+    return [pb.Tile(pixels=pixels, starts=places) for pixels, places in starts.items()]
 
 
-def _check_logprobs(request: GenerateRequest, works: list[PlannedRequest]) -> None:
+def _check_logprobs(request: GenerateRequest, plans: list[PlannedRequest]) -> None:
     count, field = 0, "logprobs"
     if request.HasField("logprobs"):
-        count += (request.logprobs + 1) * sum(work.request.max_tokens for work in works)
+        count += (request.logprobs + 1) * sum(plan.request.max_tokens for plan in plans)
     if request.HasField("prompt_logprobs"):
-        count += (request.prompt_logprobs + 1) * sum(len(work.request.tokens) for work in works)
+        count += (request.prompt_logprobs + 1) * sum(len(plan.request.tokens) for plan in plans)
         field = "prompt_logprobs"
     limits.require_at_most(field, count, limits.LOGPROBS, "log-probabilities in all")

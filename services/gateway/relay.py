@@ -1,113 +1,121 @@
-"""Gets a request's tokens from the workers, over as many attempts as that takes."""
+"""Gets one answer's tokens from the workers, over as many attempts as that takes."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.gateway.admin.request_timer import RequestTimer
+from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.gateway.decode_streams import DecodeStreams
-from shoal.services.gateway.scheduler_client import Booking, SchedulerClient
+from shoal.services.gateway.planner import PlannedRequest
+from shoal.services.gateway.scheduler_client import Reservation, SchedulerClient
 from shoal.services.infra.errors import (
     DeadlineError,
     InvalidRequestError,
     LostError,
     UnavailableError,
 )
-from shoal.services.scheduler.core.attempts import Attempts
-from shoal.services.scheduler.server.wire import write_demand
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RelayRequest:
-    work: pb.DecodeRequest
-    attempts: Attempts
-    tier: str
-    watch: RequestTimer
-    deadline_s: float
-    deliver: Callable[[pb.Token], None]
+    """One answer to get, and where its tokens go."""
 
-    @property
-    def left_s(self) -> float:
-        return self.deadline_s - time.monotonic()
+    plan: PlannedRequest
+    call: ApiCall
+    timer: RequestTimer
+    deliver: Callable[[pb.Token], None]
 
 
 class Relay:
-    """An attempt is read from only until the next begins, so a stale one can add nothing."""
+    """Runs attempts. Each is read only until the next begins, so a stale one can add nothing."""
 
-    def __init__(self, scheduler: SchedulerClient, lines: DecodeStreams) -> None:
+    def __init__(self, scheduler: SchedulerClient, streams: DecodeStreams) -> None:
         self._scheduler = scheduler
-        self._lines = lines
+        self._streams = streams
 
-    async def run(self, errand: RelayRequest) -> None:
-        """Never waits for the client, so one that stops reading holds nothing on any worker."""
-        attempts = errand.attempts
+    async def run(self, request: RelayRequest) -> None:
+        """Delivers the whole answer. It never waits for the client, so no worker does either."""
+        attempts = request.plan.attempts
         try:
-            async with asyncio.timeout(errand.left_s):
-                while setback := await self._attempt(errand):
-                    errand.watch.set_back(setback, errand.work.placement)
-                    if setback.failed_worker:
-                        logger.warning("an attempt at a request failed: %s", setback.reason)
-                        await asyncio.sleep(attempts.failed(setback.failed_worker, setback.reason))
+            async with asyncio.timeout(request.call.left_s):
+                while failure := await self._attempt(request):
+                    if failure.failed_worker:
+                        logger.warning("an attempt at a request failed: %s", failure.reason)
+                        await asyncio.sleep(attempts.failed(failure.failed_worker, failure.reason))
                     else:
                         attempts.preempted()
         except TimeoutError as error:
             raise DeadlineError("the deadline passed before the answer was complete") from error
 
-    async def _attempt(self, errand: RelayRequest) -> pb.Setback | None:
-        work, attempts = errand.work, errand.attempts
-
-        def demand(timeout_s: float) -> pb.Demand:
-            return write_demand(attempts.demand(timeout_s), errand.tier, work.trace)
-
-        async with self._scheduler.book(demand, errand.deadline_s) as booking:
-            if work.tiles and not booking.placement.HasField("prefill"):
+    async def _attempt(self, request: RelayRequest) -> pb.Setback | None:
+        """Places and runs one attempt. Returns why another is needed, if it is."""
+        plan = request.plan
+        async with self._scheduler.reserve(plan.attempts, request.call) as reservation:
+            placement = reservation.placement
+            if plan.request.tiles and not placement.HasField("prefill"):
                 raise UnavailableError("pictures need a prefill worker, and none is available")
-            work.placement.CopyFrom(booking.placement)
-            if booking.placement.note:
-                attempts.moved(booking.placement.recipe)
-                errand.watch.note = booking.placement.note
-            work.answer[:] = attempts.answer
-            if attempts.answer:  # they came with the first token
-                work.ClearField("prompt_logprobs")
-            work.preempted = attempts.was_preempted
-            work.answer_tokens = attempts.answer_tokens
-            if attempts.deep_tokens is not None:
-                work.deep_tokens = attempts.deep_tokens
-            last = await self._decode(errand, booking)
-        if isinstance(last, LostError):
-            return pb.Setback(failed_worker=booking.placement.decode.name, reason=str(last))
+            if placement.note:
+                plan.attempts.recipe_replaced(placement.recipe)
+                request.timer.note = placement.note
+            last = await self._decode(request, reservation)
         if last.refusal:
             raise InvalidRequestError(last.refusal)
         if last.HasField("setback"):
+            request.timer.on_failure(last.setback, placement)
             return last.setback
-        errand.deliver(last)  # only now, with the booking closed
+        request.deliver(last)  # only now, so that the client's next request finds this one gone
         return None
 
-    async def _decode(self, errand: RelayRequest, booking: Booking) -> pb.Token | LostError:
-        """Returns how the attempt ended. Most tokens are passed on without waking this task."""
-        news: asyncio.Queue[pb.Token | LostError | None] = asyncio.Queue()
+    async def _decode(self, request: RelayRequest, reservation: Reservation) -> pb.Token:
+        """Returns the attempt's last message. The others are delivered without waking this task."""
+        placement = reservation.placement
+        events: asyncio.Queue[pb.Token | None] = asyncio.Queue()  # None asks for a progress report
 
-        def hear(token: pb.Token | LostError) -> None:
-            if isinstance(token, LostError) or token.refusal or token.HasField("setback"):
-                news.put_nowait(token)
+        def on_token(token: pb.Token | LostError) -> None:
+            if isinstance(token, LostError):
+                failure = pb.Setback(failed_worker=placement.decode.name, reason=str(token))
+                token = pb.Token(setback=failure)
+            if token.refusal or token.HasField("setback"):
+                events.put_nowait(token)
                 return
-            report = token.report
-            errand.attempts.heard(token.id, report.recipe, report.deepened_tokens)
-            errand.watch.heard(token, booking.placement)
-            is_due = booking.count_token()
+            request.plan.attempts.heard(token.id, token.report.recipe, token.report.deepened_tokens)
+            request.timer.on_token(token, placement)
+            is_report_due = reservation.count_token()
             if token.finish_reason:
-                news.put_nowait(token)
+                events.put_nowait(token)
                 return
-            errand.deliver(token)
-            if is_due:
-                news.put_nowait(None)
+            request.deliver(token)
+            if is_report_due:
+                events.put_nowait(None)
 
-        with self._lines.attempt(errand.work, errand.left_s, hear):
-            while (last := await news.get()) is None:
-                await booking.tell()
+        cancel = self._streams.start(_start_command(request, placement), on_token)
+        try:
+            while (last := await events.get()) is None:
+                await reservation.report_progress()
+        finally:
+            cancel()
         return last
+
+
+def _start_command(request: RelayRequest, placement: pb.Placement) -> pb.Command:
+    """Returns a copy of the planned request, completed with what is particular to this attempt."""
+    attempts = request.plan.attempts
+    command = pb.Command(start=request.plan.request, timeout_s=request.call.left_s)
+    command.start.MergeFrom(
+        pb.DecodeRequest(
+            placement=placement,
+            trace=request.call.trace,
+            answer=attempts.answer,
+            answer_tokens=attempts.answer_tokens,
+            deep_tokens=attempts.deep_tokens,
+            preempted=attempts.was_preempted,
+        )
+    )
+    if attempts.answer:  # they came with the first token
+        command.start.ClearField("prompt_logprobs")
+    return command

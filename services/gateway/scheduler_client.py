@@ -1,56 +1,65 @@
-"""The gateway's calls to the scheduler, wherever that is running now."""
+"""Makes the gateway's calls to the scheduler, wherever that is running now."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
+from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import LostError
 from shoal.services.infra.network import Channels, Locate
+from shoal.services.scheduler.core.attempts import Attempts
+from shoal.services.scheduler.server.wire import write_placement_request
 
 _STATUS_TIMEOUT_S = 5
 _RETRY_S = 0.2
-_FAREWELL_S = 0.25
-_TELL_EVERY_TOKENS = 64
+_CLOSE_TIMEOUT_S = 0.25
+_REPORT_EVERY_TOKENS = 64
 
 
-class Booking:
-    """A placed attempt. If the scheduler has gone since, nothing here fails or waits long."""
+class Reservation:
+    """A placed attempt, which the scheduler counts as load until this is closed.
 
-    def __init__(self, call: Any, placement: pb.Placement) -> None:
+    If the scheduler has gone since the placement, nothing here fails or waits long.
+    """
+
+    def __init__(self, stream: Any, placement: pb.Placement) -> None:
         self.placement = placement
-        self._call = call
-        self._heard = 0
-        self._told = 0
+        self._stream = stream
+        self._tokens = 0
+        self._reported_tokens = 0
 
     def count_token(self) -> bool:
-        """Returns whether it is time to `tell`, as it is at the first."""
-        self._heard += 1
-        return self._heard % _TELL_EVERY_TOKENS == 1
+        """Counts a token, and says whether to `report_progress`, as is due after the first."""
+        self._tokens += 1
+        return self._tokens % _REPORT_EVERY_TOKENS == 1
 
     async def close(self) -> None:
-        """Waits a moment, so that the client's next request finds this one counted and gone."""
-        if self._call.done():
+        """Waits briefly for the scheduler, so the client's next request finds this one gone."""
+        if self._stream.done():
             return
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_S):
-                await self.tell()
-                await rpc.stop_sending(self._call)
-                await self._call.code()
-        self._call.cancel()
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                await self.report_progress()
+                await rpc.stop_sending(self._stream)
+                await self._stream.code()
+        self._stream.cancel()
 
-    async def tell(self) -> None:
-        count, self._told = self._heard - self._told, self._heard
+    async def report_progress(self) -> None:
+        """Tells the scheduler how many tokens have come since the last report."""
+        count, self._reported_tokens = self._tokens - self._reported_tokens, self._tokens
         if count:
-            await rpc.send(self._call, pb.Demand(answered_tokens=count))
+            await rpc.send(self._stream, pb.PlacementRequest(answered_tokens=count))
 
 
 class SchedulerClient:
+    """A client that finds the scheduler again whenever a call to it is lost."""
+
     def __init__(self, locate: Locate, channels: Channels, recovery_s: float) -> None:
         self._locate = locate
         self._channels = channels
@@ -68,46 +77,43 @@ class SchedulerClient:
 
     async def traffic(self, span_s: float) -> pb.TrafficReport:
         async with self._stub() as stub:
-            span = pb.Span(seconds=span_s)
-            report: pb.TrafficReport = await stub.Traffic(span, timeout=_STATUS_TIMEOUT_S)
+            request = pb.TrafficRequest(seconds=span_s)
+            report: pb.TrafficReport = await stub.Traffic(request, timeout=_STATUS_TIMEOUT_S)
         return report
 
     @asynccontextmanager
-    async def book(
-        self, demand: Callable[[float], pb.Demand], deadline_s: float
-    ) -> AsyncIterator[Booking]:
-        """`demand` is given the time that is left. Waits out a restart of the scheduler."""
+    async def reserve(self, attempts: Attempts, call: ApiCall) -> AsyncIterator[Reservation]:
+        """Has the request's next attempt placed, waiting out a restart of the scheduler."""
         give_up_s = None
-        async with AsyncExitStack() as kept:
+        async with AsyncExitStack() as stack:
             while True:
                 try:
-                    booking = await self._place(demand, deadline_s, kept)
+                    reservation = await self._place(attempts, call, stack)
                     break
                 except LostError:
-                    await kept.aclose()
+                    await stack.aclose()
                     give_up_s = give_up_s or time.monotonic() + self._recovery_s
                     if time.monotonic() > give_up_s:
                         raise
                     await asyncio.sleep(_RETRY_S)
-            kept.push_async_callback(booking.close)
-            yield booking
+            stack.push_async_callback(reservation.close)
+            yield reservation
 
-    async def _place(
-        self, demand: Callable[[float], pb.Demand], deadline_s: float, kept: AsyncExitStack
-    ) -> Booking:
-        async with self._stub(kept) as stub:
-            timeout_s = deadline_s - time.monotonic()
-            call = stub.Place(timeout=timeout_s)
-            kept.callback(call.cancel)
-            return Booking(call, await rpc.exchange(call, demand(timeout_s)))
+    async def _place(self, attempts: Attempts, call: ApiCall, stack: AsyncExitStack) -> Reservation:
+        async with self._stub(stack) as stub:
+            request = attempts.demand(call.left_s)
+            stream = stub.Place(timeout=request.timeout_s)
+            stack.callback(stream.cancel)
+            message = write_placement_request(request, call.tenant.tier.name, call.trace)
+            return Reservation(stream, await rpc.exchange(stream, message))
 
     @asynccontextmanager
-    async def _stub(self, kept: AsyncExitStack | None = None) -> AsyncIterator[Any]:
-        """The channel stays open until `kept` is closed, if that is given."""
+    async def _stub(self, outer: AsyncExitStack | None = None) -> AsyncIterator[Any]:
+        """Yields a stub. If `outer` is given, its channel stays open until that is closed."""
         peer = self._peer or await self._find()
         try:
-            async with AsyncExitStack() as own:
-                channel = await (kept or own).enter_async_context(self._channels.to(peer))
+            async with AsyncExitStack() as stack:
+                channel = await (outer or stack).enter_async_context(self._channels.to(peer))
                 with rpc.calling("the scheduler"):
                     yield stubs.SchedulerStub(channel)
         except LostError:

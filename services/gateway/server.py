@@ -1,4 +1,4 @@
-"""The gateway's two listeners."""
+"""Builds a gateway from its parts, and serves its HTTP and gRPC APIs."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -12,7 +12,7 @@ from shoal.services.config.settings import Settings
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.admin.api import AdminApi, Scaling
 from shoal.services.gateway.admin.metrics import Metrics
-from shoal.services.gateway.admin.request_timer import Watcher
+from shoal.services.gateway.admin.request_timer import RequestStats
 from shoal.services.gateway.admission.request_scope import RequestScope
 from shoal.services.gateway.admission.stream_limiter import StreamLimiter
 from shoal.services.gateway.decode_streams import DecodeStreams
@@ -21,10 +21,9 @@ from shoal.services.gateway.grpc_api.parsing import RequestParser
 from shoal.services.gateway.grpc_api.servicer import GrpcApi
 from shoal.services.gateway.http_app import HttpApi
 from shoal.services.gateway.inputs.limits import BODY_BYTES
-from shoal.services.gateway.inputs.media_reader import MediaReader
 from shoal.services.gateway.inputs.offload import Offload
+from shoal.services.gateway.inputs.processor import InputProcessor
 from shoal.services.gateway.openai_api.routes import OpenAiApi
-from shoal.services.gateway.planner import RequestPlanner
 from shoal.services.gateway.relay import Relay
 from shoal.services.gateway.scheduler_client import SchedulerClient
 from shoal.services.gateway.tokenizing import TokenizerApi
@@ -34,11 +33,14 @@ from shoal.services.infra.network import Channels, Locate
 from shoal.services.infra.tls import ServerTls
 from shoal.services.infra.tracing import open_tracer
 
-_OPEN_FOR_EACH_ADMITTED = 2  # requests that are being read or tokenised, or whose client is slow
+# More requests are open than the scheduler admits: some are being read, or have slow clients.
+_OPEN_FOR_EACH_ADMITTED = 2
 
 
 @dataclass(frozen=True)
 class Listeners:
+    """Where a gateway listens. A port of 0 picks a free one."""
+
     host: str
     grpc_port: int = 0
     http_port: int = 0
@@ -51,6 +53,8 @@ class Listeners:
 
 @dataclass(frozen=True)
 class Gateway:
+    """A running gateway's addresses and controls."""
+
     grpc: str
     http: str
     status: Callable[[], Awaitable[dict[str, Any]]]
@@ -59,39 +63,38 @@ class Gateway:
 
 @asynccontextmanager
 async def serve_gateway(
-    brief: GatewayConfig,
+    config: GatewayConfig,
     tokenizer: Tokenizer,
     locate: Locate,
     scaling: Scaling,
-    door: Authenticator,
+    authenticator: Authenticator,
     listeners: Listeners,
 ) -> AsyncIterator[Gateway]:
-    offer, host, tls = brief.offer, listeners.host, listeners.tls
+    """Serves until the context is left. `locate` finds the scheduler's current address."""
+    served, host, tls = config.offer, listeners.host, listeners.tls
     allow_many_connections()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        tracer = await enter(open_tracer("gateway", brief.network.otlp_endpoint))
-        channels = Channels(brief.network)
+        tracer = await enter(open_tracer("gateway", config.network.otlp_endpoint))
+        channels = Channels(config.network)
         stack.push_async_callback(channels.close)
-        scheduler = SchedulerClient(locate, channels, brief.recovery_s)
-        lines = DecodeStreams(brief.network)
-        stack.push_async_callback(lines.close)
-        watcher = Watcher(Metrics(offer.model, offer.recipes))
-        most = _OPEN_FOR_EACH_ADMITTED * offer.max_requests
-        seats = StreamLimiter(lambda: most * max(scaling.counts["decode"], 1))
-        offload = stack.enter_context(closing(Offload(offer, RequestPlanner(offer, tokenizer))))
-        media = stack.enter_context(closing(MediaReader(offer, offload)))
-        relay = Relay(scheduler, lines)
-        frontend = Frontend(offer, tokenizer, scheduler, relay, seats, media, offload)
-        overseer = AdminApi(offer, scheduler, watcher, scaling)
-        behind_both = (
-            RequestScope(door, seats, watcher, tracer),
-            frontend,
-            TokenizerApi(offer, tokenizer, media, offload),
-        )
+        scheduler = SchedulerClient(locate, channels, config.recovery_s)
+        streams = DecodeStreams(config.network)
+        stack.push_async_callback(streams.close)
+        stats = RequestStats(Metrics(served.model, served.recipes))
+        per_worker = _OPEN_FOR_EACH_ADMITTED * served.max_requests
+        limiter = StreamLimiter(lambda: per_worker * max(scaling.counts["decode"], 1))
+        scope = RequestScope(authenticator, limiter, stats, tracer, served.timeout_s)
+        offload = Offload()
+        inputs = stack.enter_context(closing(InputProcessor(served, tokenizer, offload)))
+        relay = Relay(scheduler, streams)
+        frontend = Frontend(tokenizer, inputs, relay, scheduler, limiter, offload)
+        tokenizer_api = TokenizerApi(served, tokenizer, inputs, offload)
+        admin = AdminApi(served, scheduler, stats, scaling)
 
-        application = HttpApi(door, frontend, overseer).application(bool(tls and tls.is_mutual))
-        OpenAiApi(*behind_both).add_to(application)
+        http_api = HttpApi(served, authenticator, frontend, admin)
+        application = http_api.application(bool(tls and tls.is_mutual))
+        OpenAiApi(served, tokenizer, scope, frontend, tokenizer_api, offload).add_to(application)
         url = await enter(
             serve_http(application, host, listeners.http_port, tls.for_http if tls else None)
         )
@@ -99,17 +102,18 @@ async def serve_gateway(
         server, grpc_address = rpc.new_server(
             host, listeners.grpc_port, BODY_BYTES, credentials=tls.for_grpc() if tls else None
         )
-        api = GrpcApi(*behind_both, stack.enter_context(closing(RequestParser())))
-        api.add_to(server)
-        await api.update_health()
-        loops = [api.keep_health_current(), *([tls.keep_current()] if tls else [])]
+        parser = stack.enter_context(closing(RequestParser()))
+        grpc_api = GrpcApi(served, scope, frontend, tokenizer_api, parser)
+        grpc_api.add_to(server)
+        await grpc_api.update_health()
+        loops = [grpc_api.keep_health_current(), *([tls.keep_current()] if tls else [])]
         await enter(rpc.running(server, *loops))
         stack.push_async_callback(server.stop, LAST_WORDS_S)
         stack.callback(frontend.stop)
 
         async def drain() -> None:
-            seats.close()
-            await api.update_health()
-            await seats.wait_until_idle(brief.drain_timeout_s)
+            limiter.close()
+            await grpc_api.update_health()
+            await limiter.wait_until_idle(config.drain_timeout_s)
 
-        yield Gateway(grpc_address, url, overseer.status, drain)
+        yield Gateway(grpc_address, url, admin.status, drain)

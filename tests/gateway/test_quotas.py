@@ -1,4 +1,4 @@
-"""A quota holds however many requests arrive before the first has made a token."""
+"""A quota holds however many requests or answers arrive before the first has made a token."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,14 +7,17 @@ from shoal.services.engine.model import Model
 from support.faults import gate_before
 from support.services import LocalService, wait_until
 
+TERSE = {
+    "tiers": {"terse": {"output_tokens_per_minute": 10}},
+    "tenants": {"one": {"tier": "terse", "key_sha256": key_digest("a")}},
+}
+
 
 def test_of_twelve_requests_at_once_only_one_overdraws_an_output_quota(tiny, monkeypatch):
     computing = gate_before(monkeypatch, Model, "embed")
-    tiers = {"terse": {"output_tokens_per_minute": 10}}
-    tenants = {"one": {"tier": "terse", "key_sha256": key_digest("a")}}
     body = {"prompt": "a", "max_tokens": 15, "ignore_eos": True}
     with (
-        LocalService(tiny, prefill=0, tiers=tiers, tenants=tenants) as service,
+        LocalService(tiny, prefill=0, **TERSE) as service,
         ThreadPoolExecutor(12) as pool,
     ):
         computing.shut()
@@ -23,3 +26,15 @@ def test_of_twelve_requests_at_once_only_one_overdraws_an_output_quota(tiny, mon
         computing.open()
         statuses = sorted(one.result()[0] for one in asked)
     assert statuses == [200] + 11 * [429]
+
+
+def test_a_call_with_several_answers_overdraws_an_output_quota_by_one_of_them_at_most(tiny):
+    body = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}
+    with LocalService(tiny, prefill=0, **TERSE) as service:
+        for too_many in ({"n": 4}, {"prompt": ["a", "b"], "n": 2}):
+            status, reply, _ = service.http("/v1/completions", body | too_many, "a")
+            assert status == 400
+            assert reply["error"]["message"].startswith("max_tokens: the answers may use 16 tokens")
+        status, reply, _ = service.http("/v1/completions", body | {"n": 3}, "a")
+        assert (status, reply["usage"]["completion_tokens"]) == (200, 12)
+        assert service.http("/v1/completions", body | {"n": 3}, "a")[0] == 429

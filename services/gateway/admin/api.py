@@ -1,4 +1,4 @@
-"""What the gateway does for operators: status, metrics and scaling."""
+"""Answers operators' requests for status, metrics and scaling."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ from shoal.services.capacity.verdict import diagnose, links_unused
 from shoal.services.config.problems import describe_problem
 from shoal.services.config.served_model import ServedModel
 from shoal.services.config.settings import MOST_WORKERS
-from shoal.services.gateway.admin.request_timer import Watcher
+from shoal.services.gateway.admin.request_timer import RequestStats
 from shoal.services.gateway.scheduler_client import SchedulerClient
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import InvalidRequestError, ShoalError
@@ -25,7 +25,7 @@ async def _refuse(counts: Counts) -> None:
 
 @dataclass
 class Scaling:
-    """The pools' wanted sizes. Whoever runs the workers keeps this current."""
+    """The pools' wanted sizes, and a way to change them. Whoever runs the workers updates it."""
 
     counts: Counts
     resize: Callable[[Counts], Awaitable[None]] = _refuse
@@ -33,7 +33,7 @@ class Scaling:
     reason: str = ""  # for the last change
 
 
-class _Resizing(BaseModel):
+class _ScaleBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     prefill: int | None = Field(default=None, ge=0, le=MOST_WORKERS)
@@ -41,31 +41,33 @@ class _Resizing(BaseModel):
 
 
 class AdminApi:
+    """Combines this gateway's figures with the scheduler's."""
+
     def __init__(
-        self, offer: ServedModel, scheduler: SchedulerClient, watcher: Watcher, scaling: Scaling
+        self, served: ServedModel, scheduler: SchedulerClient, stats: RequestStats, scaling: Scaling
     ) -> None:
-        self._offer = offer
+        self._served = served
         self._scheduler = scheduler
-        self._watcher = watcher
+        self._stats = stats
         self._scaling = scaling
 
     async def status(self) -> dict[str, Any]:
-        offer, cluster = self._offer, rpc.as_dict(await self._scheduler.status())
-        usage, watches = Usage(**cluster.pop("recent_usage")), self._watcher.recent()
-        symptoms = [watch.symptoms() for watch in watches]
+        served, cluster = self._served, rpc.as_dict(await self._scheduler.status())
+        usage, timers = Usage(**cluster.pop("recent_usage")), self._stats.recent()
+        symptoms = [timer.symptoms() for timer in timers]
         verdict = diagnose(usage, symptoms, links_unused(cluster["links"]))
         return {
-            "model": offer.model,
-            "decode_model": offer.decode_model,
-            "context": offer.context,
-            "covered_tokens": offer.covered_tokens,
-            "recipes": list(offer.recipes),
-            "default_recipe": offer.default_recipe,
+            "model": served.model,
+            "decode_model": served.decode_model,
+            "context": served.context,
+            "covered_tokens": served.covered_tokens,
+            "recipes": list(served.recipes),
+            "default_recipe": served.default_recipe,
             **cluster,
             "scaling": self._describe_scaling(),
             "recent": {
                 "window_s": RECENT_S,
-                **self._watcher.summary(),
+                **self._stats.summary(),
                 **asdict(usage.pools()),
                 "draft_acceptance": usage.acceptance,
             },
@@ -77,16 +79,16 @@ class AdminApi:
             status = await self.status()
         except ShoalError:
             status = None
-        return self._watcher.metrics.render(status)
+        return self._stats.metrics.render(status)
 
     async def scale(self, body: bytes) -> dict[str, Any]:
-        """A role that is left out stays as it is."""
+        """Resizes the pools as a JSON body says. A role that it leaves out stays as it is."""
         try:
-            asked = _Resizing.model_validate_json(body).model_dump(exclude_none=True)
+            wanted = _ScaleBody.model_validate_json(body).model_dump(exclude_none=True)
         except ValidationError as error:
             raise InvalidRequestError(describe_problem(error)) from error
         counts = self._scaling.counts
-        await self._scaling.resize({role: asked.get(role, counts[role]) for role in ROLES})
+        await self._scaling.resize({role: wanted.get(role, counts[role]) for role in ROLES})
         return self._describe_scaling()
 
     def _describe_scaling(self) -> dict[str, Any]:

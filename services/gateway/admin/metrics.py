@@ -1,6 +1,7 @@
-"""Prometheus metrics. Where vLLM has `vllm:NAME` with the same meaning, ours is `shoal_NAME`.
+"""Defines the Prometheus metrics.
 
-Every label takes its values from a fixed list. None names a tenant or a worker.
+Where vLLM has `vllm:NAME` with the same meaning, ours is `shoal_NAME`. Every label takes its values
+from a fixed list, and none names a tenant or a worker.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,34 +35,36 @@ _MODEL = "model_name"
 
 
 class Metrics:
-    """What this gateway counts for itself."""
+    """The counters and histograms that this gateway keeps for its own requests."""
 
     def __init__(self, model: str, recipes: Iterable[str]) -> None:
         self._model = model
         disable_created_metrics()
         self._registry = CollectorRegistry()
-        timed, counted, recipes = self._histogram, self._counters, {"exact", *recipes}
-        self.ttft = timed("time_to_first_token_seconds", "From arrival to the first token")
-        self.second_token = timed("time_to_second_token_seconds", "From the first token")
-        self.gap = timed("inter_token_latency_seconds", "Between any two tokens")
-        self.mean_gap = timed("request_time_per_output_token_seconds", "A request's mean gap")
-        self.whole = timed("e2e_request_latency_seconds", "From arrival to the last token")
-        self.queue = timed("request_queue_time_seconds", "Until prefill starts")
-        self.prefill = timed("request_prefill_time_seconds", "Computing the prompt")
-        self.handoff = timed("request_handoff_time_seconds", "Moving blocks, beyond prefill")
-        self.first_step = timed("request_first_token_time_seconds", "The step after a handoff")
-        self.decode = timed("request_decode_time_seconds", "From the first token to the last")
-        self.prompt_length = timed("request_prompt_tokens", "Prompt length", _TOKENS)
-        self.answer_length = timed("request_generation_tokens", "Answer length", _TOKENS)
-        self.ended = counted(
+        histogram, counters, recipes = self._histogram, self._counters, {"exact", *recipes}
+        self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token")
+        self.second_token = histogram("time_to_second_token_seconds", "From the first token")
+        self.inter_token = histogram("inter_token_latency_seconds", "Between any two tokens")
+        self.time_per_token = histogram(
+            "request_time_per_output_token_seconds", "A request's mean gap"
+        )
+        self.e2e = histogram("e2e_request_latency_seconds", "From arrival to the last token")
+        self.queue = histogram("request_queue_time_seconds", "Until prefill starts")
+        self.prefill = histogram("request_prefill_time_seconds", "Computing the prompt")
+        self.handoff = histogram("request_handoff_time_seconds", "Moving blocks, beyond prefill")
+        self.first_step = histogram("request_first_token_time_seconds", "The step after a handoff")
+        self.decode = histogram("request_decode_time_seconds", "From the first token to the last")
+        self.prompt_length = histogram("request_prompt_tokens", "Prompt length", _TOKENS)
+        self.answer_length = histogram("request_generation_tokens", "Answer length", _TOKENS)
+        self.ended = counters(
             "request_success", "Requests ended", "finished_reason", ("stop", "length", "abort")
         )
-        self.failed = counted("request_failure", "Requests failed", "reason", FAILURES.values())
-        self.prompt_tokens = counted("prompt_tokens", "Prompt tokens", "recipe", recipes)
-        self.answer_tokens = counted("generation_tokens", "Answer tokens", "recipe", recipes)
-        self.filled = counted("filled_tokens", "Prompt tokens left predicted", "recipe", recipes)
-        self.repaired = counted("repaired_tokens", "Prompt tokens repaired", "recipe", recipes)
-        self.handoff_bytes = counted("handoff_bytes", "Bytes read", "transport", ("nixl", "grpc"))
+        self.failed = counters("request_failure", "Requests failed", "reason", FAILURES.values())
+        self.prompt_tokens = counters("prompt_tokens", "Prompt tokens", "recipe", recipes)
+        self.answer_tokens = counters("generation_tokens", "Answer tokens", "recipe", recipes)
+        self.filled = counters("filled_tokens", "Prompt tokens left predicted", "recipe", recipes)
+        self.repaired = counters("repaired_tokens", "Prompt tokens repaired", "recipe", recipes)
+        self.handoff_bytes = counters("handoff_bytes", "Bytes read", "transport", ("nixl", "grpc"))
         self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up")
         self.cache_hits = self._counter("prefix_cache_hits", "Prompt tokens found cached")
         self.stale_hits = self._counter("stale_index_hits", "Hits that a worker no longer had")
@@ -70,28 +73,32 @@ class Metrics:
         self.decode_failures = self._counter("decode_failures", "Attempts a decode worker failed")
 
     def render(self, status: Mapping[str, Any] | None) -> bytes:
-        """`status` is None while the scheduler does not answer."""
-        return generate_latest(self._registry) + generate_latest(_Fleet(self._model, status))
+        """Returns the text to scrape. `status` is None while the scheduler does not answer."""
+        return generate_latest(self._registry) + generate_latest(
+            _FleetCollector(self._model, status)
+        )
 
-    def _histogram(self, name: str, meaning: str, buckets: Iterable[float] = _SECONDS) -> Histogram:
+    def _histogram(
+        self, name: str, help_text: str, buckets: Iterable[float] = _SECONDS
+    ) -> Histogram:
         family = Histogram(
-            f"shoal_{name}", meaning, [_MODEL], registry=self._registry, buckets=list(buckets)
+            f"shoal_{name}", help_text, [_MODEL], registry=self._registry, buckets=list(buckets)
         )
         return family.labels(self._model)
 
-    def _counter(self, name: str, meaning: str) -> Counter:
-        family = Counter(f"shoal_{name}", meaning, [_MODEL], registry=self._registry)
+    def _counter(self, name: str, help_text: str) -> Counter:
+        family = Counter(f"shoal_{name}", help_text, [_MODEL], registry=self._registry)
         return family.labels(self._model)
 
     def _counters(
-        self, name: str, meaning: str, label: str, values: Iterable[str]
+        self, name: str, help_text: str, label: str, values: Iterable[str]
     ) -> dict[str, Counter]:
-        family = Counter(f"shoal_{name}", meaning, [_MODEL, label], registry=self._registry)
+        family = Counter(f"shoal_{name}", help_text, [_MODEL, label], registry=self._registry)
         return {value: family.labels(self._model, value) for value in sorted(values)}
 
 
-class _Fleet:
-    """What the scheduler and the workers say of themselves. Every gateway reports the same."""
+class _FleetCollector:
+    """Turns the scheduler's status into metrics, which are the same on every gateway."""
 
     def __init__(self, model: str, status: Mapping[str, Any] | None) -> None:
         self._model = model
@@ -103,10 +110,10 @@ class _Fleet:
         if status is None:
             return
         scheduler, usage = status["scheduler"], status["usage"]
-        answering = [worker for worker in status["workers"] if worker["responding"]]
+        responding = [worker for worker in status["workers"] if worker["responding"]]
 
         def summed(field: str) -> dict[str, float]:
-            return {r: sum(w[field] for w in answering if w["role"] == r) for r in ROLES}
+            return {r: sum(w[field] for w in responding if w["role"] == r) for r in ROLES}
 
         pinned, total = summed("pinned_blocks"), summed("total_blocks")
         waiting = scheduler["waiting_requests"] + summed("waiting_requests")["decode"]
@@ -118,7 +125,7 @@ class _Fleet:
         yield self._gauge("num_requests_running", "Requests that have their blocks", running)
         yield self._gauge("num_requests_waiting", "Requests that wait for workers", waiting)
         yield self._gauge("kv_cache_usage_perc", "Decode blocks pinned, from 0 to 1", used)
-        for kind, name, meaning, values in (
+        for kind, name, help_text, values in (
             (GaugeMetricFamily, "workers", "Workers that answer", summed("responding")),
             (GaugeMetricFamily, "workers_wanted", "As last scaled", status["scaling"]),
             (GaugeMetricFamily, "pinned_blocks", "Blocks that requests hold", pinned),
@@ -127,7 +134,7 @@ class _Fleet:
             (CounterMetricFamily, "worker_seconds", "Time in service", _by_role(usage, "worker_s")),
             (CounterMetricFamily, "busy_seconds", "Time in steps", _by_role(usage, "busy_s")),
         ):
-            family = kind(f"shoal_{name}", meaning, labels=[_MODEL, "role"])
+            family = kind(f"shoal_{name}", help_text, labels=[_MODEL, "role"])
             for role in ROLES:
                 family.add_metric([self._model, role], values[role])
             yield family
@@ -137,18 +144,18 @@ class _Fleet:
         for cause in ("prefill", "decode", "memory"):
             waits.add_metric([self._model, cause], usage[f"wait_{cause}_s"])
         yield waits
-        for name, meaning, field in (
+        for name, help_text, field in (
             ("spec_decode_num_draft_tokens", "Tokens that speculation drafted", "drafted_tokens"),
             ("spec_decode_num_accepted_tokens", "Drafted tokens that stood", "accepted_tokens"),
         ):
-            counter = CounterMetricFamily(f"shoal_{name}", meaning, labels=[_MODEL])
+            counter = CounterMetricFamily(f"shoal_{name}", help_text, labels=[_MODEL])
             counter.add_metric([self._model], usage[field])
             yield counter
         yield from self._audit(status["audit"])
 
     def _audit(self, audits: Mapping[str, Mapping[str, Any]]) -> Iterator[Metric]:
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
-        for kind, name, meaning, field in (
+        for kind, name, help_text, field in (
             (counter, "answers", "Answers replayed under exact", "answers"),
             (counter, "flipped_answers", "Of those, the ones with a flip", "flipped_answers"),
             (counter, "sure_tokens", "Their tokens of which exact was sure", "sure_tokens"),
@@ -156,14 +163,14 @@ class _Fleet:
             (gauge, "flip_lower_bound", "On the share of answers with a flip", "lower_bound"),
             (gauge, "default_replaced", "Whether a safer recipe serves in its place", "note"),
         ):
-            family = kind(f"shoal_audit_{name}", meaning, labels=[_MODEL, "recipe"])
+            family = kind(f"shoal_audit_{name}", help_text, labels=[_MODEL, "recipe"])
             for recipe, audit in sorted(audits.items()):
                 value = bool(audit[field]) if field == "note" else audit[field]
                 family.add_metric([self._model, recipe], float(value))
             yield family
 
-    def _gauge(self, name: str, meaning: str, value: float) -> Metric:
-        family = GaugeMetricFamily(f"shoal_{name}", meaning, labels=[_MODEL])
+    def _gauge(self, name: str, help_text: str, value: float) -> Metric:
+        family = GaugeMetricFamily(f"shoal_{name}", help_text, labels=[_MODEL])
         family.add_metric([self._model], float(value))
         return family
 

@@ -1,4 +1,4 @@
-"""Counts of what happened within the last so many seconds."""
+"""Counts events over a sliding window of time."""
 
 from collections import Counter, deque
 

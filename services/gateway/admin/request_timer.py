@@ -1,4 +1,4 @@
-"""Times each request as its tokens reach the gateway, whenever its client may read them."""
+"""Times each answer as its tokens reach the gateway, whenever its client may read them."""
 
 import math
 import time
@@ -18,18 +18,19 @@ from shoal.services.gateway.admin.recent import RecentCounts
 from shoal.services.scheduler.core.tenants import Tier
 
 _MOST_RECENT = 5000
-_ALWAYS_COMPUTED = 160  # at most, of a prompt's last tokens: the probe's, and the rest of a block
+# Up to so many of a prompt's last tokens are never cached: the probe's, and the rest of a block.
+_ALWAYS_COMPUTED = 160
 
 
 class RequestTimer:
-    """One answer, which the metrics count as a request."""
+    """Times one answer, and records it in the metrics, which count it as a request."""
 
     def __init__(
         self,
         metrics: Metrics,
         tier: Tier,
         recent: deque["RequestTimer"],
-        tokens: RecentCounts,
+        token_counts: RecentCounts,
         started_s: float,
     ) -> None:
         self.started_s = self.first_s = self.last_s = started_s
@@ -42,7 +43,7 @@ class RequestTimer:
         self._metrics = metrics
         self._tier = tier
         self._recent = recent
-        self._tokens = tokens
+        self._token_counts = token_counts
 
     @property
     def ttft_s(self) -> float:
@@ -50,10 +51,12 @@ class RequestTimer:
 
     @property
     def tbt_s(self) -> float | None:
+        """The mean time between tokens, once there are two."""
         gaps = self.answer_tokens - 1
         return (self.last_s - self.first_s) / gaps if gaps > 0 else None
 
     def symptoms(self) -> Symptoms:
+        """Returns what the status's verdict needs to know of this answer."""
         return Symptoms(
             self.report.prefill_s,
             self.report.handoff_s,
@@ -62,7 +65,7 @@ class RequestTimer:
             self._preempted,
         )
 
-    def heard(self, token: pb.Token, placement: pb.Placement) -> None:
+    def on_token(self, token: pb.Token, placement: pb.Placement) -> None:
         metrics, before_s, self.last_s = self._metrics, self.last_s, time.monotonic()
         if token.HasField("report"):
             if token.report.transport in metrics.handoff_bytes:
@@ -70,36 +73,37 @@ class RequestTimer:
             expected = min(placement.indexed_tokens, self.prompt_tokens - _ALWAYS_COMPUTED)
             metrics.stale_hits.inc(token.report.cached_tokens < expected)
         if self.answer_tokens == 0:
-            self._began(token.report)
+            self._on_first_token(token.report)
         else:
-            metrics.gap.observe(self.last_s - before_s)
+            metrics.inter_token.observe(self.last_s - before_s)
         if self.answer_tokens == 1:
             metrics.second_token.observe(self.last_s - before_s)
         self.answer_tokens += 1
         self.report.mended_tokens += token.mended_tokens
         metrics.answer_tokens[self.report.recipe].inc()
-        self._tokens.count(self.report.recipe, self.last_s)
+        self._token_counts.count(self.report.recipe, self.last_s)
 
-    def set_back(self, setback: pb.Setback, placement: pb.Placement) -> None:
-        if not setback.failed_worker:
+    def on_failure(self, failure: pb.Setback, placement: pb.Placement) -> None:
+        """Counts an attempt that was preempted, or on which a worker failed."""
+        if not failure.failed_worker:
             self._preempted = True
             self._metrics.preemptions.inc()
-        elif setback.failed_worker == placement.prefill.name:
+        elif failure.failed_worker == placement.prefill.name:
             self._metrics.handoff_failures.inc()
         else:
             self._metrics.decode_failures.inc()
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         metrics = self._metrics
         metrics.ended["stop" if self.finish_reason == "tool_calls" else self.finish_reason].inc()
         if self.finish_reason != "abort":
-            metrics.whole.observe(self.last_s - self.started_s)
+            metrics.e2e.observe(self.last_s - self.started_s)
             metrics.decode.observe(self.last_s - self.first_s)
             metrics.answer_length.observe(self.answer_tokens)
             if self.tbt_s is not None:
-                metrics.mean_gap.observe(self.tbt_s)
+                metrics.time_per_token.observe(self.tbt_s)
 
-    def _began(self, report: Report) -> None:
+    def _on_first_token(self, report: Report) -> None:
         metrics, self.report, self.first_s = self._metrics, report, self.last_s
         # Whatever was not spent computing or moving blocks was spent getting to it.
         busy_s = report.prefill_s + report.handoff_s + report.first_token_s
@@ -119,73 +123,76 @@ class RequestTimer:
         metrics.cache_hits.inc(report.cached_tokens)
 
 
-class Watches:
-    """One call's answers."""
+class CallTimers:
+    """The timers of one call's answers, which all start when the call arrives."""
 
-    def __init__(self, begin: Callable[[float], RequestTimer]) -> None:
+    def __init__(self, new_timer: Callable[[float], RequestTimer]) -> None:
         self.started_s = time.monotonic()
-        self.all: list[RequestTimer] = []
-        self._begin = begin
+        self.answers: list[RequestTimer] = []
+        self._new_timer = new_timer
 
     @property
     def are_finished(self) -> bool:
-        return all(watch.finish_reason != "abort" for watch in self.all)
+        return all(timer.finish_reason != "abort" for timer in self.answers)
 
     def add(self, prompt_tokens: int) -> RequestTimer:
-        self.all.append(watch := self._begin(self.started_s))
-        watch.prompt_tokens = prompt_tokens
-        return watch
+        self.answers.append(timer := self._new_timer(self.started_s))
+        timer.prompt_tokens = prompt_tokens
+        return timer
 
-    def ended(self) -> None:
-        for watch in self.all:
-            watch.ended()
+    def on_end(self) -> None:
+        for timer in self.answers:
+            timer.on_end()
 
 
-class Watcher:
-    """Every request of one gateway."""
+class RequestStats:
+    """Keeps one gateway's metrics, and its recent requests for the status."""
 
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
         self._recent: deque[RequestTimer] = deque(maxlen=_MOST_RECENT)
-        self._tokens = RecentCounts(RECENT_S, time.monotonic())
+        self._token_counts = RecentCounts(RECENT_S, time.monotonic())
         self._errors = RecentCounts(RECENT_S, time.monotonic())
 
     @contextmanager
-    def watching(self, tier: Tier) -> Iterator[Watches]:
-        watches = Watches(partial(RequestTimer, self.metrics, tier, self._recent, self._tokens))
+    def time_call(self, tier: Tier) -> Iterator[CallTimers]:
+        """Yields a call's timers, and counts how the call ends."""
+        timers = CallTimers(
+            partial(RequestTimer, self.metrics, tier, self._recent, self._token_counts)
+        )
         try:
-            yield watches
+            yield timers
         except Exception as error:
             reason = next(name for kind, name in FAILURES.items() if isinstance(error, kind))
             self.metrics.failed[reason].inc()
             self._errors.count(reason, time.monotonic())
             raise
         except BaseException:  # the client left, perhaps with its last token
-            watches.ended()
+            timers.on_end()
             raise
-        watches.ended()
+        timers.on_end()
 
     def recent(self) -> list[RequestTimer]:
-        """Those that have had a token lately."""
+        """Returns the answers that have had a token in the last `RECENT_S`."""
         since_s = time.monotonic() - RECENT_S
-        return [watch for watch in self._recent if watch.last_s >= since_s]
+        return [timer for timer in self._recent if timer.last_s >= since_s]
 
     def summary(self) -> dict[str, Any]:
         """Describes the last `RECENT_S`, for the status."""
-        watches, now_s = self.recent(), time.monotonic()
-        prompt_tokens = sum(watch.prompt_tokens for watch in watches)
-        cached_tokens = sum(watch.report.cached_tokens for watch in watches)
+        timers, now_s = self.recent(), time.monotonic()
+        prompt_tokens = sum(timer.prompt_tokens for timer in timers)
+        cached_tokens = sum(timer.report.cached_tokens for timer in timers)
         return {
-            "requests": len(watches),
-            "recipes": dict(Counter(watch.report.recipe for watch in watches).most_common()),
+            "requests": len(timers),
+            "recipes": dict(Counter(timer.report.recipe for timer in timers).most_common()),
             "errors": dict(self._errors.totals(now_s).most_common()),
-            "output_tokens_per_s": self._tokens.per_second(now_s),
-            "ttft_s": _spread([watch.ttft_s for watch in watches]),
-            "tbt_s": _spread([watch.tbt_s for watch in watches if watch.tbt_s is not None]),
+            "output_tokens_per_s": self._token_counts.per_second(now_s),
+            "ttft_s": _percentiles([timer.ttft_s for timer in timers]),
+            "tbt_s": _percentiles([timer.tbt_s for timer in timers if timer.tbt_s is not None]),
             "hit_rate": cached_tokens / max(prompt_tokens, 1),
         }
 
 
-def _spread(values: list[float]) -> dict[str, float] | None:
+def _percentiles(values: list[float]) -> dict[str, float] | None:
     values.sort()
     return {"p50": percentile(values, 0.5), "p90": percentile(values, 0.9)} if values else None

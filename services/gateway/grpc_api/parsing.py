@@ -1,4 +1,7 @@
-"""Parses gRPC requests. Two bytes can make an object, and a parser holds up every other thread."""
+"""Parses gRPC requests under a budget.
+
+Two bytes can make an object, and protobuf's parser holds up every other thread.
+"""
 
 from functools import partial
 from typing import TypeVar
@@ -11,18 +14,22 @@ from shoal.services.infra.sandbox.pool import SandboxPool
 
 M = TypeVar("M", bound=Message)
 
-_SAFE_BYTES = MIB // 2  # however they are made up
+_SAFE_BYTES = MIB // 2  # which are cheap to parse, whatever they hold
 _BUDGET = SandboxBudget(1, 128 * MIB, "request: parsing it", "send fewer messages, tools or tokens")
 
 
 class RequestParser:
+    """Parses a request in this process, once it is known to be cheap enough."""
+
     def __init__(self) -> None:
         self._sandboxes = SandboxPool(_load_messages)
 
     async def parse(self, kind: type[M], data: bytes, tenant: str) -> M:
-        """A large one is first tried in a sandbox, which shows that it is cheap enough."""
+        """Returns the message. A large one is first tried in a sandbox."""
         if len(data) > _SAFE_BYTES:
-            await self._sandboxes.run(tenant, partial(_try, kind=kind, data=data), _BUDGET)
+            await self._sandboxes.run(
+                tenant, partial(_parse_and_discard, kind=kind, data=data), _BUDGET
+            )
         return _parsed(kind, data)
 
     def close(self) -> None:
@@ -33,7 +40,7 @@ def _load_messages() -> None:
     import shoal.proto.inference_pb2  # noqa: F401
 
 
-def _try(state: None, kind: type[Message], data: bytes) -> None:
+def _parse_and_discard(state: None, kind: type[Message], data: bytes) -> None:
     _parsed(kind, data)
 
 

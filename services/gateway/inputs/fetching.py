@@ -1,4 +1,4 @@
-"""Replaces the URLs of a request's media by their bytes. Only the listed origins are asked."""
+"""Replaces the URLs of a request's media by their bytes. Only listed origins are contacted."""
 
 import asyncio
 import base64
@@ -12,35 +12,35 @@ from shoal.proto.inference_pb2 import Media
 from shoal.services.gateway.inputs.limits import BODY_BYTES
 from shoal.services.infra.errors import InvalidRequestError, quoted
 
-_TIMEOUT_S = 10  # for all of a request's
+_TIMEOUT_S = 10  # for all of a request's URLs together
 _ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"", b"%0D": b""}
 
 
 async def fetch_all(
     media: Iterable[tuple[str, Media]],
     origins: Collection[str],
-    on_a_thread: Callable[[Callable[[], bytes]], Awaitable[bytes]],
+    offload: Callable[[Callable[[], bytes]], Awaitable[bytes]],
 ) -> None:
-    """Each comes with its field's name."""
+    """Fetches or decodes each item's URL, in place. Each item comes with its field's name."""
     left_bytes, deadline_s = BODY_BYTES, asyncio.get_running_loop().time() + _TIMEOUT_S
-    for field, one in media:
-        source = one.WhichOneof("source") or ""
+    for field, item in media:
+        source = item.WhichOneof("source") or ""
         if not source.endswith("_url"):
             continue
-        url = getattr(one, source)
+        url = getattr(item, source)
         if url[:5].lower() == "data:":
-            data = await on_a_thread(partial(_inline, field, url))
+            data = await offload(partial(_decode_data_url, field, url))
         else:
             try:
                 async with asyncio.timeout_at(deadline_s):
-                    data = await _fetch(field, _allowed(field, url, origins), left_bytes)
+                    data = await _fetch(field, _allowed_url(field, url, origins), left_bytes)
             except TimeoutError as error:
                 raise InvalidRequestError(f"{field}: not fetched within {_TIMEOUT_S} s") from error
             left_bytes -= len(data)
-        setattr(one, source.removesuffix("_url"), data)
+        setattr(item, source.removesuffix("_url"), data)
 
 
-def _inline(field: str, url: str) -> bytes:
+def _decode_data_url(field: str, url: str) -> bytes:
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise InvalidRequestError(f"{field}: a data URL must be in base64")
@@ -54,15 +54,15 @@ def _inline(field: str, url: str) -> bytes:
         raise InvalidRequestError(f"{field}: the data URL's base64 is damaged") from error
 
 
-def _allowed(field: str, text: str, origins: Collection[str]) -> URL:
-    """The parser that decides is the one that connects."""
+def _allowed_url(field: str, text: str, origins: Collection[str]) -> URL:
+    """Returns the URL if its origin is listed, as read by the parser that will connect to it."""
     if not origins:
         raise InvalidRequestError(
             f"{field}: this service fetches no URLs; send a data URL or bytes"
         )
     try:
         url = URL(text)
-        is_listed = url.user is None and _origin(url) in {_origin(URL(one)) for one in origins}
+        is_listed = url.user is None and _origin(url) in {_origin(URL(name)) for name in origins}
     except ValueError:
         is_listed = False
     if not is_listed:
@@ -85,8 +85,8 @@ async def _fetch(field: str, url: URL, most_bytes: int) -> bytes:
         ):
             if response.status != 200:
                 raise InvalidRequestError(f"{field}: its URL gave the status {response.status}")
-            async for piece in response.content.iter_any():
-                data += piece
+            async for chunk in response.content.iter_any():
+                data += chunk
                 if len(data) > most_bytes:
                     raise InvalidRequestError(f"{field}: a request may fetch {BODY_BYTES:,} bytes")
     except (aiohttp.ClientError, ValueError) as error:

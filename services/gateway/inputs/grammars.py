@@ -1,4 +1,4 @@
-"""Writes what an answer must keep to as one grammar, in llguidance's form of Lark."""
+"""Combines a request's structured output and tools into one grammar, in llguidance's Lark."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from shoal.services.gateway.tools.dialects import (
 )
 from shoal.services.infra.errors import InvalidRequestError
 
-_FORMS = ("json_schema", "regex", "choice")
+_CONSTRAINTS = ("json_schema", "regex", "choice")
 # Where blank space is free, a model may write nothing else until its limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Forced text would be tokenised, and so become a control token wherever it spelt one.
@@ -35,36 +35,39 @@ Rules = dict[str, str]
 def grammar_of(
     request: GenerateRequest, dialect: ToolDialect, tokenizer: Tokenizer
 ) -> pb.Grammar | None:
-    forms = [name for name in _FORMS if getattr(request, name)]
-    if len(forms) > 1:
-        raise InvalidRequestError(f"{forms[0]}: cannot be given together with {forms[1]}")
-    rules = {"start": "answer", **_answer(request, forms[0])} if forms else {}
+    """Returns the grammar that the answer must follow, or None if it is unconstrained."""
+    constraints = [name for name in _CONSTRAINTS if getattr(request, name)]
+    if len(constraints) > 1:
+        raise InvalidRequestError(
+            f"{constraints[0]}: cannot be given together with {constraints[1]}"
+        )
+    rules = {"start": "answer", **_answer_rules(request, constraints[0])} if constraints else {}
     if tools_on_offer(request):
-        rules |= _with_calls(request, bool(forms), dialect, tokenizer)
-        forms.append("tools")
+        rules |= _tool_call_rules(request, bool(constraints), dialect, tokenizer)
+        constraints.append("tools")
     if not rules:
         return None
-    field = " or ".join(forms)
+    field = " or ".join(constraints)
     if request.ignore_eos:
         raise InvalidRequestError(f"ignore_eos: an answer that keeps to {field} has to end")
     lines = [_OPTIONS, *(f"{name}: {rule}" for name, rule in rules.items())]
     return pb.Grammar(lark="\n".join(lines), field=field)
 
 
-def _answer(request: GenerateRequest, form: str) -> Rules:
-    given = getattr(request, form)
-    chars = len(given) + sum(map(len, request.choice))
-    limits.require_at_most(form, chars, limits.GRAMMAR_CHARS, "characters")
-    if form == "json_schema":
-        return {"answer": _schema(limits.json_object(form, given), lenient=False)}
-    if form == "regex":
-        return {"answer": f"/{regex_to_lark(given, 'dws')}/"}
+def _answer_rules(request: GenerateRequest, constraint: str) -> Rules:
+    value = getattr(request, constraint)
+    chars = len(value) + sum(map(len, request.choice))
+    limits.require_at_most(constraint, chars, limits.GRAMMAR_CHARS, "characters")
+    if constraint == "json_schema":
+        return {"answer": _schema_rule(limits.json_object(constraint, value), lenient=False)}
+    if constraint == "regex":
+        return {"answer": f"/{regex_to_lark(value, 'dws')}/"}
     # A terminal, since the parser takes no more than 2,000 alternatives in a rule.
-    return {"answer": "CHOICE", "CHOICE": " | ".join(map(to_json, given))}
+    return {"answer": "CHOICE", "CHOICE": " | ".join(map(to_json, value))}
 
 
-def _schema(schema: Json, lenient: bool) -> str:
-    """A lenient one overlooks the keywords that cannot be enforced."""
+def _schema_rule(schema: Json, lenient: bool) -> str:
+    """Returns a JSON schema's rule. A lenient one ignores keywords that cannot be enforced."""
     options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
     return f"%json {json.dumps(_narrowed(schema) | {'x-guidance': options})}"
 
@@ -78,15 +81,15 @@ def _narrowed(schema: Any) -> Any:
     narrowed = dict(schema)
     for key, value in schema.items():
         if key in _OUTWARD and type(value) in (int, float):
-            narrowed[key] = _within(value, _OUTWARD[key])
+            narrowed[key] = _moved_inward(value, _OUTWARD[key])
         elif key in _BY_NAME and isinstance(value, dict):
-            narrowed[key] = {name: _narrowed(one) for name, one in value.items()}
+            narrowed[key] = {name: _narrowed(subschema) for name, subschema in value.items()}
         elif key not in _VALUES:
             narrowed[key] = _narrowed(value)
     return narrowed
 
 
-def _within(bound: float, outward: int) -> float:
+def _moved_inward(bound: float, outward: int) -> float:
     if bound * outward > _LARGEST_BOUND:
         return _LARGEST_BOUND * outward
     if abs(bound) <= _LARGEST_BOUND and float(bound) * outward > bound * outward:
@@ -94,40 +97,43 @@ def _within(bound: float, outward: int) -> float:
     return bound
 
 
-def _with_calls(
-    request: GenerateRequest, has_form: bool, dialect: ToolDialect, tokenizer: Tokenizer
+def _tool_call_rules(
+    request: GenerateRequest, is_constrained: bool, dialect: ToolDialect, tokenizer: Tokenizer
 ) -> Rules:
-    """There are none where the model may write whatever it likes."""
+    """Returns the rules for tool calls, or none if the model may write whatever it likes."""
     required = request.tool_choice == "required" or bool(request.tool_name)
-    several = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
-    if several and not (required or has_form or any(tool.strict for tool in request.tools)):
+    allows_many = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    if allows_many and not (
+        required or is_constrained or any(tool.strict for tool in request.tools)
+    ):
         return {}
-    several = several and bool(dialect.opening) and not request.tool_name
+    allows_many = allows_many and bool(dialect.opening) and not request.tool_name
     calls = [
-        _call(index, tool, dialect)
+        _call_rule(index, tool, dialect)
         for index, tool in enumerate(request.tools)
         if request.tool_name in ("", tool.name)
     ]
     rules = {"object": " | ".join(calls), "call": "object", "TEXT": r"/(.|\n)*/"}
-    free = r"call | /[^{](.|\n)*/"
+    free_text = r"call | /[^{](.|\n)*/"
     if dialect.opening:
         opening, closing = (_tag(text, tokenizer) for text in (dialect.opening, dialect.closing))
         rules["rest"] = rf'"\n" object "\n" {closing}'
         rules["call"] = f"{opening} rest"
         rules["lead" if opening.startswith("<") else "lead[lazy]"] = f"TEXT {opening}"
-        free = "(lead rest)* TEXT" if several else "TEXT | lead rest"
+        free_text = "(lead rest)* TEXT" if allows_many else "TEXT | lead rest"
     # Models end the last call's line too, and that must not commit them to another call.
-    only_calls = r'call ("\n" call)* "\n"?' if several else "call"
-    start = only_calls if required else f"{only_calls} | answer" if has_form else free
+    only_calls = r'call ("\n" call)* "\n"?' if allows_many else "call"
+    start = only_calls if required else f"{only_calls} | answer" if is_constrained else free_text
     return {"start": start, **rules}
 
 
-def _call(index: int, tool: Tool, dialect: ToolDialect) -> str:
+def _call_rule(index: int, tool: Tool, dialect: ToolDialect) -> str:
     head = f'{{"name": {to_json(tool.name)}, "{dialect.arguments}": '
     schema = {"type": "object"} | parameters_of(index, tool)
-    return f'{to_json(head)} {_schema(schema, lenient=not tool.strict)} "}}"'
+    return f'{to_json(head)} {_schema_rule(schema, lenient=not tool.strict)} "}}"'
 
 
 def _tag(text: str, tokenizer: Tokenizer) -> str:
+    """Returns a tag's terminal: its token if the vocabulary has one, or else its text."""
     token = tokenizer.visible_token(text)
     return to_json(text) if token is None else f"<[{token}]>"

@@ -1,4 +1,4 @@
-"""How large a request may be. docs/api.md states each of these."""
+"""Sets how large a request may be. docs/api.md states each of these limits."""
 
 import codecs
 from typing import Any
@@ -36,7 +36,7 @@ def require_at_most(field: str, count: int, most: int, what: str) -> None:
 
 
 def check_json(field: str, data: bytes, most_nesting: int) -> None:
-    """Before it is parsed, since a parser would keep every other thread waiting meanwhile."""
+    """Refuses JSON that is too large or deep, before a parser holds up every thread on it."""
     chars = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     chars = chars[~np.logical_xor.accumulate(chars == ord('"'))]  # those outside strings
     opens, closes = ((chars == a) | (chars == b) for a, b in (b"[{", b"]}"))
@@ -49,7 +49,7 @@ def check_json(field: str, data: bytes, most_nesting: int) -> None:
 
 
 def json_object(field: str, text: str) -> dict[str, Any]:
-    """A schema, or a call's arguments."""
+    """Parses a schema or a tool call's arguments, which must be a JSON object within the limits."""
     data = text.encode().removeprefix(codecs.BOM_UTF8)
     check_json(field, data, SCHEMA_NESTING)
     try:

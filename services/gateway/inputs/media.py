@@ -1,4 +1,4 @@
-"""Conversations with images and videos in them."""
+"""Tokenises conversations that have images or videos in them."""
 
 import re
 import secrets
@@ -13,59 +13,57 @@ from shoal.services.gateway.tools.dialects import ToolDialect
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.media import layout
 
-Decoded = Mapping[str, layout.MediaItem]
-"""A request's media, by their fields' names."""
-
-
-def pixel_bytes(decoded: Decoded) -> int:
-    return sum(len(tile) for one in decoded.values() for tile in one.tiles)
+DecodedMedia = Mapping[str, layout.MediaItem]
+"""A request's decoded images and videos, by the names of their fields."""
 
 
 def media_in(field: str, messages: Sequence[Message]) -> Iterator[tuple[str, Media]]:
+    """Yields each image or video of the messages, with the name of its field."""
     for index, message in enumerate(messages):
-        for at, one in enumerate(message.media):
-            yield f"{field}.{index}.media.{at}", one
+        for at, item in enumerate(message.media):
+            yield f"{field}.{index}.media.{at}", item
 
 
-def illustrated_chat(
+def encode_media_chat(
     field: str,
     messages: Sequence[Message],
     tools: Sequence[Tool],
     dialect: ToolDialect,
     tokenizer: Tokenizer,
-    offer: ServedModel,
-    decoded: Decoded,
+    served: ServedModel,
+    decoded: DecodedMedia,
 ) -> layout.MediaPrompt:
-    if offer.vision is None:
+    """Renders and tokenises a conversation, with placeholder tokens for its media's tiles."""
+    if served.vision is None:
         first, _ = next(media_in(field, messages))
         raise InvalidRequestError(f"{first}: this model is served for text alone")
-    mark, shown = secrets.token_hex(16), [decoded[name] for name, _ in media_in(field, messages)]
-    marked = [_marked(f"{field}.{at}", message, mark) for at, message in enumerate(messages)]
-    limits.require_at_most(field, sum(len(one.tiles) for one in shown), limits.TILES, "tiles")
+    marker, items = secrets.token_hex(16), [decoded[name] for name, _ in media_in(field, messages)]
+    marked = [_marked(f"{field}.{at}", message, marker) for at, message in enumerate(messages)]
+    limits.require_at_most(field, sum(len(item.tiles) for item in items), limits.TILES, "tiles")
     turns, _ = dialect.conversation(marked, tools)
     for turn in turns:
-        pieces = re.split(f"{mark}(image|video)", turn["content"])
+        pieces = re.split(f"{marker}(image|video)", turn["content"])
         turn["content"] = layout.parts_of(pieces[::2], pieces[1::2])
-    return layout.illustrated(tokenizer, offer.vision, offer.vocabulary, turns, shown)
+    return layout.illustrated(tokenizer, served.vision, served.vocabulary, turns, items)
 
 
 def texts_of(message: Message) -> list[str]:
-    """Its content, in the pieces that its media cut it into."""
-    places = [0, *(one.at for one in message.media), len(message.content)]
-    return [message.content[start:end] for start, end in pairwise(places)]
+    """Returns a message's content, split wherever it has an image or a video."""
+    offsets = [0, *(item.at for item in message.media), len(message.content)]
+    return [message.content[start:end] for start, end in pairwise(offsets)]
 
 
-def _marked(field: str, message: Message, mark: str) -> Message:
-    """With each of its media as the mark, and then its kind."""
+def _marked(field: str, message: Message, marker: str) -> Message:
+    """Returns the message with each of its media written as the marker and then its kind."""
     if not message.media:
         return message
     if message.role != "user":
         raise InvalidRequestError(f"{field}.media: only a user's message can have these")
-    places = [0, *(one.at for one in message.media), len(message.content)]
-    if places != sorted(places):
+    offsets = [0, *(item.at for item in message.media), len(message.content)]
+    if offsets != sorted(offsets):
         raise InvalidRequestError(
             f"{field}.media: their places must be in order, within the content"
         )
-    kinds = [f"{mark}{one.WhichOneof('source')}" for one in message.media]
+    kinds = [f"{marker}{item.WhichOneof('source')}" for item in message.media]
     pieces = map(str.__add__, texts_of(message), [*kinds, ""])
     return Message(role="user", name=message.name, content="".join(pieces))

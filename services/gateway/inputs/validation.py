@@ -28,13 +28,14 @@ _MOST_BIAS = 100
 _TOOL_CHOICES = ("auto", "none", "required")
 
 
-def check_options(request: GenerateRequest, offer: ServedModel) -> None:
-    offer.require_model(request.model)
+def check_options(request: GenerateRequest, served: ServedModel) -> None:
+    """Refuses a request that has any option out of range."""
+    served.require_model(request.model)
     for field, value in request.ListFields():
         if field.name in _RANGES:
             _require_within(field.name, value, *_RANGES[field.name])
     answers = max(len(request.batch), 1) * max(request.n, 1)
-    most = min(limits.ANSWERS, offer.max_requests)
+    most = min(limits.ANSWERS, served.max_requests)
     require_at_most("batch" if request.batch else "n", answers, most, "answers")
     require_at_most("cache_salt", len(request.cache_salt), limits.SALT_CHARS, "characters")
     require_at_most("choice", len(request.choice), limits.GRAMMAR_CHARS, "strings")
@@ -46,22 +47,24 @@ def check_options(request: GenerateRequest, offer: ServedModel) -> None:
         )
     for name, most in (("stop_token_ids", limits.STOP_TOKENS), ("logit_bias", limits.BIASES)):
         require_at_most(name, len(getattr(request, name)), most, "tokens")
-        check_tokens(name, getattr(request, name), offer)
+        check_tokens(name, getattr(request, name), served)
     for token, bias in request.logit_bias.items():
         _require_within(f"logit_bias.{token}", bias, -_MOST_BIAS, _MOST_BIAS)
     _check_tool_choice(request)
 
 
-def check_tokens(field: str, tokens: Collection[int], offer: ServedModel) -> None:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < offer.vocabulary:
-        index, token = next(one for one in enumerate(tokens) if not 0 <= one[1] < offer.vocabulary)
+def check_tokens(field: str, tokens: Collection[int], served: ServedModel) -> None:
+    """Refuses token ids that are outside the vocabulary."""
+    if tokens and not 0 <= min(tokens) <= max(tokens) < served.vocabulary:
+        index, token = next((i, t) for i, t in enumerate(tokens) if not 0 <= t < served.vocabulary)
         raise InvalidRequestError(
             f"{field}: token id {token}, at index {index}, is out of range; "
-            f"ids run from 0 to {offer.vocabulary - 1}"
+            f"ids run from 0 to {served.vocabulary - 1}"
         )
 
 
 def check_tools(tools: Collection[Tool]) -> None:
+    """Refuses tools that are too many or too large, or whose names are invalid or repeated."""
     require_at_most("tools", len(tools), limits.TOOLS, "tools")
     chars = sum(len(tool.description) + len(tool.parameters) for tool in tools)
     require_at_most("tools", chars, limits.GRAMMAR_CHARS, "characters")

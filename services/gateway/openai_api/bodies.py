@@ -1,10 +1,10 @@
-"""Request bodies in OpenAI's form, with vLLM's extra fields, and the requests that they make."""
+"""Parses request bodies in OpenAI's form, with vLLM's extra fields, into gRPC requests."""
 
 import codecs
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
@@ -13,19 +13,19 @@ from shoal.services.config.problems import describe_problem
 from shoal.services.gateway.inputs import limits
 from shoal.services.gateway.openai_api.parts import (
     ChatMessage,
+    FailFastList,
     NamedTool,
-    OfferedTool,
     ResponseFormat,
-    Several,
     StreamOptions,
     StructuredOutputs,
     TemplateOptions,
+    ToolDefinition,
     as_text,
 )
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import InvalidRequestError, nearest, quoted
 
-_HARMLESS = {
+_IGNORED = {
     "user", "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention",
     "safety_identifier", "request_id", "guided_decoding_backend",
 }  # fmt: skip
@@ -64,14 +64,16 @@ _SAME_IN_GRPC = (
 )  # fmt: skip
 
 
-def _without_point(number: Any) -> Any:
+def _as_integer(number: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-Whole = Annotated[int, BeforeValidator(_without_point)]
+Integer = Annotated[int, BeforeValidator(_as_integer)]
 
 
 class Body(BaseModel):
+    """A JSON body. A field that is not supported is refused, unless it would change nothing."""
+
     model_config = ConfigDict(strict=True, extra="allow")
 
     model: str | None = None
@@ -85,7 +87,7 @@ class Body(BaseModel):
             where = "" if error.errors()[0]["loc"] else "body: "
             raise InvalidRequestError(where + describe_problem(error)) from error
         for name, value in (body.model_extra or {}).items():
-            if value is not None and name not in _HARMLESS and not body.is_neutral(name, value):
+            if value is not None and name not in _IGNORED and not body.is_neutral(name, value):
                 hint = "" if name in _NEUTRAL else nearest(name[:80], cls.model_fields)
                 raise InvalidRequestError(
                     f"{quoted(name)[1:-1]}: this field is not supported{hint}"
@@ -93,45 +95,53 @@ class Body(BaseModel):
         return body
 
     def is_neutral(self, name: str, value: Any) -> bool:
+        """Says whether an unsupported field has a value at which it changes nothing."""
         return value in _NEUTRAL.get(name, [])
 
-    def names(self) -> dict[str, str]:
-        """What this body calls the fields of its request, where that differs."""
+    def field_names(self) -> dict[str, str]:
+        """Maps the gRPC request's fields to this body's names for them, where those differ."""
         return {}
 
     @contextmanager
-    def naming_errors(self) -> Iterator[None]:
+    def renaming_errors(self) -> Iterator[None]:
+        """Rewrites errors about the gRPC request, so that they name this body's fields."""
         try:
             yield
         except InvalidRequestError as error:
             message = re.sub(r"^batch(\.\d+)?(\.prompt|\.token_ids)?", r"prompt\1", str(error))
             field = re.split(r"\W", message)[0]
-            raise type(error)(self.names().get(field, field) + message[len(field) :]) from error
+            raise type(error)(
+                self.field_names().get(field, field) + message[len(field) :]
+            ) from error
 
 
 class GenerationBody(Body):
-    max_tokens: Whole | None = None
-    max_completion_tokens: Whole | None = None
-    min_tokens: Whole | None = None
-    n: Whole | None = None
+    """The fields that completions and chat completions share."""
+
+    default_max_tokens: ClassVar[int | None] = None  # None for the model's own
+
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    min_tokens: Integer | None = None
+    n: Integer | None = None
     temperature: float | None = None
     top_p: float | None = None
-    top_k: Whole | None = None
+    top_k: Integer | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
-    seed: Whole | None = None
-    stop: Several[str] | None = None
-    stop_token_ids: Several[int] | None = None
+    seed: Integer | None = None
+    stop: FailFastList[str] | None = None
+    stop_token_ids: FailFastList[int] | None = None
     ignore_eos: bool | None = None
-    prompt_logprobs: Whole | None = None
+    prompt_logprobs: Integer | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: Several[str] | None = None
+    guided_choice: FailFastList[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     recipe: str | None = None
@@ -147,23 +157,23 @@ class GenerationBody(Body):
     def is_neutral(self, name: str, value: Any) -> bool:
         return (name, value) == ("best_of", self.n) or super().is_neutral(name, value)
 
-    def names(self) -> dict[str, str]:
-        names = {form: name for name, (form, _) in self._forms().items()}
-        return names | {"max_tokens": self._limit_name, "token_ids": "prompt"}
+    def field_names(self) -> dict[str, str]:
+        field_names = {field: name for name, (field, _) in self._constraints().items()}
+        return field_names | {"max_tokens": self._limit_name, "token_ids": "prompt"}
 
     def request(self) -> GenerateRequest:
-        forms = self._forms()
-        if len(forms) > 1:
-            first, second, *_ = forms
+        constraints = self._constraints()
+        if len(constraints) > 1:
+            first, second, *_ = constraints
             raise InvalidRequestError(f"{first}: cannot be given together with {second}")
-        for name, (_, value) in forms.items():
+        for name, (_, value) in constraints.items():
             if not value:
                 raise InvalidRequestError(f"{name}: it is empty")
-        fields = {name: getattr(self, name) for name in _SAME_IN_GRPC} | dict(forms.values())
+        fields = {name: getattr(self, name) for name in _SAME_IN_GRPC} | dict(constraints.values())
         fields |= {"max_tokens": getattr(self, self._limit_name), "logit_bias": self._biases()}
-        return rpc.built(GenerateRequest, fields | self._own_fields())
+        return rpc.built(GenerateRequest, fields | self._route_fields())
 
-    def _own_fields(self) -> dict[str, Any]:
+    def _route_fields(self) -> dict[str, Any]:
         raise NotImplementedError
 
     @property
@@ -180,8 +190,8 @@ class GenerationBody(Body):
                 )
         return {int(token): bias for token, bias in given.items()}
 
-    def _forms(self) -> dict[str, tuple[str, Any]]:
-        """Each way in which the answer's form is given: the request's field, and its value."""
+    def _constraints(self) -> dict[str, tuple[str, Any]]:
+        """Maps each structured-output field that is given to its gRPC field and its value."""
         outputs = self.structured_outputs or StructuredOutputs()
         given = {
             "response_format": ("json_schema", self.response_format and self.response_format.text),
@@ -196,9 +206,13 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
+    """The body of `/v1/completions`."""
+
+    default_max_tokens = 16  # as in OpenAI's API
+
     prompt: Any
     echo: bool | None = None
-    logprobs: Whole | None = None
+    logprobs: Integer | None = None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -208,8 +222,8 @@ class CompletionBody(GenerationBody):
     @property
     def prompts(self) -> list[str | list[int]]:
         given = self.prompt
-        several = isinstance(given, list) and given and isinstance(given[0], str | list)
-        prompts: list[Any] = given if several else [given]
+        is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+        prompts: list[Any] = given if is_batch else [given]
         limits.require_at_most("prompt", len(prompts), limits.ANSWERS, "prompts")
         for prompt in prompts:
             if not isinstance(prompt, str) and not (
@@ -227,17 +241,17 @@ class CompletionBody(GenerationBody):
     def is_neutral(self, name: str, value: Any) -> bool:
         return (name, value) == ("add_special_tokens", True) or super().is_neutral(name, value)
 
-    def names(self) -> dict[str, str]:
+    def field_names(self) -> dict[str, str]:
         echoed = {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
-        return super().names() | echoed
+        return super().field_names() | echoed
 
-    def _own_fields(self) -> dict[str, Any]:
-        prompts = [{"prompt" if isinstance(one, str) else "token_ids": one} for one in self.prompts]
+    def _route_fields(self) -> dict[str, Any]:
+        prompts = [{"prompt" if isinstance(p, str) else "token_ids": p} for p in self.prompts]
         fields: dict[str, Any] = {"logprobs": self.logprobs, **prompts[0]}
         if len(prompts) > 1:
             fields = {
                 "logprobs": self.logprobs,
-                "batch": [rpc.built(Prompt, one) for one in prompts],
+                "batch": [rpc.built(Prompt, prompt) for prompt in prompts],
             }
         if self.echo and self.logprobs is not None:
             fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
@@ -247,10 +261,12 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[Several[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
+    """The body of `/v1/chat/completions`."""
+
+    messages: Annotated[FailFastList[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
     logprobs: bool | None = None
-    top_logprobs: Whole | None = None
-    tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
+    top_logprobs: Integer | None = None
+    tools: Annotated[FailFastList[ToolDefinition], Field(max_length=limits.TOOLS)] | None = None
     tool_choice: NamedTool | str | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: TemplateOptions | None = None
@@ -258,10 +274,10 @@ class ChatBody(GenerationBody):
     def is_neutral(self, name: str, value: Any) -> bool:
         return (name, value) == ("add_special_tokens", False) or super().is_neutral(name, value)
 
-    def names(self) -> dict[str, str]:
-        return super().names() | {"logprobs": "top_logprobs", "tool_name": "tool_choice"}
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"logprobs": "top_logprobs", "tool_name": "tool_choice"}
 
-    def _own_fields(self) -> dict[str, Any]:
+    def _route_fields(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs: this needs logprobs to be true")
         choice = self.tool_choice
@@ -277,9 +293,11 @@ class ChatBody(GenerationBody):
 
 
 class TokenizeBody(Body):
+    """The body of `/tokenize`."""
+
     prompt: str | None = None
-    messages: Annotated[Several[ChatMessage], Field(max_length=limits.MESSAGES)] | None = None
-    tools: Annotated[Several[OfferedTool], Field(max_length=limits.TOOLS)] | None = None
+    messages: Annotated[FailFastList[ChatMessage], Field(max_length=limits.MESSAGES)] | None = None
+    tools: Annotated[FailFastList[ToolDefinition], Field(max_length=limits.TOOLS)] | None = None
     add_special_tokens: bool | None = None
     chat_template_kwargs: TemplateOptions | None = None
 
@@ -298,9 +316,11 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: Several[int]
+    """The body of `/detokenize`."""
 
-    def names(self) -> dict[str, str]:
+    tokens: FailFastList[int]
+
+    def field_names(self) -> dict[str, str]:
         return {"token_ids": "tokens"}
 
     def request(self) -> DetokenizeRequest:

@@ -1,4 +1,4 @@
-"""The objects within a request body in OpenAI's form."""
+"""Parses the objects within a request body in OpenAI's form."""
 
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -9,11 +9,11 @@ from shoal.proto.inference_pb2 import Media, Message, Tool, ToolCall
 from shoal.services.infra.errors import nearest, quoted
 
 T = TypeVar("T")
-Several = Annotated[list[T], Field(fail_fast=True)]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
 """A list that is refused at its first fault, and not after a million."""
 
-# What clients put in the objects, or send back in them, and what changes no answer.
-_HARMLESS = {
+# Clients put these in the objects, or send them back in them, and they change no answer.
+_IGNORED = {
     "name", "description", "strict", "type", "index", "cache_control", "annotations", "refusal",
     "parsed", "parsed_arguments", "reasoning", "reasoning_content", "provider_specific_fields",
     "include_obfuscation",
@@ -27,12 +27,14 @@ def as_text(value: Any) -> str | None:
 
 
 class BodyObject(BaseModel):
+    """An object that refuses unknown fields, unless they are empty or known to be harmless."""
+
     model_config = ConfigDict(strict=True, extra="allow")
 
     @model_validator(mode="after")
-    def _has_no_other(self) -> Self:
+    def _refuse_unknown_fields(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value and name not in _HARMLESS:
+            if value and name not in _IGNORED:
                 hint = nearest(name[:80], type(self).model_fields)
                 raise ValueError(f"the field {quoted(name)} is not supported{hint}")
         return self
@@ -44,7 +46,7 @@ class StreamOptions(BodyObject):
 
 
 class TemplateOptions(BaseModel):
-    """Not a `BodyObject`, which passes over an unknown field that is false."""
+    """The `chat_template_kwargs`. Unlike a `BodyObject`, it refuses an unknown field set false."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -61,10 +63,10 @@ class ResponseFormat(BodyObject):
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        lacks = self.json_schema is None or self.json_schema.definition is None
-        if self.type == "json_schema" and lacks:
+        lacks_schema = self.json_schema is None or self.json_schema.definition is None
+        if self.type == "json_schema" and lacks_schema:
             raise ValueError("json_schema.schema is missing")
-        if self.type != "json_schema" and not lacks:
+        if self.type != "json_schema" and not lacks_schema:
             raise ValueError("a schema needs the type json_schema")
         return self
 
@@ -76,10 +78,12 @@ class ResponseFormat(BodyObject):
 
 
 class StructuredOutputs(BodyObject):
+    """The `structured_outputs` of vLLM."""
+
     definition: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: Several[str] | None = None
+    choice: FailFastList[str] | None = None
 
     @property
     def schema_text(self) -> str | None:
@@ -96,16 +100,21 @@ class Function(BodyObject):
 
 
 class NamedTool(BodyObject):
+    """A `tool_choice` that names one function."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class OfferedTool(NamedTool):
+class ToolDefinition(NamedTool):
     def proto(self) -> Tool:
-        own = self.function
-        parameters, strict = as_text(own.parameters), bool(own.strict)
+        function = self.function
+        parameters, strict = as_text(function.parameters), bool(function.strict)
         return Tool(
-            name=own.name, description=own.description, parameters=parameters, strict=strict
+            name=function.name,
+            description=function.description,
+            parameters=parameters,
+            strict=strict,
         )
 
 
@@ -114,7 +123,9 @@ class CalledFunction(BodyObject):
     arguments: Any = None
 
 
-class MadeCall(BodyObject):
+class PastToolCall(BodyObject):
+    """A call that the assistant made earlier in the conversation."""
+
     id: str | None = None
     function: CalledFunction
 
@@ -125,7 +136,7 @@ class MediaUrl(BodyObject):
 
 
 class ContentPart(BodyObject):
-    """It has the one field that its type names."""
+    """One part of a message's content, which has just the field that its type names."""
 
     type: Literal["text", "image_url", "video_url"]
     text: str | None = None
@@ -134,8 +145,8 @@ class ContentPart(BodyObject):
 
     @field_validator("image_url", "video_url", mode="before")
     @classmethod
-    def _bare_or_not(cls, link: Any) -> Any:
-        return {"url": link} if isinstance(link, str) else link
+    def _accept_bare_url(cls, url: Any) -> Any:
+        return {"url": url} if isinstance(url, str) else url
 
     @model_validator(mode="after")
     def _has_its_field(self) -> Self:
@@ -152,13 +163,13 @@ class ChatMessage(BodyObject):
     name: str | None = None
     tool_call_id: str | None = None
     function_call: None = None
-    tool_calls: Several[MadeCall] | None = None
-    content: Several[ContentPart] = Field(default_factory=lambda: None, validate_default=True)
+    tool_calls: FailFastList[PastToolCall] | None = None
+    content: FailFastList[ContentPart] = Field(default_factory=lambda: None, validate_default=True)
 
     @field_validator("content", mode="before")
     @classmethod
-    def _text_or_parts(cls, content: Any, known: Any) -> Any:
-        if content is None and known.data.get("role") == "assistant":
+    def _text_or_parts(cls, content: Any, info: Any) -> Any:
+        if content is None and info.data.get("role") == "assistant":
             return []
         if not isinstance(content, str | list):
             raise ValueError("must be a string, or a list of parts")
@@ -166,8 +177,10 @@ class ChatMessage(BodyObject):
 
     def proto(self) -> Message:
         calls = [
-            ToolCall(id=one.id, name=one.function.name, arguments=as_text(one.function.arguments))
-            for one in self.tool_calls or ()
+            ToolCall(
+                id=call.id, name=call.function.name, arguments=as_text(call.function.arguments)
+            )
+            for call in self.tool_calls or ()
         ]
         content, media = self._content()
         return Message(
@@ -180,14 +193,14 @@ class ChatMessage(BodyObject):
         )
 
     def _content(self) -> tuple[str, list[Media]]:
-        """A line break goes between two texts, unless a picture does."""
+        """Returns the text and the media. Adjacent texts are joined by a line break."""
         texts, media, length, follows_text = [], [], 0, False
         for part in self.content:
-            if link := part.image_url or part.video_url:
-                media.append(Media(at=length, low_detail=link.detail == "low"))
-                setattr(media[-1], part.type, link.url)
+            if url := part.image_url or part.video_url:
+                media.append(Media(at=length, low_detail=url.detail == "low"))
+                setattr(media[-1], part.type, url.url)
             else:
                 texts.append("\n" * follows_text + (part.text or ""))
                 length += len(texts[-1])
-            follows_text = link is None
+            follows_text = url is None
         return "".join(texts), media

@@ -1,4 +1,4 @@
-"""Replies in OpenAI's form. Each class writes one request's, whole or as chunks."""
+"""Writes replies in OpenAI's form, whole or as chunks of a stream."""
 
 import time
 import uuid
@@ -16,23 +16,25 @@ from shoal.services.infra import rpc
 Json = dict[str, Any]
 
 
-class Replies:
+class ReplyWriter:
+    """Writes the replies to one request. It remembers what it has sent, so they go in order."""
+
     prefix: str
-    whole_kind: str
+    response_kind: str
     chunk_kind: str
 
     def __init__(
         self, model: str, body: GenerationBody, call: ApiCall, tokenizer: Tokenizer
     ) -> None:
-        self._call = call
+        self._api_call = call
         self._tokenizer = tokenizer
         self._has_stops = bool(body.stop)
         self._stop_tokens = body.stop_token_ids or ()
-        self._lists_prompt = body.prompt_logprobs is not None
-        self._always_usage = bool(
+        self._has_prompt_logprobs = body.prompt_logprobs is not None
+        self._has_continuous_usage = bool(
             body.stream_options and body.stream_options.continuous_usage_stats
         )
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
         self._head = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -40,18 +42,18 @@ class Replies:
         }
 
     def whole(self, answers: Sequence[GenerateReply]) -> Json:
-        """The report is the first answer's. Where there are several, each has its own too."""
+        """Returns a whole response, with the first answer's report. Several each have their own."""
         choices = [self._choice(answer, streamed=False) for answer in answers]
         for choice, answer in zip(choices, answers, strict=True) if len(answers) > 1 else ():
             choice["shoal"] = rpc.as_dict(answer.report)
         rest = {"shoal": rpc.as_dict(answers[0].report), "usage": self._usage()}
-        return {**self._head, "object": self.whole_kind, "choices": choices, **rest}
+        return {**self._head, "object": self.response_kind, "choices": choices, **rest}
 
     def chunk(self, reply: GenerateReply) -> Json:
         chunk = {**self._head, "object": self.chunk_kind, "choices": [self._choice(reply, True)]}
         if reply.finish_reason:
             chunk["shoal"] = rpc.as_dict(reply.report)
-        if self._always_usage:
+        if self._has_continuous_usage:
             chunk["usage"] = self._usage()
         return chunk
 
@@ -61,41 +63,45 @@ class Replies:
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
         raise NotImplementedError
 
-    def _placed(
+    def _entries_with_offsets(
         self, reply: GenerateReply, before: bytes = b""
     ) -> tuple[list[TokenLogprobs], list[int]]:
-        """Returns a reply's entries, less a stop string's, and where each begins in its text."""
-        places, is_special = list(reply.logprobs), self._tokenizer.is_special
-        if not places:
+        """Returns a reply's logprobs, less a stop string's, and their offsets in its text."""
+        entries, is_special = list(reply.logprobs), self._tokenizer.is_special
+        if not entries:
             return [], []
-        spellings = [b"" if is_special(one.chosen.token_id) else one.chosen.raw for one in places]
+        spellings = [
+            b"" if is_special(entry.chosen.token_id) else entry.chosen.raw for entry in entries
+        ]
         starts = starts_in(reply.text, spellings, before)
-        last = places[-1].chosen.token_id
+        last = entries[-1].chosen.token_id
         is_end_token = is_special(last) or last in self._stop_tokens
         if self._has_stops and reply.finish_reason == "stop" and not is_end_token:
             starts = [start for start in starts if start < len(reply.text)]
-        return places[: len(starts)], starts
+        return entries[: len(starts)], starts
 
     def _choice(self, reply: GenerateReply, streamed: bool) -> Json:
-        index, first = reply.index, reply.index not in self._begun
-        self._begun.add(index)
+        index, first = reply.index, reply.index not in self._started
+        self._started.add(index)
         choice: Json = {"index": index, "finish_reason": reply.finish_reason or None}
-        if first and self._lists_prompt:
-            choice["prompt_logprobs"] = [_by_token_id(place) for place in reply.prompt_logprobs]
+        if first and self._has_prompt_logprobs:
+            choice["prompt_logprobs"] = [_by_token_id(entry) for entry in reply.prompt_logprobs]
         return choice | self._content(reply, first, streamed)
 
     def _usage(self) -> Json:
-        usage = self._call.usage
+        usage = self._api_call.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._call.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._api_call.cached_tokens},
         }
 
 
-class ChatReplies(Replies):
-    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatWriter(ReplyWriter):
+    """Writes the replies of `/v1/chat/completions`."""
+
+    prefix, response_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, body: ChatBody, call: ApiCall, tokenizer: Tokenizer) -> None:
         super().__init__(model, body, call, tokenizer)
@@ -103,27 +109,29 @@ class ChatReplies(Replies):
         self._calls: Counter[int] = Counter()  # sent so far, for each answer
 
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
-        """The role rides on the first token; sent sooner, it would fake the time to that token."""
-        said: Json = {"role": "assistant"} if first else {}
-        said["content"] = reply.text
+        """Sends the role with the first token. Any sooner, it would fake the time to that token."""
+        message: Json = {"role": "assistant"} if first else {}
+        message["content"] = reply.text
         if reply.tool_calls:
-            said["content"] = reply.text or None
-            said["tool_calls"] = [_call(call) for call in reply.tool_calls]
-            for call in said["tool_calls"] if streamed else ():
+            message["content"] = reply.text or None
+            message["tool_calls"] = [_tool_call(call) for call in reply.tool_calls]
+            for call in message["tool_calls"] if streamed else ():
                 call["index"] = self._calls[reply.index]
                 self._calls[reply.index] += 1
         logprobs = None
         if self._has_logprobs:
-            places = [
-                _candidate(place.chosen) | {"top_logprobs": list(map(_candidate, place.top))}
-                for place in self._placed(reply)[0]
+            entries = [
+                _candidate(entry.chosen) | {"top_logprobs": list(map(_candidate, entry.top))}
+                for entry in self._entries_with_offsets(reply)[0]
             ]
-            logprobs = {"content": places}
-        return {"delta" if streamed else "message": said, "logprobs": logprobs}
+            logprobs = {"content": entries}
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
 
-class CompletionReplies(Replies):
-    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+class CompletionWriter(ReplyWriter):
+    """Writes the replies of `/v1/completions`, which may echo the prompt."""
+
+    prefix, response_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(
         self, model: str, body: CompletionBody, call: ApiCall, tokenizer: Tokenizer
@@ -133,40 +141,40 @@ class CompletionReplies(Replies):
         self._prompts = body.prompts
         self._is_only_echo = body.is_only_echo
         self._chars: Counter[int] = Counter()  # sent so far, for each answer
-        self._said: set[int] = set()  # the answers that have had text of their own
+        self._has_text: set[int] = set()  # the answers that have had text of their own
 
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
         prompt = self._prompts[reply.index // (self._body.n or 1)]
-        text, places, starts, ending = "", list[TokenLogprobs](), list[int](), {}
+        text, entries, starts, ending = "", list[TokenLogprobs](), list[int](), {}
         if first and self._body.echo:
-            text, places = self._text_of(prompt), list(reply.prompt_logprobs)
+            text, entries = self._text_of(prompt), list(reply.prompt_logprobs)
             if self._body.logprobs is not None:
-                starts = self._starts_in_prompt(prompt, text, places)
+                starts = self._starts_in_prompt(prompt, text, entries)
         if self._is_only_echo:
             ending = {"finish_reason": "length"}
         else:
-            before = b"" if reply.index in self._said else self._last_bytes(prompt)
-            own, own_starts = self._placed(reply, before)
-            places += own
-            starts += [self._chars[reply.index] + len(text) + start for start in own_starts]
+            before = b"" if reply.index in self._has_text else self._last_bytes(prompt)
+            new_entries, new_starts = self._entries_with_offsets(reply, before)
+            entries += new_entries
+            starts += [self._chars[reply.index] + len(text) + start for start in new_starts]
             text += reply.text
         self._chars[reply.index] += len(text)
         if reply.text:
-            self._said.add(reply.index)
+            self._has_text.add(reply.index)
         if self._body.logprobs is None:
             return {"text": text, "logprobs": None, **ending}
-        known = [place.chosen.HasField("logprob") for place in places]
+        known = [entry.chosen.HasField("logprob") for entry in entries]
         logprobs = {
-            "tokens": [_spelling(place.chosen) for place in places],
+            "tokens": [_spelling(entry.chosen) for entry in entries],
             "token_logprobs": [
-                place.chosen.logprob if is_known else None
-                for place, is_known in zip(places, known, strict=True)
+                entry.chosen.logprob if is_known else None
+                for entry, is_known in zip(entries, known, strict=True)
             ],
             "top_logprobs": [
-                {_spelling(one): one.logprob for one in (*place.top, place.chosen)}
+                {_spelling(token): token.logprob for token in (*entry.top, entry.chosen)}
                 if is_known
                 else None
-                for place, is_known in zip(places, known, strict=True)
+                for entry, is_known in zip(entries, known, strict=True)
             ],
             "text_offset": starts,
         }
@@ -176,14 +184,14 @@ class CompletionReplies(Replies):
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
 
     def _starts_in_prompt(
-        self, prompt: str | list[int], text: str, places: Sequence[TokenLogprobs]
+        self, prompt: str | list[int], text: str, entries: Sequence[TokenLogprobs]
     ) -> list[int]:
         if isinstance(prompt, str):  # whose tokens may spell it otherwise, once it is normalised
             return self._tokenizer.starts(prompt)
-        return starts_in(text, (place.chosen.raw for place in places))
+        return starts_in(text, (entry.chosen.raw for entry in entries))
 
     def _last_bytes(self, prompt: str | list[int]) -> bytes:
-        """A prompt of token ids may end inside a character, which the answer then finishes."""
+        """Returns the end of a prompt of token ids, which may stop inside a character."""
         last = [] if isinstance(prompt, str) else prompt[-3:]
         return b"".join(map(self._tokenizer.bytes_of, last))
 
@@ -195,7 +203,7 @@ class CompletionReplies(Replies):
 
 
 def _spelling(token: Candidate) -> str:
-    """Parts of characters are written as OpenAI writes them, so that no two tokens are alike."""
+    """Returns a token's text, with partial characters as OpenAI writes them, so it is unique."""
     if token.text.encode() == token.raw:
         return token.text
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
@@ -205,16 +213,20 @@ def _candidate(token: Candidate) -> Json:
     return {"token": _spelling(token), "logprob": token.logprob, "bytes": list(token.raw)}
 
 
-def _by_token_id(place: TokenLogprobs) -> Json | None:
-    """As vLLM lists a prompt's."""
-    if not place.chosen.HasField("logprob"):
+def _by_token_id(entry: TokenLogprobs) -> Json | None:
+    """Returns a prompt token's log-probabilities, as vLLM lists them."""
+    if not entry.chosen.HasField("logprob"):
         return None
     return {
-        str(one.token_id): {"logprob": one.logprob, "rank": one.rank, "decoded_token": one.text}
-        for one in (place.chosen, *place.top)
+        str(token.token_id): {
+            "logprob": token.logprob,
+            "rank": token.rank,
+            "decoded_token": token.text,
+        }
+        for token in (entry.chosen, *entry.top)
     }
 
 
-def _call(call: ToolCall) -> Json:
+def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -11,7 +11,7 @@ from shoal.services.gateway.tools.call_parser import ToolCallParser
 from shoal.services.gateway.tools.dialects import ToolDialect, tools_on_offer
 
 
-class _Aligner:
+class _LogprobAligner:
     """Keeps tokens and their text together, so that a reply's log-probabilities spell its text."""
 
     def __init__(self) -> None:
@@ -46,6 +46,8 @@ class _Aligner:
 
 
 class AnswerStream:
+    """Detokenizes one answer, and applies its stop strings and its tool-call parser."""
+
     def __init__(
         self,
         request: GenerateRequest,
@@ -59,15 +61,16 @@ class AnswerStream:
         self._index = index
         self._tokenizer = tokenizer
         self._min_tokens = request.min_tokens
-        self._aligner = _Aligner() if request.HasField("logprobs") else None
-        asked = request.batch[index // max(request.n, 1)] if request.batch else request
-        self._detokenizer = Detokenizer(tokenizer.decode, () if asked.messages else prompt)
+        self._aligner = _LogprobAligner() if request.HasField("logprobs") else None
+        source = request.batch[index // max(request.n, 1)] if request.batch else request
+        self._detokenizer = Detokenizer(tokenizer.decode, () if source.messages else prompt)
         self._stops = StopMatcher(list(request.stop))
         self._calls = None
         if tools := tools_on_offer(request):
-            self._calls = ToolCallParser(dialect, {one.name: one.parameters for one in tools})
+            self._calls = ToolCallParser(dialect, {tool.name: tool.parameters for tool in tools})
 
     def reply_to(self, token: pb.Token) -> GenerateReply:
+        """Returns the reply for the answer's next token. It has no text while that is held back."""
         self.tokens += 1
         reason = token.finish_reason
         piece = self._detokenizer.push(None if reason == "stop" else token.id, bool(reason))
@@ -84,19 +87,19 @@ class AnswerStream:
             held = self._stops.held_chars + (self._calls.held_chars if self._calls else 0)
             self._aligner.add(token, len(piece), reply.text)
             reply.text, due = self._aligner.take_all() if reason else self._aligner.take(held)
-            reply.token_ids[:] = [one.id for one in due]
-            reply.logprobs.extend(one.logprobs for one in due)
-            self._spell(reply.logprobs)
+            reply.token_ids[:] = [released.id for released in due]
+            reply.logprobs.extend(released.logprobs for released in due)
+            self._add_texts(reply.logprobs)
         if token.prompt_logprobs:
             reply.prompt_logprobs.extend(token.prompt_logprobs)
-            self._spell(reply.prompt_logprobs)
+            self._add_texts(reply.prompt_logprobs)
         if reason:
             self.finish_reason = reply.finish_reason = reason
         return reply
 
-    def _spell(self, places: Iterable[TokenLogprobs]) -> None:
-        for place in places:
-            for candidate in (place.chosen, *place.top):
+    def _add_texts(self, entries: Iterable[TokenLogprobs]) -> None:
+        for entry in entries:
+            for candidate in (entry.chosen, *entry.top):
                 candidate.raw = self._tokenizer.bytes_of(candidate.token_id)
                 candidate.text = candidate.raw.decode(errors="replace")
 

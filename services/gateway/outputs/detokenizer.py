@@ -7,25 +7,27 @@ _INCOMPLETE = "\ufffd"
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: a character may span several tokens, and a
-    leading space may vanish at the start of a text. So each is decoded after those before it.
+    """Decodes tokens incrementally, each after a few of those before it.
+
+    A token's text depends on its neighbours: a character may span several tokens, and a leading
+    space may vanish at the start of a text.
     """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._window = list(prompt[-_CONTEXT_TOKENS:])
-        self._given = len(self._window)  # tokens of the window whose text has gone out
+        self._emitted = len(self._window)  # tokens of the window whose text has gone out
 
     def push(self, token: int | None, last: bool) -> str:
-        """None stands for a token whose text is not part of the answer."""
+        """Returns the text that a token completes. Pass None for one whose text is left out."""
         if token is not None:
             self._window.append(token)
-        before = self._decode(self._window[: self._given])
+        before = self._decode(self._window[: self._emitted])
         text = self._decode(self._window)
         if not last and (len(text) <= len(before) or text.endswith(_INCOMPLETE)):
             return ""
-        self._window = self._window[self._given :]
-        self._given = len(self._window)
+        self._window = self._window[self._emitted :]
+        self._emitted = len(self._window)
         if not text.startswith(before):  # the prompt ended inside a character
             before = before.rstrip(_INCOMPLETE)
         return text[len(before) :]
@@ -44,7 +46,7 @@ class StopMatcher:
         return len(self._held)
 
     def push(self, piece: str, last: bool, may_stop: bool = True) -> str:
-        """The stop that is complete first wins, so that the tokens' boundaries do not matter."""
+        """Returns the text that is safe to send. Of several stops, the first to complete wins."""
         if not self._stops:
             return piece
         text = self._held + piece
@@ -56,13 +58,13 @@ class StopMatcher:
         if found and may_stop:
             self.stopped = True
             return text[: min(found)[1]]
-        safe = len(text) if last else unfinished_from(text, self._stops)
+        safe = len(text) if last else partial_match_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
 
-def unfinished_from(text: str, wanted: Sequence[str]) -> int:
-    """Where the longest end of the text begins that more text could make one of the wanted."""
-    starts = range(max(len(text) - max(map(len, wanted)) + 1, 0), len(text))
-    possible = (at for at in starts if any(one.startswith(text[at:]) for one in wanted))
+def partial_match_start(text: str, targets: Sequence[str]) -> int:
+    """Returns where the longest suffix starts that more text could turn into a target."""
+    starts = range(max(len(text) - max(map(len, targets)) + 1, 0), len(text))
+    possible = (at for at in starts if any(target.startswith(text[at:]) for target in targets))
     return next(possible, len(text))

@@ -5,43 +5,46 @@ import uuid
 from collections.abc import Mapping
 
 from shoal.proto.inference_pb2 import ToolCall
-from shoal.services.gateway.outputs.detokenizer import unfinished_from
+from shoal.services.gateway.outputs.detokenizer import partial_match_start
 from shoal.services.gateway.tools import xml_calls
 from shoal.services.gateway.tools.dialects import ToolDialect
 
 
 class ToolCallParser:
-    """Text is held back while it may be a call, or the blank space around one."""
+    """A streaming parser, which holds text back while it may be a call or the space around one."""
 
     def __init__(self, dialect: ToolDialect, schemas: Mapping[str, str]) -> None:
-        """`schemas` are of each tool's parameters, as JSON text, by its name."""
+        """`schemas` maps each tool's name to the schema of its parameters, as JSON text."""
         self.count = 0
         self._dialect = dialect
         self._schemas = schemas
         self._held = ""
         self._follows_call = False
-        self._has_begun = False
+        self._is_plain_text = False
 
     @property
     def held_chars(self) -> int:
         return len(self._held)
 
     def push(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
+        """Takes more of the answer. Returns the text that is no call, and the completed calls."""
         self._held += piece
-        text, calls = self._between_tags(last) if self._dialect.opening else self._whole(last)
+        text, calls = (
+            self._parse_tagged(last) if self._dialect.opening else self._parse_untagged(last)
+        )
         self.count += len(calls)
         return text, calls
 
-    def _whole(self, last: bool) -> tuple[str, list[ToolCall]]:
-        if not self._has_begun and self._held.lstrip()[:1] in ("", "{"):
+    def _parse_untagged(self, last: bool) -> tuple[str, list[ToolCall]]:
+        if not self._is_plain_text and self._held.lstrip()[:1] in ("", "{"):
             if not last:
                 return "", []
-            if call := self._call(self._held):
+            if call := self._parse_call(self._held):
                 return "", [call]
-        self._has_begun = True
+        self._is_plain_text = True
         return self._take(len(self._held)), []
 
-    def _between_tags(self, last: bool) -> tuple[str, list[ToolCall]]:
+    def _parse_tagged(self, last: bool) -> tuple[str, list[ToolCall]]:
         opening, closing = self._dialect.opening, self._dialect.closing
         text, calls = "", list[ToolCall]()
         while True:
@@ -51,7 +54,7 @@ class ToolCallParser:
             at = self._held.find(opening)
             if at < 0 and last:
                 return text + self._take(len(self._held)), calls
-            before = self._held[: at if at >= 0 else unfinished_from(self._held, [opening])]
+            before = self._held[: at if at >= 0 else partial_match_start(self._held, [opening])]
             text += self._take(len(before.rstrip()))
             if at < 0:
                 return text, calls
@@ -59,7 +62,7 @@ class ToolCallParser:
             end = self._end_of_call(start)
             if end < 0 and not last:
                 return text, calls
-            if call := self._call(self._held[start : end if end >= 0 else None]):
+            if call := self._parse_call(self._held[start : end if end >= 0 else None]):
                 self._take(end + len(closing) if end >= 0 else len(self._held))
                 calls.append(call)
                 self._follows_call = True
@@ -67,7 +70,7 @@ class ToolCallParser:
                 text += self._take(start)
 
     def _end_of_call(self, start: int) -> int:
-        """Where the first closing tag that is not within a JSON string begins, or -1."""
+        """Returns where the first closing tag outside a JSON string begins, or -1."""
         if _is_xml(self._held[start:]):
             return self._held.find(self._dialect.closing, start)
         end = start
@@ -78,7 +81,7 @@ class ToolCallParser:
             end += 1
         return end
 
-    def _call(self, text: str) -> ToolCall | None:
+    def _parse_call(self, text: str) -> ToolCall | None:
         try:
             if _is_xml(text):
                 name, arguments = xml_calls.read_call(text, self._schemas)

@@ -1,4 +1,4 @@
-"""How a model is told of tools, and how it writes its calls."""
+"""Describes how a model is told of tools, and how it writes its calls."""
 
 import json
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ If you need no tool, answer as usual."""
 
 @dataclass(frozen=True)
 class ToolDialect:
-    """A call is a JSON object of a name and arguments: between tags, or else the whole answer."""
+    """A model's format for a call: a JSON object between tags, or else as the whole answer."""
 
     in_template: bool  # or else we write tools, calls and results into the messages' text
     opening: str = _OPENING
@@ -36,37 +36,38 @@ class ToolDialect:
     def conversation(
         self, messages: Sequence[Message], tools: Sequence[Tool]
     ) -> tuple[list[Json], list[Json]]:
-        """The messages and the tools, as chat templates take them."""
+        """Returns the messages and the tools in the form that chat templates take."""
         turns = [self._turn(message) for message in messages]
-        described = [_described(index, tool) for index, tool in enumerate(tools)]
+        schemas = [_tool_schema(index, tool) for index, tool in enumerate(tools)]
         if self.in_template:
-            return turns, [{"type": "function", "function": tool} for tool in described]
+            return turns, [{"type": "function", "function": tool} for tool in schemas]
         if tools or any(message.tool_calls for message in messages):
             turns = [_result_as_text(turn) for turn in turns]
         if tools:
-            instructions = _INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, described)))
+            instructions = _INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, schemas)))
             system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
             turns.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
         return turns, []
 
     def _turn(self, message: Message) -> Json:
-        """Templates expect arguments to be an object, so other calls are written into the text."""
-        content, calls = message.content, [*map(_call, message.tool_calls)]
+        """Returns a message for the template, with any call that it cannot take written as text."""
+        content, calls = message.content, [*map(_parsed_call, message.tool_calls)]
         if calls and not (self.in_template and all(calls)):
-            written = map(self._written, message.tool_calls)
+            written = map(self._call_as_text, message.tool_calls)
             content, calls = "\n".join(filter(None, [content, *written])), []
         extras = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-        given = {name: value for name, value in extras.items() if value}
-        return {"role": message.role, "content": content, **given}
+        present = {name: value for name, value in extras.items() if value}
+        return {"role": message.role, "content": content, **present}
 
-    def _written(self, call: ToolCall) -> str:
-        parsed = _call(call)
+    def _call_as_text(self, call: ToolCall) -> str:
+        parsed = _parsed_call(call)
         arguments = to_json(parsed["function"]["arguments"]) if parsed else call.arguments
         text = f'{{"name": {to_json(call.name)}, "{self.arguments}": {arguments}}}'
         return f"{self.opening}\n{text}\n{self.closing}" if self.opening else text
 
 
 def dialect_of(tokenizer: Tokenizer) -> ToolDialect:
+    """Infers a model's dialect from its chat template."""
     template = tokenizer.chat_template
     if "tools" in template and _OPENING in template:  # as Hermes and Qwen have it
         return ToolDialect(in_template=True)
@@ -76,6 +77,7 @@ def dialect_of(tokenizer: Tokenizer) -> ToolDialect:
 
 
 def tools_on_offer(request: Request) -> Sequence[Tool]:
+    """Returns the tools that the model is told of, which are none under `tool_choice` none."""
     is_declined = isinstance(request, GenerateRequest) and request.tool_choice == "none"
     return () if is_declined else request.tools
 
@@ -85,18 +87,19 @@ def to_json(value: Any) -> str:
 
 
 def parameters_of(index: int, tool: Tool) -> Json:
+    """Returns the schema of a tool's parameters. A tool that gives none takes no arguments."""
     if not tool.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return json_object(f"tools.{index}.parameters", tool.parameters)
 
 
-def _described(index: int, tool: Tool) -> Json:
+def _tool_schema(index: int, tool: Tool) -> Json:
     parameters = parameters_of(index, tool)
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
-def _call(call: ToolCall) -> Json | None:
-    """Returns None if its arguments are cut off, or are not an object."""
+def _parsed_call(call: ToolCall) -> Json | None:
+    """Returns a call as templates take it, or None if its arguments are not a whole object."""
     try:
         arguments = json_object("arguments", call.arguments or "{}")
     except InvalidRequestError:

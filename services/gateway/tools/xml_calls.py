@@ -14,27 +14,27 @@ _AS_IN_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templat
 
 
 def read_call(text: str, schemas: Mapping[str, str]) -> tuple[str, Json]:
-    """The tool's name and its arguments. Raises ValueError, or KeyError for an unknown tool."""
-    name, inside = _opened(text, OPENING)
+    """Returns the tool's name and arguments. Raises ValueError, or KeyError for an unknown tool."""
+    name, inside = _split_tag(text, OPENING)
     *parameters, ending = inside.split("</parameter>")
     if ending.strip() != "</function>":
         raise ValueError("the call is not closed")
     properties, arguments = json.loads(schemas[name] or "{}").get("properties"), {}
-    for key, value in (_opened(one, "<parameter=") for one in parameters):
+    for key, value in (_split_tag(text, "<parameter=") for text in parameters):
         schema = properties.get(key) if isinstance(properties, dict) else None
-        arguments[key] = _typed(value.removeprefix("\n").removesuffix("\n"), schema)
+        arguments[key] = _parse_value(value.removeprefix("\n").removesuffix("\n"), schema)
     return name, arguments
 
 
-def _opened(text: str, opening: str) -> tuple[str, str]:
-    """The name in the first tag, and all that follows it."""
+def _split_tag(text: str, opening: str) -> tuple[str, str]:
+    """Returns the name in the first tag, and all that follows the tag."""
     tag, rest = text.lstrip().split(">", 1)
     if not tag.startswith(opening):
         raise ValueError(f"{opening} is missing")
     return tag.removeprefix(opening), rest
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _parse_value(text: str, schema: Any) -> Any:
     written = _AS_IN_PYTHON.get(text.strip(), text.strip())
     if _allows(schema, "string") and not (written == "null" and _allows(schema, "null")):
         return text
@@ -45,8 +45,9 @@ def _typed(text: str, schema: Any) -> Any:
 
 
 def _allows(schema: Any, kind: str) -> bool:
+    """Says whether a schema, or any alternative in it, has this type."""
     if isinstance(schema, list):
-        return any(_allows(one, kind) for one in schema)
+        return any(_allows(option, kind) for option in schema)
     if isinstance(schema, dict):
         return _allows([schema.get(key) for key in ("type", "anyOf", "oneOf")], kind)
     return bool(schema == kind)

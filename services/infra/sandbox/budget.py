@@ -1,4 +1,4 @@
-"""What a job in a sandbox may use."""
+"""Defines what a job in a sandbox may use."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ MIB = 2**20
 
 @dataclass(frozen=True)
 class SandboxBudget:
+    """A job's limits on CPU time and memory, and the words with which it is refused past them."""
+
     cpu_s: float  # not wall time, so that a busy machine refuses nothing that an idle one takes
     memory_bytes: int
     work: str  # begins the refusal with the field, as in "regex: compiling it"

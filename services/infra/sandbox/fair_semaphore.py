@@ -1,4 +1,4 @@
-"""Shares a few places to work among tenants, so that one's backlog does not hold up another."""
+"""Shares a few slots among tenants, so that one tenant's backlog does not hold up another."""
 
 import asyncio
 import os
@@ -6,28 +6,29 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-_FOR_NEWCOMERS = 4  # times the usual places
+_MAX_SLOTS_FACTOR = 4
 
 
-def usual_places() -> int:
-    """Leaves at least half of a large machine to the model."""
+def default_slots() -> int:
+    """Returns a number of slots that leaves at least half of a large machine to the model."""
     return min(max((os.cpu_count() or 1) // 2, 2), 8)
 
 
 class FairSemaphore:
-    """Any tenant may fill the usual places. The others are for tenants that have none.
+    """A semaphore whose `usual` slots any tenant may fill, with more for tenants that hold none.
 
-    A place goes to the tenant that has the fewest, and among those to each in turn.
+    A free slot goes to the tenant that holds the fewest, and among those to each in turn.
     """
 
     def __init__(self, usual: int) -> None:
-        self.most = _FOR_NEWCOMERS * usual
-        self._usual = usual
+        self.max_slots = _MAX_SLOTS_FACTOR * usual
+        self._slots = usual
         self._held: Counter[str] = Counter()
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}  # the last served comes last
 
     @asynccontextmanager
     async def turn(self, tenant: str) -> AsyncIterator[None]:
+        """Waits for a slot, and holds it until the context is left."""
         granted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, deque()).append(granted)
         self._grant()
@@ -42,7 +43,7 @@ class FairSemaphore:
     def _grant(self) -> None:
         while self._waiting:
             tenant = min(self._waiting, key=self._held.__getitem__)
-            if self._held.total() >= (self._usual if self._held[tenant] else self.most):
+            if self._held.total() >= (self._slots if self._held[tenant] else self.max_slots):
                 return
             queue = self._waiting.pop(tenant)
             if not (granted := queue.popleft()).cancelled():

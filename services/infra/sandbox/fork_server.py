@@ -36,14 +36,15 @@ def main(descriptor: int) -> None:
             try:
                 control.close()
                 _confine(lifeline=descriptors[1])
-                _do_jobs(Connection(descriptors[0]), state)
+                _run_jobs(Connection(descriptors[0]), state)
             finally:
                 os._exit(0)
-        for one in descriptors:
-            os.close(one)
+        for inherited in descriptors:
+            os.close(inherited)
 
 
 def _confine(lifeline: int) -> None:
+    """Makes this process end with its parent or its budget, and leave nothing behind."""
     # When the pipe's other end is closed, the kernel sends SIGIO, which ends this process.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -53,19 +54,19 @@ def _confine(lifeline: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):  # if the machine runs out of memory, this goes before any worker
         Path("/proc/self/oom_score_adj").write_text("1000")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's last words may quote a request
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a library's crash message may quote a request
 
 
-def _do_jobs(connection: Connection, state: Any) -> None:
-    """Each reply has the job's result, its error, and whether this process is as good as new."""
+def _run_jobs(connection: Connection, state: Any) -> None:
+    """Replies to each job with its result, its error, and whether this process can be reused."""
     size, peak_kib, niceness = psutil.Process().memory_info().vms, _peak_kib(), os.nice(0)
-    _, most = resource.getrlimit(resource.RLIMIT_AS)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     connection.send_bytes(b"")
     while True:
         job, cpu_s, memory_bytes = connection.recv()
         limit = size + memory_bytes
-        limit = limit if most == resource.RLIM_INFINITY else min(limit, most)
-        resource.setrlimit(resource.RLIMIT_AS, (limit, most))
+        limit = limit if hard_limit == resource.RLIM_INFINITY else min(limit, hard_limit)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard_limit))
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
         result, error = _outcome(job, state)
         signal.setitimer(signal.ITIMER_PROF, 0)

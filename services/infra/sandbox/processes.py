@@ -13,6 +13,7 @@ from typing import Any
 from shoal.services.infra.errors import UnavailableError, first_line
 from shoal.services.infra.sandbox.budget import SandboxBudget
 
+FORK_SERVER = f"{__package__}.fork_server"
 # Threads would make forking unsafe, and their stacks and arenas would count against a budget.
 _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
@@ -26,16 +27,17 @@ class Child:
     """A forked process. It ends once it is killed or forgotten, or this process has died."""
 
     def __init__(self, connection: Connection, lifeline: Connection) -> None:
-        self.is_fresh = True  # and so fit for another request
+        self.is_fresh = True  # whether it is fit to serve another request
         self._connection = connection
         self._lifeline = lifeline
 
     @property
     def has_died(self) -> bool:
-        """This holds only between jobs, when a live one has nothing to say."""
+        """Whether the process has ended. Ask only between jobs, when a live one sends nothing."""
         return self._connection.poll()
 
     def run(self, job: Callable[[Any], Any], budget: SandboxBudget) -> Any:
+        """Returns the job's result. If the process dies, the job is taken to be over its budget."""
         self.is_fresh = False
         try:
             self._connection.send((job, budget.cpu_s, budget.memory_bytes))
@@ -47,12 +49,12 @@ class Child:
         return result
 
     def kill(self) -> None:
-        """Any thread may call this, even during a job."""
+        """Ends the process. Any thread may call this, even during a job."""
         self._lifeline.close()
 
 
 class ForkServer:
-    """It is started for the first fork, and again if it has died."""
+    """The handle of a fork server, which is started for the first fork, and again if it dies."""
 
     def __init__(self, prepare: Callable[[], Any]) -> None:
         self._prepare = prepare
@@ -85,7 +87,7 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.fork_server", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", FORK_SERVER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -1,4 +1,4 @@
-"""The gateway's account of one request, across every attempt that it takes.
+"""Keeps the gateway's record of one request, across every attempt that it takes.
 
 placed ─► token … token ─► end
   ▲    ├─ preempted: once at most, since it then reserves all that it may need
@@ -16,10 +16,11 @@ GROWTH_TOKENS = 256
 
 MAX_FAILURES_IN_A_ROW = 4  # with no new token between them
 MAX_FAILURES = 12
-_SUSPECT_AFTER = 2
 
 
 class Attempts:
+    """What earlier attempts made and met, which decides what the next one asks for."""
+
     def __init__(self, first: PlacementRequest, max_tokens: int, deterministic: bool) -> None:
         self.answer: list[int] = []
         self.retries = 0
@@ -36,11 +37,12 @@ class Attempts:
 
     @property
     def answer_tokens(self) -> int:
-        """For the decode worker to reserve at first."""
+        """The answer's length for which the decode worker reserves blocks at first."""
         wanted = self._max_tokens if self.was_preempted else len(self.answer) + GROWTH_TOKENS
         return min(wanted, self._max_tokens)
 
     def demand(self, timeout_s: float) -> PlacementRequest:
+        """Returns the request to the scheduler for the next attempt."""
         same_recipe = self._deterministic or bool(self.answer)
         return replace(
             self._first,
@@ -49,17 +51,17 @@ class Attempts:
             recipes=self._recipes,
             timeout_s=timeout_s,
             retry=self.retries > 0,
-            insist=self._first.has_pictures or (same_recipe and list(self._recipes) != ["exact"]),
-            suspect=self._failures_in_a_row >= _SUSPECT_AFTER,
+            insist=self._first.has_images or (same_recipe and list(self._recipes) != ["exact"]),
+            suspect=self._failures_in_a_row > 0,
             avoid=self._avoid,
         )
 
-    def moved(self, recipe: str) -> None:
-        """The scheduler has replaced the recipe, and does so only at a first attempt."""
+    def recipe_replaced(self, recipe: str) -> None:
+        """Records that the scheduler replaced the recipe, as it may at a first attempt."""
         self._recipes = [recipe]
 
     def heard(self, token: int, recipe: str, deep_tokens: int) -> None:
-        """Later attempts must rebuild the cache that the first token came from."""
+        """Records a token. Later attempts must rebuild the cache that the first one came from."""
         if not self.answer:
             self._recipes, self.deep_tokens = [recipe], deep_tokens
         self.answer.append(token)
@@ -70,7 +72,7 @@ class Attempts:
         self.was_preempted = True
 
     def failed(self, worker: str, reason: str) -> float:
-        """Returns the seconds to pause, in which the scheduler may notice a death."""
+        """Records a failure. Returns the seconds to pause, for the scheduler to notice a death."""
         self.retries += 1
         self._failures += 1
         self._failures_in_a_row += 1

@@ -1,4 +1,4 @@
-"""How long a prefill should take, and whether a prompt is worth a handoff."""
+"""Estimates how long a prefill takes, and whether a prompt is worth a handoff."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -7,25 +7,27 @@ from shoal.services.recipes.recipe import Recipe
 
 NEVER_WORTH_IT = "too slow to be worth a handoff, so the decode worker prefills"
 
-_FILL_SHARE = 0.15  # of the cost of a layer's products, to predict and store its cache
+_FILL_SHARE = 0.15  # of the cost of a layer's matmuls, to predict and store its cache
 _PROBE_ROWS = 64  # the probe's 32, which attend twice
 _LINK_MARGIN = 2  # the last chunk's blocks and the repaired ones move after prefill has ended
 
 
 @dataclass(frozen=True)
 class PrefillSpeed:
-    """Of one layer, as a worker measures it."""
+    """The time that one layer takes, as a worker measures it."""
 
-    row_s: float  # for one token's products
+    row_s: float  # for one token's matmuls
     pair_s: float  # for one token to attend to another
 
     def span_s(self, start: int, end: int) -> float:
+        """Returns the time for the tokens from `start` up to `end`."""
         return (end - start) * (self.row_s + self.pair_s * (start + end) / 2)
 
     def scaled(self, factor: float) -> "PrefillSpeed":
         return PrefillSpeed(self.row_s * factor, self.pair_s * factor)
 
     def toward(self, other: "PrefillSpeed", share: float) -> "PrefillSpeed":
+        """Returns a moving average that gives `other` this share."""
         return PrefillSpeed(
             self.row_s + share * (other.row_s - self.row_s),
             self.pair_s + share * (other.pair_s - self.pair_s),
@@ -33,7 +35,7 @@ class PrefillSpeed:
 
 
 def filling_beats_reading(speed: PrefillSpeed, reading_s: float) -> bool:
-    """Whether a decode worker should fill a token's layer, which would take so long to read.
+    """Says whether a decode worker should fill a token's layer, which takes `reading_s` to read.
 
     Filling takes time from its streams, and reading does not, so it must win by a margin.
     """
@@ -41,12 +43,12 @@ def filling_beats_reading(speed: PrefillSpeed, reading_s: float) -> bool:
 
 
 def finish_rows(recipe: Recipe, shallow_tokens: int) -> int:
-    """Those that run the upper layers at a prompt's end: probe, repair and tail."""
+    """Returns how many rows run the upper layers at a prompt's end: probe, repair and tail."""
     return min(recipe.repair_rows(shallow_tokens) + recipe.tail + _PROBE_ROWS, shallow_tokens)
 
 
 def held_tokens(recipe: Recipe, layers: int, tokens: int) -> int:
-    """A prompt takes about as much of a decode worker's cache as so many tokens at full depth."""
+    """Returns a prompt's size in a decode worker's cache, counted in tokens at full depth."""
     if recipe.split is None or not recipe.drops:
         return tokens
     return (recipe.split * tokens + (layers - recipe.split) * finish_rows(recipe, tokens)) // layers
@@ -55,6 +57,7 @@ def held_tokens(recipe: Recipe, layers: int, tokens: int) -> int:
 def prefill_s(
     speed: PrefillSpeed, recipe: Recipe, layers: int, tokens: int, cached: int = 0, deep: int = 0
 ) -> float:
+    """Returns a prefill's time, with `cached` tokens in the cache, `deep` of them at full depth."""
     if recipe.split is None:
         return layers * speed.span_s(cached, tokens)
     shallow = tokens - deep
@@ -65,7 +68,7 @@ def prefill_s(
 
 @dataclass(frozen=True)
 class Link:
-    """From one prefill worker to one decode worker, as measured."""
+    """The measured connection from one prefill worker to one decode worker."""
 
     bytes_per_s: float
     latency_s: float
@@ -73,6 +76,8 @@ class Link:
 
 @dataclass(frozen=True)
 class HandoffRule:
+    """Decides which prompts are worth handing off over a link."""
+
     cache_bytes_per_token: int
     layers: int
     short_prompt_tokens: int
@@ -81,7 +86,7 @@ class HandoffRule:
     state_bytes: int = 0  # that move however short the prompt is
 
     def shortest(self, link: Link, local: PrefillSpeed) -> int | None:
-        """The shortest prompt that should cross the link, or None if none should.
+        """Returns the shortest prompt that should cross the link, or None if none should.
 
         Blocks move while later chunks compute, so a handoff pays if moving them takes well
         under what the decode worker would take to compute them. Computing grows faster with
@@ -98,6 +103,7 @@ class HandoffRule:
         return lengths[first] if first < len(lengths) else None
 
     def verdict(self, shortest: int | None) -> str:
+        """Returns the status's note on a link, which is empty if all long prompts cross it."""
         if self.short_prompt_tokens + 1 >= self.context:
             return "every prompt that fits the context is short, so the decode worker prefills"
         if shortest is None:

@@ -1,4 +1,4 @@
-"""A queue in which tenants take turns, each getting work done in proportion to its weight."""
+"""Queues work so that each tenant gets it done in proportion to its weight."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ Item = TypeVar("Item")
 
 
 @dataclass
-class _Line(Generic[Item]):
+class _TenantQueue(Generic[Item]):
     weight: float
     served: float  # on the queue's clock, which counts seconds of work for each unit of weight
     work_s: float = 0.0
@@ -20,10 +20,10 @@ class _Line(Generic[Item]):
 
 
 class FairQueue(Generic[Item]):
-    """Self-clocked fair queueing. No call's cost depends on how many items wait."""
+    """A self-clocked fair queue. No call's cost depends on how many items wait."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, _Line[Item]] = {}
+        self._queues: dict[str, _TenantQueue[Item]] = {}
         self._clock = 0.0
         self._count = 0
 
@@ -31,27 +31,29 @@ class FairQueue(Generic[Item]):
         return self._count
 
     def add(self, item: Item, tenant: str, weight: float, work_s: float) -> None:
-        line = self._lines.setdefault(tenant, _Line(weight, self._clock))
-        line.items[item] = work_s
-        line.work_s += work_s
+        queue = self._queues.setdefault(tenant, _TenantQueue(weight, self._clock))
+        queue.items[item] = work_s
+        queue.work_s += work_s
         self._count += 1
 
     def head(self) -> Item:
-        return next(iter(min(self._lines.values(), key=lambda line: line.next_done).items))
+        """Returns the item to serve next, and leaves it in the queue."""
+        return next(iter(min(self._queues.values(), key=lambda queue: queue.next_done).items))
 
     def remove(self, item: Item, tenant: str, served: bool) -> None:
-        line = self._lines[tenant]
-        work_s = line.items.pop(item)
-        line.work_s -= work_s
+        """Removes an item. Its work counts against its tenant only if it was `served`."""
+        queue = self._queues[tenant]
+        work_s = queue.items.pop(item)
+        queue.work_s -= work_s
         self._count -= 1
         if served:
-            line.served += work_s / line.weight
-            self._clock = max(self._clock, line.served)
-        if not line.items:
-            del self._lines[tenant]
+            queue.served += work_s / queue.weight
+            self._clock = max(self._clock, queue.served)
+        if not queue.items:
+            del self._queues[tenant]
 
     def work_ahead_s(self, tenant: str, weight: float, work_s: float) -> float:
-        """Of what waits now, how much would be done before a new item of this tenant."""
-        own = self._lines.get(tenant)
-        turn = (work_s + (own.work_s if own else 0)) / weight
-        return sum(min(line.work_s, turn * line.weight) for line in self._lines.values())
+        """Returns how much of the waiting work would be done before a new item of this tenant."""
+        waiting = self._queues.get(tenant)
+        finish = (work_s + (waiting.work_s if waiting else 0)) / weight
+        return sum(min(queue.work_s, finish * queue.weight) for queue in self._queues.values())

@@ -1,4 +1,4 @@
-"""What the live audit has found of each recipe, and which default has to give way to a safer one.
+"""Adds up the live audit of each recipe, and decides when a default must give way to a safer one.
 
 A recipe breaks its budget when the lower confidence bound on its share of flipped answers passes
 it. That lasts until the service restarts, since a recipe that is not served is not audited.
@@ -21,6 +21,8 @@ _HALVINGS = 30
 
 @dataclass(frozen=True)
 class AuditCounts:
+    """Counts of audited answers and tokens, and of those that flipped."""
+
     answers: int = 0
     flipped_answers: int = 0
     sure_tokens: int = 0
@@ -35,6 +37,8 @@ class AuditCounts:
 
 @dataclass
 class RecipeRecord:
+    """One recipe's audit counts, and whether they have broken its budget."""
+
     budget: float | None
     total: AuditCounts = AuditCounts()
     recent: AuditCounts = AuditCounts()
@@ -54,16 +58,18 @@ class RecipeRecord:
 
 
 class AuditLedger:
+    """The audit's record of every recipe, over all the decode workers."""
+
     def __init__(self, recipes: Collection[str]) -> None:
         self.records = {recipe: RecipeRecord(BUDGETS.get(recipe)) for recipe in recipes}
-        self._heard: dict[str, Mapping[str, AuditCounts]] = {}  # by worker, latest last
+        self._totals_of: dict[str, Mapping[str, AuditCounts]] = {}  # by worker, latest last
 
     def hear(self, worker: str, totals: Mapping[str, AuditCounts]) -> None:
-        """A worker reports all that it has ever counted, so a new scheduler misses nothing."""
-        before = self._heard.pop(worker, {})
-        self._heard[worker] = totals
-        if len(self._heard) > _REMEMBERED_WORKERS:
-            del self._heard[next(iter(self._heard))]
+        """Takes a worker's totals since it started, from which a new scheduler misses nothing."""
+        before = self._totals_of.pop(worker, {})
+        self._totals_of[worker] = totals
+        if len(self._totals_of) > _REMEMBERED_WORKERS:
+            del self._totals_of[next(iter(self._totals_of))]
         for recipe, counts in totals.items():
             new = counts - before.get(recipe, AuditCounts())
             if new.answers and recipe in self.records:
@@ -78,6 +84,7 @@ class AuditLedger:
         return next(sound, "exact")
 
     def explain(self, recipe: str, replacement: str) -> str:
+        """Returns the note that tells a client why its recipe was replaced."""
         breach = self.records[recipe].breach
         assert breach is not None
         return (

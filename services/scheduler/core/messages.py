@@ -1,9 +1,10 @@
-"""What the scheduler's core is told, and what it decides."""
+"""Defines what the scheduler's core is told, and what it decides."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shoal.services.kv_cache.keys import Overlap
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.core.costs import PrefillSpeed
 from shoal.services.scheduler.core.tenants import Tenant, Tier
@@ -12,11 +13,13 @@ Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 TOO_SLOW = 2**31
-"""The shortest prompt worth a handoff, on a link that works but is worth none."""
+"""This stands for the shortest prompt worth a handoff, on a link too slow for any."""
 
 
 @dataclass(frozen=True)
 class SchedulerPolicy:
+    """The settings that the scheduler's decisions depend on."""
+
     traits: Mapping[str, str]  # what every worker must have in common
     recipes: Mapping[str, Recipe]
     tenants: Mapping[str, Tenant]
@@ -35,6 +38,8 @@ class SchedulerPolicy:
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """What a worker says of itself when it joins."""
+
     name: str  # new for each incarnation, so that nothing known of an old one applies
     role: Role
     traits: Mapping[str, str]
@@ -54,6 +59,8 @@ class WorkerLoad:
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A worker's periodic report."""
+
     speeds: Mapping[str, PrefillSpeed]  # by recipes' pace
     shares: Sequence[WorkerLoad] = ()
     # The shortest prompt worth a handoff, by prefill worker. None where they could not pair;
@@ -64,7 +71,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class PlacementRequest:
-    """One attempt at a request."""
+    """A gateway's request for workers on which to run one attempt."""
 
     tenant: str
     prompt_tokens: int
@@ -74,16 +81,20 @@ class PlacementRequest:
     timeout_s: float
     retry: bool = False  # it was admitted before, so it is not charged or refused again
     insist: bool = False  # it would rather wait for a prefill worker than be served exactly
-    suspect: bool = False  # workers have failed on it more than once
-    avoid: frozenset[str] = frozenset()  # those workers
+    suspect: bool = False  # its last attempt failed, and it has made no token since
+    avoid: frozenset[str] = frozenset()  # the workers on which it has failed
     local: bool = False  # only a decode worker may prefill it
     batch: str = ""  # shared by the answers to one call, if it has several
-    has_pictures: bool = False  # so only a prefill worker can prefill it
+    has_images: bool = False  # so only a prefill worker can prefill it
     max_tokens: int = 0  # that it may yet be answered with
+    sibling_tokens: int = 0  # the sum of `max_tokens` over the batch's other answers
+    fingerprint: bytes = b""  # the same for every copy of the request that its tenant sends
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The workers and the recipe that an attempt is given."""
+
     recipe: str
     decode: str
     decode_share: WorkerLoad
@@ -91,3 +102,21 @@ class Placement:
     prefill_share: WorkerLoad | None = None
     indexed_tokens: int = 0  # that the index said the prefilling worker had cached
     note: str = ""  # why the recipe is not the one that was asked for
+
+
+@dataclass(eq=False)
+class Ticket:
+    """The scheduler's record of one attempt, from its admission to its end."""
+
+    name: str
+    demand: PlacementRequest
+    overlap: Overlap  # as the index had it on arrival
+    arrived_s: float
+    placement: Placement | None = None
+    prefilled_s: float | None = None
+    local: bool = False  # whether a decode worker was to prefill it, as planned on arrival
+    answered_tokens: int = 0
+
+    def cached(self, worker: str, form: str) -> int:
+        """Returns how many of the prompt's tokens the worker had cached in this form."""
+        return self.overlap.get(form, {}).get(worker, 0)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from shoal.services.kv_cache.blocks import out_of_sight
-from shoal.services.kv_cache.keys import Key, Overlap
+from shoal.services.kv_cache.keys import Key
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler.core.costs import held_tokens, prefill_s
 from shoal.services.scheduler.core.fleet import SIZES, Fleet, WorkerState
@@ -19,6 +19,8 @@ from shoal.services.scheduler.core.messages import (
     SchedulerPolicy,
     WorkerLoad,
 )
+from shoal.services.scheduler.core.messages import Ticket as Ticket
+from shoal.services.scheduler.core.quarantine import Quarantine
 
 # Computing a prefix again delays later requests too, and takes cache twice.
 _RECOMPUTE_WEIGHT = 3
@@ -28,30 +30,17 @@ _INDEX_LAG_S = 1
 
 
 class Wait(Enum):
+    """The reason why a request cannot be placed yet."""
+
     FOR_PREFILL = auto()
-    FOR_DECODE = auto()  # a place in a batch
+    FOR_DECODE = auto()  # a slot in a batch
     FOR_MEMORY = auto()  # of a decode worker
-
-
-@dataclass(eq=False)
-class Ticket:
-    """One attempt, from its admission to its end."""
-
-    name: str
-    demand: PlacementRequest
-    overlap: Overlap  # as the index had it on arrival
-    arrived_s: float
-    placement: Placement | None = None
-    prefilled_s: float | None = None
-    local: bool = False  # as planned on arrival
-    answered_tokens: int = 0
-
-    def cached(self, worker: WorkerState, form: str) -> int:
-        return self.overlap.get(form, {}).get(worker.name, 0)
 
 
 @dataclass(frozen=True)
 class PlacementEstimate:
+    """The expected cost of prefilling a request under one recipe."""
+
     recipe: str
     work_s: float
     wait_s: float  # for what the workers have already
@@ -61,22 +50,28 @@ class PlacementEstimate:
 
 
 class Placer:
-    def __init__(self, policy: SchedulerPolicy, fleet: Fleet) -> None:
+    """Estimates and chooses placements. It changes nothing in the fleet."""
+
+    def __init__(self, policy: SchedulerPolicy, fleet: Fleet, quarantine: Quarantine) -> None:
         self._policy = policy
         self._fleet = fleet
+        self._quarantine = quarantine
         # The index knows nothing of prompts still being computed, or done since a look-up.
         self._recent: OrderedDict[Key, Ticket] = OrderedDict()
 
     def estimate(self, ticket: Ticket, recipe: str, now_s: float) -> PlacementEstimate:
+        """Returns what the request would cost on the best worker, under this recipe."""
         tokens = ticket.demand.prompt_tokens
         if prefills := self._prefills(ticket, recipe):
             worker, share = self._best_prefill(ticket, recipe, prefills)
-            size = self._size(tokens - ticket.cached(worker, self._policy.recipes[recipe].form))
+            size = self._size_class(
+                tokens - ticket.cached(worker.name, self._policy.recipes[recipe].form)
+            )
             wait_s = _wait_s(worker, share.work_s, size, now_s)
             return PlacementEstimate(recipe, share.work_s, wait_s, size, len(prefills), local=False)
         decodes = self._fleet.ready("decode")
         if not decodes:
-            return PlacementEstimate(recipe, 0, 0, self._size(tokens), 1, local=True)
+            return PlacementEstimate(recipe, 0, 0, self._size_class(tokens), 1, local=True)
         forms = self._reusable_forms(ticket, recipe)
         worker = self._best_decode(ticket, decodes, *forms)
         share = self._local_share(ticket, worker, self._local_hit(ticket, worker, forms))
@@ -84,25 +79,31 @@ class Placer:
         return PlacementEstimate(recipe, share.work_s, wait_s, share.size, len(decodes), local=True)
 
     def choose(self, ticket: Ticket, plan: PlacementEstimate, now_s: float) -> Placement | Wait:
-        """Prefill workers get little at a time, so that the queue's order decides who is next."""
-        prefills = self._prefills(ticket, plan.recipe)
-        size, enough = plan.size, 2 * self._policy.chunk_tokens
-        free = [p for p in prefills if p.count_of[size] < 2 or p.tokens_of[size] < enough]
-        if prefills:
-            return self._hand_off(ticket, plan, prefills) if free else Wait.FOR_PREFILL
+        """Returns the request's placement, or what it must wait for.
+
+        Prefill workers get little at a time, so that the queue's order decides who is next.
+        """
+        if prefills := self._prefills(ticket, plan.recipe):
+            prefills = self._quarantine.usable(ticket, prefills)
+            size, enough = plan.size, 2 * self._policy.chunk_tokens
+            is_free = any(
+                p.requests_by_size[size] < 2 or p.tokens_by_size[size] < enough for p in prefills
+            )
+            return self._hand_off(ticket, plan, prefills) if is_free else Wait.FOR_PREFILL
         if self._awaits_prefill(ticket, plan.recipe, now_s):
             return Wait.FOR_PREFILL
-        holders = self._nearly_done(ticket, plan.recipe)
-        if not (decodes := holders or self._with_room(ticket, EXACT)):
-            return self._lack_of_room()
+        holders = self._able_to_finish(ticket, plan.recipe)
+        if not (decodes := holders or self._able_to_prefill(ticket)):
+            return self._lack_of_room(ticket)
         forms = self._reusable_forms(ticket, plan.recipe) if holders else [EXACT.form]
         decode = self._best_decode(ticket, decodes, *forms)
         indexed = self._local_hit(ticket, decode, forms)
-        name = plan.recipe if indexed > ticket.cached(decode, EXACT.form) else "exact"
+        name = plan.recipe if indexed > ticket.cached(decode.name, EXACT.form) else "exact"
         share = self._local_share(ticket, decode, indexed)
         return Placement(name, decode.name, share, indexed_tokens=indexed)
 
     def remember(self, ticket: Ticket, placement: Placement) -> None:
+        """Records where a prompt went, so that others with its prefix can follow it."""
         form = (self._policy.recipes[placement.recipe] if placement.prefill else EXACT).form
         for digest in ticket.demand.landmarks.values():
             self._recent[form, digest] = ticket
@@ -113,26 +114,29 @@ class Placer:
     def _hand_off(
         self, ticket: Ticket, plan: PlacementEstimate, prefills: list[WorkerState]
     ) -> Placement | Wait:
-        recipe, worth = self._policy.recipes[plan.recipe], _link_worth(ticket.demand)
-        skipped = self._skipped(ticket, recipe)
-        decodes = self._with_room(ticket, recipe, skipped)
+        recipe, handoff_tokens = self._policy.recipes[plan.recipe], _handoff_tokens(ticket.demand)
+        skipped = self._skipped_tokens(ticket, recipe)
+        decodes = self._quarantine.usable(ticket, self._with_room(ticket, recipe, skipped))
         while prefills and decodes:
             prefill, share = self._best_prefill(ticket, plan.recipe, prefills)
             name = prefill.name
-            if linked := [d for d in decodes if (d.links.get(name) or worth + 1) <= worth]:
+            if linked := [
+                d for d in decodes if (d.links.get(name) or handoff_tokens + 1) <= handoff_tokens
+            ]:
                 warm = self._reusable_forms(ticket, plan.recipe) if recipe.stays_warm else ()
                 decode = self._best_decode(ticket, linked, recipe.form, recipe.deep_form, *warm)
                 held = WorkerLoad(ticket.name, self._held_tokens(ticket, decode, recipe, skipped))
                 work = WorkerLoad(ticket.name, share.tokens, share.work_s, plan.size)
-                indexed = ticket.cached(prefill, recipe.form)
+                indexed = ticket.cached(prefill.name, recipe.form)
                 return Placement(plan.recipe, decode.name, held, name, work, indexed)
             prefills.remove(prefill)
         # Those with a good link are full, or still pairing. Holding others back helps neither.
-        return Wait.FOR_PREFILL if decodes else self._lack_of_room()
+        return Wait.FOR_PREFILL if decodes else self._lack_of_room(ticket)
 
-    def _lack_of_room(self) -> Wait:
-        places = (len(d.shares) < self._policy.max_batch for d in self._fleet.ready("decode"))
-        return Wait.FOR_MEMORY if any(places) else Wait.FOR_DECODE
+    def _lack_of_room(self, ticket: Ticket) -> Wait:
+        decodes = self._quarantine.usable(ticket, self._fleet.ready("decode"))
+        has_slot = (len(decode.shares) < self._policy.max_batch for decode in decodes)
+        return Wait.FOR_MEMORY if any(has_slot) else Wait.FOR_DECODE
 
     def _reusable_forms(self, ticket: Ticket, name: str) -> list[str]:
         """Returns the forms of the blocks from which a decode worker could go on by itself."""
@@ -141,7 +145,7 @@ class Placer:
             return [EXACT.form]
         return [EXACT.form, recipe.warm_form, *([] if recipe.split else [recipe.form])]
 
-    def _nearly_done(self, ticket: Ticket, name: str) -> list[WorkerState]:
+    def _able_to_finish(self, ticket: Ticket, name: str) -> list[WorkerState]:
         """Returns the decode workers that have so much of the prompt that they should finish it.
 
         A shortcut must never be slower than `exact`, so that is also so wherever computing the
@@ -154,7 +158,7 @@ class Placer:
         is_exact = recipe.form == EXACT.form
         if tokens <= policy.short_prompt_tokens or not any(map(ticket.overlap.get, forms)):
             return []
-        if self._skipped(ticket, EXACT) or policy.is_recurrent:
+        if self._skipped_tokens(ticket, EXACT) or policy.is_recurrent:
             return []
         if ticket.demand.insist and not is_exact:
             return []
@@ -165,8 +169,10 @@ class Placer:
             is_short = tokens - hit <= policy.short_prompt_tokens
             return hit > 0 and (is_short or self._local_s(ticket, hit) < handoff_s)
 
-        decodes = self._with_room(ticket, EXACT)
-        return [one for one in decodes if should_finish(self._local_hit(ticket, one, forms))]
+        decodes = self._able_to_prefill(ticket)
+        return [
+            decode for decode in decodes if should_finish(self._local_hit(ticket, decode, forms))
+        ]
 
     def _handoff_s(self, ticket: Ticket, recipe: Recipe) -> float:
         """Returns the time that an idle prefill worker with the best cache would take."""
@@ -180,26 +186,28 @@ class Placer:
         return prefill_s(speed, recipe, self._policy.layers, tokens, hit, min(deep, hit))
 
     def _is_short(self, ticket: Ticket, recipe: str) -> bool:
-        if ticket.demand.has_pictures:
+        if ticket.demand.has_images:
             return False
         short = ticket.demand.prompt_tokens <= self._policy.short_prompt_tokens
-        return short or ticket.demand.local or bool(self._nearly_done(ticket, recipe))
+        return short or ticket.demand.local or bool(self._able_to_finish(ticket, recipe))
 
     def _prefills(self, ticket: Ticket, recipe: str) -> list[WorkerState]:
-        demand, worth = ticket.demand, _link_worth(ticket.demand)
+        """Returns the prefill workers that are worth a handoff for this request."""
+        request, handoff_tokens = ticket.demand, _handoff_tokens(ticket.demand)
         if self._is_short(ticket, recipe):
             return []
         able = [
             worker
             for worker in self._fleet.ready("prefill")
-            if worker.shortest <= worth and recipe in worker.member.recipes
+            if worker.shortest_handoff <= handoff_tokens and recipe in worker.member.recipes
         ]
-        if not demand.avoid:
+        if not request.avoid:
             return able
-        trusted = [worker for worker in able if worker.name not in demand.avoid]
-        return trusted or (able if demand.insist else [])
+        trusted = [worker for worker in able if worker.name not in request.avoid]
+        return trusted or (able if request.insist else [])
 
     def _awaits_prefill(self, ticket: Ticket, recipe: str, now_s: float) -> bool:
+        """Says whether to wait for a prefill worker, when none can take the request now."""
         fleet = self._fleet
         if not self._policy.has_prefill_pool or self._is_short(ticket, recipe):
             return False
@@ -210,21 +218,26 @@ class Placer:
         waits = fleet.expects if ticket.demand.insist else fleet.settling
         return waits("prefill", now_s)
 
-    def _skipped(self, ticket: Ticket, recipe: Recipe) -> int:
-        """The tokens that a handoff leaves out."""
+    def _skipped_tokens(self, ticket: Ticket, recipe: Recipe) -> int:
+        """Returns how many tokens a handoff leaves out, as outside the sliding window."""
         return out_of_sight(recipe.decode_start(ticket.demand.prompt_tokens), self._policy.window)
 
+    def _able_to_prefill(self, ticket: Ticket) -> list[WorkerState]:
+        """Returns the decode workers that could take the request now, and prefill it too."""
+        return self._quarantine.usable(ticket, self._with_room(ticket, EXACT), is_local=True)
+
     def _with_room(self, ticket: Ticket, recipe: Recipe, skipped: int = 0) -> list[WorkerState]:
-        demand, most, form = ticket.demand, self._policy.max_batch, recipe.form
-        prompt = held_tokens(recipe, self._policy.layers, demand.prompt_tokens)
-        tokens = prompt - skipped + demand.answer_tokens
+        """Returns the decode workers that have a slot and the memory for the request."""
+        request, most, form = ticket.demand, self._policy.max_batch, recipe.form
+        prompt = held_tokens(recipe, self._policy.layers, request.prompt_tokens)
+        tokens = prompt - skipped + request.answer_tokens
         return [
             worker
             for worker in self._fleet.ready("decode")
             if len(worker.shares) < most
             and (
                 (lacking := worker.tokens + tokens - worker.member.capacity_tokens) <= 0
-                or lacking <= ticket.cached(worker, form) - skipped
+                or lacking <= ticket.cached(worker.name, form) - skipped
                 or not worker.shares
             )
         ]
@@ -232,26 +245,26 @@ class Placer:
     def _best_prefill(
         self, ticket: Ticket, name: str, prefills: list[WorkerState]
     ) -> tuple[WorkerState, WorkerLoad]:
-        """Among equals, caches are written to in turn."""
+        """Returns the cheapest worker and its load. Equal ones have their caches used in turn."""
         recipe, tokens = self._policy.recipes[name], ticket.demand.prompt_tokens
         speed = self._fleet.speeds["prefill", recipe.pace]
         cached, deep = self._holders(ticket, recipe.form), ticket.overlap.get(recipe.deep_form, {})
-        prefills = self._computing(ticket, cached, prefills, recipe.form) or prefills
-        alike: defaultdict[tuple[int, int], list[WorkerState]] = defaultdict(list)
+        prefills = self._computing_prefix(ticket, cached, prefills, recipe.form) or prefills
+        by_hits: defaultdict[tuple[int, int], list[WorkerState]] = defaultdict(list)
         for worker in prefills:
-            alike[cached.get(worker.name, 0), deep.get(worker.name, 0)].append(worker)
+            by_hits[cached.get(worker.name, 0), deep.get(worker.name, 0)].append(worker)
         options = []
-        for (hit, deep_hit), workers in alike.items():
+        for (hit, deep_hit), workers in by_hits.items():
             work_s = prefill_s(speed, recipe, self._policy.layers, tokens, hit, min(deep_hit, hit))
             worker = min(workers, key=attrgetter("work_s", "written_tokens"))
             cost = worker.work_s + _RECOMPUTE_WEIGHT * work_s, worker.written_tokens
             options.append((cost, worker, WorkerLoad(ticket.name, tokens - hit, work_s)))
         return min(options, key=lambda option: option[0])[1:]
 
-    def _computing(
+    def _computing_prefix(
         self, ticket: Ticket, cached: Mapping[str, int], prefills: list[WorkerState], form: str
     ) -> list[WorkerState]:
-        """The worker, if any, that is computing much more of the prompt than is cached anywhere."""
+        """Returns any worker that is computing much more of the prompt than is cached anywhere."""
         indexed = ticket.overlap.get(form, {})
         if cached is indexed:
             return []
@@ -272,7 +285,7 @@ class Placer:
         return decodes[costs.index(min(costs))]
 
     def _holders(self, ticket: Ticket, form: str) -> Mapping[str, int]:
-        """Those in the index, and the workers of the most alike among recent requests."""
+        """Returns each worker's cached tokens, by the index and by the closest recent request."""
         indexed = ticket.overlap.get(form, {})
         for tokens, digest in ticket.demand.landmarks.items():
             other = self._recent.get((form, digest))
@@ -287,11 +300,11 @@ class Placer:
         self, ticket: Ticket, decode: WorkerState, recipe: Recipe, skipped: int = 0
     ) -> int:
         prompt = held_tokens(recipe, self._policy.layers, ticket.demand.prompt_tokens)
-        shared = 0 if recipe.drops else ticket.cached(decode, recipe.form)
+        shared = 0 if recipe.drops else ticket.cached(decode.name, recipe.form)
         return prompt - max(shared, skipped) + ticket.demand.answer_tokens
 
     def _local_hit(self, ticket: Ticket, decode: WorkerState, forms: Sequence[str]) -> int:
-        return 0 if self._policy.is_recurrent else max(ticket.cached(decode, f) for f in forms)
+        return 0 if self._policy.is_recurrent else max(ticket.cached(decode.name, f) for f in forms)
 
     def _local_s(self, ticket: Ticket, hit: int) -> float:
         speed = self._fleet.speeds["decode", EXACT.pace]
@@ -300,22 +313,22 @@ class Placer:
     def _local_share(self, ticket: Ticket, decode: WorkerState, hit: int) -> WorkerLoad:
         held, size = (
             self._held_tokens(ticket, decode, EXACT),
-            self._size(ticket.demand.prompt_tokens - hit),
+            self._size_class(ticket.demand.prompt_tokens - hit),
         )
         return WorkerLoad(ticket.name, held, self._local_s(ticket, hit), size)
 
-    def _size(self, tokens: int) -> int:
+    def _size_class(self, tokens: int) -> int:
         bounds = (self._policy.chunk_tokens * 4**size for size in range(SIZES - 1))
         return sum(tokens > bound for bound in bounds)
 
 
-def _link_worth(demand: PlacementRequest) -> int:
-    """A request that must keep its recipe takes any link, however slow."""
-    return TOO_SLOW if demand.insist else demand.prompt_tokens
+def _handoff_tokens(request: PlacementRequest) -> int:
+    """Returns the length by which links are judged. To keep its recipe, a request takes any."""
+    return TOO_SLOW if request.insist else request.prompt_tokens
 
 
 def _wait_s(worker: WorkerState, work_s: float, size: int, now_s: float) -> float:
-    """Prompts up to our size go first. Longer ones get at most half of each step meanwhile."""
+    """Estimates a prompt's wait. Those up to its size go first, and longer ones get half a step."""
     before_s = sum(share.work_s for share in worker.shares.values() if share.size <= size)
     wait_s = before_s + min(worker.work_s - before_s, before_s + work_s)
     return max(min(wait_s, worker.work_s - (now_s - worker.progress_s)), 0)

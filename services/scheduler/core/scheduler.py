@@ -1,9 +1,9 @@
-"""The scheduler: admits requests, queues them fairly, and places them as workers have room.
+"""Admits requests, queues them fairly, and places them as workers have room.
 
 Call `decide` after every other call, and `check` several times in each heartbeat timeout.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, replace
 
 from shoal.services.infra.errors import OverloadedError, ShoalError, UnavailableError
@@ -15,20 +15,22 @@ from shoal.services.scheduler.core.messages import (
     Placement,
     PlacementRequest,
     SchedulerPolicy,
+    Ticket,
     WorkerInfo,
 )
-from shoal.services.scheduler.core.placement import PlacementEstimate, Placer, Ticket, Wait
-from shoal.services.scheduler.core.tenants import Quota, Tier
+from shoal.services.scheduler.core.placement import PlacementEstimate, Placer, Wait
+from shoal.services.scheduler.core.quarantine import Quarantine
+from shoal.services.scheduler.core.quotas import TenantQuota
+from shoal.services.scheduler.core.tenants import Tier
 
 NO_DECODE_WORKER = "no decode worker is running"
 HISTORY = 10_000
 _RETRY_HEAD_START_S = 60
-_BATCHES = 256  # remembered; the answers of each arrive together
 
 
 @dataclass(frozen=True)
 class _Lane:
-    """Requests that wait for the same thing, so that none is stuck behind another kind."""
+    """A queue's key. Requests that wait for different things do not hold one another up."""
 
     short: bool
     local: bool
@@ -46,11 +48,9 @@ class _Waiting:
     passed_tokens: int = 0  # of decode memory, taken by others while it waited for some
 
 
-def _unanswered(ticket: Ticket) -> int:
-    return max(ticket.demand.max_tokens - ticket.answered_tokens, 0)
-
-
 class Scheduler:
+    """The scheduler's state machine. It does no I/O, and is told the time."""
+
     def __init__(self, policy: SchedulerPolicy, epoch: str, now_s: float) -> None:
         """`epoch` must differ each time that the scheduler starts."""
         self.fleet = Fleet(policy, epoch, now_s)
@@ -58,7 +58,7 @@ class Scheduler:
         self.tickets: dict[str, Ticket] = {}
         self.history: deque[Ticket] = deque(maxlen=HISTORY)  # first attempts, as admitted
         self.answered_tokens = 0
-        self.tokens_at_ends = deque([0], maxlen=HISTORY)  # that count, as each answer ended
+        self.tokens_at_ends = deque([0], maxlen=HISTORY)  # its value as each answer ended
         self.started_s = now_s
         self.waited_s = dict.fromkeys(Wait, 0.0)  # over all requests
         self.prefill_queue_s = 0.0  # in which any request waited for a prefill worker
@@ -66,20 +66,17 @@ class Scheduler:
         self._decided_s = now_s
         self.policy = policy
         self._epoch = epoch
-        self._placer = Placer(policy, self.fleet)
+        self._quarantine = Quarantine(self.fleet, policy.recovery_s)
+        self._placer = Placer(policy, self.fleet, self._quarantine)
         self._admitted = 0
         self._lanes: defaultdict[_Lane, FairQueue[Ticket]] = defaultdict(FairQueue)
         self._waiting: dict[Ticket, _Waiting] = {}
-        self._new_of: dict[str, OrderedDict[Ticket, None]] = {}  # waiting, and not retries
-        self._refused: dict[str, ShoalError] = {}
-        self._batches: deque[str] = deque(maxlen=_BATCHES)  # that quotas have let in
-        self._suspect: Ticket | None = None
-        self._tiers: dict[str, Tier] = {}  # these two are by tenant
-        self._allowances: dict[str, tuple[Quota, Quota]] = {}
-        # By tenant: output tokens that open requests may yet use, which its quota sets aside.
-        self._reserved: Counter[str] = Counter()
+        self._held: dict[Ticket, None] = {}  # waiting outside their lanes, for the quarantine
+        self._first_attempts: dict[str, OrderedDict[Ticket, None]] = {}  # waiting, by tenant
+        self._decisions: dict[str, Placement | ShoalError] = {}  # for `decide` to return
+        self._quotas: dict[str, TenantQuota] = {}  # by tenant
         for name, tenant in policy.tenants.items():
-            self.enrol(name, tenant.tier, now_s)
+            self.set_tier(name, tenant.tier, now_s)
 
     @property
     def waiting(self) -> int:
@@ -92,23 +89,22 @@ class Scheduler:
     def replaced_defaults(self) -> dict[str, str]:
         """Returns a sentence on each tier's default recipe that the audit has had replaced."""
         notes: dict[str, str] = {}
-        for tier in dict.fromkeys([*self.policy.tiers.values(), *self._tiers.values()]):
+        in_use = (quota.tier for quota in self._quotas.values())
+        for tier in dict.fromkeys([*self.policy.tiers.values(), *in_use]):
             recipe = tier.default_recipe
             if safer := self.fidelity.replacement(recipe, tier.recipes):
                 notes.setdefault(recipe, self.fidelity.explain(recipe, safer))
         return notes
 
-    def enrol(self, tenant: str, tier: Tier, now_s: float) -> None:
-        """One that is new, or has moved to another tier, starts with its allowances full."""
-        if self._tiers.get(tenant) != tier:
-            self._tiers[tenant] = tier
-            self._allowances[tenant] = (
-                Quota("prompt tokens", tier.prompt_tokens_per_minute, now_s),
-                Quota("output tokens", tier.output_tokens_per_minute, now_s),
-            )
+    def set_tier(self, tenant: str, tier: Tier, now_s: float) -> None:
+        """Sets a tenant's tier. One that is new, or has changed tier, starts with a full quota."""
+        if tenant not in self._quotas:
+            self._quotas[tenant] = TenantQuota(tier, now_s)
+        elif self._quotas[tenant].tier != tier:
+            self._quotas[tenant].set_tier(tier, now_s)
 
     def join(self, member: WorkerInfo, now_s: float) -> None:
-        """A worker that was only cut off from us still has what we placed on it."""
+        """Adds a worker. One that was only cut off gets back the load that was placed on it."""
         self.fleet.join(member, now_s)
         worker = self.fleet.workers[member.name]
         for ticket in self.tickets.values():
@@ -121,44 +117,50 @@ class Scheduler:
             elif prefilling and placement.prefill_share and placement.prefill == member.name:
                 worker.add(placement.prefill_share, now_s)
 
-    def submit(self, demand: PlacementRequest, overlap: Overlap, now_s: float) -> str:
+    def submit(self, request: PlacementRequest, overlap: Overlap, now_s: float) -> str:
         """Refuses the request now, or returns the name under which it will be decided."""
         self._admitted += 1
         note = ""
-        if safer := self._replacement(demand):
-            note = self.fidelity.explain(demand.recipes[0], safer)
-            demand = replace(demand, recipes=(safer,))
-        ticket = Ticket(f"{self._epoch}-{self._admitted}", demand, overlap, now_s)
+        if safer := self._replacement(request):
+            note = self.fidelity.explain(request.recipes[0], safer)
+            request = replace(request, recipes=(safer,))
+        ticket = Ticket(f"{self._epoch}-{self._admitted}", request, overlap, now_s)
+        if error := self._quarantine.refusal(ticket, now_s):
+            raise error
         plan, wait_s = self._plan(ticket, now_s)
-        if not demand.retry:
-            self._admit(demand, wait_s, now_s)
-            self._new_of.setdefault(demand.tenant, OrderedDict())[ticket] = None
+        if not request.retry:
+            self._admit(request, wait_s, now_s)
+            self._first_attempts.setdefault(request.tenant, OrderedDict())[ticket] = None
             ticket.local = plan.local
             self.history.append(ticket)
-        short = demand.prompt_tokens <= self.policy.short_prompt_tokens
-        lane = _Lane(short, plan.local, plan.size, demand.retry, demand.insist, demand.suspect)
-        self._lanes[lane].add(ticket, demand.tenant, self._tier(demand).weight, plan.work_s)
+        short = request.prompt_tokens <= self.policy.short_prompt_tokens
+        lane = _Lane(short, plan.local, plan.size, request.retry, request.insist, request.suspect)
         self._waiting[ticket] = _Waiting(plan, lane, note)
+        if self._quarantine.holds(ticket):
+            self._held[ticket] = None
+        else:
+            self._enqueue(ticket)
         self.tickets[ticket.name] = ticket
-        self._reserved[demand.tenant] += demand.max_tokens
+        self._quotas[request.tenant].open(ticket.name, request, now_s)
         return ticket.name
 
     def answered(self, name: str, tokens: int, now_s: float) -> None:
-        """So many more tokens have come. The first show that prefill is over."""
+        """Counts more tokens of an answer. The first show that its prefill is over."""
         if ticket := self.tickets.get(name):
-            self._allowances[ticket.demand.tenant][1].spend(tokens, now_s)
-            self._reserved[ticket.demand.tenant] -= min(tokens, _unanswered(ticket))
+            self._quotas[ticket.demand.tenant].charge_output(name, tokens, now_s)
+            self._quarantine.answered(ticket)
             self.answered_tokens += tokens
             ticket.answered_tokens += tokens
             self._prefilled(ticket, now_s)
 
     def ended(self, name: str, now_s: float) -> None:
-        """However it ended, and whether or not it was placed."""
-        self._refused.pop(name, None)
+        """Forgets an attempt, however it ended, and whether or not it was placed."""
+        self._decisions.pop(name, None)
         ticket = self.tickets.pop(name, None)
         if ticket is None:
             return
-        self._reserved[ticket.demand.tenant] -= _unanswered(ticket)
+        self._quotas[ticket.demand.tenant].close(name)
+        self._quarantine.ended(ticket, now_s)
         ticket.overlap = {}  # the ticket is remembered for a while
         if ticket.prefilled_s is not None:
             self.tokens_at_ends.append(self.answered_tokens)
@@ -170,7 +172,7 @@ class Scheduler:
                 decode.remove(name, now_s)
 
     def check(self, now_s: float) -> list[str]:
-        """Returns the workers that have just been given up on."""
+        """Removes silent workers and returns their names. Refuses requests that none can serve."""
         gone = self.fleet.check(now_s)
         if not self.fleet.ready("decode") and not self.fleet.expects("decode", now_s):
             for ticket in list(self._waiting):
@@ -178,34 +180,55 @@ class Scheduler:
         return gone
 
     def decide(self, now_s: float) -> dict[str, Placement | ShoalError]:
-        decisions: dict[str, Placement | ShoalError] = dict(self._refused)
-        self._refused.clear()
+        """Places every waiting request that can be. Returns what was decided, by their names."""
         self._count_waiting(now_s)
-        lanes = {lane: queue.head() for lane, queue in self._lanes.items() if queue}
+        self._quarantine.review(now_s)
+        self._decide_held(now_s)
+        self._decide_lanes(now_s)
+        decisions, self._decisions = self._decisions, {}
+        return decisions
+
+    def _decide_held(self, now_s: float) -> None:
+        """Gives isolated requests the first choice, since a worker is idle only for a moment."""
+        quarantine = self._quarantine
+        for ticket in list(self._held):
+            if error := quarantine.refusal(ticket, now_s):
+                self._refuse(ticket, error, now_s)
+            elif not quarantine.holds(ticket):
+                del self._held[ticket]
+                self._enqueue(ticket)
+            elif not quarantine.is_on_trial(ticket):
+                choice = self._placer.choose(ticket, self._waiting[ticket].plan, now_s)
+                if isinstance(choice, Wait):
+                    quarantine.set_aside_for(ticket)
+                else:
+                    self._place(ticket, choice, now_s)
+
+    def _decide_lanes(self, now_s: float) -> None:
+        heads = {lane: queue.head() for lane, queue in self._lanes.items() if queue}
         starved: list[_Waiting] = []
-        while lanes:
-            lane = max(lanes, key=lambda lane: self._urgency(lanes[lane], now_s))
-            ticket = lanes.pop(lane)
-            if lane.suspect and self._suspect is not None:
-                continue  # one at a time, so that the one that kills workers dies alone
+        while heads:
+            lane = max(heads, key=lambda lane: self._urgency(heads[lane], now_s))
+            ticket, queue = heads.pop(lane), self._lanes[lane]
             waiting = self._waiting[ticket]
-            choice = self._placer.choose(ticket, waiting.plan, now_s)
-            if isinstance(choice, Wait):
-                self._blocked.append((choice, len(self._lanes[lane])))
-                if choice is Wait.FOR_PREFILL:
+            if self._quarantine.holds(ticket):
+                queue.remove(ticket, ticket.demand.tenant, served=False)
+                self._held[ticket] = None
+            elif isinstance(choice := self._placer.choose(ticket, waiting.plan, now_s), Wait):
+                self._blocked.append((choice, len(queue)))
+                if choice is Wait.FOR_PREFILL or (lane.suspect and self._quarantine.has_trials):
                     continue
                 if waiting.passed_tokens > ticket.demand.prompt_tokens:
-                    self._blocked += [(choice, len(self._lanes[other])) for other in lanes]
+                    self._blocked += [(choice, len(self._lanes[other])) for other in heads]
                     break  # or small requests could keep a large one out for ever
                 starved.append(waiting)
+                continue
             else:
                 self._place(ticket, choice, now_s)
-                decisions[ticket.name] = replace(choice, note=waiting.note)
                 for passed in starved:
                     passed.passed_tokens += choice.decode_share.tokens
-                if self._lanes[lane]:
-                    lanes[lane] = self._lanes[lane].head()
-        return decisions
+            if queue:
+                heads[lane] = queue.head()
 
     def _count_waiting(self, now_s: float) -> None:
         for cause, count in self._blocked:
@@ -214,17 +237,17 @@ class Scheduler:
             self.prefill_queue_s += now_s - self._decided_s
         self._blocked, self._decided_s = [], now_s
 
-    def _tier(self, demand: PlacementRequest) -> Tier:
-        return self._tiers[demand.tenant]
+    def _tier(self, request: PlacementRequest) -> Tier:
+        return self._quotas[request.tenant].tier
 
-    def _replacement(self, demand: PlacementRequest) -> str | None:
-        """A later attempt keeps its recipe, since it may have to rebuild an answer's cache."""
-        tier = self._tier(demand)
-        if demand.retry or tuple(demand.recipes) != (tier.default_recipe,):
+    def _replacement(self, request: PlacementRequest) -> str | None:
+        """Returns a safer recipe, if the audit calls for one. A retry has to keep its own."""
+        tier = self._tier(request)
+        if request.retry or tuple(request.recipes) != (tier.default_recipe,):
             return None
-        if not demand.has_pictures:
+        if not request.has_images:
             return self.fidelity.replacement(tier.default_recipe, tier.recipes)
-        # Only a prefill worker reads pictures, so it must have the recipe and run all of them.
+        # Only a prefill worker reads images, so it must have the recipe and run all of them.
         able = [name for name in tier.recipes if not self.policy.recipes[name].is_thin]
         safer = self.fidelity.replacement(tier.default_recipe, able)
         offered = (safer in worker.member.recipes for worker in self.fleet.ready("prefill"))
@@ -235,14 +258,14 @@ class Scheduler:
         return (waited_s + 1) * self._tier(ticket.demand).weight
 
     def _plan(self, ticket: Ticket, now_s: float) -> tuple[PlacementEstimate, float]:
-        """The most exact recipe that should meet the target, or else the quickest; and its wait."""
-        demand, tier = ticket.demand, self._tier(ticket.demand)
-        target_s = min(tier.ttft_target_s or demand.timeout_s, demand.timeout_s)
+        """Returns the most exact recipe that meets the target, else the quickest, and its wait."""
+        request, tier = ticket.demand, self._tier(ticket.demand)
+        target_s = min(tier.ttft_target_s or request.timeout_s, request.timeout_s)
         options = []
-        for recipe in demand.recipes:
+        for recipe in request.recipes:
             plan = self._placer.estimate(ticket, recipe, now_s)
             queued_s = sum(
-                queue.work_ahead_s(demand.tenant, tier.weight, plan.work_s)
+                queue.work_ahead_s(request.tenant, tier.weight, plan.work_s)
                 for lane, queue in self._lanes.items()
                 if lane.local == plan.local and lane.size <= plan.size
             )
@@ -252,65 +275,67 @@ class Scheduler:
             options.append((plan, wait_s))
         return min(options, key=lambda option: option[0].work_s + option[1])
 
-    def _admit(self, demand: PlacementRequest, wait_s: float, now_s: float) -> None:
+    def _admit(self, request: PlacementRequest, wait_s: float, now_s: float) -> None:
         fleet = self.fleet
         if not fleet.ready("decode") and not fleet.settling("decode", now_s):
             raise UnavailableError(NO_DECODE_WORKER)
-        prompts, outputs = self._allowances[demand.tenant]
-        if not demand.batch or demand.batch not in self._batches:
-            prompts.require(now_s)
-            outputs.require(now_s, self._reserved[demand.tenant])
-            if demand.batch:  # which may overdraw as a whole, like any one request
-                self._batches.append(demand.batch)
-        if wait_s > demand.timeout_s:
+        self._quotas[request.tenant].require(request, now_s)
+        if wait_s > request.timeout_s:
             raise OverloadedError(
                 f"the service is overloaded: the request would wait about {wait_s:.1f} s, "
-                f"and its deadline is in {demand.timeout_s:.1f} s",
-                retry_after_s=wait_s - demand.timeout_s,
+                f"and its deadline is in {request.timeout_s:.1f} s",
+                retry_after_s=wait_s - request.timeout_s,
             )
-        if len(self.tickets) >= self.policy.max_requests * fleet.most_decodes:
-            self._make_room(demand, now_s)
-        prompts.spend(demand.prompt_tokens, now_s)
+        if len(self.tickets) >= self.policy.max_requests * max(fleet.count("decode"), 1):
+            self._evict_or_refuse(request, now_s)
 
-    def _make_room(self, demand: PlacementRequest, now_s: float) -> None:
-        """A full queue refuses whichever tenant is furthest over its share of it."""
+    def _evict_or_refuse(self, request: PlacementRequest, now_s: float) -> None:
+        """Refuses a request of whichever tenant is furthest over its share of a full queue."""
 
-        def crowding(tenant: str, more: int = 0) -> float:
-            weight = self._tiers[tenant].weight
-            return (len(self._new_of.get(tenant, ())) + more) / weight
+        def weighted_count(tenant: str, more: int = 0) -> float:
+            weight = self._quotas[tenant].tier.weight
+            return (len(self._first_attempts.get(tenant, ())) + more) / weight
 
         full = OverloadedError(
             f"the queue is full: there are {self.policy.max_requests} requests "
             "for each decode worker"
         )
-        worst = max(self._new_of, key=crowding, default=demand.tenant)
-        if crowding(worst) <= crowding(demand.tenant, more=1):
+        worst = max(self._first_attempts, key=weighted_count, default=request.tenant)
+        if weighted_count(worst) <= weighted_count(request.tenant, more=1):
             raise full
-        self._refuse(next(reversed(self._new_of[worst])), full, now_s)
+        self._refuse(next(reversed(self._first_attempts[worst])), full, now_s)
 
     def _refuse(self, ticket: Ticket, error: ShoalError, now_s: float) -> None:
         self.ended(ticket.name, now_s)
         if not ticket.demand.retry:
-            self._allowances[ticket.demand.tenant][0].spend(-ticket.demand.prompt_tokens, now_s)
-        self._refused[ticket.name] = error
+            self._quotas[ticket.demand.tenant].refund_prompt(ticket.demand, now_s)
+        self._decisions[ticket.name] = error
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        waiting, weight = self._waiting[ticket], self._tier(ticket.demand).weight
+        self._lanes[waiting.lane].add(ticket, ticket.demand.tenant, weight, waiting.plan.work_s)
 
     def _dequeue(self, ticket: Ticket, served: bool) -> None:
-        tenant = ticket.demand.tenant
-        self._lanes[self._waiting.pop(ticket).lane].remove(ticket, tenant, served)
+        tenant, lane = ticket.demand.tenant, self._waiting.pop(ticket).lane
+        if ticket in self._held:
+            del self._held[ticket]
+        else:
+            self._lanes[lane].remove(ticket, tenant, served)
         if not ticket.demand.retry:
-            del self._new_of[tenant][ticket]
-            if not self._new_of[tenant]:
-                del self._new_of[tenant]
+            del self._first_attempts[tenant][ticket]
+            if not self._first_attempts[tenant]:
+                del self._first_attempts[tenant]
 
     def _place(self, ticket: Ticket, placement: Placement, now_s: float) -> None:
+        self._decisions[ticket.name] = replace(placement, note=self._waiting[ticket].note)
         self._dequeue(ticket, served=True)
         ticket.placement = placement
+        names = filter(None, (placement.decode, placement.prefill))
+        self._quarantine.placed(ticket, [self.fleet.workers[name] for name in names])
         self.fleet.workers[placement.decode].add(placement.decode_share, now_s)
         if placement.prefill is not None and placement.prefill_share is not None:
             self.fleet.workers[placement.prefill].add(placement.prefill_share, now_s)
         self._placer.remember(ticket, placement)
-        if ticket.demand.suspect:
-            self._suspect = ticket
 
     def _prefilled(self, ticket: Ticket, now_s: float) -> None:
         placement = ticket.placement
@@ -321,5 +346,3 @@ class Scheduler:
             worker.remove(ticket.name, now_s)
             if placement.prefill is None:
                 worker.add(replace(placement.decode_share, work_s=0), now_s)
-        if self._suspect is ticket:
-            self._suspect = None

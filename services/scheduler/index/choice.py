@@ -1,4 +1,4 @@
-"""The index that the settings ask for."""
+"""Opens the prefix index that the settings ask for."""
 
 import logging
 import os
@@ -14,14 +14,14 @@ logger = logging.getLogger(__name__)
 
 
 def index_opener(url: str | None) -> Callable[[], PrefixIndex]:
-    """It can be sent to another process, and takes this one's password with it."""
+    """Returns a factory that can be sent to another process, with this one's Redis password."""
     if url is None:
         return InProcessIndex
     return partial(RedisIndex, url, os.environ.get("SHOAL_REDIS_PASSWORD", "").strip() or None)
 
 
 async def check_redis(url: str) -> None:
-    """Wrong settings are an error. A Redis that is down may come up, and only costs latency."""
+    """Raises if Redis refuses the settings. One that is merely down only gets a warning."""
     index = index_opener(url)()
     try:
         await index.find([b""])

@@ -15,15 +15,15 @@ from shoal.services.scheduler.index.interface import PrefixIndex
 _LOOKUP_TIMEOUT_S = 0.1
 _CHECK_S = 1
 _MOST_UNWRITTEN_KEYS = 2**20
-_MOST_UNFORGOTTEN = 4096
+_MOST_TO_FORGET = 4096
 logger = logging.getLogger(__name__)
 
 
 class GuardedIndex:
-    """Writes go behind, and look-ups give up early. While there is a `problem`, neither is tried.
+    """An index that writes in the background, and gives up early on look-ups.
 
-    Once the index works again, or is found to have lost its data, `generation` goes up, and
-    the scheduler asks every worker for all its keys.
+    While there is a `problem`, neither is tried. Once the index works again, or is found to have
+    lost its data, `generation` goes up, and the scheduler asks every worker for all its keys.
     """
 
     def __init__(self, index: PrefixIndex) -> None:
@@ -33,17 +33,19 @@ class GuardedIndex:
         self._index = index
         self._writes: deque[tuple[Callable[[], Awaitable[None]], int]] = deque()
         self._unwritten_keys = 0
-        self._unforgotten: deque[str] = deque(maxlen=_MOST_UNFORGOTTEN)
+        self._to_forget: deque[str] = deque(maxlen=_MOST_TO_FORGET)
         self._wake = asyncio.Event()
         self._slow = False  # from a failed look-up until a check is answered quickly
 
     @property
-    def complaint(self) -> str:
+    def status_note(self) -> str:
+        """The reason why look-ups are being skipped, if they are."""
         slow = f"it takes over {_LOOKUP_TIMEOUT_S} s to answer" if self._slow else ""
         return self.problem or slow
 
     async def overlap(self, landmarks: Mapping[int, bytes]) -> Overlap:
-        if self.complaint or not landmarks:
+        """Returns how much of a prompt each worker has cached, or nothing if the index fails."""
+        if self.status_note or not landmarks:
             return {}
         try:
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
@@ -63,14 +65,15 @@ class GuardedIndex:
             self._wake.set()
 
     def forget(self, worker: str) -> None:
-        """Takes effect after the updates before it, and before those after it."""
+        """Drops a worker's keys, after the updates before this call and before those after it."""
         if self.problem:
-            self._unforgotten.append(worker)
+            self._to_forget.append(worker)
         else:
             self._writes.append((partial(self._index.forget, worker), 0))
             self._wake.set()
 
     async def run(self) -> None:
+        """Writes the queued changes, and checks the index's health, until it is cancelled."""
         checked_s = 0.0
         try:
             while True:
@@ -96,8 +99,8 @@ class GuardedIndex:
         if not intact or self.problem:
             self.problem = ""
             self.generation += 1
-            while self._unforgotten:
-                self.forget(self._unforgotten.pop())
+            while self._to_forget:
+                self.forget(self._to_forget.pop())
 
     def _give_up(self, problem: str) -> None:
         if not self.problem:

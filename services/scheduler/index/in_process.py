@@ -1,4 +1,4 @@
-"""The index in the scheduler's own memory."""
+"""Keeps the prefix index in the scheduler's own memory."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
@@ -7,7 +7,7 @@ from shoal.services.kv_cache.keys import Holder, Key
 
 
 class Holders:
-    """The data alone, for callers that have no event loop."""
+    """Maps block digests to the workers that hold them. It needs no event loop."""
 
     def __init__(self) -> None:
         self._of_digest: defaultdict[bytes, set[Holder]] = defaultdict(set)
@@ -32,6 +32,8 @@ class Holders:
 
 
 class InProcessIndex:
+    """A `PrefixIndex` in memory, which cannot fail."""
+
     name = "in process"
 
     def __init__(self) -> None:

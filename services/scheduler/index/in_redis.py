@@ -1,4 +1,4 @@
-"""The index in Redis. Workers' names are unique, so services may share a database.
+"""Keeps the prefix index in Redis. Workers' names are unique, so services may share a database.
 
 shoal:1:block:DIGEST   a set of "WORKER FORM"
 shoal:1:worker:WORKER  a set of "DIGEST FORM", for forgetting the worker
@@ -35,8 +35,10 @@ redis.call("EXPIRE", KEYS[1], ARGV[3])
 
 
 class RedisIndex:
+    """A `PrefixIndex` in Redis."""
+
     def __init__(self, url: str, password: str | None) -> None:
-        """A password in the URL wins. No message shows either."""
+        """A password in the URL overrides `password`. No error message shows either."""
         try:
             parts = urlsplit(url)
             self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -64,12 +66,12 @@ class RedisIndex:
                 await self._change(command, worker, entries[start : start + _BATCH_KEYS])
 
     async def forget(self, worker: str) -> None:
-        with self._translated():
+        with self._translating_errors():
             while entries := await self._redis.srandmember(_worker_key(worker), _BATCH_KEYS):
                 await self._change("SREM", worker, entries)
 
     async def find(self, digests: Sequence[bytes]) -> Sequence[Set[Holder]]:
-        with self._translated():
+        with self._translating_errors():
             pipeline = self._redis.pipeline(transaction=False)
             for digest in digests:
                 pipeline.smembers(_block_key(digest.hex()))
@@ -77,7 +79,7 @@ class RedisIndex:
         return [{member.partition(" ")[::2] for member in members} for members in found]
 
     async def is_intact(self) -> bool:
-        with self._translated():
+        with self._translating_errors():
             return not await self._redis.set(self._mark, 1, ex=_LIFETIME_S // 2, nx=True)
 
     async def close(self) -> None:
@@ -85,13 +87,13 @@ class RedisIndex:
 
     async def _change(self, command: str, worker: str, entries: Sequence[str]) -> None:
         keys = [_worker_key(worker), *(_block_key(entry.partition(" ")[0]) for entry in entries)]
-        with self._translated():
+        with self._translating_errors():
             await self._redis.eval(
                 _CHANGE, len(keys), *keys, command, worker, _LIFETIME_S, *entries
             )
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except redis.AuthenticationError as error:

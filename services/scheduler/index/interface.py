@@ -1,4 +1,4 @@
-"""Which worker holds which blocks. It is only a hint: the worker has the last word."""
+"""Defines the prefix index. What it says is only a hint, which the worker confirms."""
 
 from collections.abc import Collection, Sequence, Set
 from typing import Protocol
@@ -7,19 +7,19 @@ from shoal.services.kv_cache.keys import Holder, Key
 
 
 class PrefixIndex(Protocol):
-    """Any call may raise UnavailableError."""
+    """Records which workers hold which blocks. Any call may raise UnavailableError."""
 
     name: str
 
     async def update(self, worker: str, stored: Collection[Key], removed: Collection[Key]) -> None:
-        """No key is in both."""
+        """Adds and removes keys of one worker. No key is in both collections."""
 
     async def forget(self, worker: str) -> None: ...
 
     async def find(self, digests: Sequence[bytes]) -> Sequence[Set[Holder]]:
-        """The holders of each digest. Use them before the next call."""
+        """Returns the holders of each digest. The sets are valid until the next call."""
 
     async def is_intact(self) -> bool:
-        """False, once, if what it was told may have been lost since the last time of asking."""
+        """Returns False, once, if data may have been lost since this was last called."""
 
     async def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The scheduler's server. It gives the core a clock, the workers' heartbeats and the index."""
+"""Serves the scheduler over gRPC, giving its core a clock, the heartbeats and the index."""
 
 import asyncio
 import logging
@@ -27,18 +27,20 @@ from shoal.services.scheduler.server import wire
 from shoal.services.scheduler.server.monitor import Monitor
 
 _STATUS_TIMEOUT_S = 2
-_ASKED_FOR_HEALTH = 8  # decode workers, of which one must answer
+_HEALTH_PROBES = 8  # decode workers, of which one must answer
 _CAUSES = {"prefill": Wait.FOR_PREFILL, "decode": Wait.FOR_DECODE, "memory": Wait.FOR_MEMORY}
 logger = logging.getLogger(__name__)
 
 
 class SchedulerServicer(stubs.SchedulerServicer):
+    """Translates calls from gateways and workers into calls on the core."""
+
     def __init__(
-        self, core: Scheduler, hints: GuardedIndex, channels: Channels, tracer: Tracer
+        self, core: Scheduler, index: GuardedIndex, channels: Channels, tracer: Tracer
     ) -> None:
         self._tracer = tracer
         self._core = core
-        self._hints = hints
+        self._index = index
         self._channels = channels
         self._monitor = Monitor(core)
         self._members: dict[str, pb.Member] = {}
@@ -55,13 +57,13 @@ class SchedulerServicer(stubs.SchedulerServicer):
         async with rpc.reporting_errors(context):
             self._core.join(wire.read_member(member), time.monotonic())
         self._members[name] = member
-        indexed_in = None
+        generation = None
         try:
             while beat is not None and self._members.get(name) is member:
-                self._hear(name, beat)
-                resend, indexed_in = indexed_in != self._hints.generation, self._hints.generation
+                self._on_heartbeat(name, beat)
+                resend, generation = generation != self._index.generation, self._index.generation
                 if resend:
-                    self._hints.forget(name)
+                    self._index.forget(name)
                 others = self._members.values() if member.role == "decode" else ()
                 prefills = [other.peer for other in others if other.role == "prefill"]
                 await context.write(pb.Roster(prefills=prefills, resend=resend))
@@ -71,30 +73,32 @@ class SchedulerServicer(stubs.SchedulerServicer):
                 self._remove(name)
                 self._decide()
 
-    async def Place(self, demands: AsyncIterator[pb.Demand], context: rpc.Context) -> None:
-        first = await anext(demands, None)
+    async def Place(
+        self, messages: AsyncIterator[pb.PlacementRequest], context: rpc.Context
+    ) -> None:
+        first = await anext(messages, None)
         if first is None:
             return
-        async with rpc.reporting_errors(context), AsyncExitStack() as kept:
+        async with rpc.reporting_errors(context), AsyncExitStack() as stack:
             with self._tracer.span("schedule", first.trace) as span:
-                placement = await self._place(first, kept)
+                placement = await self._place(first, stack)
                 span.note(recipe=placement.recipe, decode=placement.decode.address)
                 span.note(prefill=placement.prefill.address)
             await context.write(placement)
             name = placement.decode_share.request
-            async for progress in demands:
+            async for progress in messages:
                 self._core.answered(name, progress.answered_tokens, time.monotonic())
                 self._decide()
 
     async def Health(self, request: pb.Empty, context: rpc.Context) -> pb.Empty:
         decodes = [self._members[worker.name] for worker in self._core.fleet.ready("decode")]
-        asking = [asyncio.create_task(self._status_of(d)) for d in decodes[:_ASKED_FOR_HEALTH]]
+        probes = [asyncio.create_task(self._status_of(d)) for d in decodes[:_HEALTH_PROBES]]
         try:
-            for status in asyncio.as_completed(asking):
+            for status in asyncio.as_completed(probes):
                 if (await status).responding:
                     return pb.Empty()
         finally:
-            for task in asking:
+            for task in probes:
                 task.cancel()
         async with rpc.reporting_errors(context):
             raise UnavailableError("no decode worker responds" if decodes else NO_DECODE_WORKER)
@@ -112,9 +116,9 @@ class SchedulerServicer(stubs.SchedulerServicer):
             scheduler=pb.SchedulerStatus(
                 pid=os.getpid(),
                 waiting_requests=self._core.waiting,
-                waiting_for={name: self._core.waiting_for(one) for name, one in _CAUSES.items()},
-                index=self._hints.name,
-                index_problem=self._hints.complaint,
+                waiting_for={name: self._core.waiting_for(why) for name, why in _CAUSES.items()},
+                index=self._index.name,
+                index_problem=self._index.status_note,
             ),
         )
         notes = self._core.replaced_defaults()
@@ -123,8 +127,8 @@ class SchedulerServicer(stubs.SchedulerServicer):
         self._monitor.describe(status, time.monotonic())
         return status
 
-    async def Traffic(self, span: pb.Span, context: rpc.Context) -> pb.TrafficReport:
-        traffic = traffic_of(self._core, time.monotonic(), span.seconds)
+    async def Traffic(self, request: pb.TrafficRequest, context: rpc.Context) -> pb.TrafficReport:
+        traffic = traffic_of(self._core, time.monotonic(), request.seconds)
         decodes = self._core.fleet.ready("decode")
         return pb.TrafficReport(
             visits=[pb.Visit(**asdict(visit)) for visit in traffic.visits],
@@ -134,7 +138,7 @@ class SchedulerServicer(stubs.SchedulerServicer):
             decode_tokens=min((worker.member.capacity_tokens for worker in decodes), default=0),
         )
 
-    async def keep_time(self, interval_s: float) -> None:
+    async def check_periodically(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(interval_s)
             for name in self._core.check(time.monotonic()):
@@ -144,15 +148,15 @@ class SchedulerServicer(stubs.SchedulerServicer):
             self._decide()
             self._monitor.tick(time.monotonic())
 
-    async def _place(self, asked: pb.Demand, kept: AsyncExitStack) -> pb.Placement:
-        """The request counts as load until `kept` is closed."""
-        demand = wire.read_demand(asked)
-        overlap = await self._hints.overlap(demand.landmarks)
-        if (tier := self._core.policy.tiers.get(asked.tier)) is None:
+    async def _place(self, message: pb.PlacementRequest, stack: AsyncExitStack) -> pb.Placement:
+        """Waits for a placement. The request counts as load until `stack` is closed."""
+        request = wire.read_placement_request(message)
+        overlap = await self._index.overlap(request.landmarks)
+        if (tier := self._core.policy.tiers.get(message.tier)) is None:
             raise UnavailableError("the service's tiers have just changed")
-        self._core.enrol(demand.tenant, tier, time.monotonic())
-        name = self._core.submit(demand, overlap, time.monotonic())
-        kept.callback(self._end, name)
+        self._core.set_tier(request.tenant, tier, time.monotonic())
+        name = self._core.submit(request, overlap, time.monotonic())
+        stack.callback(self._end, name)
         decision = self._undecided[name] = asyncio.Future()
         self._decide()
         if isinstance(placement := await decision, ShoalError):
@@ -164,10 +168,10 @@ class SchedulerServicer(stubs.SchedulerServicer):
         self._core.ended(name, time.monotonic())
         self._decide()
 
-    def _hear(self, name: str, beat: pb.Heartbeat) -> None:
+    def _on_heartbeat(self, name: str, beat: pb.Heartbeat) -> None:
         self._core.fleet.hear(name, wire.read_heartbeat(beat), time.monotonic())
-        self._hints.update(name, wire.read_keys(beat.stored), wire.read_keys(beat.removed))
-        self._monitor.hear(beat)
+        self._index.update(name, wire.read_keys(beat.stored), wire.read_keys(beat.removed))
+        self._monitor.on_heartbeat(beat)
         if beat.audits:
             self._core.fidelity.hear(name, wire.read_audits(beat))
             self._log_replacements()
@@ -196,7 +200,7 @@ class SchedulerServicer(stubs.SchedulerServicer):
         if self._members.pop(name, None) is not None:
             self._links.pop(name, None)
             self._core.fleet.leave(name, time.monotonic())
-            self._hints.forget(name)
+            self._index.forget(name)
 
     async def _status_of(self, member: pb.Member) -> pb.WorkerStatus:
         status = pb.WorkerStatus(role=member.role, address=member.peer.address)
@@ -212,13 +216,14 @@ class SchedulerServicer(stubs.SchedulerServicer):
 async def serve_scheduler(
     host: str, policy: SchedulerPolicy, network: Network, open_index: Callable[[], PrefixIndex]
 ) -> AsyncIterator[rpc.RunningServer]:
+    """Runs a scheduler until the context is left."""
     server, address = network.listen(host)
-    channels, hints = Channels(network), GuardedIndex(open_index())
+    channels, index = Channels(network), GuardedIndex(open_index())
     core = Scheduler(policy, uuid.uuid4().hex[:12], time.monotonic())
     async with open_tracer("scheduler", network.otlp_endpoint) as tracer:
-        servicer = SchedulerServicer(core, hints, channels, tracer)
+        servicer = SchedulerServicer(core, index, channels, tracer)
         stubs.add_SchedulerServicer_to_server(servicer, server)
-        loops = hints.run(), servicer.keep_time(network.heartbeat_s)
+        loops = index.run(), servicer.check_periodically(network.heartbeat_s)
         try:
             async with rpc.running(server, *loops) as is_healthy:
                 yield rpc.RunningServer(address, is_healthy, lambda timeout_s: asyncio.sleep(0))

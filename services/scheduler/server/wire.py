@@ -1,7 +1,7 @@
-"""The scheduler core's messages, to and from protobuf."""
+"""Converts the scheduler core's messages to and from protobuf."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.autoscaler import ObservedTraffic
@@ -47,8 +47,10 @@ def _shortest(link: pb.LinkStatus) -> int | None:
 
 def read_audits(beat: pb.Heartbeat) -> dict[str, AuditCounts]:
     return {
-        recipe: AuditCounts(one.answers, one.flipped_answers, one.sure_tokens, one.flipped_tokens)
-        for recipe, one in beat.audits.items()
+        recipe: AuditCounts(
+            audit.answers, audit.flipped_answers, audit.sure_tokens, audit.flipped_tokens
+        )
+        for recipe, audit in beat.audits.items()
     }
 
 
@@ -62,27 +64,17 @@ def read_keys(keys: Iterable[pb.BlockKey]) -> list[Key]:
     return [(key.form, key.digest) for key in keys]
 
 
-def write_demand(demand: PlacementRequest, tier: str, trace: pb.Trace) -> pb.Demand:
-    return pb.Demand(**vars(demand), tier=tier, trace=trace)
+def write_placement_request(
+    request: PlacementRequest, tier: str, trace: pb.Trace
+) -> pb.PlacementRequest:
+    return pb.PlacementRequest(**vars(request), tier=tier, trace=trace)
 
 
-def read_demand(demand: pb.Demand) -> PlacementRequest:
-    return PlacementRequest(
-        demand.tenant,
-        demand.prompt_tokens,
-        demand.answer_tokens,
-        tuple(demand.recipes),
-        dict(sorted(demand.landmarks.items(), reverse=True)),
-        demand.timeout_s,
-        demand.retry,
-        demand.insist,
-        demand.suspect,
-        frozenset(demand.avoid),
-        demand.local,
-        demand.batch,
-        demand.has_pictures,
-        demand.max_tokens,
-    )
+def read_placement_request(message: pb.PlacementRequest) -> PlacementRequest:
+    values = {field.name: getattr(message, field.name) for field in fields(PlacementRequest)}
+    values["recipes"], values["avoid"] = tuple(message.recipes), frozenset(message.avoid)
+    values["landmarks"] = dict(sorted(message.landmarks.items(), reverse=True))  # longest first
+    return PlacementRequest(**values)
 
 
 def read_traffic(report: pb.TrafficReport) -> ObservedTraffic:
@@ -96,7 +88,7 @@ def read_traffic(report: pb.TrafficReport) -> ObservedTraffic:
 
 
 def write_placement(placement: Placement, members: Mapping[str, pb.Member]) -> pb.Placement:
-    fields = asdict(placement)
+    values = asdict(placement)
     for role in ("decode", "prefill"):
-        fields[role] = fields[role] and members[fields[role]].peer
-    return pb.Placement(**fields)
+        values[role] = values[role] and members[values[role]].peer
+    return pb.Placement(**values)

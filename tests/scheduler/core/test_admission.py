@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from shoal.services.infra.errors import OverloadedError, UnavailableError
+from shoal.services.infra.errors import InvalidRequestError, OverloadedError, UnavailableError
 from support.scheduling import RECIPES, Cluster
 
 
@@ -76,6 +76,15 @@ def test_a_full_service_refuses_until_a_request_ends():
     assert cluster.place(10) is not None
 
 
+def test_the_queues_bound_shrinks_when_a_decode_worker_leaves():
+    cluster = Cluster(decodes=("d1", "d2"), max_requests=2)
+    cluster.core.fleet.leave("d2", cluster.now_s)
+    for _ in range(2):
+        cluster.submit(10)
+    with pytest.raises(OverloadedError, match="the queue is full"):
+        cluster.submit(10)
+
+
 def test_a_full_queue_refuses_the_tenant_that_fills_it():
     cluster = Cluster(max_requests=6)
     flood = [cluster.submit(4000, "a") for _ in range(6)]
@@ -127,6 +136,22 @@ def test_an_output_quota_sets_aside_what_open_requests_may_use_and_charges_what_
         cluster.submit(10, "terse", max_tokens=1)
     cluster.end(second)
     cluster.submit(10, "terse", max_tokens=1)
+
+
+def test_a_calls_answers_are_reserved_together_from_the_first_to_arrive():
+    cluster = Cluster()
+    call = {"max_tokens": 30, "sibling_tokens": 60}
+    names = [cluster.submit(10, "terse", batch="one", **call)]
+    for _ in range(2):
+        with pytest.raises(OverloadedError, match="may yet use 150;"):
+            cluster.submit(10, "terse", batch="two", **call)
+        names.append(cluster.submit(10, "terse", batch="one", **call))
+    for name in names:
+        cluster.end(name)
+    cluster.end(cluster.submit(10, "terse", batch="two", **call))  # whose others never come
+    cluster.submit(10, "terse", batch="three", max_tokens=99, sibling_tokens=99)
+    with pytest.raises(InvalidRequestError, match="may use 200 tokens in all"):
+        cluster.submit(10, "terse", batch="four", max_tokens=100, sibling_tokens=100)
 
 
 def test_without_a_decode_worker_new_requests_are_refused_and_old_ones_wait_a_while():

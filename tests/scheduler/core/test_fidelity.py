@@ -86,5 +86,5 @@ def test_a_prompt_with_pictures_moves_only_to_a_recipe_that_a_prefill_worker_has
     cluster = Cluster(tenants=TENANTS)
     cluster.join("p1", offered)
     cluster.core.fidelity.hear("d1", {"fast": ALL_FLIPPED})
-    placement = cluster.place(1000, "quick", ("fast",), has_pictures=True)
+    placement = cluster.place(1000, "quick", ("fast",), has_images=True)
     assert (placement.recipe, placement.prefill) == (recipe, "p1")

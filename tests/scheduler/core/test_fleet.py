@@ -76,15 +76,6 @@ def test_a_resumed_answer_waits_for_workers_to_pair_again():
     assert cluster.decided[name].recipe == "fast"
 
 
-def test_suspects_run_one_at_a_time_until_their_first_token():
-    cluster = Cluster()
-    first, second = (cluster.submit(10, retry=True, suspect=True) for _ in range(2))
-    assert (first in cluster.decided, second in cluster.decided) == (True, False)
-    cluster.core.answered(first, 1, cluster.now_s)
-    cluster.decide()
-    assert second in cluster.decided
-
-
 @pytest.mark.parametrize(("tokens_between", "failures"), [(0, 4), (1, 12)])
 def test_a_request_that_keeps_killing_workers_is_given_up_on(tokens_between, failures):
     attempts = Attempts(PlacementRequest("a", 10, 0, ["exact"], {}, 1), 1000, deterministic=False)

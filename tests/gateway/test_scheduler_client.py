@@ -5,13 +5,13 @@ import pytest
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
-from shoal.services.gateway.scheduler_client import Booking
+from shoal.services.gateway.scheduler_client import Reservation
 from shoal.services.infra import rpc
 from shoal.services.infra.network import Network
 
 
 class Placing(stubs.SchedulerServicer):
-    async def Place(self, demands, context):
+    async def Place(self, requests, context):
         await context.write(pb.Placement())
         await asyncio.Future()
 
@@ -25,12 +25,12 @@ def test_closing_just_as_the_deadline_passes_raises_nothing(tokens):
         channel = network.connect(address)
         async with rpc.running(server):
             call = stubs.SchedulerStub(channel).Place(timeout=1)
-            booking = Booking(call, await call.read())
+            reservation = Reservation(call, await call.read())
             for _ in range(tokens):
-                if booking.count_token():
-                    await booking.tell()
+                if reservation.count_token():
+                    await reservation.report_progress()
             time.sleep(1.1)  # noqa: ASYNC251 - gRPC's core ends the call, unheard by this loop
-            await booking.close()
+            await reservation.close()
             await channel.close()
         return call.done()
 
