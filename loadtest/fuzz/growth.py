@@ -1,24 +1,30 @@
-"""Makes a request from a seed, by growing one part of a sound one in length, count or depth."""
+"""Makes a request from a seed, by growing one part of a valid one in length, count or depth."""
 
+import base64
 import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.loadtest.fuzz.samples import PROMPTS, ROUTES, Json, Route, Schema
+from shoal.loadtest.fuzz.images import grown_image
+from shoal.loadtest.fuzz.samples import PROMPTS, ROUTES, ImageUrl, Json, Route, Schema
 from shoal.proto import inference_pb2 as pb
 
-Place = tuple[Any, ...]
+FieldPath = tuple[Any, ...]
 """The keys and indices that lead to a part of a request."""
 
 _UNITS = ("a", "1", " ", "\n", "a?", "(a|b)*", "(", "[", "\\", "🐟", "<|im_end|>", "a{9}", "\0")
 _MOST_DEPTH = 300  # beyond every limit, and within what Python can write
+# A flag cannot grow, a number has few ways to, and an image has many.
+_WEIGHTS: dict[type, int] = {bool: 0, int: 1, float: 1, ImageUrl: 40}
 _GRPC_REQUESTS = {"Tokenize": pb.TokenizeRequest, "Detokenize": pb.DetokenizeRequest}
 
 
 @dataclass(frozen=True)
 class FuzzCase:
+    """An encoded request, and a description of what was changed in it."""
+
     seed: int
     route: Route
     change: str
@@ -29,22 +35,25 @@ class FuzzCase:
 
 
 def case_of(seed: int, most_bytes: int) -> FuzzCase:
-    """Sizes are spread over the powers of two, and half of them over the largest few."""
+    """Returns a seed's case. Sizes are spread over the powers of two, half over the largest few."""
     rng = random.Random(seed)
-    choices = [(route, place) for route in ROUTES for place in _places(route.fields) if place]
-    # A flag cannot grow, and a number has less room to than the rest.
-    kinds = [type(_at(route.fields, place)) for route, place in choices]
-    weights = [{bool: 0, int: 1, float: 1}.get(kind, 4) for kind in kinds]
-    [(route, place)] = rng.choices(choices, weights)
+    choices = [(route, path) for route in ROUTES for path in _paths(route.fields) if path]
+    kinds = [type(_at(route.fields, path)) for route, path in choices]
+    weights = [_WEIGHTS.get(kind, 4) for kind in kinds]
+    [(route, path)] = rng.choices(choices, weights)
     size = max(int(most_bytes / 2 ** rng.uniform(0, rng.choice((7, 20)))), 2)
-    how, grown = _grown(_at(route.fields, place), size, rng, _is_typed(route, place))
-    least = {k: v for k, v in route.least.items() if not (k in PROMPTS and place[0] in PROMPTS)}
-    request = _as_sent(least | {place[0]: _with(route.fields[place[0]], place[1:], grown)})
-    return FuzzCase(seed, route, f"{'.'.join(map(str, place))}: {how}", _encoded(route, request))
+    how, grown = _grown(_at(route.fields, path), size, rng, _is_typed(route, path))
+    replaced = PROMPTS if path[0] in PROMPTS else ()
+    minimal = {name: value for name, value in route.minimal.items() if name not in replaced}
+    request = _as_sent(minimal | {path[0]: _with(route.fields[path[0]], path[1:], grown)})
+    return FuzzCase(seed, route, f"{'.'.join(map(str, path))}: {how}", _encoded(route, request))
 
 
 def _grown(value: Any, size: int, rng: random.Random, is_typed: bool) -> tuple[str, Any]:
-    """Returns how it was grown to about `size` bytes. What `is_typed` keeps its shape."""
+    """Grows a value to about `size` bytes, and says how. One that `is_typed` keeps its shape."""
+    if isinstance(value, ImageUrl) and rng.random() < 0.8:
+        how, file = grown_image(size * 3 // 4, rng)
+        return how, f"data:image/*;base64,{base64.b64encode(file).decode()}"
     if isinstance(value, str):
         first, unit = rng.choice((value, "<|im_end|>")), rng.choice(_UNITS)
         count = size // len(json.dumps(unit, ensure_ascii=False)[1:-1].encode())
@@ -77,39 +86,42 @@ def _linked(count: int, how: str) -> Json:
     links: list[Json] = [{"$ref": f"#/$defs/{at + 1}"} for at in range(count)]
     if how == "doubling":
         links = [{"allOf": [link, link]} for link in links]
-    definitions = {str(at): one for at, one in enumerate([*links, {"type": "object"}])}
+    definitions = {str(at): item for at, item in enumerate([*links, {"type": "object"}])}
     return {"$ref": "#/$defs/0", "$defs": definitions}
 
 
-def _is_typed(route: Route, place: Place) -> bool:
-    on_the_way = (_at(route.fields, place[:end]) for end in range(len(place) + 1))
-    return not route.is_http and not any(isinstance(one, Schema) for one in on_the_way)
+def _is_typed(route: Route, path: FieldPath) -> bool:
+    """Says whether protobuf fixes the shape of the part at this path."""
+    ancestors = (_at(route.fields, path[:end]) for end in range(len(path) + 1))
+    return not route.is_http and not any(isinstance(item, Schema) for item in ancestors)
 
 
-def _places(value: Any) -> Iterator[Place]:
+def _paths(value: Any) -> Iterator[FieldPath]:
     yield ()
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
-            yield from ((key, *rest) for rest in _places(value[key]))
+            yield from ((key, *rest) for rest in _paths(value[key]))
 
 
-def _at(value: Any, place: Place) -> Any:
-    return _at(value[place[0]], place[1:]) if place else value
+def _at(value: Any, path: FieldPath) -> Any:
+    return _at(value[path[0]], path[1:]) if path else value
 
 
-def _with(value: Any, place: Place, part: Any) -> Any:
-    if not place:
+def _with(value: Any, path: FieldPath, part: Any) -> Any:
+    """Returns a copy of the value in which the part at this path is replaced."""
+    if not path:
         return part
     changed = type(value)(value)
-    changed[place[0]] = _with(value[place[0]], place[1:], part)
+    changed[path[0]] = _with(value[path[0]], path[1:], part)
     return changed
 
 
 def _as_sent(value: Any) -> Any:
+    """Writes every `Schema` within the value as JSON text."""
     if isinstance(value, Schema):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, dict):
-        return {key: _as_sent(one) for key, one in value.items()}
+        return {key: _as_sent(item) for key, item in value.items()}
     return [*map(_as_sent, value)] if isinstance(value, list) else value
 
 

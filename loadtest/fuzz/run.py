@@ -17,7 +17,7 @@ from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import shortened
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "400", "404", "413"}
 _MOST_MESSAGE_CHARS = 1000
 _BYSTANDER = GenerateRequest(prompt="1, 2, 3,", max_tokens=200, ignore_eos=True, temperature=0)
@@ -25,6 +25,8 @@ _BYSTANDER = GenerateRequest(prompt="1, 2, 3,", max_tokens=200, ignore_eos=True,
 
 @dataclass(frozen=True)
 class FuzzOutcome:
+    """How the service answered one case, and how the bystander fared meanwhile."""
+
     case: FuzzCase
     status: str  # "OK", or else gRPC's code or HTTP's status
     message: str
@@ -38,7 +40,7 @@ class FuzzOutcome:
 
     @property
     def fault(self) -> str:
-        """Says what went wrong, however fast the machine is, if anything did."""
+        """What went wrong, if anything did, leaving out what depends on the machine's speed."""
         is_clear = self.is_refusal and 0 < len(self.message) <= _MOST_MESSAGE_CHARS
         if self.status == "OK" or is_clear:
             return self.harm
@@ -46,11 +48,11 @@ class FuzzOutcome:
 
 
 class _Bystander:
-    """It streams one answer again and again."""
+    """A client that streams the same answer again and again."""
 
     def __init__(self, stub: InferenceStub) -> None:
         self._stub = stub
-        self._heard_s = time.monotonic()
+        self._last_token_s = time.monotonic()
         self._pause_s = 0.0
         self._harm = ""
         self._progress = threading.Condition()
@@ -69,7 +71,7 @@ class _Bystander:
     def settle(self) -> tuple[float, str]:
         """Waits for its next token, and returns its longest pause and harm since the last call."""
         with self._progress:
-            if not self._progress.wait(_PATIENCE_S):
+            if not self._progress.wait(_TIMEOUT_S):
                 self._harm = "the bystander's stream stopped"
             found, self._pause_s, self._harm = (self._pause_s, self._harm), 0, ""
             return found
@@ -77,31 +79,34 @@ class _Bystander:
     def _stream(self) -> None:
         while not self._is_ending:
             try:
-                for reply in self._stub.GenerateStream(_BYSTANDER, _PATIENCE_S):
-                    self._note("the bystander was retried" if reply.report.retries else "")
+                for reply in self._stub.GenerateStream(_BYSTANDER, _TIMEOUT_S):
+                    self._record("the bystander was retried" if reply.report.retries else "")
                     if self._is_ending:
                         return
                 if reply.usage.completion_tokens != _BYSTANDER.max_tokens:
-                    self._note("the bystander's answer was cut short")
+                    self._record("the bystander's answer was cut short")
             except grpc.RpcError as error:
-                self._note(f"the bystander failed: {error.details()}")
+                self._record(f"the bystander failed: {error.details()}")
                 time.sleep(0.1)
 
-    def _note(self, harm: str) -> None:
+    def _record(self, harm: str) -> None:
         with self._progress:
             now_s = time.monotonic()
-            self._pause_s, self._heard_s = max(self._pause_s, now_s - self._heard_s), now_s
+            self._pause_s, self._last_token_s = (
+                max(self._pause_s, now_s - self._last_token_s),
+                now_s,
+            )
             self._harm = self._harm or harm
             self._progress.notify_all()
 
 
 def fuzz(grpc_address: str, url: str, cases: Iterable[FuzzCase]) -> Iterator[FuzzOutcome]:
-    """The bystander has its own connection, so that no large request is ahead of it there."""
-    apart = (*rpc.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
+    """Yields each case's outcome. The bystander has its own connection, which no case delays."""
+    options = (*rpc.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
     with (
-        grpc.insecure_channel(grpc_address, apart) as channel,
-        grpc.insecure_channel(grpc_address, apart) as quiet,
-        (bystander := _Bystander(InferenceStub(quiet))).streaming(),
+        grpc.insecure_channel(grpc_address, options) as channel,
+        grpc.insecure_channel(grpc_address, options) as bystander_channel,
+        (bystander := _Bystander(InferenceStub(bystander_channel))).streaming(),
     ):
         for case in cases:
             _, earlier = bystander.settle()  # since making a case may have paused this process
@@ -115,7 +120,7 @@ def fuzz(grpc_address: str, url: str, cases: Iterable[FuzzCase]) -> Iterator[Fuz
 def _post(url: str, case: FuzzCase) -> tuple[str, str]:
     request = urllib.request.Request(url + case.route.name, case.payload)
     try:
-        with admin.direct_opener(None).open(request, timeout=_PATIENCE_S) as response:
+        with admin.direct_opener(None).open(request, timeout=_TIMEOUT_S) as response:
             response.read()
     except urllib.error.HTTPError as error:
         with error:
@@ -128,7 +133,7 @@ def _post(url: str, case: FuzzCase) -> tuple[str, str]:
 def _call(channel: grpc.Channel, case: FuzzCase) -> tuple[str, str]:
     call = channel.unary_stream(f"/shoal.v1.Inference/{case.route.name}", bytes, bytes)
     try:
-        for _ in call(case.payload, _PATIENCE_S):
+        for _ in call(case.payload, _TIMEOUT_S):
             pass
     except grpc.RpcError as error:
         return error.code().name, error.details() or ""

@@ -1,4 +1,4 @@
-"""A sound request for each route, and a sound value for each of its fields."""
+"""Gives a valid request for each route, and a valid value for each of its fields."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +8,10 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Route:
+    """One way into the service, with the samples that the fuzzer starts from."""
+
     name: str  # an HTTP path, or a gRPC method
-    least: Json  # the smallest request that is served
+    minimal: Json  # the smallest request that is served
     fields: Json  # each may be added to it
 
     @property
@@ -19,6 +21,12 @@ class Route:
 
 class Schema(dict[str, Any]):
     """A JSON object that is sent as text, once it has been grown."""
+
+
+class ImageUrl(str):
+    """A data URL whose image may be grown, as well as its text."""
+
+    __slots__ = ()
 
 
 PROMPTS = ("prompt", "messages", "token_ids", "batch")
@@ -33,7 +41,7 @@ _SCHEMA = {
     "required": ["a"],
     "$defs": {"c": {"anyOf": [{"enum": ["a"]}, {"type": "integer", "minimum": 1}]}},
 }
-_PICTURE = "data:image/gif;base64,R0lGODdhAQABAIAAAAAAAAAAACwAAAAAAQABAAAIBAABBAQAOw=="
+_IMAGE = ImageUrl("data:image/gif;base64,R0lGODdhAQABAIAAAAAAAAAAACwAAAAAAQABAAAIBAABBAQAOw==")
 _USER = {"role": "user", "content": "a", "name": "a"}
 _RESULT = {"role": "tool", "content": "a", "tool_call_id": "a"}
 _SYSTEM = {"role": "system", "content": "a"}
@@ -46,7 +54,7 @@ _SAMPLING = {
 
 _CALL = {"id": "a", "name": "f", "arguments": Schema(a=[1])}
 _MESSAGES = [_SYSTEM, {"role": "assistant", "tool_calls": [_CALL]}, _RESULT, _USER]
-_WITH_MEDIA = [_USER | {"media": [{"image_url": _PICTURE, "at": 1, "low_detail": True}]}]
+_WITH_MEDIA = [_USER | {"media": [{"image_url": _IMAGE, "at": 1, "low_detail": True}]}]
 _TOOLS = [{"name": "f", "description": "a", "parameters": Schema(_SCHEMA), "strict": True}]
 _GENERATE = _SAMPLING | {
     "prompt": "a",
@@ -77,7 +85,7 @@ _HTTP_CHAT = {
     "tools": [{"function": _TOOLS[0] | {"parameters": _SCHEMA}}],
     "chat_template_kwargs": {"enable_thinking": True},
 }
-_HTTP_MEDIA = [_USER | {"content": [{"type": "image_url", "image_url": {"url": _PICTURE}}]}]
+_HTTP_MEDIA = [_USER | {"content": [{"type": "image_url", "image_url": {"url": _IMAGE}}]}]
 _HTTP_GENERATE = _SAMPLING | {
     "max_completion_tokens": 2,
     "logit_bias": {"5": 1.0},
