@@ -1,5 +1,6 @@
 """Sends grown requests one at a time, while a bystander's stream is checked."""
 
+import json
 import threading
 import time
 import urllib.error
@@ -124,10 +125,17 @@ def _post(url: str, case: FuzzCase) -> tuple[str, str]:
             response.read()
     except urllib.error.HTTPError as error:
         with error:
-            return str(error.code), error.read().decode()
+            return str(error.code), _error_message(error.read().decode())
     except OSError as error:
         return "no reply", str(error)
     return "OK", ""
+
+
+def _error_message(body: str) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, KeyError):
+        return body
 
 
 def _call(channel: grpc.Channel, case: FuzzCase) -> tuple[str, str]:
