@@ -60,6 +60,9 @@ def prefill_s(
     """Returns a prefill's time, with `cached` tokens in the cache, `deep` of them at full depth."""
     if recipe.split is None:
         return layers * speed.span_s(cached, tokens)
+    if not recipe.skips_layers(tokens):
+        upper_s = speed.span_s(deep, tokens)
+        return recipe.split * speed.span_s(cached, tokens) + (layers - recipe.split) * upper_s
     shallow = tokens - deep
     rows = finish_rows(recipe, shallow)
     upper_s = speed.span_s(tokens - rows, tokens) + _FILL_SHARE * shallow * speed.row_s
