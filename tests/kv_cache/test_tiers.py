@@ -47,7 +47,9 @@ def store(cache, numbers, owner=ANYONE, **options):
 def load(cache, numbers):
     """Returns the number of blocks loaded, having checked their bytes."""
     keys, written = keys_of(numbers), {}
-    count = cache.load(keys, lambda at, pages: written.update(zip(at, pages, strict=True))).result()
+    count = cache.load(
+        keys, lambda ids, pages: written.update(zip(ids, pages, strict=True))
+    ).result()
     assert all(written[index].equal(pages_of(keys)[index]) for index in range(count))
     return count
 
@@ -77,7 +79,7 @@ def test_blocks_come_back_unchanged_up_to_the_first_that_is_missing(tier, catalo
 def test_a_store_reads_only_the_missing_blocks_and_stops_when_the_tier_is_full(tier):
     keys, asked = keys_of(range(6)), []
     store(tier, [0, 1])
-    tier.store(keys, PAGES, ANYONE, lambda at: asked.extend(at) or reader(keys)(at)).result()
+    tier.store(keys, PAGES, ANYONE, lambda ids: asked.extend(ids) or reader(keys)(ids)).result()
     assert (asked, load(tier, range(6))) == ([2, 3], 4)
 
 

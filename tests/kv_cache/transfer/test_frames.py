@@ -26,11 +26,11 @@ async def frame_of(pages):
 
 
 @given(PAGES, st.permutations(range(8)))
-def test_a_frame_fills_just_its_pages(remote, places):
+def test_a_frame_fills_just_its_pages(remote, order):
     pool, expected, local = (
         torch.zeros_like(SOURCE),
         torch.zeros_like(SOURCE),
-        places[: len(remote)],
+        order[: len(remote)],
     )
     unpack_frame(asyncio.run(frame_of(remote)), pool, torch.tensor(local), STREAM)
     expected[local] = SOURCE[remote]
@@ -38,9 +38,9 @@ def test_a_frame_fills_just_its_pages(remote, places):
 
 
 @given(PAGES, st.integers(0, 200), st.integers(0, 30), st.binary(max_size=30), st.booleans())
-def test_a_damaged_frame_writes_nothing(pages, at, cut, put, is_summed_again):
+def test_a_damaged_frame_writes_nothing(pages, offset, cut, inserted, is_summed_again):
     frame, pool = asyncio.run(frame_of(pages)), torch.zeros_like(SOURCE)
-    data = frame.data[:at] + put + frame.data[at + cut :]
+    data = frame.data[:offset] + inserted + frame.data[offset + cut :]
     assume(len(data) != len(frame.data) if is_summed_again else data != frame.data)
     damaged = pb.Frame(data=data, crc32=zlib.crc32(data) if is_summed_again else frame.crc32)
     with pytest.raises(UnavailableError, match="do not match"):

@@ -31,7 +31,7 @@ def test_a_small_request_passes_a_large_one_but_cannot_keep_it_out():
                 await asyncio.Future()
 
         asked = [("a", 5), ("big", 8), ("small", 2), ("later", 1)]
-        tasks = [asyncio.create_task(request(*one)) for one in asked]
+        tasks = [asyncio.create_task(request(*arguments)) for arguments in asked]
         await settle()
         assert (served, pool.waiting) == (["a", "small"], 2)
         tasks[2].cancel()

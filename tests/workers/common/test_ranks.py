@@ -47,20 +47,20 @@ def test_any_sizes_answer_as_one_process_does(
     checkpoint, tokenizer, tmp_path, prefill_tp, decode_tp, transport, kind
 ):
     model = open_checkpoint(str(save_tiny_model(tmp_path, checkpoint, **MODELS[kind])))
-    offered = profile_of(model.spec, RECIPES)
-    lab, oracle = lab_of(model, offered), Oracle(model.folder)
+    profile = profile_of(model.spec, RECIPES)
+    engine, oracle = lab_of(model, profile), Oracle(model.folder)
     options = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "transport": transport}
     with LocalService(
-        model, offered, chunk_tokens=128, short_prompt_tokens=64, **options
+        model, profile, chunk_tokens=128, short_prompt_tokens=64, **options
     ) as service:
         followers = [len(worker["follower_pids"]) for worker in service.workers()]
         assert followers == [prefill_tp - 1, decode_tp - 1]
-        for method, recipe in offered.recipes.items():
-            own = {"recipe": method, "cache_salt": method, "deterministic": True}
+        for method, recipe in profile.recipes.items():
+            fields = {"recipe": method, "cache_salt": method, "deterministic": True}
             for prompt, least_cached in ((FIRST, 0), (SECOND, 256)):
-                reply = service.generate(token_ids=prompt, **own, **ANSWER)
+                reply = service.generate(token_ids=prompt, **fields, **ANSWER)
                 keep = Spelling(tokenizer, prompt).protected([], [])
-                assert list(reply.token_ids) == greedy(lab, recipe, prompt, keep=keep), method
+                assert list(reply.token_ids) == greedy(engine, recipe, prompt, keep=keep), method
                 assert reply.report.transport == transport
                 assert reply.report.cached_tokens >= least_cached
                 assert bool(reply.report.mended_tokens) == bool(recipe.decode_repair)
@@ -101,7 +101,7 @@ def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
         sent.append(wrapped.chunk(shards.in_prefill_page, dim=2))
     for rank in range(shards.decode_ranks):
         cache, expected = cache_of(rank, shards.decode_ranks)
-        arrived = torch.cat([sent[source][place] for source, place in shards.sources(rank)], dim=2)
+        arrived = torch.cat([sent[source][shard] for source, shard in shards.sources(rank)], dim=2)
         pages = PagePacker(cache, is_int8, shards.in_decode_page).unpack(arrived, spec.layers)
         assert pages.view(torch.float32).equal(expected.view(torch.float32))
 
@@ -118,17 +118,17 @@ def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
 def test_what_cannot_be_split_is_refused(tiny_of, model, changes, cause):
     model = tiny_of(model)
     settings = Settings(model=model.name, **{"recipe": "exact"} | changes)
-    offered = profile_of(model.spec, {})
+    profile = profile_of(model.spec, {})
     with pytest.raises(ShoalError, match=cause):
-        plan_service(settings, model, offered, [Node(8, 3)])
+        plan_service(settings, model, profile, [Node(8, 3)])
 
 
 def test_a_workers_ranks_are_planned_to_fit_one_node(tiny):
     settings = Settings(model=tiny.name, recipe="exact", prefill_tp=2, ray="127.0.0.1:6379")
-    offered = profile_of(tiny.spec, {})
-    assert plan_service(settings, tiny, offered, [Node(8, 0)] * 4).worker_cores == 4
+    profile = profile_of(tiny.spec, {})
+    assert plan_service(settings, tiny, profile, [Node(8, 0)] * 4).worker_cores == 4
     with pytest.raises(ShoalError, match="no node has 2 GPUs"):
-        plan_service(settings, tiny, offered, [Node(8, 1)] * 4)
+        plan_service(settings, tiny, profile, [Node(8, 1)] * 4)
 
 
 def test_a_rank_that_dies_before_it_joins_fails_the_start(tiny, monkeypatch):

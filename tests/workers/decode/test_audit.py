@@ -62,7 +62,7 @@ def test_the_first_64_tokens_are_held_against_transformers(service, sure, temper
     reply, *counted = audited(service, "fast", **asked)
     scored = audited(service, "fast", logprobs=1, **asked)[0]
     assert scored.token_ids == reply.token_ids
-    preferred = torch.tensor([place.top[0].token_id for place in scored.logprobs[:64]])
+    preferred = torch.tensor([position.top[0].token_id for position in scored.logprobs[:64]])
     logits = Oracle(sure.folder).logits([*PROMPT, *reply.token_ids[:63]])[-64:]
     chances, tokens = logits.softmax(1).max(1)
     flipped = (chances > 0.8) & (tokens != preferred)
@@ -124,20 +124,20 @@ def test_a_replay_pauses_for_a_request_and_gives_up_its_blocks_if_they_are_neede
 
     monkeypatch.setattr(Replayer, "prefill", gated)
     with LocalService(sure, PROFILE, **SMALL) as service, ThreadPoolExecutor(1) as pool:
-        presence = service.local("decode")[0].worker.presence
+        membership = service.local("decode")[0].worker.presence
         service.generate(token_ids=PROMPT, recipe="whole", **ANSWER)
         wait_until(lambda: starts)
         asking = pool.submit(service.generate, token_ids=TOKENS[-length:], **ANSWER)
-        wait_until(lambda: presence.shares)
+        wait_until(lambda: membership.shares)
         permits.release()
         reply = asking.result(20)  # which a second step of the replay would hold up
         assert list(reply.token_ids) == Oracle(sure.folder).greedy(TOKENS[-length:], 8)
         permits.release(10)
-        wait_until(lambda: presence.audits)
+        wait_until(lambda: membership.audits)
         service.wait_for_rest()
         exact = service.generate(token_ids=PROMPT, **ANSWER)
     assert (len(starts), reply.report.retries) == (steps, 0)
-    assert presence.audits["whole"].flipped_tokens == 0
+    assert membership.audits["whole"].flipped_tokens == 0
     assert exact.report.cached_tokens == 0  # the replay's exact blocks were not kept
 
 

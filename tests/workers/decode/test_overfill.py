@@ -42,9 +42,9 @@ def overfilled(tiny, narrow):
 
 @pytest.fixture(scope="module")
 def service(tiny, narrow):
-    offered = profile_of(tiny.spec, {name: METHODS[name] for name in ("pop", "adept", "prune")})
+    profile = profile_of(tiny.spec, {name: METHODS[name] for name in ("pop", "adept", "prune")})
     options = {"decode_model": narrow, "short_prompt_tokens": 100, "chunk_tokens": 32}
-    with LocalService(tiny, offered, **options) as running:
+    with LocalService(tiny, profile, **options) as running:
         yield running
         running.wait_for_rest()
 
@@ -52,7 +52,7 @@ def service(tiny, narrow):
 def test_the_full_model_prefills_every_prompt_wherever_that_runs(service, narrow, overfilled):
     prompts = [TOKENS[length : 2 * length] for length in (1, 2, 33, 64, 100, 300)]
     with ThreadPoolExecutor(len(prompts)) as pool:
-        replies = list(pool.map(lambda own: service.generate(token_ids=own, **ANSWER), prompts))
+        replies = list(pool.map(lambda ids: service.generate(token_ids=ids, **ANSWER), prompts))
     assert [list(reply.token_ids) for reply in replies] == [*map(overfilled, prompts)]
     assert [reply.report.transport for reply in replies] == ["none"] * 5 + ["nixl"]
     assert {reply.report.decode_model for reply in replies} == {narrow}

@@ -37,7 +37,9 @@ def plan_singles(paging, block_size, frequencies):
     """The twin of the Triton kernels for single rows. Padding rows come last."""
     tables, starts = paging.tables.tolist(), paging.starts.tolist()
     lengths = [length for length in paging.lengths.tolist() if length]
-    batch = [SequenceSlice([n - 1], tables[at:]) for n, at in zip(lengths, starts, strict=False)]
+    batch = [
+        SequenceSlice([n - 1], tables[start:]) for n, start in zip(lengths, starts, strict=False)
+    ]
     if not batch:
         return SimpleNamespace(write=lambda kv, pages: None, attend=lambda q, pages: torch.nan * q)
     live, twin = len(batch), ReferenceAttention(batch, block_size, frequencies)
@@ -100,7 +102,7 @@ def test_jobs_that_come_and_go_get_the_tokens_of_plain_steps(step, expected, lau
                 jobs.remove(job)
     assert list(sent.values()) == [answers[0], answers[1][:5], answers[2][:1], answers[3][:5]]
     assert not step.running()
-    assert max(sum(isinstance(own.token, Sampled) for own in batch) for batch in launched) == 3
+    assert max(sum(isinstance(row.token, Sampled) for row in batch) for batch in launched) == 3
 
 
 def test_blocks_stay_pinned_until_the_step_that_ran_ahead_has_ended(step, expected, monkeypatch):

@@ -132,4 +132,4 @@ def test_a_short_prompt_does_not_wait_for_a_whole_long_one(tiny, prefill):
         long = [pool.submit(service.generate, token_ids=TOKENS[n:], max_tokens=1) for n in range(4)]
         wait_until(lambda: service.workers()[0]["running_requests"] >= 2)
         service.generate(token_ids=TOKENS[-40:], max_tokens=1)
-        assert not any(one.done() for one in long)
+        assert not any(future.done() for future in long)

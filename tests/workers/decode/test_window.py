@@ -30,7 +30,7 @@ def service(model):
         running.wait_for_rest()
 
 
-def test_only_the_stretches_in_sight_are_sent(service, model, oracle):
+def test_only_the_blocks_within_the_window_are_sent(service, model, oracle):
     reply = service.generate(token_ids=PROMPT, **ANSWER)
     assert list(reply.token_ids) == oracle.greedy(PROMPT, 8)
     blocks = (912 - 768) // 16
@@ -81,8 +81,8 @@ def test_a_colocated_worker_still_shares_the_blocks_that_it_has_let_go(model, or
 
 
 def test_repair_is_spent_on_the_rows_that_decode_will_see(model):
-    lab = lab_of(model, profile_of(model.spec, {"repaired": REPAIRED}))
-    outcome = lab.prefiller.run(Prompt(PROMPT, BLOCKS, REPAIRED), 512)
+    engine = lab_of(model, profile_of(model.spec, {"repaired": REPAIRED}))
+    outcome = engine.prefiller.run(Prompt(PROMPT, BLOCKS, REPAIRED), 512)
     chosen = [row for row in outcome.rewritten if 4 <= row < len(PROMPT) - REPAIRED.tail]
     assert min(chosen) >= len(PROMPT) - WINDOW
     assert 8 <= len(chosen) <= 16

@@ -89,7 +89,7 @@ def test_a_withdrawn_prompt_gets_no_more_steps():
     assert {job for _, rows in worker.run() for job in rows} == {other}
 
 
-def test_a_chunk_never_splits_a_sparse_stretch():
+def test_a_chunk_never_splits_a_sparse_block():
     worker = Worker(chunk_tokens=100)
     job = worker.add(330, recipe=Recipe(sparsity="flashprefill"))
     assert [rows[job].stop for _, rows in worker.run()[:-1]] == [64, 128, 228, 328, 330]

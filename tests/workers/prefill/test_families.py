@@ -25,17 +25,17 @@ WITHOUT_A_WINDOW = ("adept", "prune", "speed", "minference")
 def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, tokenizer, name):
     model = tiny_of(name)
     methods = EVERYWHERE + (() if model.spec.window else WITHOUT_A_WINDOW)
-    offered = profile_of(model.spec, {method: METHODS[method] for method in methods})
-    lab, oracle = lab_of(model, offered), Oracle(model.folder)
-    with LocalService(model, offered, chunk_tokens=128, deepen_after_hits=0) as service:
-        for method, recipe in offered.recipes.items():
+    profile = profile_of(model.spec, {method: METHODS[method] for method in methods})
+    engine, oracle = lab_of(model, profile), Oracle(model.folder)
+    with LocalService(model, profile, chunk_tokens=128, deepen_after_hits=0) as service:
+        for method, recipe in profile.recipes.items():
             options = {"recipe": method, "cache_salt": method, "deterministic": True}
             for prompt, least_cached in ((FIRST, 0), (SECOND, 256)):
                 reply = service.generate(token_ids=prompt, **options, **ANSWER)
                 expected = oracle.greedy(prompt, 8)
                 if method != "exact":
                     keep = Spelling(tokenizer, prompt).protected([], [])
-                    expected = greedy(lab, recipe, prompt, keep=keep)
+                    expected = greedy(engine, recipe, prompt, keep=keep)
                 assert (reply.report.recipe, list(reply.token_ids)) == (method, expected)
                 assert reply.report.transport == "nixl"
                 assert reply.report.cached_tokens >= least_cached
@@ -49,19 +49,21 @@ def test_calibration_fits_maps_that_are_exact_in_the_splits_own_layer(tiny_of, n
     order = CalibrationRequest(
         effort, {"fast": BUDGETS["fast"]}, ["pop", "mixquant-int8"], maps, text
     )
-    made = calibrate(model, open_device(dtype="float32"), order, Profile({}), tmp_path, silently)
-    assert made.quality.keys() == {"fast", "pop", "mixquant-int8"}
-    assert min(made.importance[:-1]) > 0
+    calibrated = calibrate(
+        model, open_device(dtype="float32"), order, Profile({}), tmp_path, silently
+    )
+    assert calibrated.quality.keys() == {"fast", "pop", "mixquant-int8"}
+    assert min(calibrated.importance[:-1]) > 0
 
     fills = {fill: Recipe(2, tail=1, fill=fill) for fill in ("fused", "layerwise", "identity")}
-    lab = lab_of(model, replace(made, recipes={"exact": EXACT, **fills}))
-    lab.read([FIRST], EXACT).sequel(FIRST)
-    true = lab.pages(400).clone()
+    engine = lab_of(model, replace(calibrated, recipes={"exact": EXACT, **fills}))
+    engine.read([FIRST], EXACT).sequel(FIRST)
+    true = engine.pages(400).clone()
     for recipe in fills.values():
-        lab.pages(400).fill_(torch.nan)
-        lab.read([FIRST], recipe).sequel(FIRST)
-        torch.testing.assert_close(lab.pages(400)[2], true[2], atol=1e-3, rtol=1e-4)
-        assert 0.01 < (lab.pages(400)[3] - true[3]).norm() / true[3].norm() < 1.5
+        engine.pages(400).fill_(torch.nan)
+        engine.read([FIRST], recipe).sequel(FIRST)
+        torch.testing.assert_close(engine.pages(400)[2], true[2], atol=1e-3, rtol=1e-4)
+        assert 0.01 < (engine.pages(400)[3] - true[3]).norm() / true[3].norm() < 1.5
 
 
 @pytest.mark.parametrize("preset", WITHOUT_A_WINDOW)

@@ -48,13 +48,13 @@ def hybrid_oracle(hybrid):
 @pytest.mark.parametrize(("name", "transport"), [("qwen3_next", "nixl"), ("qwen3_5", "grpc")])
 def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, name, transport):
     model = tiny_of(name)
-    offered = profile_of(model.spec, RECIPES)
-    lab, oracle = lab_of(model, offered), Oracle(model.folder)
-    with LocalService(model, offered, chunk_tokens=100, transport=transport) as service:
-        for method, recipe in offered.recipes.items():
+    profile = profile_of(model.spec, RECIPES)
+    engine, oracle = lab_of(model, profile), Oracle(model.folder)
+    with LocalService(model, profile, chunk_tokens=100, transport=transport) as service:
+        for method, recipe in profile.recipes.items():
             for prompt, cached in ((FIRST, 0), (SECOND, 256), (FIRST, 256), (FIRST[:1], 0)):
                 reply = service.generate(token_ids=prompt, recipe=method, **ANSWER)
-                expected = greedy(lab, recipe, prompt)
+                expected = greedy(engine, recipe, prompt)
                 assert method != "exact" or expected == oracle.greedy(prompt, 8)
                 assert (reply.report.recipe, list(reply.token_ids)) == (method, expected)
                 assert (reply.report.transport, reply.report.cached_tokens) == (transport, cached)
@@ -107,9 +107,9 @@ def test_a_token_that_waits_for_its_grammar_is_remembered_once(hybrid, monkeypat
         prompt_answer = service.generate(**request).token_ids
         real, asked = GrammarMatcher.allowed, []
 
-        def late_every_other_time(guide, patience_s):
-            asked.append(guide)
-            return None if len(asked) % 2 else real(guide, patience_s)
+        def late_every_other_time(matcher, timeout_s):
+            asked.append(matcher)
+            return None if len(asked) % 2 else real(matcher, timeout_s)
 
         monkeypatch.setattr(GrammarMatcher, "allowed", late_every_other_time)
         assert service.generate(**request).token_ids == prompt_answer
@@ -120,8 +120,8 @@ def test_a_token_that_waits_for_its_grammar_is_remembered_once(hybrid, monkeypat
 def test_repairing_every_row_gives_the_exact_state(hybrid, hybrid_oracle, name, monkeypatch):
     monkeypatch.setattr(merging, "_ROWS_AT_ONCE", 96)
     recipe = replace(RECIPES[name], repair_share=1, sparsity="none", cache="full")
-    lab = lab_of(hybrid, profile_of(hybrid.spec, {name: recipe}))
-    logits = lab.read([FIRST], recipe).sequel(FIRST).logits(TOKENS[-6:])
+    engine = lab_of(hybrid, profile_of(hybrid.spec, {name: recipe}))
+    logits = engine.read([FIRST], recipe).sequel(FIRST).logits(TOKENS[-6:])
     expected = hybrid_oracle.logits(FIRST + TOKENS[-6:])[len(FIRST) - 1 :]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-4)
 
@@ -131,19 +131,21 @@ def test_calibrated_fill_is_exact_in_the_splits_own_layer_and_blamed_above(
 ):
     effort = Effort(tokens=2048, trial_tokens=512, texts=1)
     order = CalibrationRequest(effort, {"fast": BUDGETS["fast"]}, ["ridgefill"], [("layerwise", 2)])
-    made = calibrate(hybrid, open_device(dtype="float32"), order, Profile({}), tmp_path, silently)
-    assert made.quality.keys() == {"fast", "ridgefill"}
+    calibrated = calibrate(
+        hybrid, open_device(dtype="float32"), order, Profile({}), tmp_path, silently
+    )
+    assert calibrated.quality.keys() == {"fast", "ridgefill"}
 
     fills = {fill: replace(REPAIRED, fill=fill) for fill in ("fused", "layerwise", "identity")}
-    lab = lab_of(hybrid, replace(made, recipes={"exact": EXACT, **fills}))
-    true = lab.read([FIRST], EXACT).sequel(FIRST).memories
+    engine = lab_of(hybrid, replace(calibrated, recipes={"exact": EXACT, **fills}))
+    true = engine.read([FIRST], EXACT).sequel(FIRST).memories
     for recipe in fills.values():
-        filled = lab.read([FIRST], recipe).sequel(FIRST).memories
+        filled = engine.read([FIRST], recipe).sequel(FIRST).memories
         torch.testing.assert_close(filled[2], true[2], atol=1e-4, rtol=1e-4)
         assert 0.01 < (filled[4].matrix - true[4].matrix).norm() / true[4].matrix.norm() < 1.5
 
     question = Question("prose", FIRST, continuation=TOKENS[-16:])
-    found = attribute(lab, Evaluator(lab, tokenizer, ()), [question], fills, id)["fused"]
+    found = attribute(engine, Evaluator(engine, tokenizer, ()), [question], fills, id)["fused"]
     assert found.state_by_layer == pytest.approx([0, 0, 0, 0, found.state, 0], abs=1e-3)
     assert abs(found.state) > 1e-2
     assert [abs(share) > 1e-3 for share in found.keys_by_layer] == [0, 0, 0, 1, 0, 1]
@@ -171,8 +173,8 @@ def test_the_text_of_a_checkpoint_with_an_encoder_is_served(hybrid, tmp_path):
 @pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "full"), ("float32", "int8")])
 def test_fewer_bits_stay_close(hybrid, hybrid_oracle, dtype, precision):
     recipe = Recipe(precision=precision)
-    lab = lab_of(hybrid, profile_of(hybrid.spec, {"own": recipe}), open_device(dtype=dtype))
-    logits = lab.read([FIRST], recipe).sequel(FIRST).logits(TOKENS[-16:])
+    engine = lab_of(hybrid, profile_of(hybrid.spec, {"own": recipe}), open_device(dtype=dtype))
+    logits = engine.read([FIRST], recipe).sequel(FIRST).logits(TOKENS[-16:])
     expected = hybrid_oracle.logits(FIRST + TOKENS[-16:])[len(FIRST) - 1 :]
     assert mean_kl(expected, logits) < 0.1 * mean_kl(expected, expected.roll(1, 0))
 

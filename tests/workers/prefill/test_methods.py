@@ -21,11 +21,11 @@ def offered(tiny):
 
 @pytest.fixture(scope="module")
 def alone(tiny, offered, tokenizer):
-    lab = lab_of(tiny, offered)
+    engine = lab_of(tiny, offered)
 
     def answer(name, tokens, count=8, **changes):
         keep = Spelling(tokenizer, tokens).protected([], [])
-        return greedy(lab, replace(offered.recipes[name], **changes), tokens, count, keep)
+        return greedy(engine, replace(offered.recipes[name], **changes), tokens, count, keep)
 
     return answer
 
@@ -98,8 +98,8 @@ def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service
     ]
     tokens = tokenizer.encode_chat(messages)
     report = service.generate(messages=messages, recipe="prune", keep=[marked], **ANSWER).report
-    dropped = {at for span in report.dropped for at in range(span.start, span.end)}
-    left = tokenizer.decode([token for at, token in enumerate(tokens) if at not in dropped])
+    dropped = {index for span in report.dropped for index in range(span.start, span.end)}
+    left = tokenizer.decode([token for index, token in enumerate(tokens) if index not in dropped])
     assert report.dropped_tokens == len(dropped) > len(tokens) / 2
     assert all(text.strip() in left for text in (system, marked, question))
     code, message = failure_of(service.generate, messages=messages, keep=["no such words"])
@@ -113,7 +113,9 @@ def test_a_thin_pool_loads_only_the_lower_layers(tiny, alone, monkeypatch):
     with LocalService(tiny, thin.only(["thin"]), recipe="thin", recipes=["thin"]) as service:
         loaded, real = [], ModelLoader.layer
         monkeypatch.setattr(
-            ModelLoader, "layer", lambda own, at, make: loaded.append(at) or real(own, at, make)
+            ModelLoader,
+            "layer",
+            lambda loader, index, linear: loaded.append(index) or real(loader, index, linear),
         )
         service.stop("prefill")
         service.add("prefill")

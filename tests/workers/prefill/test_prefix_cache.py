@@ -121,7 +121,7 @@ def test_simultaneous_requests_compute_a_cold_prefix_once(
             lambda: sum(len(w.worker.presence.shares) for w in service.local("prefill")) == 6
         )
         computing.open()
-        assert [list(one.result().token_ids) for one in asked] == answers
+        assert [list(future.result().token_ids) for future in asked] == answers
     assert sum(computed) <= len(PREFIX) + 6 * 40
 
 
