@@ -1,4 +1,4 @@
-"""Paged attention on the native kernels. They trust what they are given, so it is checked here."""
+"""Runs paged attention on the native kernels, and validates what they take on trust."""
 
 import ctypes
 from array import array
@@ -18,9 +18,11 @@ _NO_WINDOW = 2**30
 
 
 class _Batch(ctypes.Structure):
+    """Mirrors `Batch` in native/pages.h."""
+
     _fields_ = (
         *((name, c_void_p) for name in ("positions", "row_starts", "tables", "table_starts")),
-        ("turns", c_void_p),
+        ("cos_sin", c_void_p),
         *((name, c_int32) for name in ("sequences", "block_size", "head_dim")),
     )
 
@@ -28,13 +30,16 @@ class _Batch(ctypes.Structure):
 def plan_attention(
     batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor, *, library: Library
 ) -> PagedAttention:
-    usual = frequencies.dtype is torch.float32 and frequencies.is_contiguous()
-    if not usual or 2 * frequencies.shape[0] not in _HEAD_DIMS:
+    """Plans a batch for the native kernels, or for torch if they do not support its heads."""
+    is_supported = frequencies.dtype is torch.float32 and frequencies.is_contiguous()
+    if not is_supported or 2 * frequencies.shape[0] not in _HEAD_DIMS:
         return TorchAttention(batch, block_size, frequencies)
     return NativeAttention(batch, block_size, frequencies, library)
 
 
 class NativeAttention:
+    """The `PagedAttention` of the C++ kernels."""
+
     def __init__(
         self, batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor, library: Library
     ) -> None:
@@ -50,23 +55,27 @@ class NativeAttention:
             row_starts.append(len(positions))
         # Plain arrays, since each call into torch is slow once a step has flushed the caches.
         count, half = len(positions), frequencies.shape[0]
-        turns = array("f", [0]) * (count * 2 * half)
-        self._memory = positions, row_starts, tables, table_starts, turns
-        addresses = [numbers.buffer_info()[0] for numbers in self._memory]
-        library.calls.turn(addresses[0], count, frequencies.data_ptr(), half, addresses[-1])
+        cos_sin = array("f", [0]) * (count * 2 * half)
+        self._arrays = positions, row_starts, tables, table_starts, cos_sin
+        addresses = [values.buffer_info()[0] for values in self._arrays]
+        library.calls.rope_cos_sin(addresses[0], count, frequencies.data_ptr(), half, addresses[-1])
 
         self._batch = batch
-        self._calls, self._at, self._new = library.calls, library.address, library.output
+        self._calls, self._address_of, self._new_output = (
+            library.calls,
+            library.address,
+            library.output,
+        )
         self._rows, self._block_size, self._head_dim = count, block_size, 2 * half
         self._last_block, self._pool_blocks = max(tables), 0
-        self._description = _Batch(*addresses, len(batch), block_size, self._head_dim)
-        self._address = ctypes.addressof(self._description)
+        self._struct = _Batch(*addresses, len(batch), block_size, self._head_dim)
+        self._address = ctypes.addressof(self._struct)
 
-    def become(self, other: "NativeAttention") -> None:
-        """Makes the calls that were recorded with this batch serve another of as many rows."""
+    def rebind(self, other: "NativeAttention") -> None:
+        """Points the calls recorded with this batch at another batch with as many rows."""
         if other._last_block >= self._pool_blocks:
             raise ValueError(f"block {other._last_block} is outside the pool")
-        self._memory = other._memory
+        self._arrays = other._arrays
         ctypes.memmove(self._address, other._address, ctypes.sizeof(_Batch))
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
@@ -85,16 +94,18 @@ class NativeAttention:
         sparsity: tuple[int | None, ...] = None, None, 0, 0
         if kept is not None:
             kept = self._checked_mask(kept, heads)
-            sparsity = self._at(kept), self._stretches.buffer_info()[0], *kept.shape[1:]
-        out = self._new(self._rows, heads, self._head_dim, dtype=queries.dtype)
+            sparsity = self._address_of(kept), self._query_blocks.buffer_info()[0], *kept.shape[1:]
+        out = self._new_output(self._rows, heads, self._head_dim, dtype=queries.dtype)
         arguments = self._arguments(queries, pages, heads)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
-        self._calls.attend(*arguments, heads, pages.shape[3], window, *sparsity, self._at(out))
+        self._calls.attend(
+            *arguments, heads, pages.shape[3], window, *sparsity, self._address_of(out)
+        )
         return out
 
     def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         (rows,), heads = self._batch, queries.shape[1]
-        out = self._new(heads, rows.positions[-1] + 1, dtype=torch.float32)
+        out = self._new_output(heads, rows.positions[-1] + 1, dtype=torch.float32)
         arguments = self._arguments(queries, pages, heads)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         self._calls.peaks(*arguments, heads, pages.shape[3], window, out.data_ptr())
@@ -108,21 +119,22 @@ class NativeAttention:
         self._calls.add_key_weights(*arguments, heads, pages.shape[3], out.data_ptr(), keys)
 
     @cached_property
-    def _stretches(self) -> "array[int]":
+    def _query_blocks(self) -> "array[int]":
         return array("i", stretches_of(self._batch))
 
     def _checked_mask(self, kept: Tensor, heads: int) -> Tensor:
         keys = max(rows.positions[-1] for rows in self._batch) // STRETCH + 1
-        if kept.shape[:2] != (heads, self._stretches[-1] + 1) or kept.shape[2] < keys:
+        if kept.shape[:2] != (heads, self._query_blocks[-1] + 1) or kept.shape[2] < keys:
             raise ValueError(f"a mask of {tuple(kept.shape)} does not fit the batch")
         return kept.bool().contiguous()
 
     def _arguments(self, x: Tensor, pages: Tensor, *row_shape: int) -> tuple[int, ...]:
+        """Validates rows and pages, and returns the arguments that every kernel starts with."""
         blocks, block_size, _, _, head_dim = pages.shape
-        steps = x.stride()
+        strides = x.stride()
         if not (
             x.shape == (self._rows, *row_shape, head_dim)
-            and (x.is_contiguous() or _rows_are_contiguous(x.shape, steps))
+            and (x.is_contiguous() or _rows_are_contiguous(x.shape, strides))
             and x.dtype is pages.dtype
             and pages.is_contiguous()
             and blocks > self._last_block
@@ -133,13 +145,19 @@ class NativeAttention:
                 "do not fit the batch, or are not contiguous"
             )
         self._pool_blocks = blocks
-        return self._address, TYPES[x.dtype], self._at(x), steps[0], self._at(pages)
+        return (
+            self._address,
+            TYPES[x.dtype],
+            self._address_of(x),
+            strides[0],
+            self._address_of(pages),
+        )
 
 
-def _rows_are_contiguous(shape: Sequence[int], steps: Sequence[int]) -> bool:
+def _rows_are_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
     expected = 1
-    for size, step in zip(shape[:0:-1], steps[:0:-1], strict=True):
-        if size > 1 and step != expected:
+    for size, stride in zip(shape[:0:-1], strides[:0:-1], strict=True):
+        if size > 1 and stride != expected:
             return False
         expected *= size
     return True

@@ -1,4 +1,4 @@
-"""Projections on the native kernels. `native/multiply.h` describes the weights' layout."""
+"""Runs projections on the native kernels. `native/multiply.h` describes the weight layout."""
 
 import ctypes
 from ctypes import c_float, c_int32, c_void_p
@@ -15,6 +15,8 @@ _ZERO_POINT = 128  # the instructions multiply unsigned activations by signed we
 
 
 class _Projection(ctypes.Structure):
+    """Mirrors `Projection` in native/project.h."""
+
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "norm", "scales", "zeros")),
         ("eps", c_float),
@@ -24,51 +26,61 @@ class _Projection(ctypes.Structure):
 
 
 class NativeLinear:
+    """A `Linear` whose norm, matmul, bias, gate and residual run in one native call."""
+
     def __init__(self, projection: Projection, *, library: Library, int8: bool = False) -> None:
         weight, gated = projection.weight, projection.gated
         self._dtype, self._inputs = weight.dtype, weight.shape[1]
         self._outputs = len(weight) // 2 if gated else len(weight)
-        self._project, self._at, self._new = library.calls.project, library.address, library.output
+        self._project, self._address_of, self._new_output = (
+            library.calls.project,
+            library.address,
+            library.output,
+        )
 
         by_output = {} if projection.bias is None else {"bias": projection.bias.float()}
-        in_word = library.numbers_in_word(self._dtype)
+        per_word = library.numbers_in_word(self._dtype)
         if int8:
             weight, by_output["scales"] = quantise_weight(weight, library.weight_limit)
             by_output["zeros"] = _ZERO_POINT * weight.sum(1, dtype=torch.int32)
-            in_word = 4
+            per_word = 4
         elif self._dtype == torch.float32 and torch.equal(narrow := weight.bfloat16(), weight):
             weight = narrow  # as most checkpoints store it; decode then reads half as much
-        words = pad(weight, (0, -self._inputs % in_word)).unflatten(1, (-1, in_word))
-        tensors = {name: _panels(own, gated, library.lanes) for name, own in by_output.items()}
-        panels = _panels(words, gated, library.lanes).transpose(1, 2)
-        tensors["panels"] = library.weights.keep(panels)
+        words = pad(weight, (0, -self._inputs % per_word)).unflatten(1, (-1, per_word))
+        tensors = {
+            name: _pack_panels(values, gated, library.lanes) for name, values in by_output.items()
+        }
+        panels = _pack_panels(words, gated, library.lanes).transpose(1, 2)
+        tensors["panels"] = library.weights.copy_in(panels)
         if (norm := projection.norm) is not None:
             tensors["norm"] = torch.ones(self._inputs) * (1 if norm.weight is None else norm.weight)
 
-        self._tensors = tensors  # which the description points into
-        self._description = _Projection(
+        self._tensors = tensors  # kept alive, since the struct points into them
+        self._struct = _Projection(
             **{name: tensor.data_ptr() for name, tensor in tensors.items()},
             eps=norm.eps if norm else 0,
             inputs=self._inputs,
             outputs=self._outputs,
             depth=words.shape[1],
             gated=gated,
-            numbers_in_word=in_word,
+            numbers_in_word=per_word,
             rotation=rotation_width(self._inputs),
             weight_type=TYPES.get(weight.dtype, 0),
             type=TYPES[self._dtype],
         )
-        self._address = ctypes.addressof(self._description)
+        self._address = ctypes.addressof(self._struct)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         x = self._checked(x, rows, self._inputs)
         if residual is not None:
             residual = self._checked(residual, rows, self._outputs)
-        out = self._new(rows, self._outputs, dtype=self._dtype)
+        out = self._new_output(rows, self._outputs, dtype=self._dtype)
         if rows:
-            added = None if residual is None else self._at(residual)
-            self._project(self._address, self._at(x), rows, added, self._at(out))
+            residual_address = None if residual is None else self._address_of(residual)
+            self._project(
+                self._address, self._address_of(x), rows, residual_address, self._address_of(out)
+            )
         return out
 
     def _checked(self, x: Tensor, *shape: int) -> Tensor:
@@ -77,11 +89,11 @@ class NativeLinear:
         return x.contiguous()
 
 
-def _panels(by_output: Tensor, gated: bool, lanes: int) -> Tensor:
-    """[outputs, ...] -> [panels, 2 * lanes, ...]. A gate shares its panel with what it gates."""
+def _pack_panels(by_output: Tensor, gated: bool, lanes: int) -> Tensor:
+    """Reshapes [outputs, ...] to [panels, 2 * lanes, ...], with a gate beside what it gates."""
     width = lanes if gated else 2 * lanes
     parts = []
     for part in by_output.chunk(2 if gated else 1):
-        filler = part.new_zeros(-len(part) % width, *part.shape[1:])
-        parts.append(torch.cat([part, filler]).unflatten(0, (-1, width)))
+        padding = part.new_zeros(-len(part) % width, *part.shape[1:])
+        parts.append(torch.cat([part, padding]).unflatten(0, (-1, width)))
     return torch.cat(parts, dim=1)

@@ -1,4 +1,4 @@
-"""Host memory in huge pages. A decode step reads every weight and key, a page after another."""
+"""Allocates host memory in huge pages, since a decode step reads every weight and key."""
 
 import contextlib
 import math
@@ -11,11 +11,11 @@ from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 * 2**20
 _SLAB_BYTES = 64 * 2**20
-_LINE_BYTES = 64
+_CACHE_LINE_BYTES = 64
 
 
 def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Like `torch.empty`, and likewise committed only as it is written."""
+    """Works like `torch.empty`, in huge pages that are committed only as they are written."""
     size = math.prod(shape) * dtype.itemsize
     mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError, AttributeError):  # not every system has them
@@ -25,7 +25,7 @@ def huge_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return whole[start : start + size].view(dtype).view(shape)
 
 
-class Slabs:
+class SlabAllocator:
     """Packs tensors end to end, since most weights are too small to fill huge pages alone."""
 
     def __init__(self) -> None:
@@ -33,11 +33,11 @@ class Slabs:
         self._lock = threading.Lock()
 
     @torch.inference_mode()
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy. A slab is freed with the last of its tensors."""
-        size = -(-tensor.nbytes // _LINE_BYTES) * _LINE_BYTES
+    def copy_in(self, tensor: Tensor) -> Tensor:
+        """Returns a contiguous copy in a slab. A slab is freed with the last of its tensors."""
+        size = -(-tensor.nbytes // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
         with self._lock:
             if size > len(self._free):
                 self._free = huge_empty([max(size, _SLAB_BYTES)], torch.uint8)
-            own, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            storage, self._free = self._free[: tensor.nbytes], self._free[size:]
+        return storage.view(tensor.dtype).view(tensor.shape).copy_(tensor)

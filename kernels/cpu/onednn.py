@@ -1,4 +1,4 @@
-"""Matrix products through oneDNN, with the weight packed once for the processor."""
+"""Runs matmuls through oneDNN, with the weight packed once for the processor."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ _ZERO_POINT = 128  # the fast instructions multiply unsigned activations by sign
 
 
 class OnednnLinear:
+    """A floating-point matmul with an optional bias."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
         self._bias = bias
@@ -20,6 +22,8 @@ class OnednnLinear:
 
 
 class OnednnInt8Matmul:
+    """An int8 matmul, which rounds its float32 input in place."""
+
     def __init__(self, weight: Tensor, scales: Tensor) -> None:
         self._weight = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.shape[1]])
         self._scales = scales

@@ -1,8 +1,8 @@
-"""Paged attention on torch's CPU flash kernel, for machines that cannot build the native one.
+"""Runs paged attention on torch's flash kernel, where the native one cannot be built.
 
 Queries go in tiles. The keys before a tile's first row need no mask, and the few after it do,
-so the two parts run apart and are joined by their log-sum-exps. The heads that share a key
-head are stacked as extra rows, which reads each key once and makes the products larger.
+so the two parts run apart and are joined by their log-sum-exps. The heads that share a KV
+head are stacked as extra rows, which reads each key once and makes the matmuls larger.
 """
 
 from bisect import bisect_left
@@ -17,14 +17,14 @@ from shoal.kernels.reference.attention import ReferenceAttention, gather
 
 _TILE_ROWS = 256
 # Every row of a tile pays for the keys up to its last, so scattered rows go in smaller tiles.
-_TILE_SPAN, _FEWEST_TILE_ROWS = 384, 32
+_TILE_SPAN, _MIN_TILE_ROWS = 384, 32
 _flash = torch._scaled_dot_product_flash_attention_for_cpu
 
 
 @dataclass(frozen=True)
 class _Tile:
     rows: int
-    seen: int  # every row sees this many keys
+    unmasked_keys: int  # every row sees this many keys
     mask: Tensor | None  # [rows, further keys], 0 or -inf; None for a single row
 
 
@@ -37,6 +37,8 @@ class _Sequence:
 
 
 class TorchAttention(ReferenceAttention):
+    """The `PagedAttention` of torch's CPU flash kernel. Windows and masks use the reference."""
+
     def __init__(
         self, batch: Sequence[SequenceSlice], block_size: int, frequencies: Tensor
     ) -> None:
@@ -62,7 +64,7 @@ class TorchAttention(ReferenceAttention):
 
 
 def _heads_first(kv: Tensor) -> Sequence[Tensor]:
-    """Keys and values, each [1, kv_heads, slots, head_dim]."""
+    """Returns the keys and the values, each [1, kv_heads, slots, head_dim]."""
     return kv.permute(1, 2, 0, 3)[:, None].unbind()
 
 
@@ -85,21 +87,21 @@ def _tiled(positions: Sequence[int]) -> Iterator[Sequence[int]]:
     start = 0
     while start < len(positions):
         near = bisect_left(positions, positions[start] + _TILE_SPAN) - start
-        count = min(max(near, _FEWEST_TILE_ROWS), _TILE_ROWS)
+        count = min(max(near, _MIN_TILE_ROWS), _TILE_ROWS)
         yield positions[start : start + count]
         start += count
 
 
 def _attend_tile(queries: Tensor, kv: Sequence[Tensor], first_slot: int, tile: _Tile) -> Tensor:
-    """queries is [rows, kv_heads, group, head_dim], and so is the result."""
-    far = [part.narrow(2, first_slot, tile.seen) for part in kv]
+    """Attends for one tile. Queries and result are [rows, kv_heads, group, head_dim]."""
+    far = [part.narrow(2, first_slot, tile.unmasked_keys) for part in kv]
     if tile.mask is None:
         return _flash(queries, far[0], far[1])[0]
-    near = [part.narrow(2, first_slot + tile.seen, tile.mask.shape[1]) for part in kv]
+    near = [part.narrow(2, first_slot + tile.unmasked_keys, tile.mask.shape[1]) for part in kv]
     stacked = queries.permute(1, 2, 0, 3).flatten(1, 2)[None]
     mask = tile.mask.to(queries.dtype).repeat(queries.shape[2], 1)
     out, near_lse = _flash(stacked, near[0], near[1], attn_mask=mask)
-    if tile.seen:
+    if tile.unmasked_keys:
         far_out, far_lse = _flash(stacked, far[0], far[1])
         out.lerp_(far_out, torch.sigmoid(far_lse - near_lse)[..., None].to(out.dtype))
     return torch.unflatten(out[0], 1, (-1, tile.rows)).permute(2, 0, 1, 3)

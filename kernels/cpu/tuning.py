@@ -1,4 +1,4 @@
-"""Finds this processor's fastest matrix products, which differ a hundredfold between models."""
+"""Finds this processor's fastest matmuls, whose speeds differ a hundredfold between CPUs."""
 
 import time
 from collections.abc import Mapping
@@ -25,36 +25,38 @@ INT8_PRODUCTS: dict[str, MakeInt8Product] = {
 _ROWS, _INPUTS, _OUTPUTS = 256, 576, 3072
 _ROUNDS = 3
 _TRIAL_S = 0.03
-# Ours are quicker on few rows and on weights that are not cached, so a library has to win by far.
+# The native kernels are quicker on few rows and on uncached weights, so a library must win by far.
 _NATIVE_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
 class CpuTuning:
-    """GFLOP/s on one thread, by type and implementation. What cannot run here is left out."""
+    """The GFLOP/s on one thread, by dtype and implementation, of each matmul that runs here."""
 
     gflops: Mapping[str, Mapping[str, float]]
-    weight_limits: Mapping[str, int]  # by int8 product
+    weight_limits: Mapping[str, int]  # by int8 matmul
 
     def fastest_dtype(self) -> str:
-        """A 16-bit type costs precision, so it has to win clearly."""
+        """Returns the dtype to use. A 16-bit one costs precision, so it has to win clearly."""
         single, half = (max(self.gflops[name].values()) for name in ("float32", "bfloat16"))
         return "bfloat16" if half > 1.2 * single else "float32"
 
     def fastest(self, kind: str) -> str:
+        """Returns the name of the implementation to use for a dtype or for int8."""
         rates = self.gflops[kind]
         return max(rates, key=lambda name: rates[name] * (_NATIVE_MARGIN if name == NATIVE else 1))
 
     def kernels(self, dtype: str, library: Library | None) -> Kernels:
+        """Returns the fastest kernels for this dtype."""
         chosen = self.fastest(dtype), self.fastest("int8")
         products = linears(library)[chosen[0]], int8_linears(library, self.weight_limits)[chosen[1]]
         if library is None:
             return Kernels(TorchAttention, *products)
 
-        def use_threads(own: int, borrowed: int) -> None:
-            library.calls.use_threads(own, borrowed)
+        def use_threads(owned: int, borrowed: int) -> None:
+            library.calls.use_threads(owned, borrowed)
             # torch's threads spin long after any operation, on the cores that ours then need.
-            torch.set_num_threads(1 if chosen == (NATIVE, NATIVE) else own)
+            torch.set_num_threads(1 if chosen == (NATIVE, NATIVE) else owned)
 
         return Kernels(
             partial(plan_attention, library=library),
@@ -65,29 +67,31 @@ class CpuTuning:
 
 
 def linears(library: Library | None) -> dict[str, MakeLinear]:
-    found: dict[str, MakeLinear] = {
+    """Returns the candidates for a floating-point projection, by name."""
+    candidates: dict[str, MakeLinear] = {
         "torch": partial(Stepwise, product=TorchLinear),
         "onednn": partial(Stepwise, product=OnednnLinear),
     }
     if library is not None:
-        found[NATIVE] = partial(NativeLinear, library=library)
-    return found
+        candidates[NATIVE] = partial(NativeLinear, library=library)
+    return candidates
 
 
 def int8_linears(library: Library | None, limits: Mapping[str, int]) -> dict[str, MakeLinear]:
-    found: dict[str, MakeLinear] = {
+    """Returns the candidates for an int8 projection, by name."""
+    candidates: dict[str, MakeLinear] = {
         name: partial(
             Stepwise, product=partial(Int8Linear, product=INT8_PRODUCTS[name], weight_limit=limit)
         )
         for name, limit in limits.items()
     }
     if library is not None:
-        found[NATIVE] = partial(NativeLinear, library=library, int8=True)
-    return found
+        candidates[NATIVE] = partial(NativeLinear, library=library, int8=True)
+    return candidates
 
 
 def measure(library: Library | None) -> CpuTuning:
-    """Time every candidate, in about two seconds. They take turns, so a busy moment hurts none.
+    """Times every candidate in about two seconds, in turns, so that noise favours none.
 
     The library must not have been given threads yet.
     """
@@ -113,9 +117,9 @@ def measure(library: Library | None) -> CpuTuning:
 
 
 def exact_weight_limit(product: MakeInt8Product) -> int | None:
-    """The largest weight whose products are exact, or None if the product cannot run.
+    """Returns the largest int8 weight that multiplies exactly, or None if it cannot run.
 
-    Processors without VNNI add pairs of products in 16 bits, which saturates unless the
+    Processors without VNNI add the multiplied pairs in 16 bits, which saturates unless the
     weights give up one bit.
     """
     for limit in (127, 63):

@@ -1,138 +1,141 @@
-// Attention for one row of each of some sequences.
+// Decode attention: one query row for each of several sequences.
 //
-// Its cost is reading the cache, so each task takes a run of keys for all the heads, which lie
-// together in memory. The runs' results are then joined, always in the same order.
+// Its cost is reading the cache, so each task takes a run of keys (a part, as in flash-decoding)
+// for all the heads, which lie together in memory. The parts' results are then merged, always in
+// the same order.
 #pragma once
 #include "multiply.h"
 #include "pages.h"
 
 constexpr int kPartKeys = 256, kStepKeys = 32;
 
-// Some of one sequence's keys.
+// A run of one sequence's keys, with that sequence's queries.
 template <class T> struct Part {
   int sequence, first, count;
-  const typename DotFor<T>::Dot::Number* queries;  // [heads, head_dim], turned and scaled
+  const typename DotFor<T>::Dot::Number* queries;  // [heads, head_dim], rotated and scaled
 };
 
-// What one head found in one part, before dividing by the total.
-struct Share {
-  float peak, total;
+// The online softmax of one head over one part: the largest score and the sum of the weights.
+struct SoftmaxState {
+  float row_max, row_sum;
 };
 
-// Fetches the next step's keys in order, at the pace at which these are read, so that memory is
-// never idle. Past its last slot it goes round that one again.
-template <class T> struct Fetcher {
+// Prefetches the next step's keys in order, at the pace at which the current ones are read, so that
+// memory is never idle. At the end it keeps prefetching the last slot.
+template <class T> struct Prefetcher {
   const T *const *slot, *const *last;
-  int slot_numbers, at;
+  int slot_width, at;
 
-  void advance(int numbers) {
-    for (int d = 0; d < numbers; d += 64 / sizeof(T)) fetch(*slot + at + d);
-    if ((at += numbers) >= slot_numbers) at = 0, slot += slot != last;
+  void advance(int count) {
+    for (int d = 0; d < count; d += 64 / sizeof(T)) prefetch(*slot + at + d);
+    if ((at += count) >= slot_width) at = 0, slot += slot != last;
   }
 };
 
-// `Members` query heads of one key head take a step together, so that each key and value
-// is widened once for them all.
-template <class T, int Members> struct Heads {
+// Takes `GroupSize` query heads of one KV head through a step of keys together, so that each key
+// and value is converted to float once for them all.
+template <class T, int GroupSize> struct HeadGroup {
   using Dot = typename DotFor<T>::Dot;
   using Number = typename Dot::Number;
-  static constexpr int kAtOnce = kLanes / 4;  // sums for each head, as the registers allow
+  static constexpr int kSumsPerHead = kLanes / 4;  // as many as the registers allow
 
   const T* const* slots;  // kStepKeys of them, any past the end repeated
   int count, dim;
-  alignas(64) float weights[Members][kStepKeys];
-  float fades[Members];  // of what earlier steps have gathered
+  alignas(64) float weights[GroupSize][kStepKeys];
+  float rescales[GroupSize];  // for what earlier steps have accumulated
 
-  void score(const Number* queries, int offset, Fetcher<T>& shared) {
-    Fetcher<T> fetcher = shared;
+  void score(const Number* queries, int offset, Prefetcher<T>& caller_prefetcher) {
+    Prefetcher<T> prefetcher = caller_prefetcher;
     for (int first = 0; first < count; first += kLanes) {
-      Floats quarters[Members][4];
+      Floats quarters[GroupSize][4];
       for (int quarter = 0; quarter < 4; quarter++) {
-        const T* const* keys = slots + first + quarter * kAtOnce;
-        Floats sums[Members][kAtOnce];
-        UNROLLED (i, Members * kAtOnce) sums[i / kAtOnce][i % kAtOnce] = Floats{};
-        UNROLLED (k, kAtOnce) fetcher.advance(dim);
+        const T* const* keys = slots + first + quarter * kSumsPerHead;
+        Floats sums[GroupSize][kSumsPerHead];
+        UNROLLED (i, GroupSize * kSumsPerHead) sums[i / kSumsPerHead][i % kSumsPerHead] = Floats{};
+        UNROLLED (k, kSumsPerHead) prefetcher.advance(dim);
         for (ptrdiff_t d = 0; d < dim; d += sizeof(Raw) / sizeof(Number))
-          UNROLLED (k, kAtOnce) {
+          UNROLLED (k, kSumsPerHead) {
             auto key = Dot::words(keys[k] + offset + d, dim - d);
-            UNROLLED (m, Members)
+            UNROLLED (m, GroupSize)
               sums[m][k] =
                   Dot::add(sums[m][k], Raw(Dot::words(queries + m * dim + d, dim - d)), key);
           }
-        UNROLLED (m, Members) quarters[m][quarter] = folded<kAtOnce>(sums[m]);
+        UNROLLED (m, GroupSize) quarters[m][quarter] = folded<kSumsPerHead>(sums[m]);
       }
-      for (int m = 0; m < Members; m++)
+      for (int m = 0; m < GroupSize; m++)
         store(weights[m] + first,
-              lane_numbers() + first < count ? folded<4>(quarters[m]) : all(kUnseen));
+              lane_numbers() + first < count ? folded<4>(quarters[m]) : broadcast(kMasked));
     }
-    shared = fetcher;
+    caller_prefetcher = prefetcher;
   }
 
-  void soften(Share* shares) {
-    for (int m = 0; m < Members; m++) {
-      Floats peaks = all(shares[m].peak), total{};
-      for (int key = 0; key < count; key += kLanes) peaks = larger(peaks, load(weights[m] + key));
-      float peak = largest_of(peaks);
+  void softmax(SoftmaxState* states) {
+    for (int m = 0; m < GroupSize; m++) {
+      Floats maxima = broadcast(states[m].row_max), row_sum{};
+      for (int key = 0; key < count; key += kLanes)
+        maxima = maximum(maxima, load(weights[m] + key));
+      float row_max = reduce_max(maxima);
       for (int key = 0; key < count; key += kLanes) {
-        Floats own = power_of_two(load(weights[m] + key) - peak);
-        store(weights[m] + key, own);
-        total += own;
+        Floats exps = power_of_two(load(weights[m] + key) - row_max);
+        store(weights[m] + key, exps);
+        row_sum += exps;
       }
-      fades[m] = power_of_two(all(shares[m].peak - peak))[0];
-      shares[m] = {peak, shares[m].total * fades[m] + sum_of(total)};
+      rescales[m] = power_of_two(broadcast(states[m].row_max - row_max))[0];
+      states[m] = {row_max, states[m].row_sum * rescales[m] + reduce_sum(row_sum)};
     }
   }
 
-  template <int Vectors = kAtOnce>
-  void weigh(int offset, float* outs, Fetcher<T>& shared, int d = 0) {
-    Fetcher<T> fetcher = shared;
+  template <int Vectors = kSumsPerHead>
+  void add_values(int offset, float* outs, Prefetcher<T>& caller_prefetcher, int d = 0) {
+    Prefetcher<T> prefetcher = caller_prefetcher;
     for (; d + Vectors * kLanes <= dim; d += Vectors * kLanes) {
-      Floats sums[Members * Vectors];
-      UNROLLED (i, Members * Vectors)
-        sums[i] = fades[i / Vectors] * load(outs + i / Vectors * dim + d + i % Vectors * kLanes);
+      Floats sums[GroupSize * Vectors];
+      UNROLLED (i, GroupSize * Vectors)
+        sums[i] = rescales[i / Vectors] * load(outs + i / Vectors * dim + d + i % Vectors * kLanes);
       for (int key = 0; key < count; key++) {
-        fetcher.advance(Vectors * kLanes);
+        prefetcher.advance(Vectors * kLanes);
         UNROLLED (v, Vectors) {
           Floats value = load(slots[key] + offset + d + v * kLanes);
-          UNROLLED (m, Members) sums[m * Vectors + v] += weights[m][key] * value;
+          UNROLLED (m, GroupSize) sums[m * Vectors + v] += weights[m][key] * value;
         }
       }
-      UNROLLED (i, Members * Vectors)
+      UNROLLED (i, GroupSize * Vectors)
         store(outs + i / Vectors * dim + d + i % Vectors * kLanes, sums[i]);
     }
-    shared = fetcher;
+    caller_prefetcher = prefetcher;
     if constexpr (Vectors > 1)
-      if (d < dim) weigh<1>(offset, outs, shared, d);
+      if (d < dim) add_values<1>(offset, outs, caller_prefetcher, d);
   }
 };
 
-template <class T, int Members = 4>
-void attend_part(const Attention<T>& a, const Part<T>& part, Share* shares, float* outs) {
+// Writes each head's softmax state and unnormalised output for one part.
+template <class T, int GroupSize = 4>
+void attend_part(const Attention<T>& a, const Part<T>& part, SoftmaxState* states, float* outs) {
   int dim = a.batch.head_dim, group = a.heads / a.kv_heads;
-  if constexpr (Members > 1)
-    if (group % Members) return attend_part<T, Members - 1>(a, part, shares, outs);
+  if constexpr (GroupSize > 1)
+    if (group % GroupSize) return attend_part<T, GroupSize - 1>(a, part, states, outs);
   Pages<const T> pages(a.batch, part.sequence, a.pages, a.kv_heads);
   const T* slots[kPartKeys + kStepKeys];
   pages.slots(part.first, part.count, slots);
   std::fill(slots + part.count, std::end(slots), slots[part.count - 1]);
-  Fetcher<T> fetcher{slots, std::end(slots) - 1, 2 * pages.half, 0};
-  for (int key = 0; key < kStepKeys; key++) fetcher.advance(2 * pages.half);
-  std::fill_n(shares, a.heads, Share{kUnseen, 0});
+  Prefetcher<T> prefetcher{slots, std::end(slots) - 1, 2 * pages.half, 0};
+  for (int key = 0; key < kStepKeys; key++) prefetcher.advance(2 * pages.half);
+  std::fill_n(states, a.heads, SoftmaxState{kMasked, 0});
   std::fill_n(outs, a.heads * dim, 0);
-  Heads<T, Members> heads;
+  HeadGroup<T, GroupSize> heads;
   heads.dim = dim;
   for (int first = 0; first < part.count; first += kStepKeys) {
     heads.slots = slots + first;
     heads.count = std::min(kStepKeys, part.count - first);
-    for (int head = 0; head < a.heads; head += Members) {
-      heads.score(part.queries + head * dim, head / group * dim, fetcher);
-      heads.soften(shares + head);
-      heads.weigh(pages.half + head / group * dim, outs + head * dim, fetcher);
+    for (int head = 0; head < a.heads; head += GroupSize) {
+      heads.score(part.queries + head * dim, head / group * dim, prefetcher);
+      heads.softmax(states + head);
+      heads.add_values(pages.half + head / group * dim, outs + head * dim, prefetcher);
     }
   }
 }
 
-template <class T> void attend_singles(const Attention<T>& a, const std::vector<int>& sequences) {
+template <class T> void attend_decode(const Attention<T>& a, const std::vector<int>& sequences) {
   size_t dim = a.batch.head_dim, width = a.heads * dim;
   auto* queries =
       scratch<struct Queries, typename DotFor<T>::Dot::Number>(sequences.size() * width);
@@ -151,26 +154,26 @@ template <class T> void attend_singles(const Attention<T>& a, const std::vector<
     queries += width;
   }
 
-  Share* shares = scratch<struct Shares, Share>(parts.size() * a.heads);
+  SoftmaxState* states = scratch<struct States, SoftmaxState>(parts.size() * a.heads);
   float* outs = scratch<struct Outs, float>(parts.size() * width);
   team.run(parts.size(),
-           [&](size_t i) { attend_part(a, parts[i], shares + i * a.heads, outs + i * width); });
+           [&](size_t i) { attend_part(a, parts[i], states + i * a.heads, outs + i * width); });
 
-  team.run(sequences.size(), [&](int single) {
-    T* out = a.out + a.batch.row_starts[sequences[single]] * width;
+  team.run(sequences.size(), [&](int index) {
+    T* out = a.out + a.batch.row_starts[sequences[index]] * width;
     for (int head = 0; head < a.heads; head++, out += dim) {
-      size_t start = part_starts[single] * a.heads + head, stop = part_starts[single + 1] * a.heads;
-      float peak = kUnseen;
-      for (size_t i = start; i < stop; i += a.heads) peak = std::max(peak, shares[i].peak);
-      Floats sums[kMostHeadDim / kLanes], total{};
+      size_t start = part_starts[index] * a.heads + head, stop = part_starts[index + 1] * a.heads;
+      float row_max = kMasked;
+      for (size_t i = start; i < stop; i += a.heads) row_max = std::max(row_max, states[i].row_max);
+      Floats sums[kMaxHeadDim / kLanes], row_sum{};
       std::fill_n(sums, dim / kLanes, Floats{});
       for (size_t i = start; i < stop; i += a.heads) {
-        Floats fade = power_of_two(all(shares[i].peak - peak));
-        total += fade * shares[i].total;
+        Floats rescale = power_of_two(broadcast(states[i].row_max - row_max));
+        row_sum += rescale * states[i].row_sum;
         for (size_t d = 0; d < dim; d += kLanes)
-          sums[d / kLanes] += fade * load(outs + i * dim + d);
+          sums[d / kLanes] += rescale * load(outs + i * dim + d);
       }
-      for (size_t d = 0; d < dim; d += kLanes) store(out + d, sums[d / kLanes] / total);
+      for (size_t d = 0; d < dim; d += kLanes) store(out + d, sums[d / kLanes] / row_sum);
     }
   });
 }

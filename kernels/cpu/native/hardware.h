@@ -1,37 +1,37 @@
-// The most that the team can compute and read, for benchmarks to compare the kernels with.
+// Measures the thread team's peak arithmetic and memory bandwidth, as rooflines for benchmarks.
 #pragma once
 #include "team.h"
 #include "tiles.h"
 
 // Multiplies and adds in registers. Returns how many vector instructions that is worth.
 template <class Dot> int64_t only_arithmetic() {
-  constexpr int kTasks = 1024, kTurns = 8192, kSums = 12;
+  constexpr int kTasks = 1024, kIterations = 8192, kSums = 12;
 #ifdef HAS_TILES
   if constexpr (kTiled<Dot>) {
     team.run(kTasks, [](int) {
       Tiles<Dot> tiles;
-      for (int turn = 0; turn < kTurns; turn += 4) {
+      for (int iteration = 0; iteration < kIterations; iteration += 4) {
         ADD_TILES(Dot, 0, 4, 6);
         ADD_TILES(Dot, 1, 4, 7);
         ADD_TILES(Dot, 2, 5, 6);
         ADD_TILES(Dot, 3, 5, 7);
       }
     });
-    return int64_t(kTasks) * kTurns * kTile * kTile;
+    return int64_t(kTasks) * kIterations * kTile * kTile;
   }
 #endif
   team.run(kTasks, [](int) {
     typename Dot::Sum sums[kSums] = {};
     Raw word{};
     decltype(Dot::columns(nullptr)) columns{};
-    for (int turn = 0; turn < kTurns; turn++)
+    for (int iteration = 0; iteration < kIterations; iteration++)
       UNROLLED (i, kSums) {
         auto sum = sums[i];
         asm volatile("" : "+v"(sum), "+v"(word), "+v"(columns));  // so that none of it is left out
         sums[i] = Dot::add(sum, word, columns);
       }
   });
-  return int64_t(kTasks) * kTurns * kSums;
+  return int64_t(kTasks) * kIterations * kSums;
 }
 
 // Each task reads a few runs side by side, which keeps more reads in flight than one would.
@@ -42,7 +42,7 @@ inline void only_reading(const char* bytes, int mebibytes) {
     for (int at = 0; at < kRunBytes; at += 64)
       for (int run = 0; run < kRuns; run++) {
         const char* line = bytes + (task * kRuns + run) * kRunBytes + at;
-        fetch(line + kPrefetchBytes);
+        prefetch(line + kPrefetchBytes);
         seen |= read<Raw>(line);
       }
     asm volatile("" : : "v"(seen));

@@ -1,4 +1,4 @@
-// What Python calls. Shapes and types have been checked there.
+// The entry points that Python calls. Shapes and types have been checked there.
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,7 +12,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// While a thread records, its calls are put on a tape and not made.
+// While a thread records, its calls are appended to a tape and not run.
 using Tape = std::vector<std::function<void()>>;
 static thread_local Tape* recording = nullptr;
 
@@ -28,39 +28,39 @@ EXPORT void replay(const Tape* tape) {
   for (auto& call : *tape) call();
 }
 
-// Linux lets a process use tiles only once it has asked.
+// Linux lets a process use AMX tiles only once it has asked.
 EXPORT bool is_permitted() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return !kTiled<Quads> || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return !kTiled<Int8Dot> || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-EXPORT void use_threads(int own, int borrowed) { team.resize(own, borrowed); }
+EXPORT void use_threads(int owned, int borrowed) { team.resize(owned, borrowed); }
 
 EXPORT void project(const Projection* p, const void* x, int rows, const void* residual, void* out) {
-  auto* run = project<Quads>;
+  auto* run = project<Int8Dot>;
 #ifdef __AVX512BF16__
-  if (p->numbers_in_word == 2) run = project<Pairs>;
+  if (p->numbers_in_word == 2) run = project<Bf16Dot>;
 #endif
   if (p->numbers_in_word == 1)
-    with_type(p->weight_type, [&](auto t) { run = project<Singles<decltype(t)>>; });
+    with_type(p->weight_type, [&](auto t) { run = project<FloatDot<decltype(t)>>; });
   perform([=] { run(*p, x, rows, residual, out); });
 }
 
-// Fills `Batch::turns`. Never recorded.
-EXPORT void turn(const int32_t* positions, int rows, const float* frequencies, int half,
-                 float* out) {
+// Computes `Batch::cos_sin`. This call is never recorded.
+EXPORT void rope_cos_sin(const int32_t* positions, int rows, const float* frequencies, int half,
+                         float* out) {
   for (int row = 0; row < rows; row++, out += 2 * half)
     for (int d = 0; d < half; d++)
       sincosf(positions[row] * frequencies[d], out + half + d, out + d);
 }
 
-EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t row_step,
-                        void* pages, int kv_heads, int layers, int64_t layer_step) {
+EXPORT void write_pages(const Batch* batch, Type type, const void* kv, int64_t row_stride,
+                        void* pages, int kv_heads, int layers, int64_t layer_stride) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
-    Strided<T> rows{static_cast<const T*>(kv), row_step};
+    Strided<T> rows{static_cast<const T*>(kv), row_stride};
     perform(
-        [=] { write_pages(*batch, rows, static_cast<T*>(pages), kv_heads, layers, layer_step); });
+        [=] { write_pages(*batch, rows, static_cast<T*>(pages), kv_heads, layers, layer_stride); });
   });
 }
 
@@ -69,49 +69,50 @@ template <class T> static void attend(const Attention<T>& a) {
     int sequence, start, rows;
   };
   std::vector<Span> spans;
-  std::vector<int> singles;
+  std::vector<int> decoding;
   for (int sequence = 0; sequence < a.batch.sequences; sequence++) {
     int start = a.batch.row_starts[sequence], stop = a.batch.row_starts[sequence + 1];
-    if (stop - start == 1 && !a.kept) singles.push_back(sequence);
+    if (stop - start == 1 && !a.kept) decoding.push_back(sequence);
     else
-      for (; start < stop; start += kStretch)
-        spans.push_back({sequence, start, std::min(kStretch, stop - start)});
+      for (; start < stop; start += kSparseBlock)
+        spans.push_back({sequence, start, std::min(kSparseBlock, stop - start)});
   }
-  // Within a key head the late rows go first, since they take the longest.
+  // Within a KV head the late rows go first, since they take the longest.
   team.run(spans.size() * a.kv_heads, [&](int task) {
     Span span = spans[spans.size() - 1 - task % spans.size()];
     Flash<T>::attend(a, span.sequence, span.start, span.rows, task / spans.size());
   });
-  if (!singles.empty()) attend_singles(a, singles);
+  if (!decoding.empty()) attend_decode(a, decoding);
 }
 
-EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t row_step,
+EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t row_stride,
                    const void* pages, int heads, int kv_heads, int window, const bool* kept,
-                   const int32_t* stretches, int stretch_count, int key_stretches, void* out) {
+                   const int32_t* query_blocks, int query_block_count, int key_block_count,
+                   void* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
     Attention<T> a{*batch,
-                   {static_cast<const T*>(queries), row_step},
+                   {static_cast<const T*>(queries), row_stride},
                    static_cast<const T*>(pages),
                    heads,
                    kv_heads,
                    window,
                    kept,
-                   stretches,
-                   stretch_count,
-                   key_stretches,
+                   query_blocks,
+                   query_block_count,
+                   key_block_count,
                    static_cast<T*>(out)};
     perform([=] { attend(a); });
   });
 }
 
-// Never recorded.
-EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t row_step,
+// This call is never recorded.
+EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t row_stride,
                   const void* pages, int heads, int kv_heads, int window, float* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
     Attention<T> a{*batch,
-                   {static_cast<const T*>(queries), row_step},
+                   {static_cast<const T*>(queries), row_stride},
                    static_cast<const T*>(pages),
                    heads,
                    kv_heads,
@@ -121,20 +122,20 @@ EXPORT void peaks(const Batch* batch, Type type, const void* queries, int64_t ro
   });
 }
 
-// Never recorded.
-EXPORT void add_key_weights(const Batch* batch, Type type, const void* queries, int64_t row_step,
+// This call is never recorded.
+EXPORT void add_key_weights(const Batch* batch, Type type, const void* queries, int64_t row_stride,
                             const void* pages, int heads, int kv_heads, float* out, int keys) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
-    Strided<T> rows{static_cast<const T*>(queries), row_step};
+    Strided<T> rows{static_cast<const T*>(queries), row_stride};
     add_key_weights<T>({*batch, rows, static_cast<const T*>(pages), heads, kv_heads}, out, keys);
   });
 }
 
 EXPORT int64_t only_arithmetic(int numbers_in_word) {
-  auto* run = numbers_in_word == 4 ? only_arithmetic<Quads> : only_arithmetic<Singles<float>>;
+  auto* run = numbers_in_word == 4 ? only_arithmetic<Int8Dot> : only_arithmetic<FloatDot<float>>;
 #ifdef __AVX512BF16__
-  if (numbers_in_word == 2) run = only_arithmetic<Pairs>;
+  if (numbers_in_word == 2) run = only_arithmetic<Bf16Dot>;
 #endif
   return run() * 2 * kLanes * numbers_in_word;
 }

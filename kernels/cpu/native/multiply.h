@@ -1,4 +1,4 @@
-// The inner loop of both the projections and prefill attention: rows times a panel.
+// The matmul microkernel of both the projections and prefill attention: rows times a panel.
 //
 // A row is a run of 32-bit words, each holding as many numbers as one instruction multiplies
 // and adds: one float, two bfloat16s or four bytes. For each such word, a panel has the matching
@@ -9,7 +9,9 @@
 constexpr int kPanel = 2 * kLanes;
 constexpr int kRegisterRows = kLanes == 16 ? 8 : 6;  // two registers of sums for each
 
-template <class Weight> struct Singles {
+// A `Dot` type says how one instruction multiplies and adds words. This one takes a float at a
+// time.
+template <class Weight> struct FloatDot {
   using Number = float;   // in a row
   using Column = Weight;  // a word's worth in a panel
   using Sum = Floats;
@@ -22,13 +24,13 @@ template <class Weight> struct Singles {
 };
 
 #ifdef __AVX512BF16__
-struct Pairs {
+struct Bf16Dot {
   using Number = Bfloat16;
   using Column = uint32_t;
   using Sum = Floats;
   static constexpr int kRows = kRegisterRows;
   static Raw columns(const Column* from) { return read<Raw>(from); }
-  // A vector of words, from the `count` numbers that are left of a row.
+  // Loads a vector of words from the `count` numbers that are left of a row.
   static Raw words(const Number* from, int count) {
     return count < 2 * kLanes ? _mm512_zextsi256_si512(read<HalfRaw>(from)) : read<Raw>(from);
   }
@@ -38,8 +40,8 @@ struct Pairs {
 };
 #endif
 
-// Unsigned rows by signed columns. Without VNNI, columns past 63 in size may saturate.
-struct Quads {
+// Multiplies unsigned rows by signed columns. Without VNNI, weights beyond 63 may saturate.
+struct Int8Dot {
   using Number = uint8_t;
   using Column = uint32_t;
   using Sum = Ints;
@@ -54,58 +56,61 @@ struct Quads {
   }
 };
 
-// How attention multiplies numbers that are stored as T.
+// Chooses the `Dot` with which attention multiplies numbers that are stored as T.
 template <class T> struct DotFor {
-  using Dot = Singles<float>;
+  using Dot = FloatDot<float>;
 };
 #ifdef __AVX512BF16__
 template <> struct DotFor<Bfloat16> {
-  using Dot = Pairs;
+  using Dot = Bf16Dot;
 };
 #endif
 
+// The left operand of a matmul.
 struct Words {
   const void* first;
-  ptrdiff_t row_step, word_step;  // in words
+  ptrdiff_t row_stride, word_stride;  // in words
   int rows, depth;
 };
 
 constexpr int kPrefetchBytes = 2048;  // far enough ahead to hide the wait for memory
 
-// Memory to fetch meanwhile, `step` bytes for each word multiplied.
-struct Ahead {
+// The memory to prefetch during a matmul, `step` bytes for each word multiplied.
+struct Prefetch {
   const char* at;
   ptrdiff_t step;
 };
 
-// Sets out[2 * row] and out[2 * row + 1]. With `fade`, adds to what they held, times that.
-template <class Dot, bool Fetches = false, int Rows = Dot::kRows>
+// Sets out[2 * row] and out[2 * row + 1]. With `rescale`, it multiplies their old values by that
+// and adds to them.
+template <class Dot, bool Prefetches = false, int Rows = Dot::kRows>
 void multiply(Words left, const typename Dot::Column* panel, typename Dot::Sum* out,
-              const typename Dot::Sum* fade = nullptr, Ahead* ahead = nullptr) {
+              const typename Dot::Sum* rescale = nullptr, Prefetch* ahead = nullptr) {
   auto* first = static_cast<const char*>(left.first);
-  for (; left.rows >= Rows; left.rows -= Rows, first += 4 * Rows * left.row_step, out += 2 * Rows) {
+  for (; left.rows >= Rows;
+       left.rows -= Rows, first += 4 * Rows * left.row_stride, out += 2 * Rows) {
     typename Dot::Sum sums[2 * Rows];
-    UNROLLED (i, 2 * Rows) sums[i] = fade ? out[i] * fade[i % 2] : typename Dot::Sum{};
+    UNROLLED (i, 2 * Rows) sums[i] = rescale ? out[i] * rescale[i % 2] : typename Dot::Sum{};
     const char* words = first;
-    Ahead coming = Fetches ? *ahead : Ahead{};
+    Prefetch next = Prefetches ? *ahead : Prefetch{};
     for (auto* at = panel; at != panel + left.depth * kPanel; at += kPanel) {
-      if constexpr (Fetches) {
-        fetch(coming.at);
-        if (kPanel * sizeof *at > 64) fetch(coming.at + 64);
-        coming.at += coming.step;
+      if constexpr (Prefetches) {
+        prefetch(next.at);
+        if (kPanel * sizeof *at > 64) prefetch(next.at + 64);
+        next.at += next.step;
       }
       auto low = Dot::columns(at), high = Dot::columns(at + kLanes);
       UNROLLED (row, Rows) {
-        Raw word = MM(set1_epi32)(read<int32_t>(words + 4 * row * left.row_step));
+        Raw word = MM(set1_epi32)(read<int32_t>(words + 4 * row * left.row_stride));
         sums[2 * row] = Dot::add(sums[2 * row], word, low);
         sums[2 * row + 1] = Dot::add(sums[2 * row + 1], word, high);
       }
-      words += 4 * left.word_step;
+      words += 4 * left.word_stride;
     }
     UNROLLED (i, 2 * Rows) out[i] = sums[i];
-    if constexpr (Fetches) *ahead = coming;
+    if constexpr (Prefetches) *ahead = next;
   }
   left.first = first;
   if constexpr (Rows > 1)
-    if (left.rows) multiply<Dot, Fetches, Rows - 1>(left, panel, out, fade, ahead);
+    if (left.rows) multiply<Dot, Prefetches, Rows - 1>(left, panel, out, rescale, ahead);
 }

@@ -1,22 +1,22 @@
-// A projection in one pass: norm and rounding on the way in; bias, gate and residual on the way
-// out.
+// Runs a fused projection: norm and quantisation before the matmul, and bias, gate and residual
+// after it.
 #pragma once
 #include <type_traits>
 
 #include "team.h"
 #include "tiles.h"
 
-// Mirrored in matmul.py, which also packs the weights.
+// A projection's packed weights and shape. matmul.py mirrors this layout and packs the weights.
 struct Projection {
   const void* panels;    // [panels, depth, kPanel]; if gated, half of each panel is the gates
   const float* bias;     // [panels, kPanel], or null
   const float* norm;     // [inputs], or null
-  const float* scales;   // [panels, kPanel], for bytes
-  const int32_t* zeros;  // [panels, kPanel], for bytes: the sums of a row that stands for 0
+  const float* scales;   // [panels, kPanel], for int8
+  const int32_t* zeros;  // [panels, kPanel], for int8: the zero point's part of each sum
   float eps;
   int32_t inputs, outputs, depth, gated;
   int32_t numbers_in_word;
-  int32_t rotation;  // the width of the Hadamard matrix, for bytes
+  int32_t rotation;  // the width of the Hadamard matrix, for int8
   Type weight_type, type;
 };
 
@@ -34,7 +34,7 @@ template <class T> float read_row(const Projection& p, const T* x, Floats* row) 
     squares += values * values;
     *row++ = norm ? values * load(norm + at, inputs - at) : values;
   }
-  return norm ? 1 / std::sqrt(sum_of(squares) / inputs + p.eps) : 1;
+  return norm ? 1 / std::sqrt(reduce_sum(squares) / inputs + p.eps) : 1;
 }
 
 // Multiplies each run of Width numbers by the Hadamard matrix. Returns the largest magnitude.
@@ -42,7 +42,7 @@ template <int Width = 64> float rotate_row(int width, Floats* row, int vectors) 
   if constexpr (Width > 1)
     if (width < Width) return rotate_row<Width / 2>(width, row, vectors);
   constexpr int kRun = ceil_div(Width, kLanes);
-  Floats peaks = all(1e-20f);
+  Floats maxima = broadcast(1e-20f);
   for (Floats* run = row; run != row + vectors; run += kRun) {
     Floats x[kRun];
     UNROLLED (v, kRun) x[v] = run[v];
@@ -50,28 +50,29 @@ template <int Width = 64> float rotate_row(int width, Floats* row, int vectors) 
       int bit = 1 << round, apart = bit / kLanes;
       UNROLLED (v, kRun) {
         if (!apart) {
-          x[v] = x[v] * ((lane_numbers() & bit) ? all(-1) : all(1)) + exchanged(x[v], bit);
+          x[v] = x[v] * ((lane_numbers() & bit) ? broadcast(-1) : broadcast(1)) +
+                 swap_lanes(x[v], bit);
         } else if (!(v & apart)) {
           Floats a = x[v], b = x[v + apart];
           x[v] = a + b, x[v + apart] = a - b;
         }
       }
     }
-    UNROLLED (v, kRun) run[v] = x[v], peaks = larger(peaks, Floats(Bits(x[v]) & 0x7fffffff));
+    UNROLLED (v, kRun) run[v] = x[v], maxima = maximum(maxima, Floats(Bits(x[v]) & 0x7fffffff));
   }
-  return largest_of(peaks);
+  return reduce_max(maxima);
 }
 
-// Rotates the row and rounds it to bytes around 128. Returns their scale.
+// Rotates the row and quantises it to bytes with a zero point of 128. Returns their scale.
 inline float quantise(int width, Floats* row, int vectors, uint8_t* out) {
   float step = rotate_row(width, row, vectors) / 127, inverse = 1 / step;
   for (int v = 0; v < vectors; v++) {
-    Raw whole = Raw(Ints(MM(cvtps_epi32)(row[v] * inverse)) + 128);
+    Raw rounded = Raw(Ints(MM(cvtps_epi32)(row[v] * inverse)) + 128);
 #ifdef __AVX512F__
-    write(out + v * kLanes, _mm512_cvtepi32_epi8(whole));
+    write(out + v * kLanes, _mm512_cvtepi32_epi8(rounded));
 #else
     __m128i shorts =
-        _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+        _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
     write(out + v * kLanes, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
 #endif
   }
@@ -117,8 +118,9 @@ void write_sums(const Projection& p, int panel, int rows, const Sum* sums, const
                [&](T* to, Floats x, int v) { store(to, x, count(v)); });
 }
 
-// Tiles multiply so fast that writing to rows far apart would stall, unless they are asked for now.
-inline void fetch_rows(const Projection& p, int panel, ptrdiff_t start, int rows, const void* out) {
+// Prefetches output rows. AMX multiplies so fast that writing to rows far apart would stall.
+inline void prefetch_rows(const Projection& p, int panel, ptrdiff_t start, int rows,
+                          const void* out) {
   ptrdiff_t size = p.type == kFloat32 ? 4 : 2, column = panel * (p.gated ? kLanes : kPanel);
   for (ptrdiff_t row = start; out && row < start + rows; row++)
     __builtin_prefetch(static_cast<const char*>(out) + (row * p.outputs + column) * size);
@@ -128,11 +130,11 @@ template <class Dot>
 void project(const Projection& p, const void* x, int rows, const void* residual, void* out) {
   using Number = typename Dot::Number;
   using Sum = typename Dot::Sum;
-  constexpr bool bytes = std::is_same_v<Dot, Quads>;
+  constexpr bool bytes = std::is_same_v<Dot, Int8Dot>;
   constexpr int kReadRows = 8, kSumRows = kTiled<Dot> ? 2 * kTile : 24, kBandBytes = 256 * 1024;
   // An odd number of cache lines, so that the rows do not compete for one set of the cache.
-  int row_step = (ceil_div(p.depth, 16) | 1) * 16;
-  auto* words = scratch<struct Prepared, uint32_t>(size_t(rows + kTile) * row_step);
+  int row_stride = (ceil_div(p.depth, 16) | 1) * 16;
+  auto* words = scratch<struct Prepared, uint32_t>(size_t(rows + kTile) * row_stride);
   auto* row_scales = scratch<struct RowScales, float>(rows);
   team.run(ceil_div(rows, kReadRows), [&](int task) {
     int vectors = ceil_div(p.inputs, kLanes);
@@ -142,7 +144,7 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
       with_type(p.type, [&](auto t) {
         factor = read_row(p, static_cast<const decltype(t)*>(x) + r * p.inputs, row);
       });
-      auto* numbers = reinterpret_cast<Number*>(words + r * row_step);
+      auto* numbers = reinterpret_cast<Number*>(words + r * row_stride);
       if constexpr (bytes) row_scales[r] = factor * quantise(p.rotation, row, vectors, numbers);
       else
         for (int v = 0; v < vectors; v++) store(numbers + v * kLanes, row[v] * factor);
@@ -150,7 +152,7 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
   });
 
   // A band of rows stays in the core's cache while the panels pass by.
-  int bands = ceil_div(rows, std::max(kBandBytes / (4 * row_step), 2 * kSumRows));
+  int bands = ceil_div(rows, std::max(kBandBytes / (4 * row_stride), 2 * kSumRows));
   int band_rows = ceil_div(ceil_div(rows, bands), kPassRows<Dot>) * kPassRows<Dot>;
   int panels = ceil_div(p.outputs, p.gated ? kLanes : kPanel);
   team.run(bands * panels, [&](int task) {
@@ -158,26 +160,27 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
         stop = std::min(start + band_rows, rows);
     auto* columns =
         static_cast<const typename Dot::Column*>(p.panels) + size_t(panel) * p.depth * kPanel;
-    // Weights come straight from memory. One pass over them fetches just ahead of itself, and
-    // several share the fetching of the next panel.
+    // Weights come straight from memory. One pass over them prefetches just ahead of itself, and
+    // several share the prefetching of the next panel.
     int passes = std::max(ceil_div(stop - start, kPassRows<Dot>), 1),
         word_bytes = kPanel * sizeof *columns;
-    Ahead ahead{reinterpret_cast<const char*>(columns) +
-                    (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
-                ceil_div(word_bytes, passes)};
+    Prefetch ahead{reinterpret_cast<const char*>(columns) +
+                       (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
+                   ceil_div(word_bytes, passes)};
     [[maybe_unused]] Tiles<Dot> tiles;
     for (ptrdiff_t r = start; r < stop; r += kSumRows) {
       int count = std::min<int>(kSumRows, stop - r);
       if constexpr (kTiled<Dot>)
-        fetch_rows(p, panel, r, count, residual), fetch_rows(p, panel, r, count, out);
+        prefetch_rows(p, panel, r, count, residual), prefetch_rows(p, panel, r, count, out);
       Sum sums[2 * kSumRows];
-      product<Dot, true>({words + r * row_step, row_step, 1, count, p.depth}, columns, sums,
-                         nullptr, &ahead);
+      matmul<Dot, true>({words + r * row_stride, row_stride, 1, count, p.depth}, columns, sums,
+                        nullptr, &ahead);
       with_type(p.type, [&](auto t) {
         using T = decltype(t);
-        auto* added = residual ? static_cast<const T*>(residual) + r * p.outputs : nullptr;
+        auto* residual_rows = residual ? static_cast<const T*>(residual) + r * p.outputs : nullptr;
         auto* finish = p.gated ? write_sums<T, Sum, true> : write_sums<T, Sum, false>;
-        finish(p, panel, count, sums, row_scales + r, added, static_cast<T*>(out) + r * p.outputs);
+        finish(p, panel, count, sums, row_scales + r, residual_rows,
+               static_cast<T*>(out) + r * p.outputs);
       });
     }
   });

@@ -1,4 +1,4 @@
-// Rows times a panel, on Intel's matrix unit (AMX) where the level has it.
+// Multiplies rows by a panel on Intel's matrix unit (AMX), where the level has it.
 //
 // A panel's layout is already the one that the unit wants. Every row goes through the unit, even
 // a lone one, so that no row's result depends on what it was batched with.
@@ -7,16 +7,17 @@
 
 #include "multiply.h"
 
-// A tile has so many rows of so many words. Both the rows and the sums must have room up to a
+// A tile has this many rows of this many words. Both the rows and the sums must have room up to a
 // whole number of tiles.
 constexpr int kTile = 16;
 
 #if defined(__AMX_TILE__) || defined(__AMXTILE__)  // as older versions of Clang spell it
 #define HAS_TILES
 template <class Dot>
-constexpr bool kTiled = std::is_same_v<Dot, Pairs> || std::is_same_v<Dot, Quads>;
+constexpr bool kTiled = std::is_same_v<Dot, Bf16Dot> || std::is_same_v<Dot, Int8Dot>;
 
-// Lets this thread use tiles meanwhile. Libraries set their own shapes, so ours never linger.
+// Configures this thread's tiles for the object's lifetime. Libraries set their own shapes, so ours
+// must not outlast it.
 template <class Dot> struct Tiles {
   struct alignas(64) Shapes {
     uint8_t palette = 1, reserved[15] = {};
@@ -32,31 +33,31 @@ template <class Dot> struct Tiles {
   }
 };
 
-// Of a tile's worth of vectors, in place, by weaving the two halves together four times.
+// Transposes a tile's worth of vectors in place, by interleaving the two halves four times.
 [[gnu::always_inline]] inline void transpose(Floats* x) {
-  Ints woven = lane_numbers() / 2 + lane_numbers() % 2 * kLanes;
+  Ints interleaved = lane_numbers() / 2 + lane_numbers() % 2 * kLanes;
   UNROLLED (round, 4) {
     Floats next[kTile];
     UNROLLED (i, kTile)
-      next[i] = _mm512_permutex2var_ps(x[i / 2], Raw(woven + i % 2 * 8), x[i / 2 + 8]);
+      next[i] = _mm512_permutex2var_ps(x[i / 2], Raw(interleaved + i % 2 * 8), x[i / 2 + 8]);
     UNROLLED (i, kTile) x[i] = next[i];
   }
 }
 
 // Tiles are named in the instruction itself.
-#define ADD_TILES(Dot, sums, rows, columns)                                    \
-  if constexpr (std::is_same_v<Dot, Quads>) _tile_dpbusd(sums, rows, columns); \
+#define ADD_TILES(Dot, sums, rows, columns)                                      \
+  if constexpr (std::is_same_v<Dot, Int8Dot>) _tile_dpbusd(sums, rows, columns); \
   else _tile_dpbf16ps(sums, rows, columns)
 // A projection's rows stream past, so that its panel may stay in the nearest cache.
-#define LOAD_ROWS(tile, from, step)                            \
-  if constexpr (Fetches) _tile_stream_loadd(tile, from, step); \
+#define LOAD_ROWS(tile, from, step)                               \
+  if constexpr (Prefetches) _tile_stream_loadd(tile, from, step); \
   else _tile_loadd(tile, from, step)
 
-// One or two tiles of rows, to a depth of whole tiles. Tiles 0 to 3 hold sums, 4 and 5 rows, and
-// 6 and 7 columns.
-template <class Dot, bool Fetches, bool Both>
-void multiply_tiles(const uint32_t* rows, ptrdiff_t row_step, int depth, const uint32_t* panel,
-                    typename Dot::Sum* out, Ahead* ahead) {
+// Multiplies one or two tiles of rows, to a depth of whole tiles. Tiles 0 to 3 hold sums, 4 and 5
+// rows, and 6 and 7 columns.
+template <class Dot, bool Prefetches, bool Both>
+void multiply_tiles(const uint32_t* rows, ptrdiff_t row_stride, int depth, const uint32_t* panel,
+                    typename Dot::Sum* out, Prefetch* ahead) {
   constexpr int kPanelBytes = 4 * kPanel;
   asm volatile("" ::: "memory");  // GCC does not know that loading a tile reads memory
   _tile_zero(0);
@@ -64,19 +65,19 @@ void multiply_tiles(const uint32_t* rows, ptrdiff_t row_step, int depth, const u
   _tile_zero(2);
   _tile_zero(3);
   for (int word = 0; word < depth; word += kTile) {
-    LOAD_ROWS(4, rows + word, 4 * row_step);
+    LOAD_ROWS(4, rows + word, 4 * row_stride);
     _tile_loadd(6, panel + word * kPanel, kPanelBytes);
     ADD_TILES(Dot, 0, 4, 6);
     _tile_loadd(7, panel + word * kPanel + kLanes, kPanelBytes);
     ADD_TILES(Dot, 1, 4, 7);
     if constexpr (Both) {
-      LOAD_ROWS(5, rows + kTile * row_step + word, 4 * row_step);
+      LOAD_ROWS(5, rows + kTile * row_stride + word, 4 * row_stride);
       ADD_TILES(Dot, 2, 5, 6);
       ADD_TILES(Dot, 3, 5, 7);
     }
-    if constexpr (Fetches) {
+    if constexpr (Prefetches) {
       const char* stop = ahead->at + kTile * ahead->step;
-      for (const char* line = ahead->at; line < stop; line += 64) fetch(line);
+      for (const char* line = ahead->at; line < stop; line += 64) prefetch(line);
       ahead->at = stop;
     }
   }
@@ -88,43 +89,44 @@ void multiply_tiles(const uint32_t* rows, ptrdiff_t row_step, int depth, const u
   }
 }
 
-// As `multiply`, for rows whose words lie side by side.
-template <class Dot, bool Fetches>
+// Works as `multiply` does, for rows whose words are contiguous.
+template <class Dot, bool Prefetches>
 void multiply_tiled(Words left, const uint32_t* panel, typename Dot::Sum* out,
-                    const typename Dot::Sum* fade, Ahead* ahead) {
+                    const typename Dot::Sum* rescale, Prefetch* ahead) {
   using Sum = typename Dot::Sum;
   auto* first = static_cast<const uint32_t*>(left.first);
   int whole = left.depth / kTile * kTile;
   for (int row = 0; row < left.rows; row += 2 * kTile) {
     int count = std::min(2 * kTile, left.rows - row);
-    Sum fresh[4 * kTile], *own = out + 2 * row;
-    auto* run =
-        count > kTile ? multiply_tiles<Dot, Fetches, true> : multiply_tiles<Dot, Fetches, false>;
-    run(first + row * left.row_step, left.row_step, whole, panel, fade ? fresh : own, ahead);
-    if (!fade) continue;
-    const Sum low = fade[0], high = fade[1];
+    Sum fresh[4 * kTile], *sums = out + 2 * row;
+    auto* run = count > kTile ? multiply_tiles<Dot, Prefetches, true>
+                              : multiply_tiles<Dot, Prefetches, false>;
+    run(first + row * left.row_stride, left.row_stride, whole, panel, rescale ? fresh : sums,
+        ahead);
+    if (!rescale) continue;
+    const Sum low = rescale[0], high = rescale[1];
     for (int i = 0; i < 2 * count; i += 2)
-      own[i] = own[i] * low + fresh[i], own[i + 1] = own[i + 1] * high + fresh[i + 1];
+      sums[i] = sums[i] * low + fresh[i], sums[i + 1] = sums[i + 1] * high + fresh[i + 1];
   }
   if (whole == left.depth) return;
   const Sum ones[2] = {Sum{} + 1, Sum{} + 1};
-  Words rest{first + whole, left.row_step, 1, left.rows, left.depth - whole};
+  Words rest{first + whole, left.row_stride, 1, left.rows, left.depth - whole};
   multiply<Dot>(rest, panel + whole * kPanel, out, ones);
 }
 #else
 template <class Dot> constexpr bool kTiled = false;
 template <class Dot> struct Tiles {};
 void transpose(Floats*);
-template <class Dot, bool Fetches, class... Arguments> void multiply_tiled(Arguments...);
+template <class Dot, bool Prefetches, class... Arguments> void multiply_tiled(Arguments...);
 #endif
 
 // The rows that one pass over a panel serves.
 template <class Dot> constexpr int kPassRows = kTiled<Dot> ? 2 * kTile : Dot::kRows;
 
-// `multiply`, by the fastest means. The caller holds a `Tiles<Dot>`.
-template <class Dot, bool Fetches = false>
-void product(Words left, const typename Dot::Column* panel, typename Dot::Sum* out,
-             const typename Dot::Sum* fade = nullptr, Ahead* ahead = nullptr) {
-  if constexpr (kTiled<Dot>) multiply_tiled<Dot, Fetches>(left, panel, out, fade, ahead);
-  else multiply<Dot, Fetches>(left, panel, out, fade, ahead);
+// Runs `multiply`, on AMX if possible. The caller must hold a `Tiles<Dot>`.
+template <class Dot, bool Prefetches = false>
+void matmul(Words left, const typename Dot::Column* panel, typename Dot::Sum* out,
+            const typename Dot::Sum* rescale = nullptr, Prefetch* ahead = nullptr) {
+  if constexpr (kTiled<Dot>) multiply_tiled<Dot, Prefetches>(left, panel, out, rescale, ahead);
+  else multiply<Dot, Prefetches>(left, panel, out, rescale, ahead);
 }

@@ -1,4 +1,4 @@
-// Vectors of the widest kind that the compiler's flags allow, AVX-512 or AVX2.
+// SIMD helpers for the widest vectors that the compiler's flags allow, AVX-512 or AVX2.
 #pragma once
 #include <immintrin.h>
 
@@ -44,8 +44,8 @@ template <class Work> void with_type(Type type, Work work) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Room for at least `count` values, aligned for vectors. Each Tag has its own in each thread,
-// which stays valid until that thread asks for it again.
+// Returns room for at least `count` values, aligned for vectors. Each thread has one buffer for
+// each Tag, which stays valid until that thread asks for it again.
 template <class Tag, class T> T* scratch(size_t count) {
   struct alignas(64) Line {
     char bytes[64];
@@ -62,10 +62,10 @@ template <class V> V read(const void* from) {
 }
 template <class V> void write(void* to, V value) { std::memcpy(to, &value, sizeof value); }
 
-inline void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
-inline Floats all(float x) { return MM(set1_ps)(x); }
-inline Floats larger(Floats a, Floats b) { return MM(max_ps)(a, b); }
+inline Floats broadcast(float x) { return MM(set1_ps)(x); }
+inline Floats maximum(Floats a, Floats b) { return MM(max_ps)(a, b); }
 inline Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Ints>(numbers);
@@ -103,7 +103,7 @@ template <class T> void store(T* to, Floats x, int count) {
 }
 
 // Exchanges the lanes whose numbers differ in just this bit.
-inline Floats exchanged(Floats x, int bit) {
+inline Floats swap_lanes(Floats x, int bit) {
 #ifdef __AVX512F__
   return _mm512_permutexvar_ps(Raw(lane_numbers() ^ bit), x);
 #else
@@ -111,16 +111,16 @@ inline Floats exchanged(Floats x, int bit) {
 #endif
 }
 
-inline float sum_of(Floats x) {
-  for (int bit = 1; bit < kLanes; bit *= 2) x += exchanged(x, bit);
+inline float reduce_sum(Floats x) {
+  for (int bit = 1; bit < kLanes; bit *= 2) x += swap_lanes(x, bit);
   return x[0];
 }
-inline float largest_of(Floats x) {
-  for (int bit = 1; bit < kLanes; bit *= 2) x = larger(x, exchanged(x, bit));
+inline float reduce_max(Floats x) {
+  for (int bit = 1; bit < kLanes; bit *= 2) x = maximum(x, swap_lanes(x, bit));
   return x[0];
 }
 
-// The sums of neighbouring lanes: a's, then b's.
+// Returns the sums of neighbouring lanes: a's, then b's.
 inline Floats pair_sums(Floats a, Floats b) {
 #ifdef __AVX512F__
   Ints even = 2 * lane_numbers();
@@ -136,7 +136,7 @@ template <int Count> [[gnu::always_inline]] inline Floats folded(const Floats* x
   else return pair_sums(folded<Count / 2>(x), folded<Count / 2>(x + Count / 2));
 }
 
-// 2 to the power of a finite x, by a series around the nearest whole number. Degree 3 is
+// Returns 2 to the power of a finite x, by a series around the nearest whole number. Degree 3 is
 // enough for bfloat16, and 6 for float32.
 template <int Degree = 6> Floats power_of_two(Floats x) {
   constexpr float terms[] = {1,
@@ -149,10 +149,10 @@ template <int Degree = 6> Floats power_of_two(Floats x) {
 #ifdef __AVX512F__
   Floats whole = _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else
-  x = _mm256_min_ps(all(127), larger(all(-127), x));
+  x = _mm256_min_ps(broadcast(127), maximum(broadcast(-127), x));
   Floats whole = _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #endif
-  Floats rest = x - whole, series = all(terms[Degree]);
+  Floats rest = x - whole, series = broadcast(terms[Degree]);
   for (int degree = Degree - 1; degree >= 0; degree--) series = series * rest + terms[degree];
 #ifdef __AVX512F__
   return _mm512_scalef_ps(series, whole);
