@@ -32,25 +32,28 @@ from shoal.services.recipes.profile import Profile, Quality
 from shoal.services.recipes.recipe import EXACT, Recipe
 
 _CACHE_BYTES = 2 * GIB
-_CHARS_PER_TOKEN = 8  # generous
-_MEASURED = ("pop", "minference")  # presets that need a survey, and no map
-_SURVEYED = 2  # texts
+_CHARS_PER_TOKEN = 8  # an upper estimate
+_SURVEYED_PRESETS = ("pop", "minference")  # presets that need a survey, and no map
+_SURVEYED_TEXTS = 2
 _PROSE_TOKENS = 2048  # or a quarter of the longest trial, if that is more
-_PROSE_EVERY = 4  # everyday documents, there is one of prose
+_PROSE_EVERY = 4  # there is one prose document for this many everyday ones
 
 
 @dataclass(frozen=True)
 class Effort:
-    tokens: int  # of text, for fitting and holding out
+    """How much text and how many trials a calibration uses."""
+
+    tokens: int  # of text, for fitting the maps and for validating them
     trial_tokens: int  # in the longest trial
     texts: int = 14  # everyday documents, of five questions each
-    # For each budget, after the lowest split is found. Only many texts can tell neighbours apart.
+    # Further recipes to try for each budget, once the lowest split is found. It takes many texts to
+    # tell neighbouring recipes apart.
     tries: int = 0
     answer_tokens: int = ANSWER_TOKENS
 
     @classmethod
     def usual(cls, spec: ModelSpec, trial_tokens: int, thorough: bool = False) -> "Effort":
-        """A map has `hidden` inputs, so a wider model needs more text."""
+        """Returns the default effort. A map has `hidden` inputs, so wider models need more text."""
         tokens = max(16 * spec.hidden, 2 * corpus.FEWEST_TOKENS)
         if thorough:
             return cls(3 * tokens, trial_tokens, texts=70, tries=24)
@@ -64,28 +67,28 @@ class CalibrationRequest:
     effort: Effort
     budgets: Mapping[str, Budget] = field(default_factory=dict)
     presets: Sequence[str] = ()
-    maps: Sequence[MapKey] = ()  # to have, though none of its recipes may need them
+    maps: Sequence[MapKey] = ()  # to fit even if no recipe needs them
     text: str | None = None  # without it, the model writes its own
-    prompts: Mapping[str, Sequence[Question]] = field(default_factory=dict)  # by budget, its own
-    recheck: bool = False  # the base's balanced is tried, and replaced only if it fails
+    prompts: Mapping[str, Sequence[Question]] = field(default_factory=dict)  # the user's, by budget
+    recheck: bool = False  # try the base profile's balanced, and replace it only if it fails
 
 
 def calibrate(
     checkpoint: Checkpoint,
     device: Device,
-    order: CalibrationRequest,
+    request: CalibrationRequest,
     base: Profile,
     folder: Path,
     stage: Stage,
 ) -> Profile:
-    """Returns `base` with more in it, and with any maps and measurements that it lacked.
+    """Returns `base` with the requested recipes, and any maps and measurements that it lacked.
 
-    Unfinished work is kept within `folder`, and taken up again. The kernels take over torch's
+    Unfinished work is kept in `folder` and resumed from there. The kernels take over torch's
     threads.
     """
-    for name in order.presets:
+    for name in request.presets:
         require_fitting(name, checkpoint.spec)
-    return _Calibration(checkpoint, device, order, base, folder, stage).run()
+    return _Calibration(checkpoint, device, request, base, folder, stage).run()
 
 
 class _Calibration:
@@ -93,90 +96,100 @@ class _Calibration:
         self,
         checkpoint: Checkpoint,
         device: Device,
-        order: CalibrationRequest,
+        request: CalibrationRequest,
         base: Profile,
         folder: Path,
         stage: Stage,
     ) -> None:
-        self._checkpoint, self._order, self._base, self._stage = checkpoint, order, base, stage
+        self._checkpoint, self._request, self._base, self._stage = checkpoint, request, base, stage
         self._threads = torch.get_num_threads()
         device.kernels.use_threads(self._threads, 0)
         self._tokenizer = Tokenizer(checkpoint.folder)
         self._documents: list[str] = []
-        if order.text is not None:
-            self._documents = corpus.documents(self._tokenizer, order.text, order.effort.tokens)
+        if request.text is not None:
+            self._documents = corpus.documents(self._tokenizer, request.text, request.effort.tokens)
         spec = checkpoint.spec
-        splits = [*candidate_splits(spec), None] if order.budgets or order.recheck else []
+        splits = [*candidate_splits(spec), None] if request.budgets or request.recheck else []
         self._candidates = [
             Recipe(split, precision) for split in splits for precision in PRECISIONS
         ]
-        fixed = [preset(name, spec.layers) for name in order.presets if name not in _MEASURED]
+        fixed = [
+            preset(name, spec.layers) for name in request.presets if name not in _SURVEYED_PRESETS
+        ]
         fixed += base.recipes.values()
-        self._wanted = {*order.maps, *maps_needed([*self._candidates, *fixed])}
-        cache_tokens = _require_room(spec, device, order, [*self._candidates, *fixed], self._wanted)
+        self._wanted_maps = {*request.maps, *maps_needed([*self._candidates, *fixed])}
+        cache_tokens = _checked_cache_tokens(
+            spec, device, request, [*self._candidates, *fixed], self._wanted_maps
+        )
         self._loader, self._decoder = load_decoder(checkpoint, device, cache_tokens)
-        task = checkpoint.fingerprint, base.digest(), device.dtype, order.effort, order.text
+        task = checkpoint.fingerprint, base.digest(), device.dtype, request.effort, request.text
         self._scratch = folder / notebook.FOLDER / _digest(task)
 
     def run(self) -> Profile:
-        order, base, spec = self._order, self._base, self._checkpoint.spec
-        maps = self._maps()
-        prose, prompts = self._prose()
+        request, base, spec = self._request, self._base, self._checkpoint.spec
+        maps = self._load_or_fit_maps()
+        prose, prompts = self._prose_trials()
         importance, patterns = base.importance, tuple[str, ...]()
-        if "pop" in order.presets:
+        if "pop" in request.presets:
             ends = [prompt[-corpus.DOCUMENT_TOKENS :] for prompt in prompts]
             with self._stage("Ranking the layers", len(ends)) as advance:
                 importance = surveys.layer_importance(self._loader, self._decoder, ends, advance)
-        if "minference" in order.presets:
-            with self._stage("Finding the heads' patterns", _SURVEYED) as advance:
-                patterns = surveys.head_patterns(self._decoder, prompts[:_SURVEYED], advance)
-        recipes = {name: one for name, one in base.recipes.items() if name not in base.quality}
+        if "minference" in request.presets:
+            with self._stage("Finding the heads' patterns", _SURVEYED_TEXTS) as advance:
+                patterns = surveys.head_patterns(self._decoder, prompts[:_SURVEYED_TEXTS], advance)
+        recipes = {
+            name: recipe for name, recipe in base.recipes.items() if name not in base.quality
+        }
         recipes.pop("exact", None)
-        if order.recheck:
+        if request.recheck:
             recipes["balanced"] = base.recipes["balanced"]
-        recipes |= {name: preset(name, spec.layers, importance, patterns) for name in order.presets}
+        recipes |= {
+            name: preset(name, spec.layers, importance, patterns) for name in request.presets
+        }
 
         model, tried = self._decoder.model, [*self._candidates, *recipes.values()]
-        lab = LocalEngine(
+        engine = LocalEngine(
             load_prefiller(self._loader, model.cache, tried, maps, {"full": model}), self._decoder
         )
         own_kl = {}
-        for name, questions in order.prompts.items():
-            own = [Document(len(question.prompt), [question]) for question in questions]
+        for name, questions in request.prompts.items():
+            documents = [Document(len(question.prompt), [question]) for question in questions]
             with self._stage("Trying recipes on your prompts", None) as advance:
-                judge = KlJudge(*self._trials(lab, own, advance))
-                recipes[name] = self._cheapest([judge], order.budgets[name], own)
+                judge = KlJudge(*self._trials(engine, documents, advance))
+                recipes[name] = self._cheapest([judge], request.budgets[name], documents)
                 own_kl[name] = judge.kl(recipes[name])
-        chosen, quality = self._judged(lab, recipes, prose)
+        chosen, quality = self._choose_and_measure(engine, recipes, prose)
         quality |= {name: replace(quality[name], own_kl=kl) for name, kl in own_kl.items()}
 
         # The trials filled at every length, since most of them are shorter than real prompts.
         for name, recipe in chosen.items():
-            if name in order.budgets or (name == "balanced" and recipe != recipes.get(name)):
+            if name in request.budgets or (name == "balanced" and recipe != recipes.get(name)):
                 shortest = shortest_worth_filling(recipe, spec, model.device.place.type)
                 chosen[name] = replace(recipe, fill_from=shortest)
         recipes = {"exact": EXACT, **base.recipes, **chosen}
-        kept = {*base.maps, *order.maps, *maps_needed(recipes.values())}
+        kept = {*base.maps, *request.maps, *maps_needed(recipes.values())}
         return Profile(
             recipes,
             {key: maps[key] for key in kept},
             {**base.quality, **quality},
-            base.covered_tokens or order.effort.trial_tokens,
+            base.covered_tokens or request.effort.trial_tokens,
             importance,
-            base.needs_recheck and not order.recheck,
+            base.needs_recheck and not request.recheck,
         )
 
-    def _judged(
-        self, lab: LocalEngine, given: Mapping[str, Recipe], prose: Sequence[Document]
+    def _choose_and_measure(
+        self, engine: LocalEngine, given: Mapping[str, Recipe], prose: Sequence[Document]
     ) -> tuple[dict[str, Recipe], dict[str, Quality]]:
         """Returns the given recipes with one for each budget, and what the trials show of them."""
-        order, recipes, everyday = self._order, dict(given), self._everyday()
-        budgets = {name: one for name, one in order.budgets.items() if name not in order.prompts}
-        held = {*budgets, "balanced"} if order.recheck else {*budgets}
+        request, recipes, everyday = self._request, dict(given), self._everyday_trials()
+        budgets = {
+            name: budget for name, budget in request.budgets.items() if name not in request.prompts
+        }
+        budgeted = {*budgets, "balanced"} if request.recheck else {*budgets}
         with self._stage("Trying recipes", None) as advance:
-            kl = KlJudge(*self._trials(lab, prose, advance))
-            flips = FlipJudge(*self._trials(lab, everyday, advance))
-            if order.recheck and not flips.passes(recipes["balanced"], BUDGETS["balanced"]):
+            kl = KlJudge(*self._trials(engine, prose, advance))
+            flips = FlipJudge(*self._trials(engine, everyday, advance))
+            if request.recheck and not flips.passes(recipes["balanced"], BUDGETS["balanced"]):
                 budgets["balanced"] = BUDGETS["balanced"]
             for name, budget in budgets.items():
                 recipes[name] = self._cheapest([kl, flips], budget, everyday)
@@ -185,38 +198,38 @@ class _Calibration:
                 if recipe == EXACT:
                     quality[name] = Quality(0.0)
                 elif not recipe.prunes_pictures:  # on text, it would seem to lose nothing
-                    counts = flips.fidelity(recipe, is_sample_enough=name not in held)
+                    counts = flips.fidelity(recipe, is_sample_enough=name not in budgeted)
                     quality[name] = Quality(kl.kl(recipe), flips=counts)
         return recipes, quality
 
-    def _maps(self) -> dict[MapKey, FillMap]:
+    def _load_or_fit_maps(self) -> dict[MapKey, FillMap]:
         maps = {**notebook.saved_maps(self._scratch, self._checkpoint), **self._base.maps}
-        if missing := self._wanted - maps.keys():
-            documents = self._documents or self._written()
+        if missing := self._wanted_maps - maps.keys():
+            documents = self._documents or self._generate_documents()
             parts = self._loader, self._decoder, self._tokenizer
             maps |= fit_maps(*parts, documents, missing, self._threads, self._stage)
             notebook.save_maps(maps, self._scratch, self._checkpoint)
         return maps
 
-    def _written(self) -> list[str]:
-        tokens = self._order.effort.tokens
+    def _generate_documents(self) -> list[str]:
+        tokens = self._request.effort.tokens
         with self._stage("Writing calibration text", tokens) as advance:
-            written = corpus.write_text(self._decoder, self._tokenizer, tokens, advance)
-        return corpus.documents(self._tokenizer, written, tokens)
+            text = corpus.write_text(self._decoder, self._tokenizer, tokens, advance)
+        return corpus.documents(self._tokenizer, text, tokens)
 
-    def _everyday(self) -> list[Document]:
-        effort = self._order.effort
+    def _everyday_trials(self) -> list[Document]:
+        effort = self._request.effort
         longest = min(effort.trial_tokens, self._checkpoint.spec.context - effort.answer_tokens)
         return everyday_trials(self._tokenizer, effort.texts, longest, effort.answer_tokens)
 
-    def _prose(self) -> tuple[list[Document], list[list[int]]]:
-        """Returns the trials of KL, and the prompts for surveys.
+    def _prose_trials(self) -> tuple[list[Document], list[list[int]]]:
+        """Returns the documents on which KL is measured, and the prompts for surveys.
 
-        They are in the user's text where enough of it is left that the maps were not fitted on.
+        They come from the user's text if enough of it is left that the maps were not fitted on.
         """
-        effort = self._order.effort
-        fitted = {sentence for one in self._documents for sentence in split_sentences(one)}
-        prose = [one for one in split_sentences(self._order.text or "") if one not in fitted]
+        effort = self._request.effort
+        fitted = {sentence for text in self._documents for sentence in split_sentences(text)}
+        prose = [s for s in split_sentences(self._request.text or "") if s not in fitted]
         tokens = max(min(effort.trial_tokens, _PROSE_TOKENS), effort.trial_tokens // 4)
         tokens = min(tokens, self._checkpoint.spec.context - ANSWER_TOKENS)
         chars = _CHARS_PER_TOKEN * tokens
@@ -227,23 +240,23 @@ class _Calibration:
         return prose_trials(*parts), survey_prompts(*parts)
 
     def _trials(
-        self, lab: LocalEngine, documents: Sequence[Document], advance: Callable[[int], None]
+        self, engine: LocalEngine, documents: Sequence[Document], advance: Callable[[int], None]
     ) -> tuple[Trials, notebook.TrialLog]:
-        examiner = Evaluator(lab, self._tokenizer, self._checkpoint.end_tokens)
-        notes = notebook.TrialLog(self._scratch, _digest(documents))
-        return Trials(lab, examiner, documents, advance), notes
+        evaluator = Evaluator(engine, self._tokenizer, self._checkpoint.end_tokens)
+        log = notebook.TrialLog(self._scratch, _digest(documents))
+        return Trials(engine, evaluator, documents, advance), log
 
     def _cheapest(
         self, judges: Sequence[KlJudge | FlipJudge], budget: Budget, documents: Sequence[Document]
     ) -> Recipe:
-        """Recipes are priced at the documents' mean length."""
+        """Returns the cheapest recipe that every judge passes, at the documents' mean length."""
 
         def passes(recipe: Recipe) -> bool:
             return all(judge.passes(recipe, budget) for judge in judges)
 
         tokens = sum(document.tokens for document in documents) // len(documents)
         return RecipeSearch(self._checkpoint.spec, tokens, passes).cheapest(
-            self._order.effort.tries
+            self._request.effort.tries
         )
 
 
@@ -251,20 +264,22 @@ def _digest(task: object) -> str:
     return hashlib.sha256(repr(task).encode()).hexdigest()[:16]
 
 
-def _require_room(
+def _checked_cache_tokens(
     spec: ModelSpec,
     device: Device,
-    order: CalibrationRequest,
+    request: CalibrationRequest,
     recipes: Sequence[Recipe],
     maps: set[MapKey],
 ) -> int:
-    """Returns the tokens of cache to allocate."""
+    """Returns the tokens of KV cache to allocate, or raises if calibration cannot fit."""
     if spec.context < 2 * corpus.DOCUMENT_TOKENS:
         raise ShoalError(
             f"a context of {spec.context} tokens is too short to calibrate; use --recipes exact"
         )
-    own = (len(question.prompt) for questions in order.prompts.values() for question in questions)
-    longest = max(order.effort.trial_tokens, 0, *own) + 2 * ANSWER_TOKENS
+    prompt_lengths = (
+        len(question.prompt) for questions in request.prompts.values() for question in questions
+    )
+    longest = max(request.effort.trial_tokens, 0, *prompt_lengths) + 2 * ANSWER_TOKENS
     token_bytes = spec.token_width * device.dtype.itemsize
     cache_tokens = max(corpus.cache_tokens(_CACHE_BYTES // token_bytes), longest)
     outputs = [map_outputs(key, spec) for key in maps]

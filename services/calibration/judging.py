@@ -2,8 +2,8 @@
 
 A budget of one flipped answer in a hundred cannot be shown by the few dozen answers that a quick
 calibration has time for. So close calls are counted too: answers in which a token that `exact` was
-sure of loses over half of its lead on the runner-up. A flip is the loss of all of it, and is about
-half as common.
+sure of loses over half of its logit margin over the runner-up. A flip is the loss of the whole
+margin, and is about half as common.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,17 +23,18 @@ from shoal.services.evaluation.trials import mean_kl
 from shoal.services.recipes.profile import TrialFidelity
 from shoal.services.recipes.recipe import EXACT, Recipe
 
-_CLOSE_CALL = 0.5  # of a sure token's lead
-_HOPELESS = 2.5  # times the KL budget, over the documents so far
-_FIRST_LOOK = 2  # documents, which show whether `exact` is sure of anything
-_SAMPLE_EVERY = 4  # documents, for a recipe that is only described and has no budget
+_CLOSE_CALL = 0.5  # the share of a sure token's margin below which it is a close call
+_EARLY_STOP_FACTOR = 2.5  # a recipe fails once its mean KL so far is this times the budget
+_FIRST_DOCUMENTS = 2  # these show whether `exact` is sure of anything
+_SAMPLE_EVERY = 4  # a recipe with no budget is measured on one document in this many
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What a recipe may lose. None sets no bound.
+    """The quality that a recipe may lose. None sets no bound.
 
-    The shares are of the trials' answers, rounded down, and come on top of what rounding does.
+    The shares are of the trials' answers, rounded down. They come on top of the noise floor, which
+    is what floating-point rounding alone does.
     """
 
     kl: float | None = None
@@ -50,7 +51,7 @@ BUDGETS = {
 
 @dataclass(frozen=True)
 class FlipCounts:
-    """Counts over some answers."""
+    """The flips and close calls in a set of answers."""
 
     answers: int = 0
     flipped_answers: int = 0
@@ -64,136 +65,145 @@ class FlipCounts:
 
 @dataclass(frozen=True)
 class SureTokens:
-    """What is needed of `exact`'s logits for one answer. All of them would take gigabytes."""
+    """The tokens that `exact` is sure of in one answer. Its whole logits would take gigabytes."""
 
-    places: Tensor
+    positions: Tensor
     tokens: Tensor
-    leads: Tensor  # of each token's logit over the runner-up's
+    margins: Tensor  # of each token's logit over the runner-up's
 
     @classmethod
     def of(cls, exact_logits: Tensor) -> "SureTokens":
-        """Takes logits [places, vocabulary]."""
-        places, tokens = sure_tokens(exact_logits)
-        return cls(places, tokens, _leads(exact_logits[places], tokens))
+        """Finds the sure tokens in logits [positions, vocabulary]."""
+        positions, tokens = sure_tokens(exact_logits)
+        return cls(positions, tokens, _margins(exact_logits[positions], tokens))
 
-    def tally(self, logits: Tensor) -> FlipCounts:
+    def count_flips(self, logits: Tensor) -> FlipCounts:
         """Counts what a recipe's logits for the same answer do to these tokens."""
-        own = logits[self.places]
-        flipped = int((own.argmax(-1) != self.tokens).sum())
-        is_close = bool((_leads(own, self.tokens) < _CLOSE_CALL * self.leads).any())
-        return FlipCounts(1, int(flipped > 0), int(is_close), len(self.places), flipped)
+        at_sure = logits[self.positions]
+        flipped = int((at_sure.argmax(-1) != self.tokens).sum())
+        is_close = bool((_margins(at_sure, self.tokens) < _CLOSE_CALL * self.margins).any())
+        return FlipCounts(1, int(flipped > 0), int(is_close), len(self.positions), flipped)
 
 
-def _leads(logits: Tensor, tokens: Tensor) -> Tensor:
+def _margins(logits: Tensor, tokens: Tensor) -> Tensor:
     logits, column = logits.float(), tokens[:, None]
     return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
 
 
 class Trials:
-    """Puts documents' questions to recipes. `advance` is told of each document that is read."""
+    """Runs documents' questions under recipes, and calls `advance` after each document."""
 
     def __init__(
         self,
-        lab: LocalEngine,
-        examiner: Evaluator,
+        engine: LocalEngine,
+        evaluator: Evaluator,
         documents: Sequence[Document],
         advance: Callable[[int], None],
     ) -> None:
         self.documents = documents
-        self._lab = lab
-        self._examiner = examiner
+        self._engine = engine
+        self._evaluator = evaluator
         self._advance = advance
 
     def references(self, index: int) -> Iterator[Reference]:
         """Yields `exact`'s answers to one document."""
-        reading = self._lab.read(self.documents[index].prompts, EXACT)
+        shared = self._engine.read(self.documents[index].prompts, EXACT)
         for question in self.documents[index].questions:
-            yield self._examiner.reference(reading.sequel(question.prompt), question)
+            yield self._evaluator.reference(shared.sequel(question.prompt), question)
         self._advance(1)
 
-    def led(self, index: int, recipe: Recipe, answers: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        """Yields the recipe's logits as it is led through each answer."""
-        reading = self._lab.read(self.documents[index].prompts, recipe)
+    def teacher_forced(
+        self, index: int, recipe: Recipe, answers: Sequence[Sequence[int]]
+    ) -> Iterator[Tensor]:
+        """Yields the recipe's logits for each of the given answers."""
+        shared = self._engine.read(self.documents[index].prompts, recipe)
         for question, answer in zip(self.documents[index].questions, answers, strict=True):
-            yield reading.sequel(question.prompt, question.keep).logits(answer[:-1])
+            yield shared.sequel(question.prompt, question.keep).logits(answer[:-1])
         self._advance(1)
 
 
 class FlipJudge:
-    """Counts flips and close calls. A document is read only when a verdict depends on it."""
+    """Counts flips and close calls. A document is run only when a verdict depends on it."""
 
-    def __init__(self, trials: Trials, notebook: TrialLog) -> None:
+    def __init__(self, trials: Trials, log: TrialLog) -> None:
         self._trials = trials
-        self._notebook = notebook
+        self._log = log
         self._exact: dict[int, list[tuple[Sequence[int], SureTokens]]] = {}
-        self._harm = [0] * len(trials.documents)  # close calls of the last recipe to read each
+        self._last_close_calls = [0] * len(trials.documents)  # by document
 
     def passes(self, recipe: Recipe, budget: Budget) -> bool:
-        """Stops once the budget is spent, and starts where the last recipe did worst."""
+        """Returns whether the recipe stays within the budget.
+
+        It starts with the documents on which the last recipe did worst, to fail early.
+        """
         if budget.flipped_answers is None or recipe == EXACT:
             return True
-        if self._is_blind:
+        if self._is_exact_unsure:
             return False
         answers = sum(len(document.questions) for document in self._trials.documents)
         flips, close_calls = budget.flipped_answers * answers, budget.close_calls * answers
-        for index in sorted(range(len(self._harm)), key=lambda index: -self._harm[index]):
-            own = self._tally(recipe, index)
-            self._harm[index] = own.close_calls
-            if own.close_calls:  # every flip is one
-                floor = self._tally(EXACT, index)
-                flips -= max(own.flipped_answers - floor.flipped_answers, 0)
-                close_calls -= max(own.close_calls - floor.close_calls, 0)
+        last = self._last_close_calls
+        for index in sorted(range(len(last)), key=lambda index: -last[index]):
+            counts = self._counts(recipe, index)
+            last[index] = counts.close_calls
+            if counts.close_calls:  # every flip is also a close call
+                floor = self._counts(EXACT, index)
+                flips -= max(counts.flipped_answers - floor.flipped_answers, 0)
+                close_calls -= max(counts.close_calls - floor.close_calls, 0)
             if min(flips, close_calls) < 0:
                 return False
         return True
 
     def fidelity(self, recipe: Recipe, is_sample_enough: bool) -> TrialFidelity:
-        """A sample has a few of the documents, the longest among them."""
-        count = len(self._harm)
+        """Returns the recipe's counts on all documents, or on a sample that has the longest."""
+        count = len(self._trials.documents)
         indices = range(count - 1, -1, -_SAMPLE_EVERY if is_sample_enough else -1)
-        if self._is_blind:
-            indices = range(min(count, _FIRST_LOOK))
-        total = sum((self._tally(recipe, index) for index in indices), FlipCounts())
+        if self._is_exact_unsure:
+            indices = range(min(count, _FIRST_DOCUMENTS))
+        total = sum((self._counts(recipe, index) for index in indices), FlipCounts())
         longest = max(self._trials.documents[index].tokens for index in indices)
         return TrialFidelity(longest, *astuple(total))
 
     @cached_property
-    def _is_blind(self) -> bool:
-        """Where `exact` is sure of next to nothing, the lack of flips shows nothing."""
-        first = range(min(len(self._harm), _FIRST_LOOK))
-        total = sum((self._tally(EXACT, index) for index in first), FlipCounts())
+    def _is_exact_unsure(self) -> bool:
+        """Whether `exact` is sure of so few tokens that a lack of flips would show nothing."""
+        first = range(min(len(self._trials.documents), _FIRST_DOCUMENTS))
+        total = sum((self._counts(EXACT, index) for index in first), FlipCounts())
         return total.sure_tokens < total.answers
 
-    def _tally(self, recipe: Recipe, index: int) -> FlipCounts:
-        """For `exact` this is the floor: it reads an answer at once, and so rounds differently."""
-        if (noted := self._notebook.find(recipe, index)) is not None:
-            return FlipCounts(*map(int, noted))
+    def _counts(self, recipe: Recipe, index: int) -> FlipCounts:
+        """Returns the recipe's counts on one document.
+
+        For `exact` they are the noise floor: teacher forcing rounds differently from decoding.
+        """
+        if (logged := self._log.find(recipe, index)) is not None:
+            return FlipCounts(*map(int, logged))
         if index not in self._exact:
-            found = self._trials.references(index)
-            self._exact[index] = [(answer, SureTokens.of(logits)) for answer, logits in found]
+            references = self._trials.references(index)
+            self._exact[index] = [(answer, SureTokens.of(logits)) for answer, logits in references]
         answers, sure = zip(*self._exact[index], strict=True)
-        led = zip(self._trials.led(index, recipe, answers), sure, strict=True)
-        tally = sum((tokens.tally(logits) for logits, tokens in led), FlipCounts())
-        self._notebook.add(recipe, index, astuple(tally))
-        return tally
+        pairs = zip(self._trials.teacher_forced(index, recipe, answers), sure, strict=True)
+        counts = sum((tokens.count_flips(logits) for logits, tokens in pairs), FlipCounts())
+        self._log.add(recipe, index, astuple(counts))
+        return counts
 
 
 class KlJudge:
     """Measures KL divergence from `exact`, in nats for each token."""
 
-    def __init__(self, trials: Trials, notebook: TrialLog) -> None:
+    def __init__(self, trials: Trials, log: TrialLog) -> None:
         self._trials = trials
-        self._notebook = notebook
+        self._log = log
         self._exact: dict[int, list[Reference]] = {}
 
     def passes(self, recipe: Recipe, budget: Budget) -> bool:
-        """Stops once the budget is spent, or is sure to be."""
+        """Returns whether the mean KL is within the budget, stopping early if it is far over."""
         if budget.kl is None or recipe == EXACT:
             return True
         count, spent = len(self._trials.documents), 0.0
         for index in range(count):
             spent += self._kl(recipe, index)
-            if spent > budget.kl * min(_HOPELESS * (index + 1), count):
+            if spent > budget.kl * min(_EARLY_STOP_FACTOR * (index + 1), count):
                 return False
         return True
 
@@ -205,12 +215,12 @@ class KlJudge:
         return round(max(sum(self._kl(recipe, index) for index in range(count)), 0) / count, 4)
 
     def _kl(self, recipe: Recipe, index: int) -> float:
-        if (noted := self._notebook.find(recipe, index)) is not None:
-            return noted[0]
+        if (logged := self._log.find(recipe, index)) is not None:
+            return logged[0]
         if index not in self._exact:
             self._exact[index] = list(self._trials.references(index))
         answers, exact = zip(*self._exact[index], strict=True)
-        led = zip(self._trials.led(index, recipe, answers), exact, strict=True)
-        kl = sum(mean_kl(true, logits) for logits, true in led) / len(answers)
-        self._notebook.add(recipe, index, [kl])
+        pairs = zip(self._trials.teacher_forced(index, recipe, answers), exact, strict=True)
+        kl = sum(mean_kl(true, logits) for logits, true in pairs) / len(answers)
+        self._log.add(recipe, index, [kl])
         return kl

@@ -1,6 +1,6 @@
-"""What a calibration has found so far, kept on disk so that an interrupted one can go on.
+"""Keeps a calibration's progress on disk, so that an interrupted one can resume.
 
-It is scratch work: one that cannot be read, or that was for another task, is begun afresh.
+The files are scratch: any that cannot be read, or that belong to another task, are ignored.
 """
 
 import json
@@ -25,20 +25,22 @@ class TrialLog:
     def __init__(self, folder: Path, name: str) -> None:
         """`name` must differ for any two sets of trials."""
         self._path = folder / f"{name}.json"
-        self._notes: dict[str, Sequence[float]] = {}
+        self._entries: dict[str, Sequence[float]] = {}
         with suppress(ShoalError, ValueError, TypeError, AttributeError):
             stored = json.loads(read_text(self._path)).items()
-            self._notes = {key: [float(number) for number in own] for key, own in stored}
+            self._entries = {key: [float(number) for number in values] for key, values in stored}
 
     def find(self, recipe: Recipe, document: int) -> Sequence[float] | None:
-        return self._notes.get(f"{document} {recipe!r}")
+        """Returns the numbers logged for this recipe and document, if there are any."""
+        return self._entries.get(f"{document} {recipe!r}")
 
     def add(self, recipe: Recipe, document: int, numbers: Sequence[float]) -> None:
-        self._notes[f"{document} {recipe!r}"] = numbers
-        write_atomically(self._path, json.dumps(self._notes).encode())
+        self._entries[f"{document} {recipe!r}"] = numbers
+        write_atomically(self._path, json.dumps(self._entries).encode())
 
 
 def saved_maps(folder: Path, checkpoint: Checkpoint) -> dict[MapKey, FillMap]:
+    """Returns the fill maps that an interrupted calibration saved, which may be none."""
     try:
         return dict(load_profile(folder, checkpoint).maps)
     except ShoalError:
@@ -50,4 +52,5 @@ def save_maps(maps: Mapping[MapKey, FillMap], folder: Path, checkpoint: Checkpoi
 
 
 def discard(profile_folder: Path) -> None:
+    """Removes the saved progress from a profile's folder."""
     shutil.rmtree(profile_folder / FOLDER, ignore_errors=True)

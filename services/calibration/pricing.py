@@ -10,9 +10,9 @@ _KEPT_SHARES = {0.3: 0.1, 0.1: 0.2}
 _NEAR_TOKENS = 5 * SPARSE_GRID  # always kept
 _PROBE_ROWS = 64
 
-# What checks add to a usual answer of 64 tokens.
-_REPAIRS, _REPAIRED_ROWS, _WATCHING_STEPS = 8, 600, 4
-# A decode step waits for memory, and takes as long as the matmuls of so many prompt tokens. The
+# What checks add to a typical answer of 64 tokens. Computing key weights counts as extra steps.
+_REPAIRS, _REPAIRED_ROWS, _KEY_WEIGHT_STEPS = 8, 600, 4
+# A decode step waits for memory, and takes as long as the matmuls of this many prompt tokens. The
 # GPU's figure is from an H100's data sheet.
 _STEP_TOKENS = {"cpu": 100, "cuda": 300}
 _MARGIN = 2  # 8 bits and sparsity save about half of the time that their multiplications suggest
@@ -47,7 +47,7 @@ def shortest_worth_filling(recipe: Recipe, spec: ModelSpec, device_type: str) ->
         return 0
     upper_layers = spec.layers - recipe.split
     # A repair reads the upper layers' weights, and then its token's step runs again.
-    steps = _WATCHING_STEPS + _REPAIRS * (1 + upper_layers / spec.layers)
+    steps = _KEY_WEIGHT_STEPS + _REPAIRS * (1 + upper_layers / spec.layers)
     steps_cost = steps * _STEP_TOKENS[device_type] * spec.active_parameters
 
     def pays(tokens: int) -> bool:

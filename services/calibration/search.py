@@ -1,4 +1,4 @@
-"""Looks for the cheapest recipe within a budget. Where fill stops working differs by model."""
+"""Searches for the cheapest recipe within a budget, which differs from model to model."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -17,27 +17,29 @@ PRECISIONS: tuple[Precision, ...] = ("int8", "full")
 # FlashPrefill's threshold, and the share of the layers that stay dense. What sparsity loses in the
 # lowest layers reaches all the others, so keeping those dense gains more than a lower threshold.
 _SPARSITIES = ((0.3, 0.0), (0.1, 0.0), (0.1, 0.3), None)
-# Places in those lists, tried in turn. The last is for a model that 8 bits harm.
+# Starting points, as indexes into those lists, tried in turn. The last is for a model that 8 bits
+# harm.
 _STARTS = ((1, 1, 0, 1), (1, 1, 0, 2), (1, 1, 0, 3), (2, 2, 1, 3))
 # Checks find little under a lower split, and are slow to try there. Only further tries go lower.
 _LOWEST_START = 2 / 5
 
 _DECODE_REPAIR = 256  # rows for each token, which is more than an answer asks for
 
-_REACH = 2  # steps through the lists
-_WORTH_A_TRY = 0.97  # of the cost so far
+_MAX_DISTANCE = 2  # from the best recipe so far, in steps through the lists
+_MAX_COST_RATIO = 0.97  # a recipe is tried only if it costs less than this times the best
 
 Point = tuple[int, ...]
-"""A place in the list of splits, and in each of the other lists."""
+"""An index into the list of splits, followed by one into each of the other lists."""
 
 
 def candidate_splits(spec: ModelSpec) -> list[int]:
+    """Returns the splits that a search may try, lowest first."""
     splits = sorted({round(depth * spec.layers) for depth in _DEPTHS})
     return [split for split in splits if split < spec.layers and spec.planes_below(split)]
 
 
 class RecipeSearch:
-    """For one budget. No recipe is tried that is in every way as lossy as one that failed."""
+    """A search for one budget. It skips recipes that are in every way as lossy as a failed one."""
 
     def __init__(self, spec: ModelSpec, tokens: int, passes: Callable[[Recipe], bool]) -> None:
         """Recipes are priced for prompts of `tokens`."""
@@ -48,48 +50,49 @@ class RecipeSearch:
         self._splits = [*candidate_splits(spec), None]
         self._lowest = bisect_left(candidate_splits(spec), round(_LOWEST_START * spec.layers))
         lists = self._splits, _TAILS, _REPAIR_SHARES, PRECISIONS, _SPARSITIES
-        points = product(*(range(len(one)) for one in lists))
+        points = product(*(range(len(options)) for options in lists))
         self._costs = {point: prefill_cost(self._recipe(point), spec, tokens) for point in points}
 
     def cheapest(self, tries: int) -> Recipe:
-        """Finds the lowest split that passes, and then tries so many cheaper recipes.
+        """Finds the lowest split that passes, and then tries up to `tries` cheaper recipes.
 
-        Each is within a few steps of the best so far. Where nothing passes, gives `exact`.
+        Each is within a few steps of the best so far. If nothing passes, the result is `exact`.
         """
         best = self._lowest_split()
         for _ in range(tries):
-            near = [point for point in self._costs if _steps(point, best) <= _REACH]
-            cheaper = [p for p in near if self._costs[p] < _WORTH_A_TRY * self._costs[best]]
-            if not (untried := [point for point in cheaper if not self._is_hopeless(point)]):
+            near = [point for point in self._costs if _distance(point, best) <= _MAX_DISTANCE]
+            cheaper = [p for p in near if self._costs[p] < _MAX_COST_RATIO * self._costs[best]]
+            if not (untried := [point for point in cheaper if not self._is_dominated(point)]):
                 break
-            point = min(untried, key=lambda p: (_steps(p, best), self._costs[p]))
-            best = point if self._holds(point) else best
+            point = min(untried, key=lambda p: (_distance(p, best), self._costs[p]))
+            best = point if self._try(point) else best
         return self._recipe(best)
 
     def _lowest_split(self) -> Point:
-        """Tries each start with no split first, since no check can undo what that loses.
+        """Returns the first starting point that passes, at the lowest split at which it does.
 
-        The splits then go from the bottom, as a recipe that fails is quickly done with.
+        Each is tried with no split first, since no check can undo what that loses. The splits then
+        go from the bottom, because a recipe that fails does so quickly.
         """
         unsplit, best = len(self._splits) - 1, max(self._costs)
         for others in _STARTS:
             points = [(split, *others) for split in range(self._lowest, unsplit + 1)]
             cheaper = [point for point in points if self._costs[point] < self._costs[best]]
-            if not cheaper or not self._holds(points[-1]):
+            if not cheaper or not self._try(points[-1]):
                 continue
             best = min(best, points[-1], key=self._costs.__getitem__)
             splits = [point for point in points[:-1] if self._costs[point] < self._costs[best]]
-            if found := next(filter(self._holds, splits), None):
+            if found := next(filter(self._try, splits), None):
                 return found
         return best
 
-    def _holds(self, point: Point) -> bool:
+    def _try(self, point: Point) -> bool:
         if self._passes(self._recipe(point)):
             return True
         self._failed.append(point)
         return False
 
-    def _is_hopeless(self, point: Point) -> bool:
+    def _is_dominated(self, point: Point) -> bool:
         return any(all(map(le, point, failed)) for failed in self._failed)
 
     def _recipe(self, point: Point) -> Recipe:
@@ -105,5 +108,5 @@ class RecipeSearch:
         return EXACT.changed(changes)
 
 
-def _steps(point: Point, other: Point) -> int:
+def _distance(point: Point, other: Point) -> int:
     return sum(abs(gap) for gap in map(sub, point, other))

@@ -1,4 +1,4 @@
-"""Full-depth steps over a batch of sequences: exact prefill, decode, or both at once."""
+"""Runs a batch of sequences through every layer: exact prefill, decode, or both at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from shoal.services.engine.model import LayerHook, Model
 from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
 from shoal.services.engine.state import RecurrentState, StatefulScan
 
-_SHOWN_ROWS = 128  # at once, since a row of logits is as long as the vocabulary
+_LOGIT_ROWS_AT_ONCE = 128  # bounds memory, since a row of logits is as long as the vocabulary
 
 
 @dataclass(frozen=True)
@@ -27,27 +27,26 @@ class SequenceChunk:
     start: int
     blocks: Sequence[int]
     sampling: SamplingParams | None = None  # set where the next token is wanted
-    # Where the chunk has a token that is not the last known, this is shown the logits after each.
-    show: Callable[[int, Tensor], None] | None = None  # given the first row's position
+    # Receives the logits after every token, in parts, each with its first row's position.
+    show: Callable[[int, Tensor], None] | None = None
     bands: Sequence[Band] = ()  # in place of `blocks`, where the layers' tables differ
-    state: RecurrentState = field(
-        default_factory=RecurrentState
-    )  # as of `start`; running the chunk moves it on
-    sampled_rows: int = 1  # with `sampling`, logits are wanted after so many of the last tokens
-    is_checked: bool = False  # and so is what those rows attend to
+    state: RecurrentState = field(default_factory=RecurrentState)  # at `start`; a run advances it
+    sampled_rows: int = 1  # with `sampling`, this many of the last rows return logits
+    is_checked: bool = False  # whether those rows also return their key weights
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     def band_of(self, layers: range) -> Band:
-        own = (band for band in self.bands if layers.start in band.layers)
-        return next(own, Band(layers, self.blocks))
+        """Returns the band that holds these layers, which by default uses the chunk's blocks."""
+        matching = (band for band in self.bands if layers.start in band.layers)
+        return next(matching, Band(layers, self.blocks))
 
 
 @dataclass(frozen=True)
 class ModelOutput:
-    """What a step gives for its sampled rows, in order. It is valid until the next step."""
+    """A step's results for its sampled rows, in order. They are valid until the next step."""
 
     logits: Tensor | None = None
     key_weights: Tensor | None = None  # only of the checked chunks' rows
@@ -56,26 +55,29 @@ class ModelOutput:
 Run = Callable[
     [Model, Sequence[SequenceChunk], LayerHook | None, bool], tuple[Tensor, Tensor | None]
 ]
+"""The signature of `run_chunks`."""
 
 
 class Decoder:
+    """A model with its LM head, which turns chunks of tokens into logits."""
+
     def __init__(self, model: Model, head: Linear, run: Run | None = None) -> None:
         """With `run`, every step goes through that in place of `run_chunks`."""
         self.model = model
         self.head = head
         self._run = run or run_chunks
-        self._repeats = run is None and model.spec.recurrence is None
+        self._can_replay = run is None and model.spec.recurrence is None
 
-        def every_row(hidden: Tensor, batch: PagedAttention) -> list[Tensor]:
+        def all_logits(hidden: Tensor, batch: PagedAttention) -> list[Tensor]:
             watched = WatchedQueries(model.spec)
             hidden = model.run(hidden, batch, range(model.spec.layers), watch=watched)
             return [head(hidden), *watched.queries]
 
-        self._every_row = model.device.kernels.repeatable(every_row)
+        self._all_logits = model.device.kernels.repeatable(all_logits)
 
     @torch.inference_mode()
     def step(self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None) -> list[int]:
-        """Run the chunks, and return the next token of each one that has `sampling`."""
+        """Runs the chunks, and returns the next token of each one that has `sampling`."""
         draws = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling is not None]
         logits = self.forward(chunks, watch).logits
         noise = self.model.device.kernels.exponential_noise
@@ -94,17 +96,17 @@ class Decoder:
             if chunk.sampling
             for row in range(end - chunk.sampled_rows, end)
         ]
-        is_plain = self._repeats and watch is None and not any(chunk.bands for chunk in chunks)
+        is_plain = self._can_replay and watch is None and not any(chunk.bands for chunk in chunks)
         if is_plain and len(rows) == ends[-1]:
-            logits, *queries = self._every_row(_embed(model, chunks), _plan(model, chunks))
+            logits, *queries = self._all_logits(_embed(model, chunks), _plan(model, chunks))
             return ModelOutput(logits, weigh_checked(model, chunks, queries))
         cache_only = not rows and not any(chunk.show for chunk in chunks)
         hidden, weights = self._run(model, chunks, watch, cache_only)
         for chunk, end in zip(chunks, ends, strict=True):
             if chunk.show is not None:
-                own = hidden[end - len(chunk.tokens) : end]
-                for at, part in enumerate(own.split(_SHOWN_ROWS)):
-                    chunk.show(chunk.start + at * _SHOWN_ROWS, self.head(part))
+                chunk_hidden = hidden[end - len(chunk.tokens) : end]
+                for index, part in enumerate(chunk_hidden.split(_LOGIT_ROWS_AT_ONCE)):
+                    chunk.show(chunk.start + index * _LOGIT_ROWS_AT_ONCE, self.head(part))
         if not rows:
             device.synchronize()
             return ModelOutput()
@@ -112,14 +114,14 @@ class Decoder:
 
     @torch.inference_mode()
     def logits(self, chunk: SequenceChunk, watch: LayerHook | None = None) -> Tensor:
-        """The logits after each of the chunk's tokens."""
+        """Returns the float32 logits after each of the chunk's tokens."""
         return self.head(self._run(self.model, [chunk], watch, False)[0]).float()
 
 
 def run_chunks(
     model: Model, chunks: Sequence[SequenceChunk], watch: LayerHook | None, cache_only: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns what `Model.run` does for all the layers, and the checked rows' key weights."""
+    """Runs every layer. Returns the hidden states and the checked rows' key weights."""
     hidden, top = _embed(model, chunks), model.spec.layers
     edges = sorted({0, top} | {band.layers.start for chunk in chunks for band in chunk.bands})
     scan = StatefulScan([(chunk.state, range(chunk.start, chunk.end)) for chunk in chunks])
@@ -140,7 +142,8 @@ def weigh_checked(
     """Returns the key weights of the checked chunks' sampled rows, if there are any."""
     rows: list[int] = []
     slices = []
-    for chunk, end in zip(chunks, accumulate(len(own.tokens) for own in chunks), strict=True):
+    ends = accumulate(len(chunk.tokens) for chunk in chunks)
+    for chunk, end in zip(chunks, ends, strict=True):
         if chunk.is_checked:
             rows += range(end - chunk.sampled_rows, end)
             positions = range(chunk.end - chunk.sampled_rows, chunk.end)
@@ -159,11 +162,15 @@ def _plan(model: Model, chunks: Sequence[SequenceChunk]) -> PagedAttention:
 
 
 def _plan_bands(model: Model, chunks: Sequence[SequenceChunk], layers: range) -> PlainAttention:
-    rows, turns = [], []
+    rows, rope_offsets = [], []
     for chunk in chunks:
         band = chunk.band_of(layers)
         slots = band.slots(range(chunk.start, chunk.end))
         rows.append(SequenceSlice(slots, band.blocks))
-        turns += [chunk.start - band.dropped - slots.start] * len(slots)
+        rope_offsets += [chunk.start - band.dropped - slots.start] * len(slots)
     batch = model.plan(rows)
-    return RotatedAttention(batch, Rotation(turns, model.frequencies)) if any(turns) else batch
+    return (
+        RotatedAttention(batch, Rotation(rope_offsets, model.frequencies))
+        if any(rope_offsets)
+        else batch
+    )

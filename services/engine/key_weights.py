@@ -11,13 +11,14 @@ from shoal.kernels.upload import upload
 from shoal.services.engine.model import LayerView, Model
 from shoal.services.engine.spec import ModelSpec
 
-# The heads that look things up are few, and lie between these depths. Watching only some of the
-# layers there misses most of what an answer copies. Those below the split matter too: their keys
-# are true, so they find a row whose filled keys draw no attention.
+# Retrieval heads are few, and lie between these depths. Watching only some of the layers there
+# misses most of what an answer copies. Those below the split matter too: their keys are computed,
+# so they find a row whose filled keys draw no attention.
 _WATCHED_DEPTHS = 0.4, 0.87
 
 
 def watched_layers(spec: ModelSpec) -> range:
+    """Returns the layers whose attention a check reads."""
     lowest, end = (round(depth * spec.layers) for depth in _WATCHED_DEPTHS)
     return range(min(lowest, end - 1), end)
 
@@ -38,7 +39,7 @@ class WatchedQueries:
 class CheckedRows:
     """The rows of a batch whose attention is wanted."""
 
-    rows: Sequence[int]  # their places in the batch
+    rows: Sequence[int]  # their indexes in the batch
     slices: Sequence[SequenceSlice]  # where the same rows sit in their sequences
 
 
@@ -49,9 +50,9 @@ def key_weights(model: Model, checked: CheckedRows, queries: Sequence[Tensor]) -
     everything. `queries` are the watched layers', for the whole batch.
     """
     place, batch = model.device.place, model.plan(checked.slices)
-    keys = max(own.positions[-1] for own in checked.slices) + 1
+    keys = max(part.positions[-1] for part in checked.slices) + 1
     sums = torch.zeros(len(checked.rows), keys, device=place)
     rows = upload(checked.rows, place)
-    for layer, own in zip(watched_layers(model.spec), queries, strict=True):
-        batch.add_key_weights(own.index_select(0, rows), model.cache.layers[layer], sums)
+    for layer, layer_queries in zip(watched_layers(model.spec), queries, strict=True):
+        batch.add_key_weights(layer_queries.index_select(0, rows), model.cache.layers[layer], sums)
     return model.device.group.all_reduce(sums)

@@ -1,4 +1,4 @@
-"""The engine's one mechanism: run some rows through a range of layers, against the cache."""
+"""Runs rows through a range of layers against the KV cache. All of the engine builds on it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from shoal.services.engine.weights.loader import ModelLoader
 
 @dataclass(frozen=True)
 class LayerView:
-    """What a layer had in hand just before attention, with the rows already in the cache."""
+    """A layer's tensors just before attention, when the rows are already in the cache."""
 
     index: int
     hidden: Tensor  # the layer's input
     queries: Tensor  # before RoPE; empty in a recurrent layer
-    kv: Tensor  # likewise
+    kv: Tensor  # before RoPE; empty in a recurrent layer
 
 
 LayerHook = Callable[[LayerView], None]
@@ -34,7 +34,7 @@ class Model:
     def __init__(
         self, loader: ModelLoader, linear: MakeLinear, cache: PagedCache, depth: int | None = None
     ) -> None:
-        """With `depth`, only so many of the lowest layers are loaded."""
+        """Loads the layers, or with `depth` only that many of the lowest."""
         self.spec = loader.spec
         self.device = loader.device
         self.linear = linear
@@ -51,14 +51,15 @@ class Model:
         return self.look_up(upload(tokens, self.device.place))
 
     def look_up(self, tokens: Tensor) -> Tensor:
+        """Returns the embeddings of token ids that are already on the device."""
         return self._embedding.index_select(0, tokens).to(self.device.dtype)
 
     def plan(self, rows: Sequence[SequenceSlice]) -> PagedAttention:
-        """Where a set of rows sits. Valid for any layer."""
+        """Prepares paged attention for a batch. The result serves every layer."""
         return self.device.kernels.plan_attention(rows, self.cache.block_size, self.frequencies)
 
     def plan_singles(self, paging: Paging) -> PlainAttention:
-        """Only on a device that can."""
+        """Prepares attention for one row of each sequence, on a device that captures graphs."""
         assert self.device.kernels.plan_singles is not None
         return self.device.kernels.plan_singles(paging, self.cache.block_size, self.frequencies)
 
@@ -72,7 +73,7 @@ class Model:
         watch: LayerHook | None = None,
         cache_only: bool = False,
     ) -> Tensor:
-        """Cache the rows in these layers, and return the last one's output.
+        """Writes the rows' KV cache in these layers, and returns the last layer's output.
 
         With `cache_only` the last layer stops once it has cached, and its input is returned.
         Recurrent layers need `scan`. The model's last layer is never one.

@@ -1,4 +1,4 @@
-"""Prefill and decode in one process, as the two workers would do them."""
+"""Runs prefill and decode in one process, as the two workers would run them."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ _BLOCK_SIZE = 16
 
 
 class Continuation:
-    """What follows a prompt that has been prefilled. Valid until the cache is used for another."""
+    """Decodes after a prefilled prompt. It is valid until the cache is used for another."""
 
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, prompt: Prompt, outcome: PrefillOutcome) -> None:
@@ -47,7 +47,7 @@ class Continuation:
         self._bands: list[Band] = []
         self._checker = None
         self.memories = prompt.final_memories  # from which each answer starts
-        self._state, self._state_at = RecurrentState(dict(self.memories)), -1
+        self._state, self._state_length = RecurrentState(dict(self.memories)), -1
         first, start = recipe.opening_rows(len(tokens)), recipe.decode_start(len(tokens))
         if recipe.drops and recipe.split is not None:
             upper = range(recipe.split, model.spec.layers)
@@ -68,21 +68,21 @@ class Continuation:
 
     @property
     def can_take_drafts(self) -> bool:
-        """Whether a wrong guess is harmless. It could cause a repair, or advance a state."""
+        """Whether a wrong draft is harmless: it can neither cause a repair nor advance a state."""
         return not self.memories and self._checker is None
 
     @torch.inference_mode()
     def logits(self, answer: Sequence[int], known: int = 0) -> Tensor:
-        """For each place from `known` to the one after the answer, the logits that predict it.
+        """Returns the logits for each answer position from `known` up to `len(answer)`.
 
-        Earlier places must have been asked for, with the same tokens before them.
+        Earlier positions must already have been asked for, with the same tokens before them.
         """
         tokens, last = [self._prompt.tokens[-1], *answer], len(self._prompt.tokens) - 1
-        if self.memories and known != self._state_at:  # recurrent layers cannot go back
+        if self.memories and known != self._state_length:  # recurrent layers cannot go back
             self._state = RecurrentState(dict(self.memories))
             if known:
                 self._decoder.step([self._chunk(tokens[:known], last)])
-        tokens, start, self._state_at = tokens[known:], last + known, len(tokens)
+        tokens, start, self._state_length = tokens[known:], last + known, len(tokens)
         if self._checker is None:
             return self._decoder.logits(self._chunk(tokens, start))
         return self._checked_logits(self._checker, tokens, start)
@@ -91,14 +91,14 @@ class Continuation:
         """Keeps each step's rows up to the first that calls for a repair, as a worker does."""
         kept: list[Tensor] = []
         while len(kept) < len(tokens):
-            some, position = tokens[len(kept) :][:CHECKED_ROWS], start + len(kept)
-            chunk = replace(self._chunk(some, position), sampling=SamplingParams())
+            step_tokens, position = tokens[len(kept) :][:CHECKED_ROWS], start + len(kept)
+            chunk = replace(self._chunk(step_tokens, position), sampling=SamplingParams())
             output = self._decoder.forward(
-                [replace(chunk, sampled_rows=len(some), is_checked=True)]
+                [replace(chunk, sampled_rows=len(step_tokens), is_checked=True)]
             )
             assert output.logits is not None
             assert output.key_weights is not None
-            thresholds = [checker.threshold] * len(some)
+            thresholds = [checker.threshold] * len(step_tokens)
             attended = attended_by_row(output.key_weights, output.logits, thresholds)
             for row, logits in enumerate(output.logits.to(torch.float32, copy=True)):
                 if rows := checker.take_repair(position + row, attended[row]):
@@ -114,55 +114,55 @@ class Continuation:
 
 
 class SharedPrefill:
-    """Prompts that open alike, under one recipe. What they share is prefilled only once."""
+    """Prefills the common prefix of several prompts once, under one recipe."""
 
     @torch.inference_mode()
     def __init__(
         self,
-        lab: "LocalEngine",
+        engine: "LocalEngine",
         prompts: Sequence[Sequence[int]],
         recipe: Recipe,
         pictures: PromptImages,
     ) -> None:
-        self._lab = lab
-        blocks = range(lab.decoder.model.cache.blocks)
-        each = [Prompt(tokens, blocks, recipe, pictures=pictures) for tokens in prompts]
-        most = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in each]
-        shared = min(shared_length([one[:-1] for one in prompts]), *most)
+        self._engine = engine
+        blocks = range(engine.decoder.model.cache.blocks)
+        candidates = [Prompt(tokens, blocks, recipe, pictures=pictures) for tokens in prompts]
+        limits = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in candidates]
+        shared = min(shared_length([tokens[:-1] for tokens in prompts]), *limits)
         shared -= shared % SPARSE_GRID
-        self._opening = opening = max(each, key=lambda prompt: len(prompt.tokens))
-        lab.prefiller.encode(opening, range(len(opening.tokens)))
+        self._prefix = prefix = max(candidates, key=lambda prompt: len(prompt.tokens))
+        engine.prefiller.encode(prefix, range(len(prefix.tokens)))
         started_s = time.perf_counter()
-        while opening.done < shared:
-            lab.prefiller.advance({opening: min(lab.chunk_tokens, shared - opening.done)})
-            if recipe.deepens and not recipe.skips_layers(len(opening.tokens)):
-                lab.prefiller.deepen(opening, opening.done - opening.deep)
+        while prefix.done < shared:
+            engine.prefiller.advance({prefix: min(engine.chunk_tokens, shared - prefix.done)})
+            if recipe.deepens and not recipe.skips_layers(len(prefix.tokens)):
+                engine.prefiller.deepen(prefix, prefix.done - prefix.deep)
         self._shared_s = time.perf_counter() - started_s
         self.first_token_s = 0.0  # of the latest prompt, had it come alone
-        self._pages = lab.pages(shared)
+        self._pages = engine.pages(shared)
         self._saved = None if recipe.split is None else self._pages.clone()
 
     @torch.inference_mode()
     def sequel(self, tokens: Sequence[int], keep: Sequence[range] = ()) -> Continuation:
-        """Of one of the prompts."""
-        lab, opening = self._lab, self._opening
-        means, state = dict(opening.key_means), RecurrentState(dict(opening.state.memories))
-        prompt = replace(
-            opening, tokens=tokens, keep=keep, seams=None, key_means=means, state=state
-        )
-        if self._saved is not None and opening.seams is not None:
+        """Prefills the rest of one of the prompts, and returns its continuation."""
+        engine, prefix = self._engine, self._prefix
+        means, state = dict(prefix.key_means), RecurrentState(dict(prefix.state.memories))
+        prompt = replace(prefix, tokens=tokens, keep=keep, seams=None, key_means=means, state=state)
+        if self._saved is not None and prefix.seams is not None:
             self._pages.copy_(self._saved)
-            lab.prefiller.seams_of(prompt)[: prompt.done] = opening.seams[: prompt.done]
-        lab.decoder.model.device.synchronize()
+            engine.prefiller.seams_of(prompt)[: prompt.done] = prefix.seams[: prompt.done]
+        engine.decoder.model.device.synchronize()
         started_s = time.perf_counter()
-        sequel = Continuation(lab.decoder, prompt, lab.prefiller.run(prompt, lab.chunk_tokens))
+        outcome = engine.prefiller.run(prompt, engine.chunk_tokens)
+        continuation = Continuation(engine.decoder, prompt, outcome)
         self.first_token_s = self._shared_s + time.perf_counter() - started_s
-        return sequel
+        return continuation
 
 
 class LocalEngine:
+    """A prefiller and a decoder that share one KV cache."""
+
     def __init__(self, prefiller: Prefiller, decoder: Decoder) -> None:
-        """They share a cache."""
         self.prefiller = prefiller
         self.decoder = decoder
         self.chunk_tokens = CHUNK_TOKENS[decoder.model.device.place.type]
@@ -170,10 +170,11 @@ class LocalEngine:
     def read(
         self, prompts: Sequence[Sequence[int]], recipe: Recipe, pictures: PromptImages | None = None
     ) -> SharedPrefill:
+        """Prefills the prompts' common prefix. This invalidates any earlier continuation."""
         return SharedPrefill(self, prompts, recipe, pictures or PromptImages())
 
     def pages(self, tokens: int) -> Tensor:
-        """A view of the blocks of a prompt's first tokens, in every layer."""
+        """Returns a view of the blocks that hold a prompt's first tokens, in every layer."""
         cache = self.decoder.model.cache
         return cache.layers[:, : blocks_for(tokens, cache.block_size)]
 
@@ -181,7 +182,7 @@ class LocalEngine:
 def load_decoder(
     checkpoint: Checkpoint, device: Device, tokens: int
 ) -> tuple[ModelLoader, Decoder]:
-    """With a cache of so many tokens."""
+    """Loads the model in full precision, with a KV cache of this many tokens."""
     loader = ModelLoader(Weights(checkpoint.folder), checkpoint.spec, device)
     spec, blocks = checkpoint.spec, blocks_for(tokens, _BLOCK_SIZE)
     cache = PagedCache(spec, blocks, _BLOCK_SIZE, device, seam_pages(spec))
@@ -191,7 +192,7 @@ def load_decoder(
 def bytes_needed(
     spec: ModelSpec, device: Device, recipes: Iterable[Recipe], cache_tokens: int, longest: int
 ) -> int:
-    """For a lab of these recipes. A reading keeps a copy of its opening's cache."""
+    """Returns the memory that a local engine needs, with a copy of a shared prefix's cache."""
     size = device.dtype.itemsize
     loaded = dict.fromkeys((recipe.precision for recipe in (EXACT, *recipes)), spec.layers)
     rest = 2 * spec.vocabulary * spec.hidden + (cache_tokens + longest) * spec.token_width

@@ -1,4 +1,4 @@
-"""Attention as a recipe wants it: sparse, or writing an 8-bit cache."""
+"""Wraps paged attention with what a recipe asks for: block sparsity, or an 8-bit KV cache."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +15,8 @@ from shoal.services.recipes.sparsity import QUERY_STEPS, SparseBlockSelector, ke
 
 
 class DenseAttention:
+    """Paged attention that rounds the keys and values it writes, if the cache is 8-bit."""
+
     def __init__(self, model: Model, recipe: Recipe, rows: Sequence[SequenceSlice]) -> None:
         self.batch = model.plan(rows)
         self._int8_slots = None
@@ -36,7 +38,7 @@ class DenseAttention:
 
 
 class SparseAttention(DenseAttention):
-    """For one pass over a chunk of several prompts, from the first layer up."""
+    """Block-sparse attention for one pass over a batch of chunks, from the first layer up."""
 
     def __init__(self, model: Model, recipe: Recipe, spans: Mapping[Prompt, range]) -> None:
         super().__init__(
@@ -45,24 +47,26 @@ class SparseAttention(DenseAttention):
         self._recipe = recipe
         self._rank = model.device.group.rank
         self._layer = 0
-        self._parts = []  # each with its first row and its first stretch in the batch
-        row = stretch = 0
+        self._selectors = []  # each with its first row and first query block in the batch
+        row = block = 0
         step = QUERY_STEPS[recipe.sparsity]
         for prompt, span in spans.items():
-            if sparse := range(span.start, min(span.stop, prompt.sparse_tokens)):
-                part = SparseBlockSelector(model, sparse, prompt.blocks, prompt.key_means, step)
-                self._parts.append((part, row, stretch))
+            if sparse_span := range(span.start, min(span.stop, prompt.sparse_tokens)):
+                selector = SparseBlockSelector(
+                    model, sparse_span, prompt.blocks, prompt.key_means, step
+                )
+                self._selectors.append((selector, row, block))
             row += len(span)
-            stretch += span[-1] // STRETCH - span.start // STRETCH + 1
-        self._mask_shape = stretch, max(span[-1] for span in spans.values()) // STRETCH + 1
+            block += span[-1] // STRETCH - span.start // STRETCH + 1
+        self._mask_shape = block, max(span[-1] for span in spans.values()) // STRETCH + 1
 
     def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
         layer, self._layer = self._layer, self._layer + 1
-        if layer < self._recipe.dense_layers or not self._parts:
+        if layer < self._recipe.dense_layers or not self._selectors:
             return self.batch.attend(queries, pages, window)
         kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
-        for part, row, stretch in self._parts:
-            sight = part.sight(layer, queries[row : row + len(part.span)], pages)
-            own = kept_stretches(self._recipe, layer, sight, self._rank)
-            kept[:, stretch : stretch + own.shape[1], : own.shape[2]] = own
+        for selector, row, block in self._selectors:
+            sight = selector.sight(layer, queries[row : row + len(selector.span)], pages)
+            mask = kept_stretches(self._recipe, layer, sight, self._rank)
+            kept[:, block : block + mask.shape[1], : mask.shape[2]] = mask
         return self.batch.attend(queries, pages, window, kept)

@@ -1,9 +1,10 @@
 """Prefills prompts under their recipes.
 
-A shallow recipe runs the prompt's body through the lower layers, chunk by chunk, and fills the
-upper layers' cache from the seams. The last few tokens then go through the layers as a probe.
-Finally the rows that the probe chose, the first rows and the tail go through the upper layers
-together, replacing their fill. Leading rows that have been deepened need none of this.
+A recipe with a split runs the prompt's body through the lower layers, chunk by chunk, and fills the
+upper layers' cache from the seams. The last few tokens then go through the layers as a probe, whose
+attention chooses the rows to repair. Finally those rows, the first rows and the tail go through the
+upper layers together, replacing their fill. Leading rows that have been deepened (all run through
+the upper layers) need none of this.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,10 +29,12 @@ from shoal.services.recipes.recipe import FIRST_ROWS, Precision, Recipe
 FillKey = tuple[Precision, str, int]
 """A precision, a kind of fill, and the first layer that it fills."""
 
-_PROBE_MEMORY_ROWS = 256  # before the probe's own, that upper recurrent layers scan for it
+_PROBE_CONTEXT_ROWS = 256  # the rows before the probe that upper recurrent layers scan
 
 
 class Prefiller:
+    """Runs prefills: `advance` takes a batch of chunks, and `finish` completes one prompt."""
+
     def __init__(
         self,
         models: Mapping[Precision, Model],
@@ -44,13 +47,16 @@ class Prefiller:
 
     @torch.inference_mode()
     def advance(self, counts: Mapping[Prompt, int]) -> None:
-        """Run so many more tokens of each prompt, as `Prompt.chunk` allows. Recipes go in turn."""
+        """Runs this many more tokens of each prompt, in one batch for each recipe.
+
+        Each count must be one that `Prompt.chunk` allows.
+        """
         for recipe in dict.fromkeys(prompt.recipe for prompt in counts):
             self._advance(recipe, {p: count for p, count in counts.items() if p.recipe == recipe})
 
     @torch.inference_mode()
     def finish(self, prompt: Prompt) -> PrefillOutcome:
-        """Repair and tail, once nothing remains to advance."""
+        """Runs the repairs and the tail, once nothing remains to advance."""
         recipe, length = prompt.recipe, len(prompt.tokens)
         if recipe.split is None:
             return PrefillOutcome()
@@ -58,34 +64,38 @@ class Prefiller:
             return PrefillOutcome(gaps(range(FIRST_ROWS, prompt.done), []))
         tail = range(max(length - recipe.tail_rows(length), prompt.deep), length)
         first = range(prompt.deep, min(FIRST_ROWS, tail.start))
-        among = range(max(prompt.deep, FIRST_ROWS), tail.start)
-        runs = self._choose(prompt, first, among)
+        candidates = range(max(prompt.deep, FIRST_ROWS), tail.start)
+        runs = self._choose_repairs(prompt, first, candidates)
         if recipe.drops:
-            kept = [range(max(s.start, among.start), min(s.stop, among.stop)) for s in prompt.keep]
-            chosen = _rows([*runs, *kept])
+            kept = [
+                range(max(span.start, candidates.start), min(span.stop, candidates.stop))
+                for span in prompt.keep
+            ]
+            chosen = _sorted_rows([*runs, *kept])
             rewritten = self._run_survivors(prompt, [*first, *chosen, *tail])
         else:
-            chosen = _rows(runs)
-            self._run_funnel(prompt, runs, [first, tail])
+            chosen = _sorted_rows(runs)
+            self._run_repairs(prompt, runs, [first, tail])
             rewritten = [*first, *chosen, *range(tail.start, prompt.done)]
         self._model(prompt).device.synchronize()
-        return PrefillOutcome(gaps(among, chosen), len(first) + len(chosen), rewritten)
+        return PrefillOutcome(gaps(candidates, chosen), len(first) + len(chosen), rewritten)
 
     @torch.inference_mode()
     def deepen(self, prompt: Prompt, count: int) -> None:
-        """Run so many more of the leading rows through the upper layers, from their seams."""
+        """Runs `count` more of the leading rows through the upper layers, from their seams."""
         self._run_upper(prompt, range(prompt.deep, prompt.deep + count))
         self._model(prompt).device.synchronize()
         prompt.deep += count
 
     @torch.inference_mode()
     def fill(self, prompt: Prompt, rows: range) -> None:
-        """For rows whose lower layers and seams came from a cache."""
+        """Fills the upper layers of rows whose lower layers and seams came from a cache."""
         seams = self.seams_of(prompt)[rows.start : rows.stop]
         self._fill(prompt.recipe, prompt.recipe.split or 0, seams, self._plan(prompt, rows))
 
     @torch.inference_mode()
     def seams_of(self, prompt: Prompt) -> Tensor:
+        """Returns the prompt's seams [tokens, hidden], which are allocated on first use."""
         if prompt.seams is None:
             model = self._model(prompt)
             shape = len(prompt.tokens), model.spec.hidden
@@ -93,16 +103,16 @@ class Prefiller:
         return prompt.seams
 
     def encode(self, prompt: Prompt, rows: range) -> list[int]:
-        """Encodes the tiles that these rows are part of, and returns their first positions."""
+        """Encodes the image tiles that overlap these rows, and returns their first positions."""
         vision = self._model(prompt).spec.vision
-        touching = range(rows.start + 1 - (vision.tokens if vision else 0), rows.stop)
-        if starts := [start for start in prompt.pictures.tiles if start in touching]:
+        overlapping = range(rows.start + 1 - (vision.tokens if vision else 0), rows.stop)
+        if starts := [start for start in prompt.pictures.tiles if start in overlapping]:
             assert self._encoder is not None
             self._encoder.encode(prompt.pictures, starts)
         return starts
 
     def run(self, prompt: Prompt, chunk_tokens: int) -> PrefillOutcome:
-        """What is left of one prompt, alone."""
+        """Prefills the rest of one prompt, in a batch of its own."""
         while prompt.remaining:
             self.advance({prompt: prompt.chunk(chunk_tokens)})
         return self.finish(prompt)
@@ -124,8 +134,8 @@ class Prefiller:
             seams = model.run(hidden, batch, range(recipe.split), scan=scan)
             if any(recipe.skips_layers(len(prompt.tokens)) for prompt in counts):
                 self._fill(recipe, recipe.split, seams, batch)
-            for prompt, own in zip(counts, seams.split(list(counts.values())), strict=True):
-                self.seams_of(prompt)[prompt.done : prompt.done + len(own)] = own
+            for prompt, chunk_seams in zip(counts, seams.split(list(counts.values())), strict=True):
+                self.seams_of(prompt)[prompt.done : prompt.done + len(chunk_seams)] = chunk_seams
         model.device.synchronize()
         for prompt, count in counts.items():
             prompt.done += count
@@ -143,14 +153,14 @@ class Prefiller:
             hidden[max(start - rows.start, 0) :][: len(tile)] = tile
         return hidden
 
-    def _choose(self, prompt: Prompt, first: range, among: range) -> list[range]:
+    def _choose_repairs(self, prompt: Prompt, first: range, candidates: range) -> list[range]:
         """Runs the last rows through the lower layers. Returns the runs to repair, best first."""
         recipe, model = prompt.recipe, self._model(prompt)
         last = range(prompt.done, len(prompt.tokens))
         # Decode sees no row that the window has passed, so repairing one would gain little.
-        in_sight = min(len(prompt.tokens) - prompt.deep, model.spec.window or len(prompt.tokens))
-        among = range(max(among.start, len(prompt.tokens) - in_sight), among.stop)
-        count = recipe.repair_rows(in_sight) if among else 0
+        visible = min(len(prompt.tokens) - prompt.deep, model.spec.window or len(prompt.tokens))
+        candidates = range(max(candidates.start, len(prompt.tokens) - visible), candidates.stop)
+        count = recipe.repair_rows(visible) if candidates else 0
         batch = self._plan(prompt, last)
         probe = repair.Probe(model, batch.batch, last)
         watch = probe.watch if count and recipe.choose in ("probe", "lower", "debiased") else None
@@ -159,61 +169,73 @@ class Prefiller:
         lower, scan = range(recipe.split or 0), StatefulScan([(prompt.state, last)])
         seams[last.start :] = model.run(hidden, batch, lower, scan=scan, watch=watch)
         if recipe.prunes_pictures:
-            return sharp.survivors(model, prompt, among)
+            return sharp.survivors(model, prompt, candidates)
         if not count:
             return []
         if recipe.choose == "probe":
             self._run_probe(prompt, first, last, probe.watch)
-        scores = repair.at_random(among) if recipe.choose == "random" else probe.run_scores(among)
+        scores = (
+            repair.at_random(candidates)
+            if recipe.choose == "random"
+            else probe.run_scores(candidates)
+        )
         if recipe.choose == "debiased":
-            own = seams[among.start : among.stop]
-            scores = repair.without_repeats(repair.debiased(scores), own, count)
-        return repair.best_runs(scores, count, among)
+            candidate_seams = seams[candidates.start : candidates.stop]
+            scores = repair.without_repeats(repair.debiased(scores), candidate_seams, count)
+        return repair.best_runs(scores, count, candidates)
 
-    def _run_funnel(self, prompt: Prompt, runs: Sequence[range], others: Sequence[range]) -> None:
-        """At each exit the lesser half of the runs leave, filled from how far they have come."""
+    def _run_repairs(self, prompt: Prompt, runs: Sequence[range], always: Sequence[range]) -> None:
+        """Runs the repaired `runs`, which come best first, and `always` through the upper layers.
+
+        At each of the recipe's exits the worse half of the runs stop, and are filled from there.
+        """
         recipe, model = prompt.recipe, self._model(prompt)
-        rows, layer = _rows([*runs, *others]), recipe.split or 0
-        hidden = _pick(self.seams_of(prompt), rows)
+        rows, layer = _sorted_rows([*runs, *always]), recipe.split or 0
+        hidden = _select_rows(self.seams_of(prompt), rows)
         for exit_layer in recipe.exits:
             hidden = model.run(hidden, self._plan(prompt, rows), range(layer, exit_layer))
-            places = {row: place for place, row in enumerate(rows)}
-            runs, leaving = runs[: len(runs) // 2], _rows(runs[len(runs) // 2 :])
-            if leaving:
-                left = _pick(hidden, [places[row] for row in leaving])
-                self._fill(recipe, exit_layer, left, self._plan(prompt, leaving))
-            rows, layer = _rows([*runs, *others]), exit_layer
-            hidden = _pick(hidden, [places[row] for row in rows])
+            indexes = {row: index for index, row in enumerate(rows)}
+            runs, exiting = runs[: len(runs) // 2], _sorted_rows(runs[len(runs) // 2 :])
+            if exiting:
+                exiting_hidden = _select_rows(hidden, [indexes[row] for row in exiting])
+                self._fill(recipe, exit_layer, exiting_hidden, self._plan(prompt, exiting))
+            rows, layer = _sorted_rows([*runs, *always]), exit_layer
+            hidden = _select_rows(hidden, [indexes[row] for row in rows])
         upper, scan = range(layer, model.spec.layers), None
         if model.spec.recurrence:
             state = RecurrentState(marks={len(prompt.tokens) - 1: prompt.final_memories})
-            scan = self._merged(prompt, self.seams_of(prompt), rows, state)
+            scan = self._merged_scan(prompt, self.seams_of(prompt), rows, state)
         model.run(hidden, self._plan(prompt, rows), upper, scan=scan, cache_only=True)
 
     def _run_survivors(self, prompt: Prompt, rows: Sequence[int]) -> Sequence[int]:
-        """Returns their slots, which `engine/bands.py` explains."""
+        """Runs the rows that pruning kept through the upper layers, and returns their slots.
+
+        `engine/bands.py` explains how the slots are packed.
+        """
         model, slots = self._model(prompt), range(len(rows))
         dropped = len(prompt.tokens) - len(rows)
-        turns = [row - dropped - slot for slot, row in enumerate(rows)]
-        batch = RotatedAttention(self._plan(prompt, slots), Rotation(turns, model.frequencies))
+        rope_offsets = [row - dropped - slot for slot, row in enumerate(rows)]
+        batch = RotatedAttention(
+            self._plan(prompt, slots), Rotation(rope_offsets, model.frequencies)
+        )
         upper = range(prompt.recipe.split or 0, model.spec.layers)
-        model.run(_pick(self.seams_of(prompt), rows), batch, upper, cache_only=True)
+        model.run(_select_rows(self.seams_of(prompt), rows), batch, upper, cache_only=True)
         return slots
 
     def _run_probe(self, prompt: Prompt, first: range, last: range, watch: LayerHook) -> None:
         scan = None
         if self._model(prompt).spec.recurrence:
-            between = range(max(last.start - _PROBE_MEMORY_ROWS, first.stop), last.start)
-            seams = _pick(self.seams_of(prompt), [*first, *between, *last])
-            places = [*range(len(first)), *range(len(seams) - len(last), len(seams))]
-            scan = self._merged(prompt, seams, places, RecurrentState())
+            between = range(max(last.start - _PROBE_CONTEXT_ROWS, first.stop), last.start)
+            seams = _select_rows(self.seams_of(prompt), [*first, *between, *last])
+            indexes = [*range(len(first)), *range(len(seams) - len(last), len(seams))]
+            scan = self._merged_scan(prompt, seams, indexes, RecurrentState())
         self._run_upper(prompt, [*first, *last], scan, watch)
 
-    def _merged(
-        self, prompt: Prompt, seams: Tensor, places: Sequence[int], state: RecurrentState
+    def _merged_scan(
+        self, prompt: Prompt, seams: Tensor, indexes: Sequence[int], state: RecurrentState
     ) -> MergedScan:
         fill = self._fill_of(prompt.recipe, prompt.recipe.split or 0)
-        return MergedScan(fill.input_of, seams, places, state)
+        return MergedScan(fill.input_of, seams, indexes, state)
 
     def _run_upper(
         self,
@@ -224,7 +246,7 @@ class Prefiller:
     ) -> None:
         model = self._model(prompt)
         upper = range(prompt.recipe.split or 0, model.spec.layers)
-        seams = _pick(self.seams_of(prompt), rows)
+        seams = _select_rows(self.seams_of(prompt), rows)
         model.run(seams, self._plan(prompt, rows), upper, scan=scan, watch=watch, cache_only=True)
 
     def _fill(self, recipe: Recipe, layer: int, hidden: Tensor, batch: DenseAttention) -> None:
@@ -245,9 +267,9 @@ class Prefiller:
         return self.models[prompt.recipe.precision]
 
 
-def _rows(runs: Iterable[range]) -> list[int]:
+def _sorted_rows(runs: Iterable[range]) -> list[int]:
     return sorted({*chain.from_iterable(runs)})
 
 
-def _pick(hidden: Tensor, rows: Sequence[int]) -> Tensor:
+def _select_rows(hidden: Tensor, rows: Sequence[int]) -> Tensor:
     return hidden.index_select(0, upload(rows, hidden.device))

@@ -1,4 +1,4 @@
-"""A prompt on its way through prefill, and what became of it."""
+"""Holds a prompt's progress through prefill, and the outcome."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,22 +9,23 @@ from shoal.services.engine.layers.vision_encoder import PromptImages
 from shoal.services.engine.state import Memories, RecurrentState
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
 
+# By `Recipe.choose`, the last rows that are held back to choose the repairs.
 PROBE_ROWS = {"probe": 32, "lower": 64, "debiased": 32, "random": 1, "sharp": 1, "spread": 1}
 
 
 @dataclass(eq=False)
 class Prompt:
+    """A prompt that is being prefilled, with its block table, recipe and progress."""
+
     tokens: Sequence[int]
     blocks: Sequence[int]
     recipe: Recipe
     keep: Sequence[range] = ()  # rows that pruning must not drop
-    done: int = 0  # tokens with a cache in every layer that is to have one, be it filled
+    done: int = 0  # the tokens whose KV cache is written, whether computed or filled
     deep: int = 0  # of those, the leading ones whose upper layers were computed
     seams: Tensor | None = None  # [tokens, hidden], as far as `done`
     key_means: dict[int, Tensor] = field(default_factory=dict)  # by layer, for sparse attention
-    state: RecurrentState = field(
-        default_factory=RecurrentState
-    )  # of the layers below the split, as of `done`
+    state: RecurrentState = field(default_factory=RecurrentState)  # the lower layers', at `done`
     pictures: PromptImages = field(default_factory=PromptImages)
 
     def __post_init__(self) -> None:
@@ -32,12 +33,12 @@ class Prompt:
 
     @property
     def final_memories(self) -> Memories:
-        """Once it is finished, every recurrent layer's from before the last token."""
+        """Each recurrent layer's state before the last token, once the prompt is finished."""
         return self.state.marks[len(self.tokens) - 1]
 
     @property
     def remaining(self) -> int:
-        """Tokens to advance before the prompt can be finished."""
+        """The number of tokens to advance before the prompt can be finished."""
         recipe, length = self.recipe, len(self.tokens)
         if recipe.is_thin:
             return self.computed_at_end - self.done
@@ -46,7 +47,7 @@ class Prompt:
 
     @property
     def computed_at_end(self) -> int:
-        """The tokens that are not left to the decode worker."""
+        """The number of tokens that prefill computes. The decode worker computes the rest."""
         length = len(self.tokens)
         return self.recipe.decode_start(length) if self.recipe.is_thin else length
 
@@ -67,7 +68,7 @@ class Prompt:
         return self.recipe.sparse_tokens(len(self.tokens))
 
     def chunk(self, tokens: int) -> int:
-        """About so many tokens to advance, but none that would split a sparse stretch."""
+        """Returns a chunk size near `tokens` that does not end inside a sparse block."""
         tokens = min(tokens, self.remaining)
         if tokens and self.done + tokens < self.sparse_tokens:
             return max(tokens - tokens % SPARSE_GRID, SPARSE_GRID)
@@ -76,20 +77,23 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PrefillOutcome:
+    """Which rows of a finished prompt ran the upper layers, and which did not."""
+
     left: Sequence[range] = ()  # rows that ran no upper layer: filled, or else dropped
-    repaired: int = 0  # tokens before the tail that did
+    repaired: int = 0  # the number of rows before the tail that did run them
     rewritten: Sequence[int] = ()  # upper slots that have changed since they were advanced
 
     @property
     def shallow(self) -> int:
+        """The number of rows that ran no upper layer."""
         return sum(map(len, self.left))
 
 
-def gaps(among: range, rows: Iterable[int]) -> list[range]:
-    """What is left of a range without these rows, which are in it and in order."""
-    found, start = [], among.start
-    for row in (*rows, among.stop):
+def gaps(span: range, rows: Iterable[int]) -> list[range]:
+    """Returns the parts of `span` that remain without `rows`, which lie in it and ascend."""
+    remaining, start = [], span.start
+    for row in (*rows, span.stop):
         if row > start:
-            found.append(range(start, row))
+            remaining.append(range(start, row))
         start = row + 1
-    return found
+    return remaining

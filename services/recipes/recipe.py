@@ -1,4 +1,7 @@
-"""How one prompt is prefilled, as plain data. docs/recipes.md explains each field."""
+"""Defines the recipe, which says how a prompt is prefilled.
+
+docs/recipes.md explains each field.
+"""
 
 import zlib
 from collections.abc import Iterable, Mapping
@@ -19,16 +22,16 @@ TEXT_PRESETS = (
 )  # fmt: skip
 PRESET_NAMES = (*TEXT_PRESETS, "sharp", "sharp-spread")
 FIRST_ROWS = 4  # always run at full depth: their activations are outliers, which no map predicts
-FAR_BEYOND = 4  # times the length that calibration covered, for any recipe but balanced
-SPARSE_GRID = 64  # the kernels' stretch
+FAR_BEYOND = 4  # a recipe other than balanced is trusted to this times the calibrated length
+SPARSE_GRID = 64  # the tokens in a sparse block, as in kernels/interface.py
 WINDOW, LINES, BLOCKS = "w", "l", "b"  # MInference's patterns
 
-_DENSE_TOKENS = 128  # at the end of a prompt, at least
-_LEAST = {
+_DENSE_TOKENS = 128  # at least this many of a prompt's last tokens attend densely
+_MINIMUMS = {
     "split": 1, "tail": 1, "repair_min": 0, "repair_max": 0, "decode_repair": 0, "fill_from": 0,
     "dense_layers": 0,
 }  # fmt: skip
-_OF_A_SPLIT = (
+_FIELDS_NEEDING_SPLIT = (
     "fill", "tail", "repair_share", "repair_min", "choose", "exits", "decode_repair",
     "check_threshold", "fill_from",
 )  # fmt: skip
@@ -36,11 +39,18 @@ _OF_A_SPLIT = (
 
 @dataclass(frozen=True)
 class Recipe:
+    """The shortcuts that a prefill takes: layers that tokens skip, precision and sparsity.
+
+    Most tokens stop at the *split*. Their hidden states there are the *seams*, from which a linear
+    map predicts (*fills*) the upper layers' KV cache. The *tail*, and the rows that are chosen for
+    *repair*, run the upper layers as well.
+    """
+
     split: int | None = None  # the first layer that most tokens skip; None runs them all
     precision: Precision = "full"
-    tail: int = 32  # last tokens, run at full depth
-    repair_share: float = 0.0  # of the prompt, run through the upper layers
-    repair_min: int = 0  # bounds on those rows, in tokens
+    tail: int = 32  # the number of last tokens that run at full depth
+    repair_share: float = 0.0  # the share of the prompt that is repaired
+    repair_min: int = 0  # the bounds on the number of repaired rows
     repair_max: int = 2048
     fill: Literal["fused", "layerwise", "identity", "none"] = "fused"
     choose: Literal["probe", "lower", "debiased", "random", "sharp", "spread"] = "probe"
@@ -53,38 +63,38 @@ class Recipe:
     patterns: tuple[str, ...] = ()  # for minference: by layer, a letter for each head
     cache: Literal["full", "int8"] = "full"
     fill_from: int = 0  # in a prompt of fewer tokens, every token runs the upper layers too
-    dense_layers: int = 0  # so many of the lowest attention layers are never sparse
+    dense_layers: int = 0  # this many of the lowest attention layers are never sparse
 
     def __post_init__(self) -> None:
         self._check_fields()
-        if problem := self._conflict():
+        if problem := self._find_conflict():
             raise ValueError(problem)
 
     def changed(self, changes: Mapping[str, Any]) -> "Recipe":
-        """`changes` are as JSON or YAML gives them."""
+        """Returns a copy with these fields changed. The values are as JSON or YAML gives them."""
         known = [field.name for field in fields(self)]
         for name in changes:
             if name not in known:
                 raise ValueError(f"a recipe has no field {name!r}{nearest(str(name), known)}")
-        own: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in changes.items()}
-        return replace(self, **own)
+        values: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in changes.items()}
+        return replace(self, **values)
 
     def check_fit(self, spec: ModelSpec) -> None:
-        """Raises ValueError unless it can run on a model of this shape."""
+        """Raises ValueError unless the recipe can run on a model of this shape."""
         layers, heads = spec.layers, spec.heads
-        windowless = {
+        unfit_for_window = {
             "fill none": self.drops,
             "decode_repair": self.decode_repair,
             "sparsity minference": self.sparsity == "minference",
         }
-        stateless = windowless | {
+        unfit_for_recurrence = unfit_for_window | {
             "exits": self.exits,
             "a split with no repair": self.is_thin,
             "fill_from": self.fill_from,
         }
         limits = (
-            (spec.window, "a sliding window", windowless),
-            (spec.recurrence, "recurrent layers", stateless),
+            (spec.window, "a sliding window", unfit_for_window),
+            (spec.recurrence, "recurrent layers", unfit_for_recurrence),
         )
         for applies, trait, settings in limits:
             if applies and (used := [name for name, is_used in settings.items() if is_used]):
@@ -100,7 +110,10 @@ class Recipe:
 
     @cached_property
     def form(self) -> str:
-        """Recipes of one form compute the same blocks, until repair and tail."""
+        """The prefix cache's name for the recipe's blocks.
+
+        Recipes of one form compute the same blocks before repair and tail, so they share them.
+        """
         parts = [self.precision, str(self.split or "all")]
         if self.fill != "fused":
             parts.append(f"{self.fill} fill")
@@ -118,22 +131,22 @@ class Recipe:
 
     @property
     def deep_form(self) -> str:
-        """Of blocks whose upper layers were computed, not filled."""
+        """The form of blocks whose upper layers were computed and not filled."""
         return f"{self.form}/deep"
 
     @cached_property
     def warm_form(self) -> str:
-        """Of the blocks that a decode worker keeps after an answer, with their repairs."""
+        """The form of the repaired blocks that a decode worker keeps after an answer."""
         return f"{self.form}/warm {zlib.crc32(repr(self).encode()):x}"
 
     @property
     def state_form(self) -> str:
-        """Of the recurrent state that is saved beside the blocks."""
+        """The form of the recurrent state that is saved beside the blocks."""
         return f"{self.form}/state"
 
     @property
     def pace(self) -> str:
-        """Recipes of one pace take about as long for a layer."""
+        """The key for measured speeds. Recipes of one pace take about as long for a layer."""
         return self.precision if self.sparsity == "none" else f"{self.precision}/{self.sparsity}"
 
     @property
@@ -143,7 +156,7 @@ class Recipe:
 
     @property
     def prunes_pictures(self) -> bool:
-        """And keeps all text."""
+        """Whether the recipe drops image tokens at the split and keeps all text."""
         return self.choose in ("sharp", "spread")
 
     @property
@@ -154,13 +167,14 @@ class Recipe:
 
     @property
     def deepens(self) -> bool:
+        """Whether prefill can *deepen* leading rows: run them all through the upper layers."""
         return self.split is not None and not self.is_thin and not self.drops
 
     @property
     def stays_warm(self) -> bool:
-        """Whether a later turn may start from the blocks that an earlier one has left.
+        """Whether a later turn may start from the blocks that an earlier turn has left.
 
-        Rows that were repaired for one question do not serve the next, unless decode checks it.
+        Rows that were repaired for one question do not serve the next, unless decode checks.
         """
         repairs_once = self.deepens and not self.decode_repair
         return self.form != EXACT.form and not self.drops and not repairs_once
@@ -174,20 +188,21 @@ class Recipe:
         return self.tail if self.skips_layers(prompt_tokens) else prompt_tokens
 
     def repair_rows(self, prompt_tokens: int) -> int:
+        """Returns how many rows prefill repairs in a prompt of this length."""
         return min(max(round(self.repair_share * prompt_tokens), self.repair_min), self.repair_max)
 
     def decode_start(self, prompt_tokens: int) -> int:
-        """The position from which the decode worker computes."""
+        """Returns the position from which the decode worker computes."""
         if not self.is_thin:
             return prompt_tokens - 1
         return start if (start := prompt_tokens - self.tail) > FIRST_ROWS else 0
 
     def opening_rows(self, prompt_tokens: int) -> int:
-        """The first rows, where the decode worker computes those too."""
+        """Returns how many of the prompt's first rows the decode worker computes as well."""
         return FIRST_ROWS if self.is_thin and self.decode_start(prompt_tokens) else 0
 
     def sparse_tokens(self, prompt_tokens: int) -> int:
-        """The leading tokens that attend sparsely. They make whole stretches."""
+        """Returns how many leading tokens attend sparsely. They make whole sparse blocks."""
         if self.sparsity == "none":
             return 0
         dense = max(_DENSE_TOKENS, self.tail if self.is_thin else 0)
@@ -201,9 +216,9 @@ class Recipe:
                 raise ValueError(f"unknown {name} {value!r}; choose from {known}")
             if field.type is float and not (type(value) in (int, float) and 0 <= value <= 1):
                 raise ValueError(f"{name} must be from 0 to 1")
-            is_whole = type(value) is int and _LEAST.get(name, 0) <= value < 2**31
-            if name in _LEAST and (name, value) != ("split", None) and not is_whole:
-                raise ValueError(f"{name} must be a whole number, at least {_LEAST[name]}")
+            is_whole = type(value) is int and _MINIMUMS.get(name, 0) <= value < 2**31
+            if name in _MINIMUMS and (name, value) != ("split", None) and not is_whole:
+                raise ValueError(f"{name} must be a whole number, at least {_MINIMUMS[name]}")
         if type(self.exits) is not tuple or any(type(layer) is not int for layer in self.exits):
             raise ValueError("exits must be a list of layers")
         if type(self.patterns) is not tuple or any(
@@ -212,13 +227,17 @@ class Recipe:
         ):
             raise ValueError("patterns must give each layer a word of the letters w, l and b")
 
-    def _conflict(self) -> str | None:
+    def _find_conflict(self) -> str | None:
         if self.sparsity == "minference" and not self.patterns:
             return "sparsity minference needs each head's pattern; start from base: minference"
         if self.dense_layers and self.sparsity == "none":
             return "dense_layers needs a sparsity: without one, every layer is dense"
         if self.split is None:
-            used = [name for name in _OF_A_SPLIT if getattr(self, name) != getattr(Recipe, name)]
+            used = [
+                name
+                for name in _FIELDS_NEEDING_SPLIT
+                if getattr(self, name) != getattr(Recipe, name)
+            ]
             return (
                 f"{used[0]} needs a split: without one, every token runs every layer"
                 if used
@@ -227,7 +246,7 @@ class Recipe:
         if self.drops and (self.exits or self.decode_repair):
             name = "exits" if self.exits else "decode_repair"
             return (
-                f"{name} needs a fill: with fill none, a dropped token has no upper cache to mend"
+                f"{name} needs a fill: with fill none, a dropped token has no upper cache to repair"
             )
         if self.drops and not self.is_thin and self.choose == "probe":
             return (
@@ -248,9 +267,9 @@ EXACT = Recipe()
 
 
 def depths(recipes: Iterable[Recipe], layers: int) -> dict[Precision, int]:
-    """How many layers a prefill worker needs in each precision."""
-    found: dict[Precision, int] = {}
+    """Returns how many layers a prefill worker must load in each precision."""
+    needed: dict[Precision, int] = {}
     for recipe in recipes:
-        own = recipe.split if recipe.split and recipe.is_thin else layers
-        found[recipe.precision] = max(found.get(recipe.precision, 0), own)
-    return found
+        depth = recipe.split if recipe.split and recipe.is_thin else layers
+        needed[recipe.precision] = max(needed.get(recipe.precision, 0), depth)
+    return needed

@@ -1,7 +1,8 @@
 """Keeps a prompt's seams beside its blocks, so that decode can repair a filled row from them.
 
-They lie in the cache's first spare pages, shaped as the keys and values of further layers. So they
-are handed off as any page is, and each rank of a worker holds a share of every seam.
+A seam is a token's hidden state at the split. Seams lie in the cache's first spare pages, shaped as
+the keys and values of further layers. So they are handed off as any page is, and each rank of a
+worker holds a shard of every seam.
 """
 
 from collections.abc import Sequence
@@ -20,25 +21,25 @@ from shoal.services.recipes.checking import Repair
 
 
 def seam_pages(spec: ModelSpec, ranks: int = 1) -> int:
-    """Returns the pages that a block's seams take. `spec` is of one rank's part, among so many."""
+    """Returns how many pages a block's seams take. `spec` describes one rank's shard."""
     return -(-spec.hidden // (ranks * spec.kv_width))
 
 
 def write_seams(model: Model, rows: SequenceSlice, seams: Tensor) -> None:
-    """Stores this rank's share of seams [rows, hidden]."""
-    pages, group = _stored(model), model.device.group
+    """Stores this rank's shard of seams [rows, hidden]."""
+    pages, group = _seam_storage(model), model.device.group
     padding = len(pages) * group.size * model.spec.kv_width - model.spec.hidden
-    shares = pad(seams, (0, padding)).view(len(seams), len(pages), 2, group.size, -1)
-    pages.index_copy_(1, _slots(model, [rows]), shares[:, :, :, group.rank].transpose(0, 1))
+    shards = pad(seams, (0, padding)).view(len(seams), len(pages), 2, group.size, -1)
+    pages.index_copy_(1, _slots(model, [rows]), shards[:, :, :, group.rank].transpose(0, 1))
 
 
 def read_seams(model: Model, batch: Sequence[SequenceSlice]) -> Tensor:
     """Returns whole seams [rows, hidden], on every rank."""
     group = model.device.group
-    own = _stored(model).index_select(1, _slots(model, batch)).transpose(0, 1)
-    shares = own.new_zeros(*own.shape[:3], group.size, own.shape[3])
-    shares[:, :, :, group.rank] = own
-    return group.all_reduce(shares).flatten(1)[:, : model.spec.hidden].contiguous()
+    local = _seam_storage(model).index_select(1, _slots(model, batch)).transpose(0, 1)
+    shards = local.new_zeros(*local.shape[:3], group.size, local.shape[3])
+    shards[:, :, :, group.rank] = local
+    return group.all_reduce(shards).flatten(1)[:, : model.spec.hidden].contiguous()
 
 
 @torch.inference_mode()
@@ -47,14 +48,14 @@ def run_repairs(model: Model, repairs: Sequence[Repair]) -> None:
     if copies := [copy for repair in repairs for copy in repair.copies]:
         model.cache.copy_blocks(*zip(*copies, strict=True))
     by_split = attrgetter("split")
-    for split, alike in groupby(sorted(repairs, key=by_split), by_split):
-        batch = [SequenceSlice(repair.positions, repair.blocks) for repair in alike]
+    for split, same_split in groupby(sorted(repairs, key=by_split), by_split):
+        batch = [SequenceSlice(repair.positions, repair.blocks) for repair in same_split]
         upper = range(split, model.spec.layers)
         model.run(read_seams(model, batch), model.plan(batch), upper, cache_only=True)
 
 
-def _stored(model: Model) -> Tensor:
-    """A view [pages, slots, 2, numbers], where the last axis has this rank's heads."""
+def _seam_storage(model: Model) -> Tensor:
+    """Returns a view [pages, slots, 2, width], whose last axis spans this rank's heads."""
     count = seam_pages(model.spec, model.device.group.size)
     return model.cache.spare[:count].flatten(4).flatten(1, 2)
 

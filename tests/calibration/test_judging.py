@@ -23,20 +23,20 @@ def test_flips_are_counted_as_an_evaluation_counts_them():
     torch.manual_seed(0)
     exact = 6 * torch.randn(200, 50)
     logits = exact + 2 * torch.randn(200, 50)
-    tally, flips = SureTokens.of(exact).tally(logits), count_flips(exact, logits)
-    assert (tally.sure_tokens, tally.flipped_tokens) == (flips.sure_tokens, flips.flipped_tokens)
-    assert 0 < tally.flipped_tokens < tally.sure_tokens < 200
+    counts, flips = SureTokens.of(exact).count_flips(logits), count_flips(exact, logits)
+    assert (counts.sure_tokens, counts.flipped_tokens) == (flips.sure_tokens, flips.flipped_tokens)
+    assert 0 < counts.flipped_tokens < counts.sure_tokens < 200
 
 
-@pytest.mark.parametrize(("lead", "flips", "close_calls"), [(2.1, 0, 0), (1.9, 0, 1), (-1, 1, 1)])
-def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_lead(lead, flips, close_calls):
+@pytest.mark.parametrize(("margin", "flips", "close_calls"), [(2.1, 0, 0), (1.9, 0, 1), (-1, 1, 1)])
+def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_margin(margin, flips, close_calls):
     sure = SureTokens.of(torch.tensor([[4.0, 0, -9], [0.5, 0, -9]]))
-    tally = sure.tally(torch.tensor([[lead, 0, -9], [0, 5, -9]]))
-    assert tally == FlipCounts(1, flips, close_calls, 1, flips)
+    counts = sure.count_flips(torch.tensor([[margin, 0, -9], [0, 5, -9]]))
+    assert counts == FlipCounts(1, flips, close_calls, 1, flips)
 
 
 @pytest.mark.parametrize(
-    ("name", "own", "floor", "passes"),
+    ("name", "lossy", "floor", "passes"),
     [
         ("balanced", [], [], True),
         ("balanced", [CLOSE], [], False),
@@ -49,24 +49,26 @@ def test_a_close_call_is_the_loss_of_half_of_a_sure_tokens_lead(lead, flips, clo
         ("fast", [FLIPPED] * 5, [], False),
     ],
 )
-def test_budgets_over_70_answers_excuse_only_what_rounding_does(name, own, floor, passes, tmp_path):
-    """The notebook has every count, as after an interruption, so no model is needed."""
-    notebook, documents = TrialLog(tmp_path, "notes"), [Document(9, [Question("", [])] * 5)] * 14
-    for recipe, tallies in ((RECIPE, own), (EXACT, floor)):
-        for index, tally in enumerate([*tallies, *[CLEAN] * 14][:14]):
-            notebook.add(recipe, index, [*vars(tally).values()])
+def test_budgets_over_70_answers_excuse_only_what_rounding_does(
+    name, lossy, floor, passes, tmp_path
+):
+    """The log has every count, as after an interruption, so no model is needed."""
+    log, documents = TrialLog(tmp_path, "notes"), [Document(9, [Question("", [])] * 5)] * 14
+    for recipe, by_document in ((RECIPE, lossy), (EXACT, floor)):
+        for index, counts in enumerate([*by_document, *[CLEAN] * 14][:14]):
+            log.add(recipe, index, [*vars(counts).values()])
     judge = FlipJudge(Trials(None, None, documents, print), TrialLog(tmp_path, "notes"))
     assert judge.passes(RECIPE, BUDGETS[name]) == passes
 
 
 def test_a_model_that_is_sure_of_nothing_gets_no_shortcut(tiny, tokenizer, tmp_path):
-    lab, read = lab_of(tiny, SHALLOW), []
+    engine, advances = lab_of(tiny, SHALLOW), []
     documents = everyday_trials(tokenizer, 6, 600, answer_tokens=8)
-    trials = Trials(lab, Evaluator(lab, tokenizer, ()), documents, read.append)
+    trials = Trials(engine, Evaluator(engine, tokenizer, ()), documents, advances.append)
     judge = FlipJudge(trials, TrialLog(tmp_path, "notes"))
     assert not judge.passes(SHALLOW.recipes["fast"], BUDGETS["fast"])
     assert judge.passes(EXACT, BUDGETS["balanced"])
-    assert len(read) == 4  # two documents, each answered and then read again
+    assert len(advances) == 4  # two documents, each answered and then read again
 
 
 def test_trials_rise_to_the_longest_length_through_every_kind(tokenizer):

@@ -55,14 +55,14 @@ def test_checks_pay_only_on_long_prompts_and_later_on_a_gpu(checkpoint):
 
 
 def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
-    own = [Question("own", TOKENS[at : at + 1200], answer_tokens=8) for at in (0, 300)]
+    questions = [Question("own", TOKENS[at : at + 1200], answer_tokens=8) for at in (0, 300)]
     effort = Effort(2048, 512, texts=1, tries=2)
-    order = CalibrationRequest(
-        effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": own}
+    request = CalibrationRequest(
+        effort, {"mine": Budget(0.5)}, text=library_prose(), prompts={"mine": questions}
     )
     device = open_device(dtype="float32")
 
-    def run(folder, order=order, most=None):
+    def run(folder, request=request, interrupt_after=None):
         steps = []
 
         class Stage:
@@ -77,14 +77,14 @@ def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
 
             def advance(self, amount):
                 steps.append(self.title)
-                if steps.count("Trying recipes on your prompts") == most:
+                if steps.count("Trying recipes on your prompts") == interrupt_after:
                     raise KeyboardInterrupt
 
-        return calibrate(tiny, device, order, Profile({}), folder, Stage), steps
+        return calibrate(tiny, device, request, Profile({}), folder, Stage), steps
 
     whole, all_steps = run(tmp_path / "a")
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path / "b", most=7)
+        run(tmp_path / "b", interrupt_after=7)
     resumed, steps = run(tmp_path / "b")
     assert (resumed.recipes, resumed.quality) == (whole.recipes, whole.quality)
     assert whole.quality["mine"].own_kl <= 0.5
@@ -95,5 +95,5 @@ def test_an_interrupted_calibration_goes_on_where_it_stopped(tiny, tmp_path):
     for path in (tmp_path / "b" / notebook.FOLDER).rglob("*.json"):
         path.write_text("{")
     assert run(tmp_path / "b")[1] == all_steps
-    other = replace(order, effort=replace(effort, tokens=3072))
+    other = replace(request, effort=replace(effort, tokens=3072))
     assert "Fitting fill maps" in run(tmp_path / "b", other)[1]

@@ -50,8 +50,8 @@ def logits_after(decoder, tokenizer, prompt):
     def run(prefiller, recipe, chunk_tokens=512):
         decoder.model.cache.layers.fill_(torch.nan)
         job = Prompt(prompt, BLOCKS, recipe)
-        sequel = Continuation(decoder, job, prefiller.run(job, chunk_tokens))
-        return sequel.logits(tokenizer.encode(FOLLOWING))
+        continuation = Continuation(decoder, job, prefiller.run(job, chunk_tokens))
+        return continuation.logits(tokenizer.encode(FOLLOWING))
 
     return run
 

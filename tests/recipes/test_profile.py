@@ -24,14 +24,14 @@ FAST = Recipe(2, "int8", tail=128, repair_share=0.1, repair_min=64, repair_max=5
 QUALITY = Quality(kl=0.25, asked=8, asked_recalled=7, unasked=20, unasked_recalled=9)
 
 
-def made(value=1.0):
+def make_profile(value=1.0):
     fill_map = FillMap(torch.full((128, 64), value), torch.zeros(128))
     return Profile({"exact": EXACT, "fast": FAST}, {("fused", 2): fill_map}, {"fast": QUALITY})
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
-    save_profile(made(), tmp_path, tiny)
+    save_profile(make_profile(), tmp_path, tiny)
     return tmp_path
 
 
@@ -50,13 +50,17 @@ def test_format_version_1_opens(tiny, tmp_path):
                                "unasked_recalled": 9}}}}}}"""
     )
     profile = load_profile(tmp_path, tiny)
-    assert (profile.recipes, profile.quality) == (made().recipes, made().quality)
+    assert (profile.recipes, profile.quality) == (make_profile().recipes, make_profile().quality)
     assert torch.equal(profile.maps["fused", 2].weight, tensors["fill.2.weight"])
 
 
 def test_only_a_balanced_of_version_1_that_takes_a_shortcut_needs_a_recheck(tiny, tmp_path):
     for balanced, is_needed in ((FAST, True), (EXACT, False)):
-        old = replace(made(), recipes=made().recipes | {"balanced": balanced}, covered_tokens=500)
+        old = replace(
+            make_profile(),
+            recipes=make_profile().recipes | {"balanced": balanced},
+            covered_tokens=500,
+        )
         save_version_1(old, tmp_path, tiny)
         for _ in range(2):  # saving it as version 2 does not make it trusted
             profile = load_profile(tmp_path, tiny)
@@ -67,17 +71,17 @@ def test_only_a_balanced_of_version_1_that_takes_a_shortcut_needs_a_recheck(tiny
 
 
 def test_saving_over_version_1_keeps_a_whole_copy_of_it(tiny, tmp_path):
-    save_version_1(made(), tmp_path, tiny)
+    save_version_1(make_profile(), tmp_path, tiny)
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     for value in (2.0, 3.0):
-        save_profile(made(value), tmp_path, tiny)
+        save_profile(make_profile(value), tmp_path, tiny)
     assert {path.name: path.read_bytes() for path in (tmp_path / "version-1").iterdir()} == files
 
 
 def test_balanced_is_trusted_to_the_length_at_which_its_flips_were_counted(tiny, tmp_path):
     quality = {"balanced": Quality(0.01, flips=TrialFidelity(3000, 70, 0, 1, 2000, 0))}
-    recipes = made().recipes | {"balanced": FAST}
-    save_profile(Profile(recipes, made().maps, quality, covered_tokens=500), tmp_path, tiny)
+    recipes = make_profile().recipes | {"balanced": FAST}
+    save_profile(Profile(recipes, make_profile().maps, quality, covered_tokens=500), tmp_path, tiny)
     profile = load_profile(tmp_path, tiny)
     assert profile.quality == quality
     assert [*map(profile.trusted_tokens, recipes)] == [None, 2000, 3000]
@@ -85,7 +89,7 @@ def test_balanced_is_trusted_to_the_length_at_which_its_flips_were_counted(tiny,
 
 def test_saving_again_replaces_the_profile_and_nothing_else(folder, tiny):
     (folder / "notes.txt").write_text("mine")
-    save_profile(made(2.0), folder, tiny)
+    save_profile(make_profile(2.0), folder, tiny)
     assert load_profile(folder, tiny).maps["fused", 2].weight[0, 0] == 2
     assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".safetensors", ".txt"]
 
@@ -100,7 +104,7 @@ def test_a_save_that_fails_leaves_the_old_profile_whole(folder, tiny, monkeypatc
 
     monkeypatch.setattr(Path, "replace", full_disk)
     with pytest.raises(ShoalError, match="No space left"):
-        save_profile(made(2.0), folder, tiny)
+        save_profile(make_profile(2.0), folder, tiny)
     assert load_profile(folder, tiny).maps["fused", 2].weight[0, 0] == 1
 
 

@@ -1,4 +1,4 @@
-"""Which rows the probe chooses, given what each head attended to."""
+"""Tests which rows the probe chooses, given what each head attended to."""
 
 from types import SimpleNamespace
 

@@ -5,41 +5,41 @@ from shoal.kernels.interface import STRETCH
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.recipes.sparsity import Sight, kept_stretches, patterned
 
-STRETCHES, WIDTH = 24, 64
+KEY_BLOCKS, WIDTH = 24, 64
 ALWAYS = [0, 20, 21, 22, 23]
 
 
-def sight_of(queries, keys):
-    """One head, whose queries are the last stretch's."""
+def inputs_of(queries, keys):
+    """Returns inputs with one head, whose queries are those of the last sparse block."""
     pages = torch.stack([keys, keys], dim=1).view(-1, 16, 2, 1, WIDTH)
-    means = keys.view(STRETCHES, STRETCH, 1, WIDTH).mean(1)
+    means = keys.view(KEY_BLOCKS, STRETCH, 1, WIDTH).mean(1)
     return Sight(queries.view(1, STRETCH, 1, 1, WIDTH), means, pages, torch.arange(len(pages)))
 
 
 @pytest.fixture
 def keys():
-    return torch.randn(STRETCHES * STRETCH, WIDTH, generator=torch.Generator().manual_seed(0))
+    return torch.randn(KEY_BLOCKS * STRETCH, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 def kept(mask):
     return mask[0, 0].nonzero().flatten().tolist()
 
 
-def test_a_stretch_that_the_queries_match_is_kept_and_the_rest_are_not(keys):
+def test_a_block_that_the_queries_match_is_kept_and_the_rest_are_not(keys):
     keys[7 * STRETCH : 8 * STRETCH, 0] += 8
-    sight = sight_of(torch.eye(WIDTH)[:1].repeat(STRETCH, 1), keys)
+    sight = inputs_of(torch.eye(WIDTH)[:1].repeat(STRETCH, 1), keys)
     assert kept(kept_stretches(Recipe(sparsity="flashprefill"), 0, sight)) == sorted([7, *ALWAYS])
     assert kept(patterned("b", sight, 0.25)) == sorted([7, *ALWAYS])
     assert kept(patterned("w", sight, 0.25)) == sorted([19, *ALWAYS])
     everything = Recipe(sparsity="flashprefill", threshold=0)
-    assert kept(kept_stretches(everything, 0, sight)) == list(range(STRETCHES))
+    assert kept(kept_stretches(everything, 0, sight)) == list(range(KEY_BLOCKS))
 
 
 def test_lines_find_one_column(keys):
-    sight = sight_of(keys[700].repeat(STRETCH, 1), keys)
+    sight = inputs_of(keys[700].repeat(STRETCH, 1), keys)
     assert 700 // STRETCH in kept(patterned("l", sight, 0.29))
 
 
-def test_lines_find_both_stretches_that_a_diagonal_crosses(keys):
-    sight = sight_of(keys[660 : 660 + STRETCH].clone(), keys)
+def test_lines_find_both_blocks_that_a_diagonal_crosses(keys):
+    sight = inputs_of(keys[660 : 660 + STRETCH].clone(), keys)
     assert kept(patterned("l", sight, 0.29)) == sorted([10, 11, *ALWAYS])

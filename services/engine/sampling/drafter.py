@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 
 _SHORTEST_MATCH, _LONGEST_SEARCH = 2, 12
-_EVEN_MATCH = 4  # a match of this length is taken to go on half of the time
-_MOST_CHANCE = 0.98
-_PRIOR_GUESSES = 4.0  # a sequence's own record outweighs the rule above after about so many
-_MEMORY = 0.95  # the weight that the record keeps at each guess
+_EVEN_ODDS_MATCH = 4  # a match of this length is assumed to continue half of the time
+_MAX_CHANCE = 0.98
+_PRIOR_GUESSES = 4.0  # a sequence's hit rate outweighs that prior after about this many
+_DECAY = 0.95  # of the hit rate's moving average, at each guess
 
 
 class Drafter:
-    """Guesses that one sequence goes on as it did where its last tokens stood before.
+    """Guesses that a sequence continues as it did after an earlier match of its last tokens.
 
     Every guess is scored against the token that follows, whether or not it was drafted. So a
     sequence whose guesses fail stops drafting at no cost, and starts again once they hold.
     """
 
     def __init__(self, tokens: Sequence[int], max_length: int, vocabulary: int) -> None:
-        self._vocabulary = vocabulary  # ids from here on stand for parts of pictures
+        self._vocabulary = vocabulary  # ids from here on stand for image tokens
         self._tokens = np.empty(max_length, np.int64)
         self._tokens[: len(tokens)] = tokens
         self._length = len(tokens)
-        self._source = self._matched = 0  # where the guess stands, and the tokens that match
+        self._source = self._matched = 0  # the guess's position, and the match's length
         self._hits = self._expected_hits = 0.0
         self._search()
 
@@ -32,20 +32,20 @@ class Drafter:
         self._length += 1
         if self._matched:
             is_hit = bool(self._tokens[self._source] == token)
-            self._hits = _MEMORY * self._hits + is_hit
-            self._expected_hits = _MEMORY * self._expected_hits + _usual_chance(self._matched)
+            self._hits = _DECAY * self._hits + is_hit
+            self._expected_hits = _DECAY * self._expected_hits + _prior_chance(self._matched)
             if is_hit:
                 self._source, self._matched = self._source + 1, self._matched + 1
                 return
         self._search()
 
-    def draft(self, most: int, least_chance: float) -> list[int]:
-        """Returns the guessed tokens that are at least so likely to be accepted."""
-        trust = (self._hits + _PRIOR_GUESSES) / (self._expected_hits + _PRIOR_GUESSES)
+    def draft(self, max_tokens: int, min_chance: float) -> list[int]:
+        """Returns the guessed tokens whose chance of acceptance is at least `min_chance`."""
+        hit_ratio = (self._hits + _PRIOR_GUESSES) / (self._expected_hits + _PRIOR_GUESSES)
         count, chance = 0, 1.0
-        while count < min(most, self._length - self._source):
-            chance *= min(trust * _usual_chance(self._matched + count), _MOST_CHANCE)
-            if chance < least_chance or self._tokens[self._source + count] >= self._vocabulary:
+        while count < min(max_tokens, self._length - self._source):
+            chance *= min(hit_ratio * _prior_chance(self._matched + count), _MAX_CHANCE)
+            if chance < min_chance or self._tokens[self._source + count] >= self._vocabulary:
                 break
             count += 1
         draft: list[int] = self._tokens[self._source : self._source + count].tolist()
@@ -64,5 +64,5 @@ class Drafter:
         self._source, self._matched = (int(ends[-1]) + 1, matched) if is_found else (0, 0)
 
 
-def _usual_chance(matched: int) -> float:
-    return matched / (matched + _EVEN_MATCH)
+def _prior_chance(matched: int) -> float:
+    return matched / (matched + _EVEN_ODDS_MATCH)

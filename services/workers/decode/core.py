@@ -1,8 +1,8 @@
 """Plans a decode worker's steps and applies their results, with no tensors, I/O or clock.
 
-A sequence gives a step any number of rows, and keeps those up to the first that fails. A row fails
-if it follows a wrong guess in a draft, or if it attends to filled rows that must be repaired first.
-What is kept is therefore what steps of one row would have given.
+A sequence may have any number of rows in a step, and keeps those up to the first that fails. A row
+fails if it follows a rejected draft token, or if it attends to filled rows that must be repaired
+first. The output is therefore the same as with one row in each step.
 """
 
 from collections.abc import Sequence
@@ -21,11 +21,14 @@ from shoal.services.workers.decode.plan import (
 from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.speculation import DraftCost
 
-# Of a chunk. Only a decode worker scores a prompt, however long, and its streams wait meanwhile.
+# The share of a chunk for prompt logprobs. Only a decode worker computes them, however long the
+# prompt, and its streams wait meanwhile.
 _SCORING_SHARE = 1 / 8
 
 
 class DecodeCore:
+    """The scheduler of a decode worker's steps. A *stream* is a sequence with one token to run."""
+
     def __init__(
         self,
         layers: int,
@@ -43,7 +46,7 @@ class DecodeCore:
         self._can_run_ahead = can_run_ahead
         self._draft_cost = DraftCost()
         self._sequences: dict[int, DecodeSequence] = {}
-        self.stream_step_s = 0.0  # the latest step with no prompt in it
+        self.stream_step_s = 0.0  # the duration of the latest step that had only streams
         self.drafted_tokens = 0  # since the worker started
         self.accepted_tokens = 0
 
@@ -69,13 +72,16 @@ class DecodeCore:
         budget = self._prompt_budget(streams, prompts, speed)
         chunks = plan_chunks([sequence.remaining for sequence in prompts], budget)
         counts = dict.fromkeys(batch, 1) | dict(zip(prompts, chunks, strict=True))
-        going = [sequence for sequence in batch if counts[sequence]]
+        scheduled = [sequence for sequence in batch if counts[sequence]]
         return DecodePlan(
-            [_plan_rows(one, counts[one], drafts.get(one, ())) for one in going],
             [
-                Repair(one.checker.split, one.repair, one.blocks, one.copies)
-                for one in going
-                if one.checker and one.repair
+                _plan_rows(sequence, counts[sequence], drafts.get(sequence, ()))
+                for sequence in scheduled
+            ],
+            [
+                Repair(sequence.checker.split, sequence.repair, sequence.blocks, sequence.copies)
+                for sequence in scheduled
+                if sequence.checker and sequence.repair
             ],
         )
 
@@ -95,6 +101,7 @@ class DecodeCore:
     def _apply(
         self, sequence: DecodeSequence, rows: SequencePlan, outcome: SequenceResult
     ) -> SequenceEvent:
+        """Keeps a sequence's rows up to the first that fails, and releases their tokens."""
         sequence.mended += len(sequence.repair)
         sequence.repair, sequence.copies, sequence.opening = (), (), 0
         self.drafted_tokens += len(rows.draft)
@@ -139,6 +146,7 @@ class DecodeCore:
         prompts: Sequence[DecodeSequence],
         speed: PrefillSpeed,
     ) -> int:
+        """Returns how many prompt tokens a step may run within the streams' latency targets."""
         targets_s = [sequence.tbt_target_s for sequence in streams if sequence.tbt_target_s]
         if not targets_s or not prompts:
             is_scoring = any(sequence.scores_prompt for sequence in prompts)
@@ -172,16 +180,16 @@ def _plan_rows(sequence: DecodeSequence, count: int, draft: Sequence[int]) -> Se
 
 
 def _is_plain(sequence: DecodeSequence) -> bool:
-    """Whether the sequence's next step can be planned before this one's token is known."""
+    """Returns whether the sequence's next step can be planned before this token is known."""
     is_checked = sequence.repair or (sequence.checker and sequence.checker.has_filled_rows)
     is_stream = sequence.remaining == 1 and not sequence.opening
-    is_shown = len(sequence.tokens) < sequence.shows_logits_to
-    return is_stream and sequence.can_run_ahead and not is_checked and not is_shown
+    needs_logits = len(sequence.tokens) < sequence.shows_logits_to
+    return is_stream and sequence.can_run_ahead and not is_checked and not needs_logits
 
 
 def _plan_ahead(batch: Sequence[DecodeSequence], running: DecodePlan | None) -> DecodePlan:
-    """A sequence that ends unforeseen has one more token made, which is dropped."""
-    rows = {one.id: row for row, one in enumerate(running.sequences)} if running else {}
+    """Plans the step after `running`. A sequence that ends in that wastes one token."""
+    rows = {planned.id: row for row, planned in enumerate(running.sequences)} if running else {}
     plans = []
     for sequence in batch:
         plan = _plan_rows(sequence, 1, ())
@@ -194,7 +202,7 @@ def _plan_ahead(batch: Sequence[DecodeSequence], running: DecodePlan | None) -> 
 
 
 def _append(sequence: DecodeSequence, token: int) -> str:
-    """Returns the reason for which the answer ends with this token, if it does."""
+    """Appends the token, and returns the finish reason, or "" if the answer goes on."""
     sequence.tokens.append(token)
     if sequence.drafter is not None:
         sequence.drafter.append(token)

@@ -1,4 +1,4 @@
-"""The frozen data that passes between a decode worker's core and its runner."""
+"""Defines the frozen values that pass between a decode worker's core and its runner."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ class SequencePlan:
 
     id: int
     start: int
-    tokens: Sequence[int]  # known to be right
+    tokens: Sequence[int]  # from the prompt or the answer so far
     blocks: Sequence[int]
-    draft: Sequence[int] = ()  # guessed to follow them
-    drawn_rows: int = 0  # a token is drawn after so many of the last rows
-    checked_rows: int = 0  # so many of the last rows report what they attend to
-    opening: int = 0  # the prompt's first rows, to be run as well
-    is_narrow: bool = False  # whether the narrow model runs the rows, if there is one
-    follows_row: int | None = None  # in place of `tokens`, that row's draw in the running step
+    draft: Sequence[int] = ()  # speculative tokens that follow them
+    drawn_rows: int = 0  # a token is sampled after each of this many last rows
+    checked_rows: int = 0  # this many of the last rows report what they attend to
+    opening: int = 0  # this many of the prompt's first rows are run as well
+    is_narrow: bool = False  # whether OverFill's narrow model runs the rows, if there is one
+    follows_row: int | None = None  # the running step's row whose token replaces `tokens`
 
     @property
     def end(self) -> int:
@@ -27,12 +27,14 @@ class SequencePlan:
 
     @property
     def is_stream(self) -> bool:
-        """Whether every row draws a token."""
+        """Whether a token is sampled after every row, so that none of them is prefill."""
         return self.drawn_rows == self.end - self.start
 
 
 @dataclass(frozen=True)
 class DecodePlan:
+    """The work of one step."""
+
     sequences: Sequence[SequencePlan] = ()
     repairs: Sequence[Repair] = ()  # run before the rows
     runs_ahead: bool = False  # whether the next plan is made before this one's result is in
@@ -40,12 +42,16 @@ class DecodePlan:
 
 @dataclass(frozen=True)
 class SequenceResult:
+    """The model's output for one sequence's rows."""
+
     drawn: Sequence[int] = ()  # for each drawn row; empty if a grammar's mask was not ready
     attended: Sequence[Attended] = ()  # for each checked row
 
 
 @dataclass(frozen=True)
 class DecodeResult:
+    """The runner's output for one plan."""
+
     plan: DecodePlan
     sequences: Sequence[SequenceResult]  # in the plan's order
     duration_s: float
@@ -53,10 +59,10 @@ class DecodeResult:
 
 @dataclass(frozen=True)
 class SequenceEvent:
-    """What a step did for one sequence."""
+    """The tokens that a step released for one sequence, and whether it can go on."""
 
     id: int
     tokens: Sequence[int] = ()  # released, from the first of its drawn rows on
     mended: int = 0  # rows repaired for those tokens
     finish_reason: str = ""
-    must_wait: bool = False  # for more blocks, for blocks of its own, or for its grammar
+    must_wait: bool = False  # for more blocks, for copies of shared blocks, or for its grammar

@@ -27,7 +27,7 @@ from shoal.services.workers.decode.plan import (
 )
 
 Jobs = Mapping[int, DecodeJob]
-"""By their sequences' ids."""
+"""The jobs of a step, by their sequences' ids."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Launch:
 
 
 class DecodeRunner:
+    """Turns a plan into model inputs, runs them and samples, as vLLM's model runner does."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -54,18 +56,19 @@ class DecodeRunner:
         self._run_repairs = run_repairs
         self._graphs = graphs
         self._collected_s = 0.0
-        # The latest step's drawn rows as the model made them, unless it ran ahead.
+        # The raw logits of the latest step's drawn rows, by sequence, unless it ran ahead.
         self.logits: dict[int, Tensor] = {}
 
     @torch.inference_mode()
     def execute(self, plan: DecodePlan, jobs: Jobs) -> DecodeResult:
+        """Runs a plan's repairs and then its rows, and waits for the result."""
         started_s = time.monotonic()
         if plan.repairs:
             self._run_repairs(self._full.model, plan.repairs)
         for rows in plan.sequences:
-            self._take_state(jobs[rows.id])
+            self._load_state(jobs[rows.id])
         output = self._forward(plan, jobs)
-        drawn, attended = self._draw(plan, jobs, output.logits), _attended(plan, jobs, output)
+        drawn, attended = self._sample(plan, jobs, output.logits), _attended(plan, jobs, output)
         results = [
             SequenceResult(drawn.get(rows.id, ()), [*islice(attended, rows.checked_rows)])
             for rows in plan.sequences
@@ -75,15 +78,17 @@ class DecodeRunner:
     def launch(self, plan: DecodePlan, jobs: Jobs) -> Launch:
         """Queues a plan that runs ahead, and does not wait for it."""
         assert self._graphs is not None
-        at_s, own = time.monotonic(), [jobs[rows.id] for rows in plan.sequences]
-        return Launch(plan, own, self._graphs.launch(_inputs(plan, jobs)), at_s)
+        at_s, planned_jobs = time.monotonic(), [jobs[rows.id] for rows in plan.sequences]
+        return Launch(plan, planned_jobs, self._graphs.launch(_graph_inputs(plan, jobs)), at_s)
 
     def collect(self, launch: Launch) -> DecodeResult:
+        """Waits for a launched step, and returns its result."""
         results = [SequenceResult([token]) for token in launch.tokens.wait()]
         started_s, self._collected_s = max(launch.at_s, self._collected_s), time.monotonic()
         return DecodeResult(launch.plan, results, self._collected_s - started_s)
 
-    def _take_state(self, job: DecodeJob) -> None:
+    def _load_state(self, job: DecodeJob) -> None:
+        """Moves a handed-off recurrent state out of its cache blocks and into the job."""
         spec, cache = self._full.model.spec, self._full.model.cache
         if job.state_blocks:
             pages = cache.read(job.state_blocks, range(spec.planes))
@@ -92,11 +97,11 @@ class DecodeRunner:
 
     def _forward(self, plan: DecodePlan, jobs: Jobs) -> ModelOutput:
         chunks = [_chunk(rows, jobs[rows.id]) for rows in plan.sequences]
-        openings = [_opening(rows, jobs[rows.id]) for rows in plan.sequences if rows.opening]
+        openings = [_opening_chunk(rows, jobs[rows.id]) for rows in plan.sequences if rows.opening]
         graphs = self._graphs
         only_streams = all(rows.is_stream for rows in plan.sequences) and not openings
         if graphs and only_streams and not any(chunk.bands for chunk in chunks):
-            inputs = _inputs(plan, jobs)
+            inputs = _graph_inputs(plan, jobs)
             if len(inputs) <= graphs.most_rows:
                 logits = graphs.next_logits(inputs)
                 return ModelOutput(
@@ -105,45 +110,47 @@ class DecodeRunner:
         if self._full is self._decoder:
             return self._decoder.forward([*chunks, *openings])
         pairs = [*zip(plan.sequences, chunks, strict=True)]
-        if of_prompts := [chunk for rows, chunk in pairs if not rows.is_narrow] + openings:
-            self._full.forward(of_prompts)
+        if prompt_chunks := [chunk for rows, chunk in pairs if not rows.is_narrow] + openings:
+            self._full.forward(prompt_chunks)
         narrow = [chunk for rows, chunk in pairs if rows.is_narrow]
         return self._decoder.forward(narrow) if narrow else ModelOutput()
 
-    def _draw(self, plan: DecodePlan, jobs: Jobs, logits: Tensor | None) -> dict[int, list[int]]:
-        """Returns the tokens by sequence. One whose grammar is not ready has none."""
+    def _sample(self, plan: DecodePlan, jobs: Jobs, logits: Tensor | None) -> dict[int, list[int]]:
+        """Returns the sampled tokens by sequence. One whose grammar mask is not ready has none."""
         self.logits, drawing = {}, [rows for rows in plan.sequences if rows.drawn_rows]
         if logits is None or not drawing:
             return {}
         logits = _last_rows(plan, logits, attrgetter("drawn_rows"))
-        steered, first, waiting = logits, 0, set()
+        processed, first, waiting = logits, 0, set()
         if any(jobs[rows.id].processor for rows in drawing):
-            steered = logits.to(torch.float32, copy=True)
+            processed = logits.to(torch.float32, copy=True)
         for rows in drawing:
-            job, own = jobs[rows.id], slice(first, first := first + rows.drawn_rows)
-            self.logits[rows.id] = logits[own]
+            job, span = jobs[rows.id], slice(first, first := first + rows.drawn_rows)
+            self.logits[rows.id] = logits[span]
             if job.processor is None:
                 continue
-            if (made := job.processor.steer(logits[own], job.sequence.tokens, rows.draft)) is None:
+            if (
+                adjusted := job.processor.steer(logits[span], job.sequence.tokens, rows.draft)
+            ) is None:
                 job.state.memories = job.state.marks[rows.end - 1]  # the last row is run again
                 waiting.add(rows.id)
             else:
-                steered[own] = made
+                processed[span] = adjusted
         draws = [
             (jobs[rows.id].sampling, position + 1)
             for rows in drawing
             for position in range(rows.end - rows.drawn_rows, rows.end)
         ]
         noise = self._decoder.model.device.kernels.exponential_noise
-        tokens = iter(sample_batch(steered, draws, noise).tolist())
+        tokens = iter(sample_batch(processed, draws, noise).tolist())
         drawn = {rows.id: [*islice(tokens, rows.drawn_rows)] for rows in drawing}
-        return {key: own for key, own in drawn.items() if key not in waiting}
+        return {key: ids for key, ids in drawn.items() if key not in waiting}
 
 
 def _chunk(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
     processor, sampled_rows = job.processor, max(rows.drawn_rows, rows.checked_rows)
-    may_go_back = rows.drawn_rows and processor and processor.guide
-    job.state.marks = {rows.end - 1: {}} if may_go_back else {}
+    may_rerun = rows.drawn_rows and processor and processor.guide
+    job.state.marks = {rows.end - 1: {}} if may_rerun else {}
     return SequenceChunk(
         [*rows.tokens, *rows.draft],
         rows.start,
@@ -157,12 +164,12 @@ def _chunk(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
     )
 
 
-def _opening(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
+def _opening_chunk(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
     return SequenceChunk(job.sequence.tokens[: rows.opening], 0, rows.blocks, bands=job.bands)
 
 
-def _inputs(plan: DecodePlan, jobs: Jobs) -> list[DecodeInput]:
-    """To a recorded step, each row of a draft is one more stream on the same blocks."""
+def _graph_inputs(plan: DecodePlan, jobs: Jobs) -> list[DecodeInput]:
+    """Returns a CUDA graph's inputs, in which each draft row is a sequence on the same blocks."""
     inputs = []
     for rows in plan.sequences:
         tokens: list[int | Sampled] = [*rows.tokens, *rows.draft]
@@ -174,7 +181,7 @@ def _inputs(plan: DecodePlan, jobs: Jobs) -> list[DecodeInput]:
 
 
 def _last_rows(plan: DecodePlan, logits: Tensor, count: Callable[[SequencePlan], int]) -> Tensor:
-    """Picks so many of each sequence's last rows. A replay has rows that are checked only."""
+    """Selects each sequence's last `count` rows. A replay's rows are checked but not drawn."""
     kept, end = [], 0
     for rows in plan.sequences:
         end += max(rows.drawn_rows, rows.checked_rows)

@@ -1,4 +1,4 @@
-"""What the decode core knows of one request."""
+"""Holds the decode core's state for one request."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from shoal.services.recipes.checking import Checker
 
 @dataclass(eq=False)
 class DecodeSequence:
-    """Only the core changes it while its job is submitted."""
+    """A request's tokens and progress. While its job is submitted, only the core changes it."""
 
     tokens: list[int]  # the prompt, then the answer so far
     blocks: Sequence[int]
@@ -23,10 +23,10 @@ class DecodeSequence:
     narrow_from: int = 0  # under OverFill, the tokens before this are the full model's
     scores_prompt: bool = False
     can_run_ahead: bool = True  # False where the host must see each step's logits
-    shows_logits_to: int = 0  # it must also see them until there are so many tokens
+    shows_logits_to: int = 0  # the host also needs the logits until the sequence is this long
     drafter: Drafter | None = None  # None where no drafts are to be made
     checker: Checker | None = None  # None where no row can be repaired
-    shared: Collection[int] = ()  # places in the table whose blocks must not be written to
+    shared: Collection[int] = ()  # indexes into `blocks` of those that must not be written to
     repair: Sequence[int] = ()  # rows to repair before the next row is run again
     copies: Sequence[tuple[int, int]] = ()  # blocks to copy before that, from and to
     mended: int = 0  # rows repaired since the last token
@@ -34,7 +34,7 @@ class DecodeSequence:
 
     @property
     def remaining(self) -> int:
-        """The known tokens that have yet to be run. It is 1 for a stream."""
+        """The number of known tokens that have yet to be run. It is 1 while decoding."""
         return len(self.tokens) - self.computed
 
     @property
@@ -43,5 +43,5 @@ class DecodeSequence:
         return min(self.max_length - 1, self.room) - len(self.tokens)
 
     def blocks_to_unshare(self, block_size: int) -> list[int]:
-        """Returns the places in the table that the coming repair needs to have for itself."""
+        """Returns the indexes of the shared blocks that must be copied before the repair."""
         return sorted({row // block_size for row in self.repair}.intersection(self.shared))

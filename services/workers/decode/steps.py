@@ -1,4 +1,4 @@
-"""One step of a decode worker: the core plans it, the runner executes it, the core applies it."""
+"""Runs one decode step: the core plans it, the runner executes it and the core applies it."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -19,9 +19,10 @@ Update = Sequence[pb.Token]
 
 
 class DecodeStep:
-    """A plan that runs ahead is queued before the one that is running is collected.
+    """Runs a step each time it is called, and returns the jobs' progress.
 
-    The device then works on while the host streams tokens and plans again.
+    A plan that runs ahead is queued before the running one is collected. The device then keeps
+    working while the host streams tokens and plans again.
     """
 
     def __init__(
@@ -34,14 +35,14 @@ class DecodeStep:
         self._launch: Launch | None = None
 
     def running(self) -> Collection[DecodeJob]:
-        """Of the last call's jobs, those whose blocks the device may still write."""
+        """Returns the jobs of the last call whose blocks the device may still write."""
         return () if self._launch is None else self._launch.jobs
 
     def __call__(self, jobs: Sequence[DecodeJob]) -> dict[DecodeJob, Progress[Update]]:
         by_id = {job.sequence.id: job for job in jobs}
-        earlier, self._launch = self._launch, None
+        previous, self._launch = self._launch, None
         sequences = [job.sequence for job in jobs]
-        plan = self._core.plan(sequences, self._meter.speed, earlier.plan if earlier else None)
+        plan = self._core.plan(sequences, self._meter.speed, previous.plan if previous else None)
         for rows in plan.sequences:
             by_id[rows.id].started_s = by_id[rows.id].started_s or time.monotonic()
         launch = result = None
@@ -49,9 +50,9 @@ class DecodeStep:
             launch = self._runner.launch(plan, by_id)
         elif plan.sequences:
             result = self._execute(plan, by_id)
-        if earlier is not None:
-            result = self._runner.collect(earlier)
-            self._tally(earlier.plan)
+        if previous is not None:
+            result = self._runner.collect(previous)
+            self._record_step(previous.plan)
         self._launch = launch
         events = [] if result is None else self._core.apply(result)
         return {by_id[event.id]: self._progress(event, by_id[event.id]) for event in events}
@@ -61,10 +62,10 @@ class DecodeStep:
         other_s = self._core.stream_step_s if has_streams else 0
         with self._meter.timing(_prompt_spans(plan), self._core.layers, other_s):
             result = self._runner.execute(plan, jobs)
-            self._tally(plan)
+            self._record_step(plan)
         return result
 
-    def _tally(self, plan: DecodePlan) -> None:
+    def _record_step(self, plan: DecodePlan) -> None:
         spans, streams = _prompt_spans(plan), [rows for rows in plan.sequences if rows.is_stream]
         count, context = sum(rows.drawn_rows for rows in streams), sum(rows.end for rows in streams)
         self._timer.did(MIXED if spans else DECODE, size_of(spans, count, context))

@@ -1,4 +1,4 @@
-"""Checked decoding, drafts and warm conversations in a whole service.
+"""Tests checked decoding, drafts and warm conversations in a whole service.
 
 The fill is noise, so an answer shows just which rows were repaired, and when.
 """
@@ -33,19 +33,19 @@ RECIPES = {
 
 
 @pytest.fixture(scope="module")
-def offered(tiny):
+def noise_profile(tiny):
     return profile_of(tiny.spec, RECIPES)
 
 
 @pytest.fixture(scope="module")
-def lab(tiny, offered):
-    return lab_of(tiny, offered)
+def engine(tiny, noise_profile):
+    return lab_of(tiny, noise_profile)
 
 
 @pytest.fixture(scope="module")
-def service(tiny, offered):
+def service(tiny, noise_profile):
     options = {"recipe": "checked", "deepen_after_hits": 0, "short_prompt_tokens": 100}
-    with LocalService(tiny, offered, **options) as running:
+    with LocalService(tiny, noise_profile, **options) as running:
         yield running
         running.wait_for_rest()
 
@@ -53,58 +53,58 @@ def service(tiny, offered):
 @pytest.fixture
 def ask(service, request):
     def generate(prompt=PROMPT, **options):
-        usual = {"max_tokens": 40, "ignore_eos": True, "cache_salt": request.node.name}
-        return service.generate(token_ids=prompt, **usual | options)
+        defaults = {"max_tokens": 40, "ignore_eos": True, "cache_salt": request.node.name}
+        return service.generate(token_ids=prompt, **defaults | options)
 
     return generate
 
 
 @pytest.mark.parametrize("name", ["checked", "thin", "thrifty"])
-def test_repairs_change_the_answer_as_they_do_in_one_process(ask, lab, name):
+def test_repairs_change_the_answer_as_they_do_in_one_process(ask, engine, name):
     reply, recipe = ask(recipe=name), RECIPES[name]
-    assert list(reply.token_ids) == greedy(lab, recipe, PROMPT, 40)
-    assert list(reply.token_ids) != greedy(lab, replace(recipe, decode_repair=0), PROMPT, 40)
+    assert list(reply.token_ids) == greedy(engine, recipe, PROMPT, 40)
+    assert list(reply.token_ids) != greedy(engine, replace(recipe, decode_repair=0), PROMPT, 40)
     assert 0 < reply.report.mended_tokens <= 64 + 40 * recipe.decode_repair
 
 
-def test_requests_that_share_blocks_do_not_see_each_others_repairs(ask, lab, monkeypatch):
+def test_requests_that_share_blocks_do_not_see_each_others_repairs(ask, engine, monkeypatch):
     copied, real = [], Allocation.replace
     monkeypatch.setattr(Allocation, "replace", lambda *given: copied.append(1) or real(*given))
     prompts = [PROMPT[:700] + TOKENS[start : start + 50] for start in range(900, 1200, 50)]
     with ThreadPoolExecutor(len(prompts)) as pool:
-        replies = list(pool.map(lambda one: ask(one, deterministic=True), prompts))
-    assert [list(one.token_ids) for one in replies] == [
-        greedy(lab, CHECKED, p, 40) for p in prompts
+        replies = list(pool.map(lambda prompt: ask(prompt, deterministic=True), prompts))
+    assert [list(reply.token_ids) for reply in replies] == [
+        greedy(engine, CHECKED, p, 40) for p in prompts
     ]
     assert copied
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_prompt_too_short_to_pay_for_checks_runs_every_layer(ask, lab, deterministic):
-    exact, late = greedy(lab, EXACT, PROMPT, 40), RECIPES["late"]
+def test_a_prompt_too_short_to_pay_for_checks_runs_every_layer(ask, engine, deterministic):
+    exact, late = greedy(engine, EXACT, PROMPT, 40), RECIPES["late"]
     reply = ask(recipe="late", deterministic=deterministic)
     assert (reply.report.recipe, reply.report.transport) == ("late", "nixl")
     assert (reply.report.filled_tokens, reply.report.mended_tokens) == (0, 0)
-    assert list(reply.token_ids) == greedy(lab, late, PROMPT, 40) == exact
+    assert list(reply.token_ids) == greedy(engine, late, PROMPT, 40) == exact
 
     longer = TOKENS[: late.fill_from]
     reply = ask(longer, recipe="late", deterministic=True)
-    assert list(reply.token_ids) == greedy(lab, CHECKED, longer, 40)
+    assert list(reply.token_ids) == greedy(engine, CHECKED, longer, 40)
     assert reply.report.filled_tokens > 600
 
 
-def test_prompts_on_both_sides_of_that_length_can_share_a_local_prefill(lab):
+def test_prompts_on_both_sides_of_that_length_can_share_a_local_prefill(engine):
     prompts, late = [PROMPT, TOKENS[:900]], RECIPES["late"]
-    alone = [lab.read([prompt], late).sequel(prompt).logits([]) for prompt in prompts]
-    shared = lab.read(prompts, late)
+    alone = [engine.read([prompt], late).sequel(prompt).logits([]) for prompt in prompts]
+    shared = engine.read(prompts, late)
     for prompt, expected in zip(prompts, alone, strict=True):
         torch.testing.assert_close(shared.sequel(prompt).logits([]), expected, atol=1e-3, rtol=0)
 
 
-def test_dense_layers_have_the_cache_of_exact_and_share_none_with_sparser_recipes(ask, lab):
+def test_dense_layers_have_the_cache_of_exact_and_share_none_with_sparser_recipes(ask, engine):
     def keys(recipe):
-        lab.read([PROMPT], recipe).sequel(PROMPT)
-        return lab.pages(768).clone()
+        engine.read([PROMPT], recipe).sequel(PROMPT)
+        return engine.pages(768).clone()
 
     exact, partly = keys(EXACT), keys(RECIPES["partly-sparse"])
     is_same = [torch.allclose(a, b, atol=1e-3) for a, b in zip(exact, partly, strict=True)]
@@ -157,8 +157,8 @@ def test_drafts_right_or_wrong_do_not_change_a_seeded_answer(ask, monkeypatch, n
     monkeypatch.setattr(Drafter, "draft", lambda _, most, __: guesses[sum(kept) :][:most])
     reply = ask(recipe=name, **SAMPLED, **more)
     assert reply.token_ids == expected.token_ids
-    assert [one.chosen.logprob for one in reply.logprobs] == pytest.approx(
-        [one.chosen.logprob for one in expected.logprobs], abs=1e-3
+    assert [entry.chosen.logprob for entry in reply.logprobs] == pytest.approx(
+        [entry.chosen.logprob for entry in expected.logprobs], abs=1e-3
     )
     assert max(kept) > 2
 
@@ -192,7 +192,7 @@ def test_no_turn_starts_warm_if_it_must_be_repeatable_or_is_unchecked(service, a
     assert (second.transport, second.warm_tokens) == ("nixl", 0)
 
 
-def test_a_shallow_request_that_hits_exact_blocks_runs_exactly(service, ask, lab):
+def test_a_shallow_request_that_hits_exact_blocks_runs_exactly(service, ask, engine):
     expected = ask(recipe="exact")
     service.wait_for_index()
     reply = ask()

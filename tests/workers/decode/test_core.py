@@ -1,4 +1,4 @@
-"""The decode core on a toy model of integers, against one that takes a token at a time."""
+"""Tests the decode core on a toy model of integers, against decoding one token at a time."""
 
 import random
 import zlib
@@ -17,10 +17,10 @@ from shoal.services.workers.decode.sequence import DecodeSequence
 
 RECIPE, SPEED, PROMPT, END = Recipe(1, decode_repair=4), PrefillSpeed(1e-4, 1e-7), 200, 99
 # A seed, the length of the answer, and the share of it that an earlier attempt sent.
-ASKS = st.tuples(st.integers(0, 999), st.integers(1, 60), st.floats(0, 1))
+REQUESTS = st.tuples(st.integers(0, 999), st.integers(1, 60), st.floats(0, 1))
 
 
-class Toy:
+class ToyModel:
     """Mostly counts upward. What a row gives depends on all the rows and repairs that it saw."""
 
     def __init__(self, prompt):
@@ -39,25 +39,30 @@ def checker():
 
 
 def one_at_a_time(prompt, count):
-    toy, rule, tokens = Toy(prompt), checker(), [*prompt]
+    model, reference_checker, tokens = ToyModel(prompt), checker(), [*prompt]
     while len(tokens) < PROMPT + count and tokens[-1] != END:
-        drawn, attended = toy.row(len(tokens) - 1, tokens[-1])
-        if rows := rule.take_repair(len(tokens) - 1, attended):
-            toy.repaired += rows
+        drawn, attended = model.row(len(tokens) - 1, tokens[-1])
+        if rows := reference_checker.take_repair(len(tokens) - 1, attended):
+            model.repaired += rows
         else:
             tokens.append(drawn)
-    return tokens[PROMPT:], toy.repaired
+    return tokens[PROMPT:], model.repaired
 
 
-def execute(plan, toys, duration_s):
+def execute(plan, models, duration_s):
     for repair in plan.repairs:
-        toys[repair.blocks[0]].repaired += repair.positions
+        models[repair.blocks[0]].repaired += repair.positions
     results = []
     for rows in plan.sequences:
-        own = enumerate([*rows.tokens, *rows.draft], rows.start)
-        made = [toys[rows.blocks[0]].row(*row) for row in own]
-        drawn, checked = made[len(made) - rows.drawn_rows :], made[len(made) - rows.checked_rows :]
-        results.append(SequenceResult([one[0] for one in drawn], [one[1] for one in checked]))
+        inputs = enumerate([*rows.tokens, *rows.draft], rows.start)
+        outputs = [models[rows.blocks[0]].row(*row) for row in inputs]
+        drawn, checked = (
+            outputs[len(outputs) - rows.drawn_rows :],
+            outputs[len(outputs) - rows.checked_rows :],
+        )
+        results.append(
+            SequenceResult([output[0] for output in drawn], [output[1] for output in checked])
+        )
     return DecodeResult(plan, results, duration_s)
 
 
@@ -65,62 +70,66 @@ def prompt_of(seed):
     return [(at + seed) % 20 for at in range(PROMPT - 1)] + [random.Random(seed).randrange(20)]
 
 
-def sequence_of(place, known, count):
-    most = PROMPT + count
-    sequence = DecodeSequence(known, [place], PROMPT - 1, most, most, [END])
-    return replace(sequence, drafter=Drafter(known, most, 100), checker=checker())
+def sequence_of(block, known, count):
+    max_length = PROMPT + count
+    sequence = DecodeSequence(known, [block], PROMPT - 1, max_length, max_length, [END])
+    return replace(sequence, drafter=Drafter(known, max_length, 100), checker=checker())
 
 
-def run(core, sequences, toys, duration_s=lambda plan: 0.01):
+def run(core, sequences, models, duration_s=lambda plan: 0.01):
     """Returns each sequence's events."""
-    events, going = {one.id: [] for one in sequences}, [*sequences]
-    while going:
-        plan = core.plan(going, SPEED)
-        for event in core.apply(execute(plan, toys, duration_s(plan))):
+    events, unfinished = {sequence.id: [] for sequence in sequences}, [*sequences]
+    while unfinished:
+        plan = core.plan(unfinished, SPEED)
+        for event in core.apply(execute(plan, models, duration_s(plan))):
             events[event.id].append(event)
-            going = [one for one in going if one.id != event.id or not event.finish_reason]
+            unfinished = [
+                sequence
+                for sequence in unfinished
+                if sequence.id != event.id or not event.finish_reason
+            ]
     return list(events.values())
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
-    asks=st.lists(ASKS, min_size=1, max_size=4),
+    requests=st.lists(REQUESTS, min_size=1, max_size=4),
     chunk_tokens=st.integers(1, 40),
     max_batch=st.integers(1, 4),
     speculative_tokens=st.integers(0, 8),
 )
-def test_company_drafts_and_resuming_change_neither_tokens_nor_repairs(
-    asks, chunk_tokens, max_batch, speculative_tokens
+def test_batching_drafts_and_resuming_change_neither_tokens_nor_repairs(
+    requests, chunk_tokens, max_batch, speculative_tokens
 ):
-    toys, sequences, expected = [], [], []
-    for place, (seed, count, resumed_share) in enumerate(asks):
+    models, sequences, expected = [], [], []
+    for block, (seed, count, resumed_share) in enumerate(requests):
         answer, repaired = one_at_a_time(prompt_of(seed), count)
         sent = int(resumed_share * (len(answer) - 1))
-        toys.append(Toy(prompt_of(seed)))
-        sequences.append(sequence_of(place, prompt_of(seed) + answer[:sent], count))
+        models.append(ToyModel(prompt_of(seed)))
+        sequences.append(sequence_of(block, prompt_of(seed) + answer[:sent], count))
         expected.append((answer[sent:], repaired))
     core = DecodeCore(2, 16, chunk_tokens, max_batch, speculative_tokens)
-    for toy, events, (rest, repaired) in zip(
-        toys, run(core, sequences, toys), expected, strict=True
+    for model, events, (rest, repaired) in zip(
+        models, run(core, sequences, models), expected, strict=True
     ):
         assert [token for event in events for token in event.tokens] == rest
-        assert toy.repaired == repaired
+        assert model.repaired == repaired
         assert sum(event.mended for event in events) == len(repaired)
         assert events[-1].finish_reason == ("stop" if rest[-1] == END else "length")
 
 
 def drafted_with(row_s):
-    core, toys = DecodeCore(2, 16, 64, 4, 7), [Toy(prompt_of(seed)) for seed in range(20)]
+    core, models = DecodeCore(2, 16, 64, 4, 7), [ToyModel(prompt_of(seed)) for seed in range(20)]
     for seed in range(20):
         sequence = replace(sequence_of(seed, prompt_of(seed), 100), checker=None)
-        run(core, [sequence], toys, lambda plan: 1 + row_s * len(plan.sequences[0].draft))
+        run(core, [sequence], models, lambda plan: 1 + row_s * len(plan.sequences[0].draft))
     return core
 
 
 def test_drafts_go_on_where_rows_are_cheap_and_stop_where_they_cost_a_step():
-    cheap, dear = drafted_with(0.05), drafted_with(1.0)
+    cheap, costly = drafted_with(0.05), drafted_with(1.0)
     assert 500 < cheap.accepted_tokens < cheap.drafted_tokens
-    assert dear.drafted_tokens < cheap.drafted_tokens / 10
+    assert costly.drafted_tokens < cheap.drafted_tokens / 10
 
 
 def test_a_sequence_with_a_repair_in_a_shared_block_waits_for_one_of_its_own():
@@ -138,11 +147,11 @@ def test_a_sequence_with_a_repair_in_a_shared_block_waits_for_one_of_its_own():
 def test_a_draft_continues_the_longest_match_and_stops_when_guesses_keep_failing():
     drafter = Drafter([1, 2, 3, 4, 5, 6, 7, 3, 4, 8, 9, 1, 2, 3, 4], 999, 1000)
     assert drafter.draft(3, 0.1) == [5, 6, 7]
-    for stranger in range(100, 140):
-        for token in (stranger, 1, 2):
+    for unseen in range(100, 140):
+        for token in (unseen, 1, 2):
             drafter.append(token)
     assert (drafter.draft(1, 0.01), drafter.draft(1, 0.2)) == ([139], [])
 
 
-def test_a_draft_stops_short_of_a_picture():
+def test_a_draft_stops_short_of_an_image():
     assert Drafter([1, 2, 3, 4, 1009, 1010, 5, 1, 2, 3], 99, 1000).draft(7, 0.001) == [4]
