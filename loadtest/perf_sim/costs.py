@@ -1,6 +1,6 @@
-"""All that the simulator knows of a model on some hardware, and the layouts that it tries."""
+"""The simulator's inputs: what a model costs on some hardware, and the layout to simulate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from shoal.services.capacity.bounds import Counts
@@ -13,27 +13,34 @@ from shoal.services.scheduler.core.costs import HandoffRule, Link, PrefillSpeed
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
+    """All that the simulator knows of a model on some hardware, as `--costs` stores it."""
+
     format_version: Literal[1] = 1
     source: Literal["measured", "estimated"]
     model: str
     hardware: str
     device: str
-    threads: int  # of each worker
+    threads: int  # that each worker has
     date: str
     context: int
     layers: int
     chunk_tokens: int  # that the service takes by default
     recipes: dict[str, Recipe]  # most exact first
     quality: dict[str, str]  # what each recipe gives up, in words
-    steps: dict[str, StepCost]  # by kind
+    steps: dict[str, StepCost]  # by kind of step
     link: Link
-    overhead_s: float  # of a request's way to its workers and back
-    token_bytes: int  # of cache, at full depth
+    overhead_s: float  # that a request spends on its way to its workers and back
+    token_bytes: int  # that one token takes in the cache, at full depth
     seam_bytes: int
     decode_tokens: int  # that a decode worker holds
-    working_tokens: int  # that a prefill worker computes in
-    store_bytes: int  # that it caches in, with the host tier
+    working_tokens: int  # that a prefill worker can compute at once
+    store_bytes: int  # of a prefill worker's prefix cache, with the host tier
     is_recurrent: bool = False
+    # The rows that checked decoding repairs for each token of an answer, by recipe. A recipe that
+    # is not listed is simulated without repairs.
+    repaired_rows: dict[str, float] = field(default_factory=dict)
+    # The chance that a drafted token is right. It depends on the text, so nothing measures it.
+    draft_acceptance: float = 0.0
 
     def __post_init__(self) -> None:
         kinds = ["decode", MIXED, *(kind_of("chunk", recipe) for recipe in self.recipes.values())]
@@ -49,9 +56,14 @@ class Costs:
         )
         if min(sizes) <= 0 or min(self.decode_tokens, self.working_tokens) < self.context:
             raise ValueError("its sizes are impossible")
+        for name, rows in self.repaired_rows.items():
+            if rows < 0 or (name in self.recipes and not self.recipes[name].decode_repair):
+                raise ValueError(f"the recipe {name!r} cannot repair {rows} rows for each token")
+        if not 0 <= self.draft_acceptance <= 1:
+            raise ValueError("draft_acceptance must be from 0 to 1")
 
     def speed(self, recipe: Recipe | None) -> PrefillSpeed:
-        """As a prefill worker would tell the scheduler, or with None a decode worker."""
+        """Returns the speed that a prefill worker would report, or with None a decode worker."""
         cost = self.steps[MIXED if recipe is None else kind_of("chunk", recipe)]
         depth = (recipe and recipe.split) or self.layers
         return PrefillSpeed(
@@ -59,15 +71,26 @@ class Costs:
         )
 
     def stored_bytes(self, recipe: Recipe) -> float:
-        """For one token in a prefill worker's store."""
+        """Returns the bytes that one token takes in a prefill worker's prefix cache."""
         if recipe.split is None:
             return self.token_bytes
         return self.token_bytes * recipe.split / self.layers + self.seam_bytes
 
+    def upper_share(self, recipe: Recipe) -> float:
+        """Returns the share of the layers that lie above the recipe's split."""
+        return 1 - (recipe.split or self.layers) / self.layers
+
+    def repair_cost(self, recipe: Recipe) -> StepCost:
+        """Returns the cost of a decode repair, which runs prompt rows through the upper layers."""
+        mixed, share = self.steps[MIXED], self.upper_share(recipe)
+        return StepCost(share * mixed.fixed_s, share * mixed.row_s, share * mixed.pair_s)
+
 
 @dataclass(frozen=True, order=True)
 class Layout:
-    prefill: int  # 0 is colocated
+    """One way to deploy: the size of each pool, the recipe and the chunk size."""
+
+    prefill: int  # 0 means colocated: the decode workers prefill
     decode: int
     recipe: str
     chunk_tokens: int
@@ -81,6 +104,7 @@ class Layout:
         return {"prefill": self.prefill, "decode": self.decode}
 
     def shifted(self, to_prefill: int) -> "Layout":
+        """Returns the layout with so many decode workers turned into prefill workers."""
         return replace(self, prefill=self.prefill + to_prefill, decode=self.decode - to_prefill)
 
     def __str__(self) -> str:
@@ -91,7 +115,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What stays the same from one layout to the next."""
+    """The inputs that stay the same from one layout to the next."""
 
     costs: Costs
     settings: Settings
@@ -104,6 +128,7 @@ class Conditions:
         )
 
     def shortest_handoff(self) -> int | None:
+        """Returns the shortest prompt that is worth a handoff, or None if none is."""
         costs, settings = self.costs, self.settings
         rule = HandoffRule(
             costs.token_bytes,

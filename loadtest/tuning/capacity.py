@@ -9,8 +9,8 @@ from statistics import fmean
 from shoal.loadtest.generator.outcomes import spread
 from shoal.loadtest.generator.targets import default_targets
 from shoal.loadtest.perf_sim.costs import Conditions, Costs, Layout
-from shoal.loadtest.perf_sim.scripts import Script
-from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.perf_sim.script import Script
+from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.traffic.planned import Load
 from shoal.services.capacity.model import LatencyTargets
 from shoal.services.capacity.sizing import Sizing
@@ -94,12 +94,12 @@ class CapacityGauge:
         play(-stay_s, 0)
         first, backlog, before = (
             len(simulation.outcomes),
-            simulation.before_first_token,
+            simulation.awaiting_first_token,
             simulation.usage.copy(),
         )
         play(0, end_s)
         scored, usage = simulation.outcomes[first:], simulation.usage.since(before)
-        steady = simulation.before_first_token - backlog <= _BACKLOG_SHARE * len(scored)
+        steady = simulation.awaiting_first_token - backlog <= _BACKLOG_SHARE * len(scored)
         play(end_s, end_s + after_s)
 
         attainment = fmean(not outcome.has_missed(targets) for outcome in scored)

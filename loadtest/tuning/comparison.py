@@ -9,8 +9,8 @@ from shoal.loadtest.generator.outcomes import Outcome, Summary, summarise
 from shoal.loadtest.generator.runs import Trial, run_load
 from shoal.loadtest.generator.servers import TargetServer
 from shoal.loadtest.perf_sim.costs import Conditions, Layout
-from shoal.loadtest.perf_sim.scripts import Script
-from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.perf_sim.script import Script
+from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.traffic.planned import Load
 from shoal.services.config.settings import Settings
 

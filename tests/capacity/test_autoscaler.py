@@ -4,8 +4,8 @@ import pytest
 
 from shoal.loadtest.perf_sim.costs import Layout
 from shoal.loadtest.perf_sim.pools import AutoscaledPools
-from shoal.loadtest.perf_sim.scripts import Script
-from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.perf_sim.script import Script
+from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.traffic.planned import Load
 from shoal.services.capacity.autoscaler import Autoscaler, ObservedTraffic
 from shoal.services.capacity.bounds import PoolBounds
@@ -31,7 +31,7 @@ def run(limits, *phases, first=(1, 1)):
     ]
     script = Script(Load("", requests), 16)
     simulation = Simulation(conditions(), Layout(*first, "exact", 512), script.block_size)
-    pools = AutoscaledPools(simulation, Autoscaler(limits, TARGETS, 300), start_s=60)
+    pools = AutoscaledPools(simulation, Autoscaler(limits, TARGETS, 300), startup_s=60)
     simulation.play(script.once())
     simulation.finish()
     halves = [

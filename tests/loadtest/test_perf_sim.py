@@ -1,24 +1,42 @@
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 
 from shoal.loadtest.perf_sim.costs import Layout
-from shoal.loadtest.perf_sim.scripts import Script
-from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.perf_sim.script import Script
+from shoal.loadtest.perf_sim.simulation import Simulation
+from shoal.loadtest.records import read_record
 from shoal.loadtest.traffic.arrivals import arriving
 from shoal.loadtest.traffic.lengths import fitted
 from shoal.loadtest.traffic.planned import Load, PlannedCall
 from shoal.loadtest.traffic.workloads import WORKLOADS, workload
 from shoal.loadtest.tuning.capacity import CapacityGauge
+from shoal.loadtest.tuning.results import Tuning
+from shoal.services.recipes.recipe import Recipe
 from shoal.services.scheduler.core.costs import Link
-from support.costs import conditions, steady
+from shoal.services.workers.decode import core as decode_core
+from shoal.services.workers.prefill import core as prefill_core
+from support.costs import COSTS, conditions, steady
 
 SPLIT, FAST, COLOCATED = (
     Layout(1, 1, "exact", 512),
     Layout(1, 1, "fast", 512),
     Layout(0, 1, "exact", 512),
 )
+
+CHECKED = Recipe(4, tail=32, repair_min=32, decode_repair=256)
+NEVER_RIGHT = 1e-9  # no draft is made, but the core plans every token since one might be
+
+
+def checked(**changes):
+    """Returns conditions in which the recipe `fast` has checked decoding."""
+    steps = {
+        f"{action} {CHECKED.form}": COSTS.steps[f"{action} full/4"]
+        for action in ("chunk", "finish")
+    }
+    return conditions(recipes={"fast": CHECKED}, steps=COSTS.steps | steps, **changes)
 
 
 def play(layout, requests, given=None):
@@ -33,7 +51,8 @@ def play(layout, requests, given=None):
     ("layout", "ttft_s"),
     [
         (SPLIT, 1024 * 0.001 + 0.025),
-        (FAST, (1024 - 32) * 0.0004 + 96 * 0.0006 + 0.025),
+        # The recipe repairs nothing at prefill, so the decode worker runs its tail.
+        (FAST, (1024 - 32) * 0.0004 + 96 * 0.0006 + 0.02 + 32 * 0.001),
         (COLOCATED, 1024 * 0.001 + 2 * 0.02),
     ],
 )
@@ -102,14 +121,84 @@ def test_under_overload_every_request_ends_with_all_its_tokens_and_nothing_is_he
     assert [o.output_tokens for o in simulation.outcomes] == [
         r.output_tokens for r in load.requests
     ]
-    assert not simulation.core.tickets
-    assert not any(worker.shares for worker in simulation.core.fleet.workers.values())
+    assert not simulation.scheduler.tickets
+    assert not any(worker.shares for worker in simulation.scheduler.fleet.workers.values())
 
 
 def test_answers_that_outgrow_memory_preempt_the_newest():
     requests = [PlannedCall(0, 3000, 2000), PlannedCall(4, 3000, 2000)]
     outcomes = play(SPLIT, requests, conditions(decode_tokens=8192)).outcomes
     assert [(one.retries, one.output_tokens) for one in outcomes] == [(0, 2000), (1, 2000)]
+
+
+def test_the_workers_follow_their_real_cores(monkeypatch):
+    def ttft_s(layout):
+        requests = [PlannedCall(0, 4000, 2), PlannedCall(0, 300, 2)]
+        return play(layout, requests, conditions({"short_prompt_tokens": 0})).outcomes[1].ttft_s
+
+    def oldest_only(remaining, budget):
+        return [min(tokens, budget) * (index == 0) for index, tokens in enumerate(remaining)]
+
+    assert max(ttft_s(SPLIT), ttft_s(COLOCATED)) < 2
+    monkeypatch.setattr(prefill_core, "plan_chunks", oldest_only)
+    monkeypatch.setattr(decode_core, "plan_chunks", oldest_only)
+    assert min(ttft_s(SPLIT), ttft_s(COLOCATED)) > 4
+
+
+@pytest.mark.parametrize("layout", [SPLIT, COLOCATED])
+def test_skipping_steps_gives_what_planning_each_one_does(layout):
+    requests = steady(2000, 900, rate=0.3, count=6).requests
+    skipped, planned = (
+        play(layout, requests, conditions(decode_tokens=8192, draft_acceptance=acceptance)).outcomes
+        for acceptance in (0, NEVER_RIGHT)
+    )
+    assert any(outcome.retries for outcome in planned)
+    for field in ("ttft_s", "total_s", "retries"):
+        assert [getattr(outcome, field) for outcome in skipped] == pytest.approx(
+            [getattr(outcome, field) for outcome in planned]
+        )
+
+
+@pytest.mark.parametrize("acceptance", [0, NEVER_RIGHT])
+@pytest.mark.parametrize(("prompt_tokens", "repairs"), [(4000, 25), (800, 10)])
+def test_a_repair_costs_a_step_and_a_pass_until_no_row_is_filled(
+    prompt_tokens, repairs, acceptance
+):
+    def total_s(**changes):
+        given = checked(draft_acceptance=acceptance, **changes)
+        return play(FAST, [PlannedCall(0, prompt_tokens, 100)], given).outcomes[0].total_s
+
+    pass_s = 0.6 * (0.02 + 64 * 0.001)
+    added_s = total_s(repaired_rows={"fast": 16}) - total_s()
+    assert added_s == pytest.approx(repairs * (0.025 + pass_s), rel=0.005)
+
+
+def test_drafts_speed_up_a_lone_stream_as_far_as_they_are_right():
+    def tbt_s(acceptance, speculative_tokens=3):
+        given = conditions({"speculative_tokens": speculative_tokens}, draft_acceptance=acceptance)
+        return play(SPLIT, [PlannedCall(0, 1000, 200)], given).outcomes[0].tbt_s
+
+    assert tbt_s(1) == pytest.approx((0.02 + 4 * 0.005) / 4, rel=0.03)
+    assert tbt_s(1) < tbt_s(0.6) < tbt_s(0) == pytest.approx(0.025)
+    assert tbt_s(1, speculative_tokens=0) == pytest.approx(0.025)
+
+
+def test_a_hot_prefix_is_deepened_while_the_worker_is_idle():
+    requests = [PlannedCall(20 * n, 4200, 2, "", (1,), 4096) for n in range(5)]
+    outcomes = play(FAST, requests, checked(settings={"deepen_after_hits": 2})).outcomes
+    prefill_s = [outcome.phases["prefill_s"] - 72 * 0.0004 for outcome in outcomes[1:]]
+    assert prefill_s == pytest.approx([128 * 0.0006] * 2 + [104 * 0.0006] * 2)
+
+
+def test_costs_without_the_rates_have_no_repairs_and_no_drafts():
+    costs = read_record(Path(__file__).parent / "stored" / "tune-1.json", Tuning).costs
+    assert (costs.repaired_rows, costs.draft_acceptance) == ({}, 0)
+
+
+@pytest.mark.parametrize("changes", [{"repaired_rows": {"exact": 1}}, {"draft_acceptance": 2}])
+def test_impossible_rates_are_refused(changes):
+    with pytest.raises(ValueError, match=r"cannot repair|from 0 to 1"):
+        conditions(**changes)
 
 
 def test_a_full_queue_refuses():

@@ -7,7 +7,7 @@ from shoal.loadtest.bench.studies import relaying
 from shoal.loadtest.bench.studies.day import HOUR_S, Day
 from shoal.loadtest.bench.studies.stand_ins import stand_in_service, tiny_model
 from shoal.loadtest.perf_sim.costs import Layout
-from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.script import Script
 from shoal.loadtest.traffic.planned import Load, PlannedCall
 from shoal.loadtest.tuning.comparison import confirm
 from shoal.services.config.settings import Settings

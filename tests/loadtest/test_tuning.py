@@ -7,7 +7,7 @@ import pytest
 
 from shoal.loadtest.bench.studies.scale import EIGHT_B
 from shoal.loadtest.perf_sim.costs import Layout
-from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.script import Script
 from shoal.loadtest.traffic.traces import read_trace
 from shoal.loadtest.tuning import search
 from shoal.loadtest.tuning.capacity import CapacityGauge, gauge_for

@@ -11,8 +11,8 @@ from typing import Any
 from shoal.loadtest.bench.figures import Figures
 from shoal.loadtest.perf_sim.costs import Conditions, Layout
 from shoal.loadtest.perf_sim.pools import AutoscaledPools
-from shoal.loadtest.perf_sim.scripts import Arrival, Script
-from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.perf_sim.script import Arrival, Script
+from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.reports.tables import describe_targets
 from shoal.loadtest.tuning.search import Each
 from shoal.services.capacity.autoscaler import Autoscaler

@@ -6,7 +6,7 @@ from statistics import fmean
 from shoal.loadtest.bench.figures import BenchContext, Figures
 from shoal.loadtest.bench.studies import day
 from shoal.loadtest.perf_sim.costs import Costs, Layout
-from shoal.loadtest.perf_sim.scripts import Script
+from shoal.loadtest.perf_sim.script import Script
 from shoal.loadtest.traffic.lengths import fitted
 from shoal.loadtest.traffic.planned import Load
 from shoal.loadtest.tuning import search

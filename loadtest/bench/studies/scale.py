@@ -16,7 +16,7 @@ from shoal.loadtest.bench.studies.stand_ins import tiny_model
 from shoal.loadtest.generator.runs import Trial, run_load
 from shoal.loadtest.generator.servers import TargetServer
 from shoal.loadtest.perf_sim.costs import Layout
-from shoal.loadtest.perf_sim.service import Simulation
+from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.service import running_service
 from shoal.loadtest.traffic.lengths import fitted
 from shoal.loadtest.traffic.planned import Load, PlannedCall
