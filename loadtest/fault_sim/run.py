@@ -1,15 +1,17 @@
-"""One seeded run: requests under faults, then a calm in which everything must settle."""
+"""Runs one seed: requests under faults, then a calm in which everything must settle."""
 
 import asyncio
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
-from shoal.loadtest.fault_sim import audit, model
-from shoal.loadtest.fault_sim.clients import Gateway
-from shoal.loadtest.fault_sim.control import Control, stay_joined
-from shoal.loadtest.fault_sim.workers import Decode, Prefill, Worker
-from shoal.loadtest.fault_sim.world import TIMEOUT_S, Process, VirtualLoop, World, require
+from shoal.loadtest.fault_sim import invariants, model
+from shoal.loadtest.fault_sim.decode import DecodeProcess
+from shoal.loadtest.fault_sim.gateway import GatewayProcess
+from shoal.loadtest.fault_sim.prefill import PrefillProcess
+from shoal.loadtest.fault_sim.scheduler import SchedulerProcess, stay_joined
+from shoal.loadtest.fault_sim.worker import WorkerProcess
+from shoal.loadtest.fault_sim.world import TIMEOUT_S, SimulatedProcess, VirtualLoop, World, require
 from shoal.services.infra.errors import first_line
 from shoal.services.infra.waiting import cancel_all
 from shoal.services.scheduler.core.messages import Role, SchedulerPolicy
@@ -19,18 +21,26 @@ _CALM_S = 3 * TIMEOUT_S
 
 
 @dataclass(frozen=True)
-class Run:
+class SeedResult:
+    """What happened in one run, up to the first invariant that it broke."""
+
     seed: int
     violation: str | None
     log: list[str]
     events: int
-    outcomes: Counter[str]
+    outcomes: Counter[str]  # how the requests ended
+    counts: Counter[str]  # of faults and of the workers' rarer steps
 
 
-class _Service:
+class _Cluster:
+    """A gateway, a scheduler and a few workers, with a supervisor that restarts the dead."""
+
     def __init__(self, world: World) -> None:
         rng = world.random
-        counts: dict[Role, int] = {"prefill": rng.randint(0, 2), "decode": rng.randint(1, 2)}
+        pool_sizes: dict[Role, int] = {
+            "prefill": rng.choice([0, 1, 1, 2]),
+            "decode": rng.randint(1, 2),
+        }
         self.events = 0
         self._world = world
         self._policy = SchedulerPolicy(
@@ -42,41 +52,41 @@ class _Service:
             short_prompt_tokens=rng.choice([0, 128]),
             max_batch=rng.choice([2, 8]),
             max_requests=rng.choice([4, 64]),
-            has_prefill_pool=counts["prefill"] > 0,
+            has_prefill_pool=pool_sizes["prefill"] > 0,
             heartbeat_timeout_s=TIMEOUT_S,
             recovery_s=30,
         )
         self._numbers = count(1)
-        self._every_worker: dict[str, Worker] = {}
-        self._audited: dict[Worker, tuple[int, ...]] = {}
-        self._control = self._start_control()
-        self._workers = [self._start(role) for role in counts for _ in range(counts[role])]
-        self.gateway = Gateway(world, lambda: self._control, self._every_worker)
+        self._workers_by_name: dict[str, WorkerProcess] = {}
+        self._checked_states: dict[WorkerProcess, tuple[int, ...]] = {}
+        self._scheduler = self._start_scheduler()
+        self._workers = [
+            self._start_worker(role) for role in pool_sizes for _ in range(pool_sizes[role])
+        ]
+        self.gateway = GatewayProcess(world, lambda: self._scheduler, self._workers_by_name)
 
     async def run(self) -> None:
         world, gateway = self._world, self.gateway
         gateway.spawn(self._supervise())
         fault_rate, gap_s = world.random.choice([0, 0.15, 0.5]), world.random.choice([0.2, 2])
-        asked = []
+        requests = []
         for _ in range(_REQUESTS):
             await asyncio.sleep(world.random.expovariate(1 / gap_s))
-            asked.append(gateway.spawn(gateway.ask(gateway.new_prompt())))
+            requests.append(gateway.spawn(gateway.serve_new_request()))
             if world.chance(fault_rate):
-                gateway.spawn(self._strike())
-        await asyncio.wait(asked)
-        world.faulty = False
+                gateway.spawn(self._kill_or_freeze())
+        await asyncio.wait(requests)
+        world.injects_faults = False
         await asyncio.sleep(_CALM_S + TIMEOUT_S)
-        last = gateway.new_prompt()
-        await gateway.ask(last)
-        require(gateway.outcomes[last.number] in ("answered", "OverloadedError"), "it recovers")
+        require(await gateway.serve_new_request() in ("answered", "OverloadedError"), "it recovers")
         await asyncio.sleep(TIMEOUT_S / 2)
-        audit.audit_at_rest(self._control, self._workers)
+        invariants.check_at_rest(self._scheduler, self._workers)
 
     def after_event(self) -> None:
         self.events += 1
         if self._world.failure is not None:
             raise self._world.failure
-        audit.audit_scheduler(self._control, self._policy)
+        invariants.check_scheduler(self._scheduler, self._policy)
         for worker in self._workers:
             manager = worker.pool.manager
             state = (
@@ -85,16 +95,16 @@ class _Service:
                 len(worker.catalog),
                 len(worker.allocations),
             )
-            if worker.alive and self._audited.get(worker) != state:
-                self._audited[worker] = state
-                audit.audit_blocks(worker)
+            if worker.alive and self._checked_states.get(worker) != state:
+                self._checked_states[worker] = state
+                invariants.check_blocks(worker)
 
-    async def _strike(self) -> None:
+    async def _kill_or_freeze(self) -> None:
         rng = self._world.random
         await asyncio.sleep(rng.uniform(0, 6))
-        victims: list[Process] = [self._control, *self._workers]
+        victims: list[SimulatedProcess] = [self._scheduler, *self._workers]
         victim = rng.choice(victims)
-        if not (victim.alive and victim.running.is_set() and self._world.faulty):
+        if not (victim.alive and victim.running.is_set() and self._world.injects_faults):
             return
         if rng.random() < 0.5:
             victim.kill()
@@ -104,20 +114,22 @@ class _Service:
     async def _supervise(self) -> None:
         while True:
             await asyncio.sleep(self._world.random.uniform(2, 10))
-            if not self._control.alive:
-                self._control = self._start_control()
-            self._workers = [w if w.alive else self._start(w.role) for w in self._workers]
+            if not self._scheduler.alive:
+                self._scheduler = self._start_scheduler()
+            self._workers = [w if w.alive else self._start_worker(w.role) for w in self._workers]
 
-    def _start_control(self) -> Control:
-        return Control(self._world, f"scheduler {next(self._numbers)}", self._policy)
+    def _start_scheduler(self) -> SchedulerProcess:
+        return SchedulerProcess(self._world, f"scheduler {next(self._numbers)}", self._policy)
 
-    def _start(self, role: Role) -> Worker:
+    def _start_worker(self, role: Role) -> WorkerProcess:
         world, name = self._world, f"{role} {next(self._numbers)}"
         worker = (
-            Prefill(world, name) if role == "prefill" else Decode(world, name, self._every_worker)
+            PrefillProcess(world, name)
+            if role == "prefill"
+            else DecodeProcess(world, name, self._workers_by_name)
         )
-        self._every_worker[name] = worker
-        worker.spawn(stay_joined(worker, lambda: self._control, self._links))
+        self._workers_by_name[name] = worker
+        worker.spawn(stay_joined(worker, lambda: self._scheduler, self._links))
         return worker
 
     def _links(self) -> dict[str, int | None]:
@@ -125,14 +137,15 @@ class _Service:
         return {worker.name: self._policy.short_prompt_tokens + 1 for worker in prefills}
 
 
-def simulate(seed: int) -> Run:
+def simulate(seed: int) -> SeedResult:
+    """Runs the small service that this seed picks. The same seed always gives the same run."""
     loop = VirtualLoop()
-    world, services, violation = World(seed, loop), [], None
+    world, clusters, violation = World(seed, loop), [], None
 
     async def run() -> None:
-        services.append(service := _Service(world))
-        loop.after_event = service.after_event
-        await service.run()
+        clusters.append(cluster := _Cluster(world))
+        loop.after_event = cluster.after_event
+        await cluster.run()
 
     try:
         loop.run_until_complete(run())
@@ -140,9 +153,9 @@ def simulate(seed: int) -> Run:
         violation = f"{type(error).__name__}: {first_line(error)}"
     loop.after_event = lambda: None
     loop.set_exception_handler(lambda *_: None)
-    log = list(world.log)
+    log, counts = list(world.log), world.counts.copy()
     while tasks := asyncio.all_tasks(loop):
         loop.run_until_complete(cancel_all(tasks))
     loop.close()
-    [service] = services
-    return Run(seed, violation, log, service.events, Counter(service.gateway.outcomes.values()))
+    [cluster] = clusters
+    return SeedResult(seed, violation, log, cluster.events, cluster.gateway.outcomes, counts)

@@ -1,14 +1,15 @@
-"""Checks on the simulated service that count everything again, by themselves."""
+"""Checks the accounts of the workers and the scheduler, by counting everything again."""
 
 from collections import Counter
 
-from shoal.loadtest.fault_sim.control import Control
-from shoal.loadtest.fault_sim.workers import Prefill, Worker
+from shoal.loadtest.fault_sim.scheduler import SchedulerProcess
+from shoal.loadtest.fault_sim.worker import WorkerProcess
 from shoal.loadtest.fault_sim.world import require
 from shoal.services.scheduler.core.messages import SchedulerPolicy
 
 
-def audit_blocks(worker: Worker) -> None:
+def check_blocks(worker: WorkerProcess) -> None:
+    """Checks that each block has one use, and that tenants keep to their caps."""
     manager = worker.pool.manager
     worker.allocations[:] = [allocation for allocation in worker.allocations if allocation.users]
     cached = {entry.slots[0]: entry for entry in manager.entries.values()}
@@ -21,33 +22,34 @@ def audit_blocks(worker: Worker) -> None:
     free = manager.available - manager.idle_slots
     require(in_use + free <= manager.total, "no block is both free and in use")
     require(bool(worker.allocations) or not worker.pool.pinned, "only a request pins a block")
-    for tier in (manager, worker.store) if isinstance(worker, Prefill) else (manager,):
+    for tier in dict.fromkeys([manager, worker.prefix_cache]):
         for owner, count in Counter(entry.owner for entry in tier.entries.values()).items():
             require(count <= (owner.cap_bytes or count), "a tenant caches no more than its cap")
 
 
-def audit_scheduler(control: Control, policy: SchedulerPolicy) -> None:
-    core = control.core
-    fresh = sum(not ticket.demand.retry for ticket in core.tickets.values())
-    require(fresh <= policy.max_requests * core.fleet.most_decodes, "the queue is bounded")
+def check_scheduler(scheduler: SchedulerProcess, policy: SchedulerPolicy) -> None:
+    """Checks the bounds on the queue and the batches, and the load on each worker."""
+    core = scheduler.core
+    first_attempts = sum(not ticket.demand.retry for ticket in core.tickets.values())
+    require(first_attempts <= policy.max_requests * core.fleet.most_decodes, "the queue is bounded")
     for worker in core.fleet.workers.values():
-        own = [name for name in worker.shares if name.startswith(f"{control.name}:")]
-        require(all(name in core.tickets for name in own), "load ends with its request")
-        tokens = sum(share.tokens for share in worker.shares.values())
+        requests = [name for name in worker.shares if name.startswith(f"{scheduler.name}:")]
+        require(all(name in core.tickets for name in requests), "load ends with its request")
+        tokens = sum(load.tokens for load in worker.shares.values())
         require(worker.tokens == tokens, "a worker's load is the sum of its requests'")
         is_decode = worker.member.role == "decode"
-        require(not is_decode or len(own) <= policy.max_batch, "a batch is bounded")
+        require(not is_decode or len(requests) <= policy.max_batch, "a batch is bounded")
 
 
-def audit_at_rest(control: Control, workers: list[Worker]) -> None:
-    core = control.core
+def check_at_rest(scheduler: SchedulerProcess, workers: list[WorkerProcess]) -> None:
+    """Checks that nothing is left over once every request has ended."""
+    core = scheduler.core
     require(not core.tickets and not core.waiting, "at rest the scheduler has no request")
     members = core.fleet.workers
     require(members.keys() == {w.name for w in workers}, "the members are the live workers")
     for worker in workers:
         require(not members[worker.name].shares, "at rest no worker has any load")
         require(not worker.pool.pinned and not worker.pool.waiting, "at rest no block is pinned")
-        manager = worker.store if isinstance(worker, Prefill) else worker.pool.manager
-        for form, digest in manager.entries:
-            [holders] = control.index.find([digest])
+        for form, digest in worker.prefix_cache.entries:
+            [holders] = scheduler.index.find([digest])
             require((worker.name, form) in holders, "at rest the index knows every cached block")
