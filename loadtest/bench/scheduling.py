@@ -1,4 +1,4 @@
-"""The scheduler's core by itself: how fast it places, and how it bears simulated faults."""
+"""The benchmarks that need no model: the scheduler's speed, and the fault simulation."""
 
 import random
 import sys
@@ -32,53 +32,54 @@ _DECODING = 2048  # requests past their prefill, at any time
 _DOCUMENTS, _TOKENS, _BLOCK_SIZE = 500, 4096, 16
 _RECIPES = {"exact": EXACT, "balanced": Recipe(18, "int8", 128, 0.1, 128)}
 _SPEEDS = {"full": PrefillSpeed(1e-6, 1e-10), "int8": PrefillSpeed(6e-7, 1e-10)}
-_LAST_LINES = 60
+_LAST_LINES = 60  # of the log of a seed that fails
+_COUNTED = "deaths", "freezes", "preemptions", "drafted tokens", "decode repairs"
 
 
 def placing(rounds: int, stage: Stage) -> Figures:
-    """A request's whole life: look-up, admission, queueing, placement, first token and end."""
-    index, demands = _workload()
-    cycles = {queued: _steady(index, cycle(demands), queued) for queued in _QUEUED}
+    """Times the scheduler's work for a request, from the index look-up to the request's end."""
+    index, requests = _workload()
+    placers = {queued: _steady_placer(index, cycle(requests), queued) for queued in _QUEUED}
     costs_s: dict[int, list[float]] = {queued: [] for queued in _QUEUED}
     with stage("Placing", rounds) as advance:
         for _ in range(rounds):
-            for queued, place in cycles.items():
+            for queued, place in placers.items():
                 started_s = time.perf_counter()
                 placed = place(_TIMED_REQUESTS)
                 costs_s[queued].append((time.perf_counter() - started_s) / placed)
             advance(1)
     rows = {
         f"{queued} queued": {
-            "requests a second": RatioSpread.of([1 / cost_s for cost_s in own]),
+            "requests a second": RatioSpread.of([1 / cost_s for cost_s in round_costs_s]),
             "cost against the first": RatioSpread.of(
-                [a / b for a, b in zip(own, costs_s[_QUEUED[0]], strict=True)]
+                [a / b for a, b in zip(round_costs_s, costs_s[_QUEUED[0]], strict=True)]
             ),
         }
-        for queued, own in costs_s.items()
+        for queued, round_costs_s in costs_s.items()
     }
     title = f"The scheduler's core over {2 * _WORKERS_OF_EACH_ROLE} simulated workers"
     return Figures(f"{title}: median (range) of {rounds}", rows)
 
 
 def _workload() -> tuple[Holders, list[PlacementRequest]]:
-    """Every worker has the first quarter of a prompt, and four of each role have half of it."""
-    rng, index, demands = random.Random(0), Holders(), []
+    """Returns an index and prompts. All share a first quarter, and eight workers have each half."""
+    rng, index, requests = random.Random(0), Holders(), []
     for number in range(_DOCUMENTS):
         tokens = [0] * (_TOKENS // 4) + [number + 1] * (3 * _TOKENS // 4)
         digests = keys.chain(b"", tokens, _BLOCK_SIZE)
         for role in ("prefill", "decode"):
             for worker in rng.sample(range(_WORKERS_OF_EACH_ROLE), 4):
-                held = [(_RECIPES["balanced"].form, d) for d in digests[: len(digests) // 2]]
-                index.update(f"{role} {worker}", held, ())
+                cached = [(_RECIPES["balanced"].form, d) for d in digests[: len(digests) // 2]]
+                index.update(f"{role} {worker}", cached, ())
         landmarks = keys.landmarks(digests[:-1], _BLOCK_SIZE)
-        demands.append(
+        requests.append(
             PlacementRequest(f"tenant {number % 16}", _TOKENS, 256, ["balanced"], landmarks, 1e6)
         )
-    return index, demands
+    return index, requests
 
 
-def _steady(
-    index: Holders, demands: Iterator[PlacementRequest], queued: int
+def _steady_placer(
+    index: Holders, requests: Iterator[PlacementRequest], queued: int
 ) -> Callable[[int], int]:
     """Returns a function that places at least so many, with the queue kept at its length."""
     scheduler = _scheduler()
@@ -94,9 +95,9 @@ def _steady(
         placed = 0
         while placed < count:
             while scheduler.waiting < queued:
-                demand = next(demands)
-                found = index.find(demand.landmarks.values())
-                scheduler.submit(demand, keys.overlaps(demand.landmarks, found), 0)
+                request = next(requests)
+                found = index.find(request.landmarks.values())
+                scheduler.submit(request, keys.overlaps(request.landmarks, found), 0)
                 placed += decide()
             decoding.append(prefilling.popleft())
             scheduler.answered(decoding[-1], 1, 0)
@@ -138,19 +139,16 @@ def _scheduler() -> Scheduler:
 
 
 def faults(seeds: Sequence[int], stage: Stage) -> Figures:
-    """Stops at the first seed that breaks an invariant, and shows how that run ended."""
+    """Runs the seeds until one breaks an invariant, and then prints how that run ended."""
     counts = Counter[str]()
     problem = None
     with stage("Simulating", len(seeds)) as advance:
         for seed in seeds:
             run = simulate(seed)
             counts.update(seeds=1, events=run.events, requests=run.outcomes.total())
+            counts.update({kind: run.counts[kind] for kind in _COUNTED})
             counts.update(
-                deaths=sum(" dies" in line for line in run.log),
-                freezes=sum(" freezes" in line for line in run.log),
-                cancellations=run.outcomes["cancelled"],
-                preemptions=sum(" preempted" in line for line in run.log),
-                violations=int(run.violation is not None),
+                cancellations=run.outcomes["cancelled"], violations=int(run.violation is not None)
             )
             if run.violation is not None:
                 print("\n".join(run.log[-_LAST_LINES:]), file=sys.stderr)

@@ -28,7 +28,7 @@ from shoal.services.workers.decode.plan import (
     SequenceResult,
 )
 from shoal.services.workers.decode.sequence import DecodeSequence
-from shoal.services.workers.decode.speculation import Drafter
+from shoal.services.engine.sampling.drafter import Drafter
 
 _STEP_S = 0.06  # beyond the time of its rows
 _STEPS_PER_EVENT = 4, 32  # at most one of these, since an event costs far more than a step

@@ -13,7 +13,7 @@ from shoal.services.recipes.checking import Attended, Checker, filled_flags
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.workers.decode.plan import SequencePlan, SequenceResult
 from shoal.services.workers.decode.sequence import DecodeSequence
-from shoal.services.workers.decode.speculation import Drafter
+from shoal.services.engine.sampling.drafter import Drafter
 
 ROWS_PER_REPAIR = 64
 """The assumed size of a decode repair. A request's report counts rows, and not repairs."""

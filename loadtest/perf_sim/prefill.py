@@ -99,13 +99,16 @@ class TimedPrefillWorker:
         """Prefills the prompt, sends its blocks, and calls `on_done` with its filled rows."""
         recipe, tokens = self._recipe, request.outcome.prompt_tokens
         body = tokens if recipe.split is None else max(tokens - min(recipe.tail, _PROBE_ROWS), 0)
+        deep_tokens = None if recipe.deepens else 0
+        if recipe.deepens and not recipe.skips_layers(tokens):
+            deep_tokens = body // self._block_size * self._block_size
         spec = PrefillRequest(
             recipe,
             tokens,
             recipe.decode_start(tokens) if recipe.is_thin else body,
             blocks_for(tokens, self._block_size),
             request.digests,
-            deep_tokens=None if recipe.deepens else 0,
+            deep_tokens,
         )
         self._queued.append(_Job(spec, _Transfer(request, handoff, receiver, on_done)))
         self._admit()
@@ -234,7 +237,7 @@ class TimedPrefillWorker:
         if outcome.ttft_s is None:
             outcome.cached_tokens = ending.cached_tokens
             outcome.phases = {"prefill_s": now_s - ending.started_s, "handoff_s": ready_s - now_s}
-        filled_rows = int(tokens - job.deep - upper_rows)
+        filled_rows = int(tokens - job.deep - upper_rows) * self._recipe.skips_layers(tokens)
         self._clock.call_at(ready_s, partial(self._on_sent, transfer, filled_rows))
 
     def _on_sent(self, transfer: _Transfer, filled_rows: int) -> None:

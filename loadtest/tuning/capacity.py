@@ -1,4 +1,4 @@
-"""The highest rate that a layout sustains: by a quick estimate, and by simulation."""
+"""Finds the highest rate that a layout sustains, by a quick estimate and by simulation."""
 
 import math
 from collections.abc import Callable
@@ -19,18 +19,20 @@ from shoal.services.capacity.verdict import Verdict, diagnose
 from shoal.services.config.settings import Settings
 
 PRECISION = 1.02
+"""Rates are found to within this factor."""
+
 LARGEST_CELL = 96
 """A larger layout is simulated at about this size, and the result is scaled up."""
 
 _FIRST_STRIDE = 1.08
-_FARTHEST = 1000  # from the first guess, either way
+_SEARCH_RANGE = 1000  # the factor from the first guess at which a search gives up
 _BACKLOG_SHARE = 0.02  # of the requests, by which the queue may grow over whole laps
 _FEWEST_REQUESTS = 500
 
 
 @dataclass(frozen=True)
 class CapacityReading:
-    """Of one simulated run at a steady rate."""
+    """The results of one simulated run at a steady rate."""
 
     rate: float
     attainment: float
@@ -46,7 +48,10 @@ class CapacityReading:
 
 
 class CapacityGauge:
-    """A rate is sustained if `attainment` of its requests meet both targets, and no queue grows."""
+    """Measures layouts under one load.
+
+    A rate is sustained if `attainment` of its requests meet both targets, and no queue grows.
+    """
 
     def __init__(self, conditions: Conditions, script: Script, attainment: float) -> None:
         self.simulation_class = Simulation
@@ -56,34 +61,36 @@ class CapacityGauge:
         self._sizings: dict[tuple[str, int, bool], Sizing] = {}
 
     def estimate(self, layout: Layout) -> float:
-        sizing, natural = self._sizing(layout), self.script.load.rate or 1
+        """Returns the highest rate by the quick estimate, which simulates nothing."""
+        sizing, natural_rate = self._sizing(layout), self.script.load.rate or 1
 
         def passes(rate: float) -> bool:
-            late = (sizing.late_at(role, n, rate / natural) for role, n in layout.counts.items())
+            late = (sizing.late_at(role, n, rate / natural_rate) for role, n in layout.counts.items())
             return sum(late) <= 1 - self.attainment
 
-        return _highest(passes, layout.workers / self._work_s(layout), stride=2)
+        return _highest_passing(passes, layout.workers / self._work_s(layout), stride=2)
 
     def highest(self, layout: Layout, guess: float) -> CapacityReading:
-        """The best reading that is sustained, or if none is, the slowest."""
+        """Returns the reading at the highest sustained rate, or if there is none the lowest."""
         readings = {}
 
         def passes(rate: float) -> bool:
             readings[rate] = self.read(layout, rate)
             return readings[rate].sustained
 
-        rate = _highest(passes, guess or layout.workers / self._work_s(layout), _FIRST_STRIDE)
+        rate = _highest_passing(passes, guess or layout.workers / self._work_s(layout), _FIRST_STRIDE)
         return readings[rate or min(readings)]
 
     def read(
         self, layout: Layout, rate: float, largest_cell: int = LARGEST_CELL
     ) -> CapacityReading:
-        cell, cells = _cell_of(layout, largest_cell)
+        """Simulates whole laps of the load at this rate, after a warm-up."""
+        cell, cells = _scaled_down(layout, largest_cell)
         script, targets, cell_rate = self.script, self.conditions.targets, rate / cells
-        lap_s, stay_s = len(script.requests) / cell_rate, self._stay_s(layout)
-        laps = math.ceil(max(2 * stay_s / lap_s, _FEWEST_REQUESTS / len(script.requests)))
-        end_s, after_s = laps * lap_s, min(targets.ttft_s, stay_s)
-        simulation = self.simulation_class(self.conditions, cell, script.block_size, -stay_s)
+        lap_s, residence_s = len(script.requests) / cell_rate, self._residence_s(layout)
+        laps = math.ceil(max(2 * residence_s / lap_s, _FEWEST_REQUESTS / len(script.requests)))
+        end_s, after_s = laps * lap_s, min(targets.ttft_s, residence_s)
+        simulation = self.simulation_class(self.conditions, cell, script.block_size, -residence_s)
 
         def play(from_s: float, to_s: float) -> None:
             arrivals = script.repeated(cell_rate, math.floor(from_s / lap_s) - 1)
@@ -91,24 +98,22 @@ class CapacityGauge:
             simulation.play(takewhile(lambda arrival: arrival[0] < to_s, within))
             simulation.run_until(to_s)
 
-        play(-stay_s, 0)
-        first, backlog, before = (
-            len(simulation.outcomes),
-            simulation.awaiting_first_token,
-            simulation.usage.copy(),
-        )
+        play(-residence_s, 0)
+        first, backlog = len(simulation.outcomes), simulation.awaiting_first_token
+        usage_before = simulation.usage.copy()
         play(0, end_s)
-        scored, usage = simulation.outcomes[first:], simulation.usage.since(before)
-        steady = simulation.awaiting_first_token - backlog <= _BACKLOG_SHARE * len(scored)
+        scored, usage = simulation.outcomes[first:], simulation.usage.since(usage_before)
+        is_steady = simulation.awaiting_first_token - backlog <= _BACKLOG_SHARE * len(scored)
         play(end_s, end_s + after_s)
 
         attainment = fmean(not outcome.has_missed(targets) for outcome in scored)
-        ttft, tbt = spread(one.ttft_s for one in scored), spread(one.tbt_s for one in scored)
+        ttft = spread(outcome.ttft_s for outcome in scored)
+        tbt = spread(outcome.tbt_s for outcome in scored)
         no_link = bool(layout.prefill) and self.conditions.shortest_handoff() is None
         return CapacityReading(
             rate,
             attainment,
-            steady and attainment >= self.attainment,
+            is_steady and attainment >= self.attainment,
             ttft.p90 if ttft else None,
             tbt.p90 if tbt else None,
             usage.pools(),
@@ -125,19 +130,19 @@ class CapacityGauge:
             self._sizings[key] = Sizing(model, self.conditions.targets, visits, 0, span_s)
         return self._sizings[key]
 
-    def _lengths(self) -> tuple[int, float]:
+    def _mean_lengths(self) -> tuple[int, float]:
         requests = self.script.requests
-        prompt = round(fmean(one.prompt_tokens for one in requests))
-        return prompt, fmean(one.output_tokens for one in requests)
+        prompt = round(fmean(request.prompt_tokens for request in requests))
+        return prompt, fmean(request.output_tokens for request in requests)
 
     def _work_s(self, layout: Layout) -> float:
-        """Roughly, of a usual request."""
-        model, (prompt, output) = self.conditions.model(layout.chunk_tokens), self._lengths()
+        """Returns roughly the worker's time that a request of mean length takes."""
+        model, (prompt, output) = self.conditions.model(layout.chunk_tokens), self._mean_lengths()
         return model.prefill_s(None, prompt) + output * model.step_s(8, prompt) / 8
 
-    def _stay_s(self, layout: Layout) -> float:
-        """Roughly, of a usual request in a busy service."""
-        model, (prompt, output) = self.conditions.model(layout.chunk_tokens), self._lengths()
+    def _residence_s(self, layout: Layout) -> float:
+        """Returns roughly how long a request of mean length stays in a busy service."""
+        model, (prompt, output) = self.conditions.model(layout.chunk_tokens), self._mean_lengths()
         targets, batch = self.conditions.targets, min(model.max_batch, model.decode_tokens / prompt)
         first_s = min(targets.ttft_s, 5 * model.prefill_s(None, prompt))
         return first_s + output * min(targets.tbt_s, 2 * model.step_s(batch, prompt))
@@ -146,24 +151,24 @@ class CapacityGauge:
 def gauge_for(
     costs: Costs, settings: Settings, load: Load, attainment: float
 ) -> tuple[CapacityGauge, list[str]]:
-    """With notes on the load, and on any target that the settings do not give."""
-    long = load.long_request()
+    """Returns a gauge, with notes on the load and on any target that had to be chosen."""
+    long_request = load.long_request()
     model = Conditions(costs, settings, LatencyTargets(math.inf, math.inf)).model(
         costs.chunk_tokens
     )
     unloaded = LatencyTargets(
-        model.prefill_s(None, long.prompt_tokens) + costs.overhead_s,
-        model.step_s(1, long.prompt_tokens),
+        model.prefill_s(None, long_request.prompt_tokens) + costs.overhead_s,
+        model.step_s(1, long_request.prompt_tokens),
     )
-    targets, notes = default_targets(settings.ttft_target_s, settings.tbt_target_s, unloaded, long)
+    targets, notes = default_targets(settings.ttft_target_s, settings.tbt_target_s, unloaded, long_request)
     gauge = CapacityGauge(
         Conditions(costs, settings, targets), Script(load, settings.block_size), attainment
     )
     return gauge, [*load.notes, *notes]
 
 
-def _cell_of(layout: Layout, largest: int) -> tuple[Layout, float]:
-    """A smaller layout of about the same ratio, and how many of it the given one holds."""
+def _scaled_down(layout: Layout, largest: int) -> tuple[Layout, float]:
+    """Returns a smaller layout of about the same ratio, and how many of it the given one holds."""
     if layout.workers <= largest:
         return layout, 1
     shrink = largest / layout.workers
@@ -172,12 +177,12 @@ def _cell_of(layout: Layout, largest: int) -> tuple[Layout, float]:
     return replace(layout, prefill=prefill, decode=decode), cells
 
 
-def _highest(passes: Callable[[float], bool], guess: float, stride: float) -> float:
-    """Strides out from the guess, ever further, then halves the gap. 0 if nothing passes."""
+def _highest_passing(passes: Callable[[float], bool], guess: float, stride: float) -> float:
+    """Brackets the highest rate by ever longer strides, then bisects. Returns 0 if none passes."""
     rate, rising = guess, passes(guess)
     while True:
         last, rate = rate, rate * stride if rising else rate / stride
-        if not guess / _FARTHEST < rate < guess * _FARTHEST:
+        if not guess / _SEARCH_RANGE < rate < guess * _SEARCH_RANGE:
             return last if rising else 0.0
         if passes(rate) != rising:
             break

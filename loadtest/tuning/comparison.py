@@ -14,11 +14,13 @@ from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.traffic.planned import Load
 from shoal.services.config.settings import Settings
 
-_SCALING = {"autoscale", "max_workers", "min_prefill", "min_decode", "max_prefill", "max_decode"}
+_SCALING_SETTINGS = {"autoscale", "max_workers", "min_prefill", "min_decode", "max_prefill", "max_decode"}
 
 
 @dataclass(frozen=True)
 class Confirmation:
+    """The simulated and the real results of one load on one layout."""
+
     layout: Layout
     rate: float | None
     simulated: Summary
@@ -27,7 +29,8 @@ class Confirmation:
 
 
 def settings_for(conditions: Conditions, layout: Layout) -> Settings:
-    values = conditions.settings.model_dump(exclude_unset=True, exclude=_SCALING)
+    """Returns the settings of a real service with this layout, which does not autoscale."""
+    values = conditions.settings.model_dump(exclude_unset=True, exclude=_SCALING_SETTINGS)
     tuned: dict[str, Any] = {
         "prefill": layout.prefill,
         "decode": layout.decode,
@@ -42,7 +45,7 @@ def settings_for(conditions: Conditions, layout: Layout) -> Settings:
 
 
 def simulate(conditions: Conditions, layout: Layout, load: Load) -> Summary:
-    """From an empty service until the last request has ended, as a load test runs."""
+    """Simulates a load test, from an empty service until the last request has ended."""
     script = Script(load, conditions.settings.block_size)
     simulation = Simulation(conditions, layout, script.block_size)
     simulation.play(script.once())
@@ -53,14 +56,14 @@ def simulate(conditions: Conditions, layout: Layout, load: Load) -> Summary:
 def confirm(
     conditions: Conditions, layout: Layout, load: Load, grpc: str, advance: Callable[[int], None]
 ) -> Confirmation:
-    """The service at `grpc` must have `settings_for` this layout."""
-    targets, told = conditions.targets, 0
+    """Runs the load on both. The service at `grpc` must have `settings_for` this layout."""
+    targets, reported = conditions.targets, 0
 
     def progress(outcomes: Sequence[Outcome], _: object) -> None:
-        nonlocal told
+        nonlocal reported
         ended = sum(outcome.status != "unfinished" for outcome in outcomes)
-        advance(ended - told)
-        told = ended
+        advance(ended - reported)
+        reported = ended
 
     timeout_s = conditions.settings.request_timeout_s
     trial = Trial(

@@ -1,11 +1,11 @@
-"""What the makers of GPUs say of them."""
+"""The figures from GPUs' data sheets, from which costs are estimated."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class GpuDatasheet:
-    """Dense rates, of the SXM part where there is one."""
+    """A GPU's dense peak rates and its memory. They are for the SXM part where there is one."""
 
     bf16_tflops: float
     int8_tops: float

@@ -1,4 +1,4 @@
-"""Searches the layouts: the quick estimate says where to start, and simulation climbs on."""
+"""Searches the layouts by hill climbing in simulation, from the quick estimate's best."""
 
 import multiprocessing
 import os
@@ -16,16 +16,18 @@ from shoal.services.config.settings import MOST_WORKERS
 from shoal.services.infra.errors import ShoalError
 
 T = TypeVar("T")
-Each = Callable[[Callable[[Any], T], Sequence[Any]], list[T]]
-"""Like `map`, on every core."""
+ParallelMap = Callable[[Callable[[Any], T], Sequence[Any]], list[T]]
+"""Applies a function to each item, on every core, and returns the results in order."""
 
-_MOST_RATIOS = 32  # in the heat map
+_MAX_RATIOS = 32  # in the heat map
 _STRIDES = 16  # the first stride is this fraction of the budget
-_EXACTNESS = 0.95  # a more exact recipe wins with this share of the best goodput
+_EXACTER_WINS_AT = 0.95  # a more exact recipe wins with this share of the best goodput
 
 
 @dataclass(frozen=True)
 class LayoutSearch:
+    """Every layout that a search estimated or simulated, and the best of each sort."""
+
     estimates: dict[Layout, float]  # of goodput
     readings: dict[Layout, CapacityReading]
     best_split: Layout | None
@@ -37,7 +39,7 @@ class LayoutSearch:
 def survey(
     gauge: CapacityGauge,
     workers: int,
-    each: Each[Any],
+    parallel_map: ParallelMap[Any],
     rate: float = 0,
     known: Layout | None = None,
     allowed: Collection[str] = (),
@@ -52,7 +54,7 @@ def survey(
     starts += [Layout(0, workers, "exact", size) for size in (chunk, *other_chunks)]
     estimates: dict[Layout, float] = {}
     readings: dict[Layout, CapacityReading] = {}
-    for estimated, read in each(partial(_climb, gauge), starts):
+    for estimated, read in parallel_map(partial(_climb, gauge), starts):
         estimates |= estimated
         readings |= read
     if known is not None and (known not in readings or readings[known].rate < rate):
@@ -69,34 +71,35 @@ def survey(
     allowed = allowed or recipes
     finalists = dict.fromkeys(filter(None, [best_split(allowed), best_split(["exact"])]))
     others = {
-        replace(one, chunk_tokens=size): readings[one].rate
-        for one in finalists
+        replace(layout, chunk_tokens=size): readings[layout].rate
+        for layout in finalists
         for size in other_chunks
     }
-    readings |= dict(zip(others, each(partial(_highest, gauge), [*others.items()]), strict=True))
+    readings |= dict(zip(others, parallel_map(partial(_highest_reading, gauge), [*others.items()]), strict=True))
     return LayoutSearch(
         estimates,
         readings,
         best_split(allowed),
-        choose([one for one in readings if not one.prefill]),
+        choose([layout for layout in readings if not layout.prefill]),
         best_split(["exact"]),
         best_split({*recipes} - {*allowed}),
     )
 
 
 def most_searches(gauge: CapacityGauge, allowed: Collection[str], has_rate: bool) -> int:
-    """Returns the most items that `survey`, after any `fewest_workers`, gives to `each`."""
+    """Returns the most items that `survey`, after any `fewest_workers`, gives to `parallel_map`."""
     recipes, chunks = gauge.conditions.costs.recipes, len(chunk_sizes(gauge))
     finalists = 1 + ("exact" in recipes and any(name != "exact" for name in allowed))
     return has_rate * (1 + len(allowed)) + len(recipes) + chunks + finalists * (chunks - 1)
 
 
 def fewest_workers(
-    gauge: CapacityGauge, rate: float, each: Each[Any], allowed: Collection[str] = ()
+    gauge: CapacityGauge, rate: float, parallel_map: ParallelMap[Any], allowed: Collection[str] = ()
 ) -> Layout:
+    """Returns the smallest layout that sustains the rate, or raises if there is none."""
     chunk = chunk_sizes(gauge)[0]
-    kinds = [Layout(1, 1, recipe, chunk) for recipe in allowed or gauge.conditions.costs.recipes]
-    found = each(partial(_smallest, gauge, rate), [Layout(0, 1, "exact", chunk), *kinds])
+    starts = [Layout(1, 1, recipe, chunk) for recipe in allowed or gauge.conditions.costs.recipes]
+    found = parallel_map(partial(_smallest_layout, gauge, rate), [Layout(0, 1, "exact", chunk), *starts])
     if not any(found):
         raise ShoalError(
             f"no layout of up to {MOST_WORKERS} workers of each kind meets the targets at "
@@ -107,73 +110,74 @@ def fewest_workers(
 
 
 @contextmanager
-def on_every_core(advance: Callable[[int], None]) -> Iterator[Each[Any]]:
+def on_every_core(advance: Callable[[int], None]) -> Iterator[ParallelMap[Any]]:
+    """Yields a map over a pool of processes, which calls `advance` as each item ends."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     context = multiprocessing.get_context("spawn")
     with context.Pool(min(cores or 1, 6), signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
 
-        def each(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        def parallel_map(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
             results = [pool.apply_async(work, [i], callback=lambda _: advance(1)) for i in items]
             return [result.get() for result in results]
 
-        yield each
+        yield parallel_map
 
 
 def chunk_sizes(gauge: CapacityGauge) -> list[int]:
-    """The default first. One that the user gave is the only one."""
-    given, usual = gauge.conditions.settings.chunk_tokens, gauge.conditions.costs.chunk_tokens
-    return [given] if given else [usual, max(usual // 4, 1), usual * 2]
+    """Returns the chunk sizes to try, the default first. One that the user gave is tried alone."""
+    given, default = gauge.conditions.settings.chunk_tokens, gauge.conditions.costs.chunk_tokens
+    return [given] if given else [default, max(default // 4, 1), default * 2]
 
 
 def _preferred(goodputs: dict[Layout, float], recipes: Sequence[str], chunk: int) -> Layout:
-    """A lossier recipe, or an unusual chunk size, must earn its place."""
+    """Returns the best layout. A lossier recipe or an unusual chunk size must win by a margin."""
     best = max(goodputs.values())
-    near = [layout for layout, goodput in goodputs.items() if goodput >= _EXACTNESS * best]
+    near_best = [layout for layout, goodput in goodputs.items() if goodput >= _EXACTER_WINS_AT * best]
 
     def merit(layout: Layout) -> tuple[int, float]:
         exactness = -recipes.index(layout.recipe) if layout.prefill else 0
         return exactness, goodputs[layout] * (PRECISION if layout.chunk_tokens == chunk else 1)
 
-    return max(near, key=merit)
+    return max(near_best, key=merit)
 
 
-def _highest(gauge: CapacityGauge, guessed: tuple[Layout, float]) -> CapacityReading:
+def _highest_reading(gauge: CapacityGauge, guessed: tuple[Layout, float]) -> CapacityReading:
     return gauge.highest(*guessed)
 
 
 def _climb(
-    gauge: CapacityGauge, kind: Layout
+    gauge: CapacityGauge, start_layout: Layout
 ) -> tuple[dict[Layout, float], dict[Layout, CapacityReading]]:
-    """The estimated goodputs and the readings of this recipe, chunk size and budget."""
-    workers = kind.workers
-    shifts = range(0, workers - 1, -(-workers // _MOST_RATIOS)) if kind.prefill else [0]
-    rates = {(layout := kind.shifted(shift)): gauge.estimate(layout) for shift in shifts}
+    """Climbs over the ratios of one recipe, chunk size and total. Returns estimates, readings."""
+    workers = start_layout.workers
+    shifts = range(0, workers - 1, -(-workers // _MAX_RATIOS)) if start_layout.prefill else [0]
+    rates = {(layout := start_layout.shifted(shift)): gauge.estimate(layout) for shift in shifts}
     best = max(rates, key=rates.__getitem__)
     readings = {best: gauge.highest(best, rates[best])}
-    stride = max(workers // _STRIDES, 1) if kind.prefill else 0
+    stride = max(workers // _STRIDES, 1) if start_layout.prefill else 0
     while stride and readings[best].sustained:
         start = best
         for layout in (start.shifted(stride), start.shifted(-stride)):
             if layout.prefill > 0 < layout.decode and layout not in readings and best == start:
-                lean = gauge.estimate(layout) / (gauge.estimate(start) or 1) or 1
-                readings[layout] = gauge.highest(layout, readings[start].rate * lean)
+                expected_gain = gauge.estimate(layout) / (gauge.estimate(start) or 1) or 1
+                readings[layout] = gauge.highest(layout, readings[start].rate * expected_gain)
                 best = max(start, layout, key=lambda layout: readings[layout].goodput)
         stride = stride // 2 if best == start else stride
-    return _corrected(gauge, rates, readings), readings
+    return _scale_estimates(gauge, rates, readings), readings
 
 
-def _corrected(
+def _scale_estimates(
     gauge: CapacityGauge, rates: dict[Layout, float], readings: dict[Layout, CapacityReading]
 ) -> dict[Layout, float]:
-    """Goodputs. An estimate can be twice too high, so the nearest reading scales each."""
-    scales = {one: own.goodput / (gauge.estimate(one) or 1) for one, own in readings.items()}
+    """Returns goodputs. An estimate can be twice too high, so the nearest reading scales each."""
+    scales = {layout: reading.goodput / (gauge.estimate(layout) or 1) for layout, reading in readings.items()}
     return {
-        layout: rate * scales[min(scales, key=lambda one: abs(one.prefill - layout.prefill))]
+        layout: rate * scales[min(scales, key=lambda read: abs(read.prefill - layout.prefill))]
         for layout, rate in rates.items()
     }
 
 
-def _smallest(gauge: CapacityGauge, rate: float, kind: Layout) -> Layout | None:
+def _smallest_layout(gauge: CapacityGauge, rate: float, start_layout: Layout) -> Layout | None:
     """Grows both pools until they will do, then shrinks each in turn."""
 
     def sustains(layout: Layout) -> bool:
@@ -185,17 +189,17 @@ def _smallest(gauge: CapacityGauge, rate: float, kind: Layout) -> Layout | None:
 
     def trimmed(layout: Layout, role: str) -> Layout:
         sizes: list[Any] = [{role: count} for count in range(1, getattr(layout, role))]
-        at = bisect_left(sizes, True, key=lambda size: sustains(replace(layout, **size)))
-        return replace(layout, **sizes[at]) if at < len(sizes) else layout
+        index = bisect_left(sizes, True, key=lambda size: sustains(replace(layout, **size)))
+        return replace(layout, **sizes[index]) if index < len(sizes) else layout
 
-    layout = kind
+    layout = start_layout
     while gauge.estimate(layout) < rate / 2 and layout.decode < MOST_WORKERS:
         layout = doubled(layout)
     while not sustains(layout):
         if layout.decode == MOST_WORKERS:
             return None
         layout = doubled(layout)
-    if not kind.prefill:
+    if not start_layout.prefill:
         return trimmed(layout, "decode")
     # A pool cut to the bone leaves the other no misses to spend, so both orders are tried.
     orders = ("prefill", "decode"), ("decode", "prefill")

@@ -1,4 +1,4 @@
-"""Where costs come from: a file, the cache, a measurement, or a data sheet."""
+"""Gets costs from a file, the cache, a new measurement or a data sheet."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from shoal.services.recipes.profile import Profile, load_profile
 from shoal.services.recipes.recipe import Recipe
 
 # The settings that change what is measured.
-_HARDWARE = {
+_MEASURED_SETTINGS = {
     "model", "device", "dtype", "transport", "ray", "max_context", "cache_gib", "host_cache_gib",
     "threads", "block_size", "chunk_tokens", "max_link_mb_s", "prefill_tp", "decode_tp",
 }  # fmt: skip
@@ -33,20 +33,20 @@ def measured(
     profile: Profile,
     stage: Stage,
     path: Path | None = None,
-    afresh: bool = False,
+    remeasure: bool = False,
 ) -> Costs:
-    """Without a path, they are kept in the cache under all that they depend on."""
+    """Returns stored costs, or measures and stores them. With no path they go in the cache."""
     path = path or _cached_path(settings, checkpoint, profile)
-    if path.exists() and not afresh:
+    if path.exists() and not remeasure:
         return read_record(path, Costs)
     require_writable(path.parent)
-    costs = measure_costs(settings, checkpoint.spec, *_describe(profile), stage)
+    costs = measure_costs(settings, checkpoint, *_describe(profile), stage)
     write_record(path, costs)
     return costs
 
 
 def estimated(settings: Settings, gpu: str, link_gbit_s: float) -> Costs:
-    """It needs the model's weights only to check a profile against them."""
+    """Returns estimated costs. The model's weights are needed only to check a profile."""
     spec = read_spec(settings.model)
     recipes = usual_recipes(spec)
     quality = {
@@ -59,19 +59,21 @@ def estimated(settings: Settings, gpu: str, link_gbit_s: float) -> Costs:
 
 
 def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
+    """Returns the profile's recipes, most exact first, and what each gives up, in words."""
     quality = {
-        name: f"flipped {own.flips.flipped_answers} of {own.flips.answers} answers in calibration"
-        if own.flips
-        else f"had a KL of {own.kl:.3f} in calibration"
-        for name, own in profile.quality.items()
+        name: f"flipped {measure.flips.flipped_answers} of {measure.flips.answers} answers in calibration"
+        if measure.flips
+        else f"had a KL of {measure.kl:.3f} in calibration"
+        for name, measure in profile.quality.items()
         if name != "exact"
     }
     return {name: profile.recipes[name] for name in most_exact_first(profile)}, quality
 
 
 def _cached_path(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> Path:
+    """Returns a path that is named after everything that the costs depend on."""
     kernels = torch.cuda.get_device_name() if on_local_gpu(settings) else native_kernels().name
-    hardware = probe_settings(settings).model_dump(mode="json", include=_HARDWARE)
+    hardware = probe_settings(settings).model_dump(mode="json", include=_MEASURED_SETTINGS)
     narrow = settings.decode_model and open_checkpoint(settings.decode_model).fingerprint
     software = __version__, torch.__version__, checkpoint.fingerprint, narrow, profile.digest()
     described = json.dumps([processor_name(), kernels, hardware, software]).encode()

@@ -1,4 +1,4 @@
-"""How many workers of each role a service has, and may have."""
+"""The sizes of a service's pools, and the bounds on them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from shoal.services.scheduler.core.messages import ROLES, Role
 
 Counts = Mapping[Role, int]
+"""The number of workers in each pool."""
 
 
 @dataclass(frozen=True)
 class PoolBounds:
+    """The fewest and the most workers that each pool may have, and the most in all."""
+
     least: Counts
     most: Counts
     total: int

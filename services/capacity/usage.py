@@ -1,4 +1,4 @@
-"""How the pools' time was spent, and what traffic they had, as the scheduler sees it."""
+"""Accounts for the pools' time and their traffic, as the scheduler sees them."""
 
 import math
 from dataclasses import astuple, dataclass, replace
@@ -6,18 +6,18 @@ from itertools import takewhile
 
 from shoal.services.capacity.autoscaler import ObservedTraffic
 from shoal.services.capacity.sizing import Visit
-from shoal.services.scheduler.core.placement import Ticket, Wait
-from shoal.services.scheduler.core.scheduler import HISTORY, Scheduler
+from shoal.services.scheduler.scheduler.placement import Ticket, Wait
+from shoal.services.scheduler.scheduler.scheduler import HISTORY, Scheduler
 
 RECENT_S = 60
-"""What a live service's verdict covers."""
+"""The span that a live service's verdict covers."""
 
 _FEWEST_ANSWERS = 60
 
 
 @dataclass
 class Usage:
-    """Running totals. The difference of two covers the time between them."""
+    """Running totals of the pools' time. The difference of two covers the time between them."""
 
     elapsed_s: float = 0.0
     prefill_worker_s: float = 0.0
@@ -25,9 +25,9 @@ class Usage:
     decode_worker_s: float = 0.0
     decode_busy_s: float = 0.0
     decode_prompt_s: float = 0.0  # in steps that computed prompts
-    stream_s: float = 0.0  # over every stream, in steps
-    memory_s: float = 0.0  # over every decode worker, times the share of its memory reserved
-    wait_prefill_s: float = 0.0  # over every queued request, by what it was waiting for
+    stream_s: float = 0.0  # in steps, summed over their streams
+    memory_s: float = 0.0  # decode workers' time, weighted by their reserved share of memory
+    wait_prefill_s: float = 0.0  # these three sum over queued requests, by what they waited for
     wait_decode_s: float = 0.0
     wait_memory_s: float = 0.0
     prefill_queue_s: float = 0.0  # in which any request waited for a prefill worker
@@ -38,19 +38,19 @@ class Usage:
         pairs = zip(astuple(self), astuple(earlier), strict=True)
         return Usage(*(now - before for now, before in pairs))
 
-    def advance(self, core: Scheduler, seconds: float) -> None:
+    def advance(self, scheduler: Scheduler, seconds: float) -> None:
         """Counts the fleet as it is now for the time since the last call."""
         self.elapsed_s += seconds
-        for worker in core.fleet.workers.values():
+        for worker in scheduler.fleet.workers.values():
             if worker.member.role == "prefill":
                 self.prefill_worker_s += seconds
             else:
                 self.decode_worker_s += seconds
                 self.memory_s += seconds * min(worker.tokens / worker.member.capacity_tokens, 1)
-        self.wait_prefill_s = core.waited_s[Wait.FOR_PREFILL]
-        self.wait_decode_s = core.waited_s[Wait.FOR_DECODE]
-        self.wait_memory_s = core.waited_s[Wait.FOR_MEMORY]
-        self.prefill_queue_s = core.prefill_queue_s
+        self.wait_prefill_s = scheduler.waited_s[Wait.FOR_PREFILL]
+        self.wait_decode_s = scheduler.waited_s[Wait.FOR_DECODE]
+        self.wait_memory_s = scheduler.waited_s[Wait.FOR_MEMORY]
+        self.prefill_queue_s = scheduler.prefill_queue_s
 
     @property
     def acceptance(self) -> float | None:
@@ -61,6 +61,8 @@ class Usage:
         return replace(self)
 
     def pools(self) -> "PoolUse":
+        """Returns the totals as shares of the pools' time."""
+
         def share(part_s: float, whole_s: float) -> float:
             return min(part_s / whole_s, 1.0) if whole_s > 0 else 0.0
 
@@ -75,8 +77,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class PoolUse:
+    """The utilisation of both pools. All but the batch size are shares from 0 to 1."""
+
     prefill_busy: float | None  # None where there is no such pool
-    decode_busy: float  # which one stream is enough to make whole
+    decode_busy: float  # a single stream keeps a worker fully busy
     decode_prompts: float
     decode_batch: float
     decode_memory: float
@@ -89,20 +93,23 @@ class PoolUse:
         )
 
 
-def traffic_of(core: Scheduler, now_s: float, span_s: float) -> ObservedTraffic:
-    """The last `span_s`, and whatever still waits. An open answer is on average half done."""
-    history, from_s = core.history, now_s - span_s
-    oldest_s = history[0].arrived_s if len(history) == HISTORY else core.started_s
+def traffic_of(scheduler: Scheduler, now_s: float, span_s: float) -> ObservedTraffic:
+    """Returns the requests of the last `span_s`, and any older ones that still wait.
+
+    An open answer is taken to be half done.
+    """
+    history, from_s = scheduler.history, now_s - span_s
+    oldest_s = history[0].arrived_s if len(history) == HISTORY else scheduler.started_s
     tickets = list(takewhile(lambda ticket: ticket.arrived_s >= from_s, reversed(history)))
-    older = (t for t in core.tickets.values() if t.arrived_s < from_s and t.placement is None)
+    older = (t for t in scheduler.tickets.values() if t.arrived_s < from_s and t.placement is None)
     tickets += sorted(older, key=lambda ticket: -ticket.arrived_s)
-    usual = _usual_answer(core)
+    mean_answer = _mean_answer_tokens(scheduler)
 
     def visit(ticket: Ticket) -> Visit:
         demand, placement = ticket.demand, ticket.placement
-        is_open, output = ticket.name in core.tickets, ticket.answered_tokens
+        is_open, output = ticket.name in scheduler.tickets, ticket.answered_tokens
         if is_open:
-            output = 2 * output or usual or demand.answer_tokens
+            output = 2 * output or mean_answer or demand.answer_tokens
         local = ticket.local if placement is None else placement.prefill is None
         return Visit(
             ticket.arrived_s - now_s,
@@ -113,18 +120,18 @@ def traffic_of(core: Scheduler, now_s: float, span_s: float) -> ObservedTraffic:
             waiting=is_open and placement is None,
         )
 
-    return ObservedTraffic([visit(ticket) for ticket in reversed(tickets)], now_s - oldest_s, usual)
+    return ObservedTraffic([visit(ticket) for ticket in reversed(tickets)], now_s - oldest_s, mean_answer)
 
 
-def _usual_answer(core: Scheduler) -> int | None:
-    """The tokens made while the latest answers ended, for each of them.
+def _mean_answer_tokens(scheduler: Scheduler) -> int | None:
+    """Returns the tokens that were made while the latest answers ended, for each of those.
 
     Unlike the mean of those that ended, this rises as soon as longer answers begin to stream.
     """
-    marks, count = core.tokens_at_ends, max(len(core.tickets), _FEWEST_ANSWERS)
-    if count < len(marks):
-        return math.ceil((core.answered_tokens - marks[-1 - count]) / count)
+    totals, count = scheduler.tokens_at_ends, max(len(scheduler.tickets), _FEWEST_ANSWERS)
+    if count < len(totals):
+        return math.ceil((scheduler.answered_tokens - totals[-1 - count]) / count)
     # So soon after the start, most tokens are of answers that are on average half done.
-    begun = sum(ticket.prefilled_s is not None for ticket in core.tickets.values())
-    ended = len(marks) - 1
-    return math.ceil((core.answered_tokens - marks[0]) / (ended + begun / 2)) if ended else None
+    begun = sum(ticket.prefilled_s is not None for ticket in scheduler.tickets.values())
+    ended = len(totals) - 1
+    return math.ceil((scheduler.answered_tokens - totals[0]) / (ended + begun / 2)) if ended else None

@@ -12,7 +12,7 @@ Limit = Literal["prefill", "decode", "transfer", "memory", "none"]
 
 _BUSY = 0.85
 _IDLE = 0.25
-_ALONE = 1.2  # streams a step
+_NO_BATCHING = 1.2  # fewer streams a step than this
 _LATE_SHARE = 0.05
 _QUEUED = 0.25  # requests, on average
 _HANDOFF_SHARE = 0.25  # of the time from the start of prefill to the end of the handoff
@@ -22,7 +22,7 @@ _PREEMPTED_SHARE = 0.02
 
 @dataclass(slots=True)
 class Symptoms:
-    """Of one request."""
+    """What one request shows of the service's limits."""
 
     prefill_s: float = 0.0
     handoff_s: float = 0.0
@@ -33,12 +33,17 @@ class Symptoms:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Names what limits a service, and says what to change."""
+
     limit: Limit
     advice: str  # whole sentences
 
 
 def diagnose(usage: Usage, requests: Sequence[Symptoms], no_link: bool = False) -> Verdict:
-    """`no_link`: there are prefill workers, and no link to them is worth a handoff."""
+    """Returns the verdict on a span of time and its requests.
+
+    `no_link` says that there are prefill workers, and that no link to them is worth a handoff.
+    """
     if no_link:
         return Verdict(
             "transfer",
@@ -50,40 +55,40 @@ def diagnose(usage: Usage, requests: Sequence[Symptoms], no_link: bool = False) 
     # A pool that cannot keep up soon fills its memory too, so that comes after its compute.
     pools = usage.pools()
     return (
-        _transfer(requests)
-        or (_prefill(usage, requests) if pools.decode_prompts > _BUSY else None)
-        or _decode(pools, requests)
-        or _room(usage, requests)
-        or _prefill(usage, requests)
+        _transfer_limit(requests)
+        or (_prefill_limit(usage, requests) if pools.decode_prompts > _BUSY else None)
+        or _decode_limit(pools, requests)
+        or _decode_capacity_limit(usage, requests)
+        or _prefill_limit(usage, requests)
         or Verdict("none", "Nothing is at its limit.")
     )
 
 
 def links_unused(links: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether no link, as a status lists them, could pair or is fast enough for any prompt."""
+    """Says whether every link in a status has failed to pair, or is too slow for any prompt."""
     return bool(links) and all(
         link["transport"] == "none" or link["note"].startswith(NEVER_WORTH_IT) for link in links
     )
 
 
-def _transfer(requests: Sequence[Symptoms]) -> Verdict | None:
-    handed = [request for request in requests if request.handoff_s > 0]
-    handoff_s = sum(request.handoff_s for request in handed)
-    whole_s = handoff_s + sum(request.prefill_s for request in handed)
-    if handoff_s <= max(_HANDOFF_SHARE * whole_s, _HANDOFF_S * len(handed)):
+def _transfer_limit(requests: Sequence[Symptoms]) -> Verdict | None:
+    handed_off = [request for request in requests if request.handoff_s > 0]
+    handoff_s = sum(request.handoff_s for request in handed_off)
+    total_s = handoff_s + sum(request.prefill_s for request in handed_off)
+    if handoff_s <= max(_HANDOFF_SHARE * total_s, _HANDOFF_S * len(handed_off)):
         return None
     return Verdict(
         "transfer",
-        f"Transfer is the limit: {handoff_s / whole_s:.0%} of a prompt's time goes to waiting for "
+        f"Transfer is the limit: {handoff_s / total_s:.0%} of a prompt's time goes to waiting for "
         "its blocks. Use NIXL over a faster link, or raise short_prompt_tokens.",
     )
 
 
-def _room(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
-    """On the decode workers. Without it, prompts cannot even start."""
-    least_s = max(_QUEUED * usage.elapsed_s, usage.wait_prefill_s)
+def _decode_capacity_limit(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
+    """Looks for a lack of blocks or batch slots on decode workers, which holds back prompts too."""
+    threshold_s = max(_QUEUED * usage.elapsed_s, usage.wait_prefill_s)
     preempted = sum(request.preempted for request in requests)
-    if usage.wait_memory_s > max(least_s, usage.wait_decode_s) or (
+    if usage.wait_memory_s > max(threshold_s, usage.wait_decode_s) or (
         preempted > _PREEMPTED_SHARE * len(requests)
     ):
         return Verdict(
@@ -91,7 +96,7 @@ def _room(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
             "Memory is the limit: requests wait for blocks on the decode workers, or are "
             "preempted. Raise cache_gib, or add decode workers.",
         )
-    if usage.wait_decode_s > least_s:
+    if usage.wait_decode_s > threshold_s:
         return Verdict(
             "decode",
             "Decode is the limit: requests wait for a place in a batch. Add decode workers, or "
@@ -100,12 +105,12 @@ def _room(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
     return None
 
 
-def _decode(pools: PoolUse, requests: Sequence[Symptoms]) -> Verdict | None:
+def _decode_limit(pools: PoolUse, requests: Sequence[Symptoms]) -> Verdict | None:
     slow = _share(request.late_between for request in requests)
     if slow <= max(_share(request.late_first for request in requests) / 2, _LATE_SHARE):
         return None
     remedy = "Add workers" if pools.prefill_busy is None else "Add decode workers"
-    if pools.decode_batch < _ALONE and pools.decode_prompts < _IDLE * pools.decode_busy:
+    if pools.decode_batch < _NO_BATCHING and pools.decode_prompts < _IDLE * pools.decode_busy:
         remedy = "More workers would not help: use faster hardware, or loosen the target"
     elif pools.prefill_busy is not None and pools.decode_prompts > 1 - _BUSY:
         remedy += ", or send more of their prompts to prefill workers"
@@ -120,7 +125,7 @@ def _share(flags: Iterable[bool]) -> float:
     return fmean([*flags] or [False])
 
 
-def _prefill(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
+def _prefill_limit(usage: Usage, requests: Sequence[Symptoms]) -> Verdict | None:
     """Gives as its reasons only the measures that are past their thresholds."""
     pools, late_first = usage.pools(), _share(request.late_first for request in requests)
     busy = pools.prefill_busy or 0

@@ -25,9 +25,9 @@ def bounds(total=64, **most):
 def run(limits, *phases, first=(1, 1)):
     """Each phase's share of good requests in its second half, and the pools."""
     requests = [
-        replace(one, at_s=one.at_s + index * PHASE_S)
+        replace(request, at_s=request.at_s + index * PHASE_S)
         for index, (prompt, output, rate) in enumerate(phases)
-        for one in steady(prompt, output, rate, int(rate * PHASE_S)).requests
+        for request in steady(prompt, output, rate, int(rate * PHASE_S)).requests
     ]
     script = Script(Load("", requests), 16)
     simulation = Simulation(conditions(), Layout(*first, "exact", 512), script.block_size)
@@ -75,30 +75,30 @@ def test_no_pool_outgrows_its_bound():
 
 @pytest.mark.parametrize("cause", ["a scheduler that has restarted", "a change by hand"])
 def test_an_idle_pool_is_kept_for_a_while_after(cause):
-    controller, model = Autoscaler(bounds(), TARGETS, 400), conditions().model(512)
+    autoscaler, model = Autoscaler(bounds(), TARGETS, 400), conditions().model(512)
     counts, idle = {"prefill": 8, "decode": 8}, ObservedTraffic([], 1000, None)
     if cause == "a change by hand":
-        assert controller.decide(0, {"prefill": 1, "decode": 1}, idle, model) is None
-        assert controller.decide(1000, counts, idle, model) is None
+        assert autoscaler.decide(0, {"prefill": 1, "decode": 1}, idle, model) is None
+        assert autoscaler.decide(1000, counts, idle, model) is None
     else:
-        assert controller.decide(0, counts, idle, model) is None
-        assert controller.decide(1000, counts, ObservedTraffic([], 1, None), model) is None
-    assert controller.decide(1090, counts, idle, model) is None
-    assert controller.decide(1110, counts, idle, model).counts == {"prefill": 1, "decode": 1}
+        assert autoscaler.decide(0, counts, idle, model) is None
+        assert autoscaler.decide(1000, counts, ObservedTraffic([], 1, None), model) is None
+    assert autoscaler.decide(1090, counts, idle, model) is None
+    assert autoscaler.decide(1110, counts, idle, model).counts == {"prefill": 1, "decode": 1}
 
 
 @pytest.mark.parametrize(("prompts", "grows"), [(2, False), (4, True)])
 def test_one_late_request_does_not_make_it_grow(prompts, grows):
     visits = [Visit(-200, "exact", 4000, 0, 5)] * prompts
-    controller, counts = Autoscaler(bounds(), TARGETS, 300), {"prefill": 1, "decode": 1}
-    change = controller.decide(0, counts, ObservedTraffic(visits, 300, 5), conditions().model(512))
+    autoscaler, counts = Autoscaler(bounds(), TARGETS, 300), {"prefill": 1, "decode": 1}
+    change = autoscaler.decide(0, counts, ObservedTraffic(visits, 300, 5), conditions().model(512))
     assert (change is not None) == grows
 
 
 def test_prompts_that_no_pool_could_serve_in_time_do_not_make_it_grow():
     visits = [Visit(-at_s, "exact", 8000, 0, 5) for at_s in range(300, 0, -30)]
-    controller, counts = Autoscaler(bounds(), TARGETS, 300), {"prefill": 1, "decode": 1}
+    autoscaler, counts = Autoscaler(bounds(), TARGETS, 300), {"prefill": 1, "decode": 1}
     assert (
-        controller.decide(0, counts, ObservedTraffic(visits, 300, 5), conditions().model(512))
+        autoscaler.decide(0, counts, ObservedTraffic(visits, 300, 5), conditions().model(512))
         is None
     )

@@ -30,13 +30,14 @@ CHECKED = Recipe(4, tail=32, repair_min=32, decode_repair=256)
 NEVER_RIGHT = 1e-9  # no draft is made, but the core plans every token since one might be
 
 
-def checked(**changes):
+def checked(recipe=CHECKED, **changes):
     """Returns conditions in which the recipe `fast` has checked decoding."""
     steps = {
         f"{action} {CHECKED.form}": COSTS.steps[f"{action} full/4"]
         for action in ("chunk", "finish")
     }
-    return conditions(recipes={"fast": CHECKED}, steps=COSTS.steps | steps, **changes)
+    deepen = {f"deepen {CHECKED.form}": COSTS.steps["finish full/4"]}
+    return conditions(recipes={"fast": recipe}, steps=COSTS.steps | steps | deepen, **changes)
 
 
 def play(layout, requests, given=None):
@@ -188,6 +189,14 @@ def test_a_hot_prefix_is_deepened_while_the_worker_is_idle():
     outcomes = play(FAST, requests, checked(settings={"deepen_after_hits": 2})).outcomes
     prefill_s = [outcome.phases["prefill_s"] - 72 * 0.0004 for outcome in outcomes[1:]]
     assert prefill_s == pytest.approx([128 * 0.0006] * 2 + [104 * 0.0006] * 2)
+
+
+def test_a_prompt_too_short_to_be_filled_runs_every_layer_and_is_never_repaired():
+    given = checked(replace(CHECKED, fill_from=2000), repaired_rows={"fast": 16})
+    [outcome] = play(FAST, [PlannedCall(0, 1024, 100)], given).outcomes
+    assert outcome.phases["prefill_s"] == pytest.approx(992 * 0.0004 + 1024 * 0.0006)
+    assert outcome.tbt_s == pytest.approx(0.025)
+    assert given.model(512).prefill_s("fast", 1024) == pytest.approx(1024 * 0.001, rel=0.1)
 
 
 def test_costs_without_the_rates_have_no_repairs_and_no_drafts():

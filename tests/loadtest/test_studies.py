@@ -4,7 +4,7 @@ import pytest
 
 from shoal.loadtest.bench.figures import BenchContext
 from shoal.loadtest.bench.studies import relaying
-from shoal.loadtest.bench.studies.day import HOUR_S, Day
+from shoal.loadtest.bench.studies.day import HOUR_S, SimulatedDay
 from shoal.loadtest.bench.studies.stand_ins import stand_in_service, tiny_model
 from shoal.loadtest.perf_sim.costs import Layout
 from shoal.loadtest.perf_sim.script import Script
@@ -17,7 +17,7 @@ from support.models import silently
 
 def test_a_day_alternates_hourly_and_swings_threefold():
     scripts = [Script(steady(tokens, 5), 16) for tokens in (100, 200)]
-    arrivals = list(Day(conditions(), scripts, mean_rate=1).arrivals())
+    arrivals = list(SimulatedDay(conditions(), scripts, mean_rate=1).arrivals())
     hours = Counter((int(at_s / HOUR_S), request.prompt_tokens) for at_s, request, _ in arrivals)
     assert list(hours) == [(hour, 200 if hour % 2 else 100) for hour in range(24)]
     assert len(arrivals) == pytest.approx(24 * HOUR_S, rel=0.01)
@@ -26,10 +26,10 @@ def test_a_day_alternates_hourly_and_swings_threefold():
 
 def test_a_gateway_relays_every_token_of_many_streams_on_both_apis(checkpoint, tokenizer):
     """The part fails if any stream ends short."""
-    rig = BenchContext(
+    bench = BenchContext(
         Settings(model=checkpoint.name), checkpoint, None, tokenizer, silently, 0, 1, ()
     )
-    rows = relaying.gateway(rig, load_s=2, streams=50, offered=[5000]).rows
+    rows = relaying.gateway(bench, load_s=2, streams=50, offered=[5000]).rows
     assert list(rows) == ["HTTP, 5000 offered", "gRPC, 5000 offered"]
     assert all(row["open streams"] > 0 < row["tokens/s"] for row in rows.values())
 
@@ -38,7 +38,7 @@ def test_stand_ins_are_never_quicker_than_their_costs_and_cache_as_simulated(che
     given, layout = conditions(), Layout(2, 2, "fast", 512)
     load = Load("", [PlannedCall(at_s, 1100, 4, "", (1,), 1024) for at_s in (0, 0.2)])
     with stand_in_service(given, layout, tiny_model(tmp_path, checkpoint)) as address:
-        found = confirm(given, layout, load, address, lambda done: None)
-    assert (found.real.ok, found.real.recipes) == (2, {"fast": 2})
-    assert found.real.hit_rate == found.simulated.hit_rate == 1024 / 2200
-    assert found.real.ttft_s.p99 > 0.9 * 1100 * 0.0004
+        confirmation = confirm(given, layout, load, address, lambda done: None)
+    assert (confirmation.real.ok, confirmation.real.recipes) == (2, {"fast": 2})
+    assert confirmation.real.hit_rate == confirmation.simulated.hit_rate == 1024 / 2200
+    assert confirmation.real.ttft_s.p99 > 0.9 * 1100 * 0.0004

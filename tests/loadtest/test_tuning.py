@@ -15,7 +15,7 @@ from shoal.loadtest.tuning.datasheets import SHEETS
 from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
 from shoal.loadtest.tuning.results import conclude, helm_values
 from shoal.loadtest.tuning.sources import _cached_path
-from shoal.loadtest.units import rate as shown
+from shoal.loadtest.units import rate as format_rate
 from shoal.services.capacity.model import LatencyTargets
 from shoal.services.config.settings import Settings
 from shoal.services.infra.errors import ShoalError
@@ -29,7 +29,7 @@ ONE_CHUNK_SIZE = {"chunk_tokens": 512}
 FAST_ONLY = {"recipes": {"fast": COSTS.recipes["fast"]}}
 
 
-def one_by_one(work, items):
+def serial_map(work, items):
     return list(map(work, items))
 
 
@@ -38,7 +38,7 @@ def gauge_of(lengths, settings=ONE_CHUNK_SIZE, **changes):
 
 
 def tuned(gauge, workers):
-    return conclude(gauge, search.survey(gauge, workers, one_by_one), None, [])
+    return conclude(gauge, search.survey(gauge, workers, serial_map), None, [])
 
 
 def test_no_rate_beyond_a_pools_work_is_sustained_however_loose_the_targets():
@@ -59,9 +59,9 @@ def test_the_search_finds_the_best_of_every_ratio(lengths, prefill):
 def test_hopeful_estimates_make_no_false_peak_in_the_heat_map(monkeypatch):
     fair = CapacityGauge.estimate
     monkeypatch.setattr(CapacityGauge, "estimate", lambda *given: 3 * fair(*given))
-    cells = [one for one in tuned(gauge_of((2000, 30), **FAST_ONLY), 6).heat_map if one.prefill]
-    assert not all(one.simulated for one in cells)
-    assert max(cells, key=lambda one: one.goodput).simulated
+    cells = [cell for cell in tuned(gauge_of((2000, 30), **FAST_ONLY), 6).heat_map if cell.prefill]
+    assert not all(cell.simulated for cell in cells)
+    assert max(cells, key=lambda cell: cell.goodput).simulated
 
 
 def test_a_lossy_recipe_is_chosen_only_where_it_pays_and_then_with_its_loss():
@@ -78,8 +78,8 @@ def test_a_recipes_gain_is_not_credited_to_the_split():
     assert exact.goodput < colocated.goodput < fast.goodput
     assert tuning.advice.count("against") == 1
     assert (
-        f"Splitting alone does not pay: under exact, the best split gives {shown(exact.goodput)}, "
-        f"against {shown(colocated.goodput)} colocated."
+        f"Splitting alone does not pay: under exact, the best split gives {format_rate(exact.goodput)}, "
+        f"against {format_rate(colocated.goodput)} colocated."
     ) in tuning.advice
 
 
@@ -88,7 +88,7 @@ def test_the_searches_are_counted_beforehand():
 
     def counting(work, given):
         items.extend(given)
-        return one_by_one(work, given)
+        return serial_map(work, given)
 
     search.survey(gauge, 2, counting, allowed=allowed)
     assert search.most_searches(gauge, allowed, has_rate=False) == len(items) == 9
@@ -115,7 +115,7 @@ def test_it_can_say_do_not_split(lengths, workers, changes, causes):
 
 def test_the_fewest_workers_sustain_the_rate_and_one_fewer_does_not():
     gauge = gauge_of((3000, 100), **FAST_ONLY)
-    found = search.fewest_workers(gauge, 3, one_by_one)
+    found = search.fewest_workers(gauge, 3, serial_map)
     fewer = found.workers - 1
     layouts = [Layout(n, fewer - n, "fast" if n else "exact", 512) for n in range(fewer)]
     assert gauge.read(found, 3).sustained
@@ -187,6 +187,15 @@ def test_costs_are_cached_apart_for_each_kind_of_worker(tiny, tiny_of):
     assert path() == path(prefill=3, ttft_target_s=2)
     others = path(prefill_tp=2), path(decode_tp=2), path(decode_model=tiny_of("qwen2").name)
     assert len({path(), *others}) == 4
+
+
+@pytest.mark.parametrize("repaired_rows", [{}, {"fast": 8}])
+def test_a_checked_recipes_tuning_says_if_its_repairs_are_left_out(repaired_rows):
+    recipe = replace(COSTS.recipes["fast"], decode_repair=256)
+    steps = COSTS.steps | {f"chunk {recipe.form}": COSTS.steps["chunk full/4"]}
+    gauge = gauge_of((600, 8), recipes={"fast": recipe}, steps=steps, repaired_rows=repaired_rows)
+    notes = tuned(gauge, 2).notes
+    assert any("how often fast repairs" in note for note in notes) == (not repaired_rows)
 
 
 def test_a_hybrids_tuning_says_what_the_simulator_leaves_out():

@@ -1,4 +1,4 @@
-"""A simulated day: the autoscaler against the best layout that never changes."""
+"""Compares the autoscaler with the best fixed layouts, over a simulated day."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,21 +14,21 @@ from shoal.loadtest.perf_sim.pools import AutoscaledPools
 from shoal.loadtest.perf_sim.script import Arrival, Script
 from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.reports.tables import describe_targets
-from shoal.loadtest.tuning.search import Each
+from shoal.loadtest.tuning.search import ParallelMap
 from shoal.services.capacity.autoscaler import Autoscaler
 from shoal.services.infra.errors import ShoalError
 
 HOUR_S = 3600
-START_S = 180
+_STARTUP_S = 180
 ATTAINMENT = 0.9
-_SWING = 3
+_PEAK_TO_TROUGH = 3
 _SHORT_DAY_HOURS = 4
 _MOST_WORKERS = 128
 
 
 @dataclass(frozen=True)
-class Day:
-    """The scripts take turns, an hour each. The rate is lowest at the start and at the end."""
+class SimulatedDay:
+    """A day of traffic, in which the scripts take hourly turns and the rate peaks at noon."""
 
     conditions: Conditions
     scripts: Sequence[Script]  # of one block size
@@ -36,19 +36,20 @@ class Day:
     hours: int = 24
 
     def arrivals(self) -> Iterator[Arrival]:
-        """Each script keeps its own bursts, stretched to the rate of the moment."""
+        """Yields the day's requests. Each script keeps its bursts, scaled to the current rate."""
         gaps = [pairwise(script.repeated(1)) for script in self.scripts]
         now_s, length_s = 0.0, self.hours * HOUR_S
         while now_s < length_s:
             (at_s, request, digests), (next_s, _, _) = next(gaps[int(now_s / HOUR_S) % len(gaps)])
             yield now_s, request, digests
-            swing = (_SWING - 1) / (_SWING + 1) * math.cos(2 * math.pi * now_s / length_s)
+            swing = (_PEAK_TO_TROUGH - 1) / (_PEAK_TO_TROUGH + 1) * math.cos(2 * math.pi * now_s / length_s)
             now_s += (next_s - at_s) / (self.mean_rate * (1 - swing))
 
     def simulation(self, layout: Layout) -> Simulation:
         return Simulation(self.conditions, layout, self.scripts[0].block_size)
 
     def attainment(self, simulation: Simulation) -> float:
+        """Plays the day, and returns the share of requests that met both targets."""
         simulation.play(self.arrivals())
         simulation.finish()
         return fmean(outcome.is_good(self.conditions.targets) for outcome in simulation.outcomes)
@@ -57,33 +58,31 @@ class Day:
         return self.attainment(self.simulation(layout))
 
     def autoscaled(self, first: Layout) -> tuple[float, float, int]:
-        """The attainment, the worker-hours, and the number of changes."""
+        """Returns the attainment, the worker-hours and the number of changes."""
         limits = {"autoscale": True, "max_workers": 2 * _MOST_WORKERS, "prefill": first.prefill}
-        settings, simulation = (
-            self.conditions.settings.model_copy(update=limits),
-            self.simulation(first),
-        )
-        controller = Autoscaler(settings.bounds, self.conditions.targets, settings.scale_window_s)
-        pools = AutoscaledPools(simulation, controller, START_S)
+        settings = self.conditions.settings.model_copy(update=limits)
+        simulation = self.simulation(first)
+        autoscaler = Autoscaler(settings.bounds, self.conditions.targets, settings.scale_window_s)
+        pools = AutoscaledPools(simulation, autoscaler, _STARTUP_S)
         return self.attainment(simulation), pools.worker_s / HOUR_S, len(pools.changes)
 
 
-def autoscaling(day: Day, recipe: str, each: Each[Any]) -> Figures:
-    """The fixed layouts are found on a short day, and settled on the whole one."""
-    chunk_tokens, short = day.conditions.costs.chunk_tokens, replace(day, hours=_SHORT_DAY_HOURS)
+def autoscaling(day: SimulatedDay, recipe: str, parallel_map: ParallelMap[Any]) -> Figures:
+    """Returns the comparison. Fixed layouts are found on a short day, and refined on the whole."""
+    chunk_tokens, short_day = day.conditions.costs.chunk_tokens, replace(day, hours=_SHORT_DAY_HOURS)
     ample = _MOST_WORKERS // 2
     starts = Layout(ample, ample, recipe, chunk_tokens), Layout(0, 2 * ample, "exact", chunk_tokens)
-    guesses = each(partial(_cheapest, short, strides=(16, 8, 4, 2, 1)), starts)
-    fixed = dict(each(partial(_cheapest, day, strides=(1,)), [layout for layout, _ in guesses]))
+    guesses = parallel_map(partial(_cheapest, short_day, strides=(16, 8, 4, 2, 1)), starts)
+    fixed = dict(parallel_map(partial(_cheapest, day, strides=(1,)), [layout for layout, _ in guesses]))
     split, colocated = fixed
     rows: dict[str, tuple[float, float, int]] = {}
     for first, (attainment, hours, changes) in zip(
-        fixed, each(day.autoscaled, list(fixed)), strict=True
+        fixed, parallel_map(day.autoscaled, list(fixed)), strict=True
     ):
         rows[str(first)] = fixed[first], first.workers * day.hours, 0
         rows[f"autoscaled from {first.prefill}:{first.decode}"] = attainment, hours, changes
     return Figures(
-        f"A simulated day of {' and '.join(one.load.name for one in day.scripts)}, at "
+        f"A simulated day of {' and '.join(script.load.name for script in day.scripts)}, at "
         f"{day.mean_rate:.3g} requests a second on average; "
         f"{describe_targets(day.conditions.targets)}",
         {
@@ -99,7 +98,7 @@ def autoscaling(day: Day, recipe: str, each: Each[Any]) -> Figures:
     )
 
 
-def _cheapest(day: Day, layout: Layout, strides: Sequence[int]) -> tuple[Layout, float]:
+def _cheapest(day: SimulatedDay, layout: Layout, strides: Sequence[int]) -> tuple[Layout, float]:
     """Adds workers where they help most, then takes them from where they are missed least."""
     attainment = cache(day.fixed)
 

@@ -1,4 +1,4 @@
-"""A real scheduler, and decode workers with no model, which answer at once."""
+"""Serves a real scheduler with decode workers that have no model, and so answer at once."""
 
 import asyncio
 import time
@@ -25,20 +25,20 @@ HOST = "127.0.0.1"
 _CAPACITY_TOKENS = 2**30
 
 
-class _Meter:
+class _InstantMeter:
     speed = PrefillSpeed(1e-9, 0)
 
 
-class _Steps(stubs.WorkerServicer):
-    """As on a real worker, each step gives every open answer one token."""
+class _InstantSteps(stubs.WorkerServicer):
+    """Gives every open answer one token in each step, as a real worker does."""
 
     def __init__(self, text: Sequence[int], step_s: float) -> None:
         self._text = text
         self._step_s = step_s
         self._stepped = asyncio.Event()
 
-    async def run(self, first_s: float) -> None:
-        due_s = time.monotonic() + first_s
+    async def run(self, first_step_s: float) -> None:
+        due_s = time.monotonic() + first_step_s
         while True:
             await asyncio.sleep(due_s - time.monotonic())
             self._stepped.set()
@@ -46,13 +46,13 @@ class _Steps(stubs.WorkerServicer):
             due_s = max(due_s + self._step_s, time.monotonic())
 
     async def answer(self, request: pb.DecodeRequest, timeout_s: float) -> AsyncGenerator[pb.Token]:
-        for at in range(request.max_tokens):
-            token = pb.Token(id=self._text[(request.seed + at) % len(self._text)])
-            if at == 0:
+        for position in range(request.max_tokens):
+            token = pb.Token(id=self._text[(request.seed + position) % len(self._text)])
+            if position == 0:
                 token.report.CopyFrom(Report(recipe="exact", transport="none"))
             else:
                 await self._stepped.wait()
-            if at == request.max_tokens - 1:
+            if position == request.max_tokens - 1:
                 token.finish_reason = "length"
             yield token
 
@@ -64,7 +64,7 @@ class _Steps(stubs.WorkerServicer):
 async def instant_cluster(
     plan: ServicePlan, workers: int, text: Sequence[int], step_s: float
 ) -> AsyncIterator[str]:
-    """Yields the scheduler's address. The answers are stretches of `text`."""
+    """Yields the scheduler's address. The answers are excerpts of `text`."""
     network = plan.worker.network
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -74,13 +74,13 @@ async def instant_cluster(
             return scheduler.address
 
         for number in range(workers):
-            presence = Membership(KeyCatalog(), {EXACT.pace: _Meter()}, StepTimer())
-            steps, (server, address) = _Steps(text, step_s), network.listen(HOST)
-            servicer = DecodeServicer(presence, steps.answer, Tracer())
+            membership = Membership(KeyCatalog(), {EXACT.pace: _InstantMeter()}, StepTimer())
+            steps, (server, address) = _InstantSteps(text, step_s), network.listen(HOST)
+            servicer = DecodeServicer(membership, steps.answer, Tracer())
             stubs.add_DecodeServicer_to_server(servicer, server)
             stubs.add_WorkerServicer_to_server(steps, server)
             is_healthy = await enter(rpc.running(server, steps.run(step_s * number / workers)))
-            worker = Worker("decode", address, _CAPACITY_TOKENS, presence, is_healthy)
+            worker = Worker("decode", address, _CAPACITY_TOKENS, membership, is_healthy)
             await enter(joined(worker, plan.worker, locate))
         settle_collector()
         yield scheduler.address

@@ -1,4 +1,4 @@
-"""How well the tuner and the autoscaler choose, in simulation on measured costs."""
+"""Measures how well the tuner and the autoscaler choose, in simulation on measured costs."""
 
 from functools import partial
 from statistics import fmean
@@ -18,62 +18,64 @@ _DAY_WORKERS = 32
 _DAY_BLOCK_TOKENS = 128
 
 
-def costs_of(rig: BenchContext, afresh: bool = False) -> Costs:
-    return measured(rig.settings, rig.checkpoint, rig.profile, rig.stage, afresh=afresh)
+def measured_costs(bench: BenchContext, remeasure: bool = False) -> Costs:
+    return measured(bench.settings, bench.checkpoint, bench.profile, bench.stage, remeasure=remeasure)
 
 
-def ratios(rig: BenchContext) -> Figures:
-    """The tuner's split, against the best of every ratio, recipe and chunk size."""
-    costs, rows = costs_of(rig), {}
-    with rig.stage("Searching", None) as advance, search.on_every_core(advance) as each:
-        for trace in rig.traces:
+def ratios(bench: BenchContext) -> Figures:
+    """Compares the tuner's split with the best of every ratio, recipe and chunk size."""
+    costs, rows = measured_costs(bench), {}
+    with bench.stage("Searching", None) as advance, search.on_every_core(advance) as parallel_map:
+        for trace in bench.traces:
             load = fitted(trace, costs.context, skip=False)
-            gauge, _ = gauge_for(costs, rig.settings, load, day.ATTAINMENT)
-            survey = search.survey(gauge, _WORKERS, each)
+            gauge, _ = gauge_for(costs, bench.settings, load, day.ATTAINMENT)
+            found = search.survey(gauge, _WORKERS, parallel_map)
             layouts = [
                 Layout(prefill, _WORKERS - prefill, recipe, chunk_tokens)
                 for prefill in range(1, _WORKERS)
                 for recipe in costs.recipes
                 for chunk_tokens in search.chunk_sizes(gauge)
             ]
-            most, best = max(zip(each(partial(_goodput, gauge), layouts), layouts, strict=True))
-            chosen = survey.best_split or best
+            best_goodput, best = max(zip(parallel_map(partial(_goodput, gauge), layouts), layouts, strict=True))
+            chosen = found.best_split or best
             rows[trace.name] = {
-                "tuned": _brief(chosen),
-                "goodput": survey.readings[chosen].goodput,
-                "exhaustive": _brief(best),
-                "its goodput": most,
-                "share": survey.readings[chosen].goodput / most if most else 1.0,
-                "colocated": survey.readings[survey.colocated].goodput,
-                "layouts tried": f"{len(survey.readings)} and {len(layouts)}",
+                "tuned": _short_name(chosen),
+                "goodput": found.readings[chosen].goodput,
+                "exhaustive": _short_name(best),
+                "its goodput": best_goodput,
+                "share": found.readings[chosen].goodput / best_goodput if best_goodput else 1.0,
+                "colocated": found.readings[found.colocated].goodput,
+                "layouts tried": f"{len(found.readings)} and {len(layouts)}",
             }
     return Figures(f"The best split of {_WORKERS} workers, simulated", rows)
 
 
-def autoscaling(rig: BenchContext) -> Figures:
-    """The targets are those of all the requests together. The mean rate follows from the costs,
-    so that the pools are of a like size on any hardware.
+def autoscaling(bench: BenchContext) -> Figures:
+    """Compares the autoscaler with fixed layouts, over a day made of the traces.
+
+    The targets are those of all the requests together. The mean rate follows from the costs, so
+    that the pools are of a like size on any hardware.
     """
-    costs = costs_of(rig)
-    loads = [fitted(trace, costs.context, skip=False) for trace in rig.traces]
-    together = Load("", [request for load in loads for request in load.requests])
-    conditions = gauge_for(costs, rig.settings, together, day.ATTAINMENT)[0].conditions
+    costs = measured_costs(bench)
+    loads = [fitted(trace, costs.context, skip=False) for trace in bench.traces]
+    all_requests = Load("", [request for load in loads for request in load.requests])
+    conditions = gauge_for(costs, bench.settings, all_requests, day.ATTAINMENT)[0].conditions
     scripts = [Script(load, _DAY_BLOCK_TOKENS, coarsen=False) for load in loads]
     recipe = (
-        rig.settings.recipe if rig.settings.recipe in costs.recipes else next(iter(costs.recipes))
+        bench.settings.recipe if bench.settings.recipe in costs.recipes else next(iter(costs.recipes))
     )
     splits = [
         Layout(n, _DAY_WORKERS - n, recipe, costs.chunk_tokens) for n in range(1, _DAY_WORKERS)
     ]
     gauges = [CapacityGauge(conditions, script, day.ATTAINMENT) for script in scripts]
-    whole_day = day.Day(conditions, scripts, fmean(max(map(g.estimate, splits)) for g in gauges))
-    with rig.stage("Simulating days", 6) as advance, search.on_every_core(advance) as each:
-        return day.autoscaling(whole_day, recipe, each)
+    whole_day = day.SimulatedDay(conditions, scripts, fmean(max(map(g.estimate, splits)) for g in gauges))
+    with bench.stage("Simulating days", 6) as advance, search.on_every_core(advance) as parallel_map:
+        return day.autoscaling(whole_day, recipe, parallel_map)
 
 
 def _goodput(gauge: CapacityGauge, layout: Layout) -> float:
     return gauge.highest(layout, gauge.estimate(layout)).goodput
 
 
-def _brief(layout: Layout) -> str:
+def _short_name(layout: Layout) -> str:
     return f"{layout.prefill}:{layout.decode} {layout.recipe} {layout.chunk_tokens}"

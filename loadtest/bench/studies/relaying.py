@@ -1,4 +1,4 @@
-"""How many streams and tokens one gateway process carries, when no model holds it back."""
+"""Measures how many streams and tokens one gateway carries, when no model holds it back."""
 
 import asyncio
 import json
@@ -40,37 +40,37 @@ _ANSWER_TOKENS = 256
 _PROMPT_TOKENS = 64
 _SAMPLES = 50
 
-Ask = Callable[[dict[str, Any]], Awaitable[None]]
+SendRequest = Callable[[dict[str, Any]], Awaitable[None]]
 
 
 @dataclass
-class _Count:
+class _Received:
     tokens: int = 0
     open: int = 0  # streams that have had a token
 
 
 def gateway(
-    rig: BenchContext, load_s: float, streams: int = 1000, offered: Sequence[int] = _OFFERED
+    bench: BenchContext, load_s: float, streams: int = 1000, offered: Sequence[int] = _OFFERED
 ) -> Figures:
-    """The clients, the workers with their scheduler, and the gateway each have a process."""
+    """Loads one gateway on each API. It, the clients and the workers each have a process."""
     settings = load_settings(
-        None, {"model": rig.settings.model, "prefill": 0, "decode": _WORKERS, "recipe": "exact"}
+        None, {"model": bench.settings.model, "prefill": 0, "decode": _WORKERS, "recipe": "exact"}
     )
-    plan = plan_service(settings, rig.checkpoint, Profile({"exact": EXACT}), [Node(1, 0)])
-    text, rows = rig.prompt(1024, seed=0), {}
-    prompt = rig.tokenizer.decode(text[-_PROMPT_TOKENS:])
+    plan = plan_service(settings, bench.checkpoint, Profile({"exact": EXACT}), [Node(1, 0)])
+    text, rows = bench.prompt(1024, seed=0), {}
+    prompt = bench.tokenizer.decode(text[-_PROMPT_TOKENS:])
     allow_many_connections()
     settle_collector()
-    with rig.stage("Relaying", 2 * len(offered)) as advance:
+    with bench.stage("Relaying", 2 * len(offered)) as advance:
         for rate in offered:
             cluster = partial(instant_cluster, plan, _WORKERS, text, streams / rate)
             with (
                 in_child(cluster) as (scheduler, _),
-                in_child(partial(_serve, plan, rig.checkpoint.folder, scheduler)) as served,
+                in_child(partial(_serve, plan, bench.checkpoint.folder, scheduler)) as served,
             ):
                 addresses, process = served
                 for api, client in (("HTTP", _over_http), ("gRPC", _over_grpc)):
-                    load = _load(partial(client, addresses[api]), streams, prompt, process, load_s)
+                    load = _measure(partial(client, addresses[api]), streams, prompt, process, load_s)
                     rows[f"{api}, {rate} offered"] = asyncio.run(load)
                     advance(1)
     return Figures(f"One gateway, {streams} streams, and workers that answer at once", rows)
@@ -81,50 +81,50 @@ async def _serve(plan: ServicePlan, folder: Path, scheduler: str) -> AsyncIterat
     async def locate() -> str:
         return scheduler
 
-    scaling, door = Scaling({"prefill": 0, "decode": _WORKERS}), Authenticator(plan.access)
-    serving = serve_gateway(plan.brief, Tokenizer(folder), locate, scaling, door, Listeners(HOST))
+    scaling, authenticator = Scaling({"prefill": 0, "decode": _WORKERS}), Authenticator(plan.access)
+    serving = serve_gateway(plan.brief, Tokenizer(folder), locate, scaling, authenticator, Listeners(HOST))
     async with serving as served:
         settle_collector()  # as `shoal serve` does
         yield {"HTTP": served.http, "gRPC": served.grpc}
 
 
-async def _load(
-    client: Callable[[_Count], Any],
+async def _measure(
+    client: Callable[[_Received], Any],
     streams: int,
     prompt: str,
-    watched: psutil.Process,
+    process: psutil.Process,
     load_s: float,
 ) -> dict[str, float]:
-    count = _Count()
+    received = _Received()
 
-    async def keep_asking(ask: Ask, number: int) -> None:
+    async def keep_sending(send: SendRequest, number: int) -> None:
         await asyncio.sleep(load_s / 10 * number / streams)
         tokens = 1 + number * _ANSWER_TOKENS // streams  # so that they do not all end together
         while True:
-            await ask({"prompt": prompt, "max_tokens": tokens})
+            await send({"prompt": prompt, "max_tokens": tokens})
             tokens = _ANSWER_TOKENS
 
-    async def watch() -> dict[str, float]:
-        """The first fifth is for the streams to open."""
+    async def sample() -> dict[str, float]:
+        """Samples the gateway's process, after a fifth of the time for the streams to open."""
         await asyncio.sleep(load_s / 5)
-        began = time.monotonic(), count.tokens, sum(watched.cpu_times()[:2])
-        mib, opened = [], []
+        began = time.monotonic(), received.tokens, sum(process.cpu_times()[:2])
+        mib, open_streams = [], []
         for _ in range(4 * _SAMPLES):
             await asyncio.sleep(load_s / 5 / _SAMPLES)
-            mib.append(watched.memory_info().rss / 2**20)
-            opened.append(count.open)
-        ended = time.monotonic(), count.tokens, sum(watched.cpu_times()[:2])
+            mib.append(process.memory_info().rss / 2**20)
+            open_streams.append(received.open)
+        ended = time.monotonic(), received.tokens, sum(process.cpu_times()[:2])
         took_s, tokens, cpu_s = (end - start for start, end in zip(began, ended, strict=True))
         return {
-            "open streams": fmean(opened),
+            "open streams": fmean(open_streams),
             "tokens/s": tokens / took_s,
             "gateway cores": cpu_s / took_s,
             "MiB, second fifth": fmean(mib[:_SAMPLES]),
             "MiB, last fifth": fmean(mib[-_SAMPLES:]),
         }
 
-    async with client(count) as ask:
-        figures = await until_one_ends(watch(), *(keep_asking(ask, at) for at in range(streams)))
+    async with client(received) as send:
+        figures = await until_one_ends(sample(), *(keep_sending(send, number) for number in range(streams)))
     assert figures is not None
     return figures
 
@@ -133,42 +133,42 @@ async def _load(
 
 
 @asynccontextmanager
-async def _over_http(url: str, count: _Count) -> AsyncIterator[Ask]:
-    async def ask(fields: dict[str, Any]) -> None:
-        body, heard = json.dumps(fields | {"stream": True}), 0
+async def _over_http(url: str, received: _Received) -> AsyncIterator[SendRequest]:
+    async def send(fields: dict[str, Any]) -> None:
+        body, streamed = json.dumps(fields | {"stream": True}), 0
         try:
             async with session.post(f"{url}/v1/completions", data=body) as response:
                 response.raise_for_status()
-                count.open += 1
+                received.open += 1
                 async for data, _ in response.content.iter_chunks():
-                    heard += (tokens := data.count(b"data: {"))
-                    count.tokens += tokens
+                    streamed += (tokens := data.received(b"data: {"))
+                    received.tokens += tokens
         except aiohttp.ClientError as error:
             raise ShoalError(f"a request failed: {first_line(error)}") from error
-        _end(count, heard, fields)
+        _check_whole(received, streamed, fields)
 
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield ask
+        yield send
 
 
 @asynccontextmanager
-async def _over_grpc(address: str, count: _Count) -> AsyncIterator[Ask]:
-    async def ask(fields: dict[str, Any]) -> None:
-        call, heard = method(GenerateRequest(**fields).SerializeToString()), 0
+async def _over_grpc(address: str, received: _Received) -> AsyncIterator[SendRequest]:
+    async def send(fields: dict[str, Any]) -> None:
+        call, streamed = method(GenerateRequest(**fields).SerializeToString()), 0
         with rpc.stream_to("the gateway", call):
             async for _ in call:
-                count.open += not heard
-                count.tokens += 1
-                heard += 1
-        _end(count, heard, fields)
+                received.open += not streamed
+                received.tokens += 1
+                streamed += 1
+        _check_whole(received, streamed, fields)
 
     async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
         method: Any = channel.unary_stream("/shoal.v1.Inference/GenerateStream")
-        yield ask
+        yield send
 
 
-def _end(count: _Count, heard: int, fields: dict[str, Any]) -> None:
-    if heard != fields["max_tokens"]:
-        raise ShoalError(f"a stream had {heard} tokens of {fields['max_tokens']}")
-    count.open -= 1
+def _check_whole(received: _Received, streamed: int, fields: dict[str, Any]) -> None:
+    if streamed != fields["max_tokens"]:
+        raise ShoalError(f"a stream had {streamed} tokens of {fields['max_tokens']}")
+    received.open -= 1

@@ -1,4 +1,4 @@
-"""How far Shoal scales: workers in simulation, beside what its single processes really cost."""
+"""Estimates how far Shoal scales, from simulated workers and a real gateway and scheduler."""
 
 import asyncio
 import tempfile
@@ -37,20 +37,22 @@ _STREAMS, _REQUESTS = 32, 256
 
 
 class _TimedScheduler(Scheduler):
+    """Adds up the real time that all its instances spend on placing requests."""
+
     spent_s = 0.0
     submitted = 0
 
-    def submit(self, *given: Any) -> Any:
+    def submit(self, *arguments: Any) -> Any:
         _TimedScheduler.submitted += 1
-        return self._timed(super().submit, given)
+        return self._time(super().submit, arguments)
 
-    def decide(self, *given: Any) -> Any:
-        return self._timed(super().decide, given)
+    def decide(self, *arguments: Any) -> Any:
+        return self._time(super().decide, arguments)
 
-    def _timed(self, call: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+    def _time(self, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         started_s = time.perf_counter()
         try:
-            return call(*given)
+            return call(*arguments)
         finally:
             _TimedScheduler.spent_s += time.perf_counter() - started_s
 
@@ -59,24 +61,24 @@ class _TimedSimulation(Simulation):
     scheduler_class = _TimedScheduler
 
 
-def scaling(rig: BenchContext) -> Figures:
-    """Each size runs whole, at the rate found for a small cell of its ratio."""
-    gateway, scheduler = _cpu_of_single_processes(rig)
+def scaling(bench: BenchContext) -> Figures:
+    """Simulates each size whole, at the rate for each worker that a small layout sustains."""
+    gateway, scheduler = _gateway_and_scheduler_cpu(bench)
     settings = load_settings(None, {"model": "an 8B model", "chunk_tokens": 4096})
     recipes = {_RECIPE: usual_recipes(EIGHT_B)[_RECIPE]}
     costs = estimate_costs(settings, EIGHT_B, recipes, {}, "H100", LINK_GBIT_S)
-    load = fitted(rig.traces[0], costs.context, skip=False)
+    load = fitted(bench.traces[0], costs.context, skip=False)
     gauge, _ = gauge_for(costs, settings, load, 0.9)
     gauge.simulation_class = _TimedSimulation
     tokens, rows = fmean(request.output_tokens for request in load.requests), {}
-    with rig.stage("Simulating", len(_SIZES)) as advance:
+    with bench.stage("Simulating", len(_SIZES)) as advance:
         for workers in _SIZES:
             if workers <= LARGEST_CELL:
-                survey = search.survey(gauge, workers, lambda work, items: list(map(work, items)))
-                cell = survey.best_split or survey.colocated
+                found = search.survey(gauge, workers, lambda work, items: list(map(work, items)))
+                cell = found.best_split or found.colocated
             prefill = round(workers * cell.prefill / cell.workers)
             layout = Layout(prefill, workers - prefill, cell.recipe, cell.chunk_tokens)
-            rate = survey.readings[cell].rate * workers / cell.workers
+            rate = found.readings[cell].rate * workers / cell.workers
             _TimedScheduler.spent_s, _TimedScheduler.submitted = 0.0, 0
             reading = gauge.read(layout, rate, largest_cell=workers)
             placing_s = _TimedScheduler.spent_s / _TimedScheduler.submitted
@@ -99,19 +101,19 @@ def scaling(rig: BenchContext) -> Figures:
     )
 
 
-def _cpu_of_single_processes(rig: BenchContext) -> list[tuple[float, float]]:
-    """Of a real gateway and scheduler, before a tiny model: seconds a request, and a token."""
-    few, many = 2, 202
+def _gateway_and_scheduler_cpu(bench: BenchContext) -> list[tuple[float, float]]:
+    """Returns the CPU seconds that each takes for a request and for a token, with a tiny model."""
+    short_tokens, long_tokens = 2, 202
     with tempfile.TemporaryDirectory() as folder:
-        tiny = tiny_model(Path(folder), rig.checkpoint)
+        tiny = tiny_model(Path(folder), bench.checkpoint)
         colocated = {"model": tiny.name, "prefill": 0, "threads": 1, "device": "cpu"}
-        with running_service(load_settings(None, colocated)) as real:
-            processes = real.process, psutil.Process(admin.status(real.http)["scheduler"]["pid"])
+        with running_service(load_settings(None, colocated)) as service:
+            processes = service.process, psutil.Process(admin.status(service.http)["scheduler"]["pid"])
 
             def cpu_s(tokens: int) -> list[float]:
                 load = Load("", [PlannedCall(0, 32, tokens)] * _REQUESTS)
                 trial = Trial(
-                    TargetServer(real.grpc),
+                    TargetServer(service.grpc),
                     load,
                     ttft_target_s=1,
                     tbt_target_s=1,
@@ -122,5 +124,5 @@ def _cpu_of_single_processes(rig: BenchContext) -> list[tuple[float, float]]:
                 after = [sum(process.cpu_times()[:2]) for process in processes]
                 return [(end - start) / _REQUESTS for start, end in zip(before, after, strict=True)]
 
-            pairs = zip(cpu_s(few), cpu_s(many), strict=True)
-    return [(short_s, (long_s - short_s) / (many - few)) for short_s, long_s in pairs]
+            pairs = zip(cpu_s(short_tokens), cpu_s(long_tokens), strict=True)
+    return [(short_s, (long_s - short_s) / (long_tokens - short_tokens)) for short_s, long_s in pairs]

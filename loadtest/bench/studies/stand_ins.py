@@ -1,4 +1,4 @@
-"""The real service around a stand-in for the model: a tiny one whose steps take the real time.
+"""Runs the real service around a tiny model, whose steps take as long as a large one's.
 
 Its workers mostly sleep, so any ratio of them fits on two cores. They share one process.
 """
@@ -41,13 +41,13 @@ _HOST = "127.0.0.1"
 _LAYERS, _WIDTH = 2, 8
 
 
-def tiny_model(folder: Path, like: Checkpoint) -> Checkpoint:
-    """Of random weights, with the same tokenizer and context."""
+def tiny_model(folder: Path, original: Checkpoint) -> Checkpoint:
+    """Writes a model of random weights, with the original's tokenizer and context."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     shape = {
-        "vocab_size": like.spec.vocabulary,
-        "max_position_embeddings": like.spec.context,
+        "vocab_size": original.spec.vocabulary,
+        "max_position_embeddings": original.spec.context,
         "hidden_size": _WIDTH,
         "intermediate_size": _WIDTH,
         "num_hidden_layers": _LAYERS,
@@ -56,13 +56,13 @@ def tiny_model(folder: Path, like: Checkpoint) -> Checkpoint:
     }
     LlamaForCausalLM(LlamaConfig.from_dict(shape)).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(like.folder / name, folder / name)
+        shutil.copyfile(original.folder / name, folder / name)
     return open_checkpoint(str(folder))
 
 
 @contextmanager
 def stand_in_service(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> Iterator[str]:
-    """Yields its gRPC address."""
+    """Runs the service in a child process, and yields its gRPC address."""
     with in_child(partial(_serve, conditions, layout, tiny)) as (address, _):
         yield address
 
@@ -92,13 +92,13 @@ async def _serve(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> As
                     assert isinstance(meter, Speedometer)
                     meter.measured = speeds[role]
                 await enter(joined(worker, setup, locate))
-        scaling, door, tokenizer = (
+        scaling, authenticator, tokenizer = (
             Scaling(layout.counts),
             Authenticator(plan.access),
             Tokenizer(tiny.folder),
         )
         gateway = await enter(
-            serve_gateway(plan.brief, tokenizer, locate, scaling, door, Listeners(_HOST))
+            serve_gateway(plan.brief, tokenizer, locate, scaling, authenticator, Listeners(_HOST))
         )
         while not admin.is_settled(await gateway.status()):
             await asyncio.sleep(0.1)
@@ -106,13 +106,13 @@ async def _serve(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> As
 
 
 def _cache_gib(costs: Costs, recipe: Recipe, tiny: ModelSpec, role: Role) -> float:
-    """Room for as many of the tiny model's tokens as a real worker has for its own."""
-    deep = _LAYERS * tiny.kv_width
-    numbers = costs.decode_tokens * deep
+    """Returns the size of cache that holds as many tokens as a real worker's does."""
+    full_width = _LAYERS * tiny.kv_width
+    numbers = costs.decode_tokens * full_width
     if role == "prefill":
-        each = tiny.kv_width + _WIDTH if recipe.split else deep
+        stored_width = tiny.kv_width + _WIDTH if recipe.split else full_width
         stored_tokens = int(costs.store_bytes / costs.stored_bytes(recipe))
-        numbers = costs.working_tokens * deep + stored_tokens * each
+        numbers = costs.working_tokens * full_width + stored_tokens * stored_width
     return 4 * numbers / 2**30
 
 
@@ -122,8 +122,9 @@ def _plan(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> ServicePl
     recipe = EXACT  # of the real one, only what decides the steps' sizes and the blocks' lives
     if real.split is not None:
         recipe = Recipe(1, "full", real.tail, real.repair_share, real.repair_min, real.repair_max)
-    nothing = FillMap(torch.zeros(width, _WIDTH), torch.zeros(width))
-    profile = Profile({layout.recipe: recipe}, {("fused", 1): nothing})
+        recipe = replace(recipe, fill_from=real.fill_from)
+    zero_fill = FillMap(torch.zeros(width, _WIDTH), torch.zeros(width))
+    profile = Profile({layout.recipe: recipe}, {("fused", 1): zero_fill})
     changes = {
         "recipe": layout.recipe,
         "device": "cpu",
