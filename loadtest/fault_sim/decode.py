@@ -10,6 +10,7 @@ from shoal.loadtest.fault_sim.model import BLOCK_SIZE, LAYERS, SPEED, LabelledRe
 from shoal.loadtest.fault_sim.prefill import BlockAnnouncement, PrefillProcess
 from shoal.loadtest.fault_sim.worker import AttemptMessage, StepOutput, WorkerProcess
 from shoal.loadtest.fault_sim.world import TIMEOUT_S, SimulatedRpc, World, calling, require
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.infra.errors import LostError, PreemptedError
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.kv_cache.blocks import blocks_for
@@ -28,7 +29,6 @@ from shoal.services.workers.decode.plan import (
     SequenceResult,
 )
 from shoal.services.workers.decode.sequence import DecodeSequence
-from shoal.services.engine.sampling.drafter import Drafter
 
 _STEP_S = 0.06  # beyond the time of its rows
 _STEPS_PER_EVENT = 4, 32  # at most one of these, since an event costs far more than a step

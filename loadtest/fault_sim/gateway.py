@@ -3,13 +3,14 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from shoal.loadtest.fault_sim.decode import DecodeProcess, FailureNotice, TokenBatch
 from shoal.loadtest.fault_sim.model import BLOCK_SIZE, TENANTS, LabelledRequest
 from shoal.loadtest.fault_sim.scheduler import SchedulerProcess
 from shoal.loadtest.fault_sim.worker import AttemptMessage, WorkerProcess
 from shoal.loadtest.fault_sim.world import SimulatedProcess, SimulatedRpc, World, calling, require
-from shoal.services.infra.errors import LostError, ShoalError
+from shoal.services.infra.errors import InvalidRequestError, LostError, ShoalError
 from shoal.services.kv_cache import keys
 from shoal.services.scheduler.core.attempts import Attempts
 from shoal.services.scheduler.core.messages import Placement, PlacementRequest
@@ -50,6 +51,7 @@ class GatewayProcess(SimulatedProcess):
         digests = keys.reusable_chain(request.root_digest, request.prompt, BLOCK_SIZE)
         landmarks = keys.landmarks(digests, BLOCK_SIZE)
         first = PlacementRequest(request.tenant.name, len(request.prompt), 0, recipes, landmarks, 0)
+        first = replace(first, fingerprint=request.number.to_bytes())
         attempts = Attempts(first, request.max_tokens, deterministic=rng.random() < 0.2)
         client_leaves = self.world.chance(0.2)
         batches: list[TokenBatch] = []
@@ -91,6 +93,11 @@ class GatewayProcess(SimulatedProcess):
         require(len(depths) <= 1, "a resumed answer has the same cache, or an exact one")
         kills = sum(f"request {request.number} poisons" in line for line in self.world.log)
         require(kills <= _MOST_POISONINGS, "a request kills a bounded number of workers")
+        # A kill or a freeze at the wrong moment looks like a crash that the request caused.
+        counts = self.world.counts
+        if counts["deaths"] == counts["poisonings"] and not counts["freezes"]:
+            is_refused = outcome == InvalidRequestError.__name__
+            require(request.is_poison or not is_refused, "only a deadly request is refused as one")
 
     async def _relay(
         self,
@@ -108,6 +115,8 @@ class GatewayProcess(SimulatedProcess):
                     reservation.up.send(attempts.demand(_DEADLINE_S))
                     placement: Placement = await reservation.down.receive()
                     self.world.note(f"request {request.number}: {placement}")
+                    if placement.note:
+                        attempts.recipe_replaced(placement.recipe)
                     is_allowed = placement.recipe in ("exact", *allowed)
                     require(is_allowed, "no recipe is lossier than allowed")
                     failure = await self._attempt(

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from random import Random
 
 from shoal.loadtest.perf_sim.context import TimedRequest
+from shoal.services.engine.sampling.drafter import Drafter
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.recipes.checking import Attended, Checker, filled_flags
 from shoal.services.recipes.recipe import Recipe
 from shoal.services.workers.decode.plan import SequencePlan, SequenceResult
 from shoal.services.workers.decode.sequence import DecodeSequence
-from shoal.services.engine.sampling.drafter import Drafter
 
 ROWS_PER_REPAIR = 64
 """The assumed size of a decode repair. A request's report counts rows, and not repairs."""

@@ -7,7 +7,7 @@ from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.services.capacity.autoscaler import Autoscaler, ScalingDecision
 from shoal.services.capacity.bounds import Counts
 from shoal.services.capacity.usage import traffic_of
-from shoal.services.scheduler.scheduler.messages import ROLES, Role
+from shoal.services.scheduler.core.messages import ROLES, Role
 
 _PROGRESS_REPORTS = 5  # to the scheduler between two decisions; a real gateway streams them
 

@@ -65,7 +65,9 @@ class CapacityGauge:
         sizing, natural_rate = self._sizing(layout), self.script.load.rate or 1
 
         def passes(rate: float) -> bool:
-            late = (sizing.late_at(role, n, rate / natural_rate) for role, n in layout.counts.items())
+            late = (
+                sizing.late_at(role, n, rate / natural_rate) for role, n in layout.counts.items()
+            )
             return sum(late) <= 1 - self.attainment
 
         return _highest_passing(passes, layout.workers / self._work_s(layout), stride=2)
@@ -78,7 +80,9 @@ class CapacityGauge:
             readings[rate] = self.read(layout, rate)
             return readings[rate].sustained
 
-        rate = _highest_passing(passes, guess or layout.workers / self._work_s(layout), _FIRST_STRIDE)
+        rate = _highest_passing(
+            passes, guess or layout.workers / self._work_s(layout), _FIRST_STRIDE
+        )
         return readings[rate or min(readings)]
 
     def read(
@@ -160,7 +164,9 @@ def gauge_for(
         model.prefill_s(None, long_request.prompt_tokens) + costs.overhead_s,
         model.step_s(1, long_request.prompt_tokens),
     )
-    targets, notes = default_targets(settings.ttft_target_s, settings.tbt_target_s, unloaded, long_request)
+    targets, notes = default_targets(
+        settings.ttft_target_s, settings.tbt_target_s, unloaded, long_request
+    )
     gauge = CapacityGauge(
         Conditions(costs, settings, targets), Script(load, settings.block_size), attainment
     )

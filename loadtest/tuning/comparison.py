@@ -14,7 +14,14 @@ from shoal.loadtest.perf_sim.simulation import Simulation
 from shoal.loadtest.traffic.planned import Load
 from shoal.services.config.settings import Settings
 
-_SCALING_SETTINGS = {"autoscale", "max_workers", "min_prefill", "min_decode", "max_prefill", "max_decode"}
+_SCALING_SETTINGS = {
+    "autoscale",
+    "max_workers",
+    "min_prefill",
+    "min_decode",
+    "max_prefill",
+    "max_decode",
+}
 
 
 @dataclass(frozen=True)

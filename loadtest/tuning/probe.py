@@ -120,8 +120,12 @@ def measure_costs(
         recipes=dict(recipes),
         quality=dict(quality),
         steps={kind: StepCost(**cost) for kind, cost in sorted(steps.items())},
-        link=Link(link["bytes_per_s"], min(outcome.phases["handoff_s"] for outcome in probe.handed_off)),
-        overhead_s=median(outcome.phases["queue_s"] + outcome.lag_s for outcome in probe.on_idle_service),
+        link=Link(
+            link["bytes_per_s"], min(outcome.phases["handoff_s"] for outcome in probe.handed_off)
+        ),
+        overhead_s=median(
+            outcome.phases["queue_s"] + outcome.lag_s for outcome in probe.on_idle_service
+        ),
         token_bytes=token_bytes,
         seam_bytes=spec.hidden * number_bytes,
         decode_tokens=decode["total_blocks"] * size,
@@ -157,7 +161,9 @@ class _Probe:
         finally:
             await cancel_all([streaming])
         await asyncio.to_thread(self._scale_prefill, 0)
-        await self._send("", [PlannedCall(0, length, self._answer_tokens) for length in self._lengths[:4]])
+        await self._send(
+            "", [PlannedCall(0, length, self._answer_tokens) for length in self._lengths[:4]]
+        )
         advance(1)
 
     def repaired_rows(
@@ -209,7 +215,9 @@ class _Probe:
     async def _keep_decoding(self) -> None:
         with suppress(ShoalError):  # the prompts will fail too, and say why
             for batch in cycle(self._batches):
-                await self._send("", [PlannedCall(0, _SHORT_TOKENS, self._answer_tokens // 2)] * batch)
+                await self._send(
+                    "", [PlannedCall(0, _SHORT_TOKENS, self._answer_tokens // 2)] * batch
+                )
 
     async def _send(self, recipe: str, requests: Sequence[PlannedCall]) -> list[Outcome]:
         async with open_caller(self._service.grpc, CallOptions(recipe=recipe)) as caller:

@@ -95,7 +95,10 @@ def conclude(
         best = split if needed or split.goodput > PRECISION * colocated.goodput else colocated
     advice = [_main_advice(best, split, colocated, wanted_rate)]
     if best is split and best.recipe != "exact":
-        advice += [_exact_comparison(exact, colocated), _quality_advice(conditions.costs, best.recipe)]
+        advice += [
+            _exact_comparison(exact, colocated),
+            _quality_advice(conditions.costs, best.recipe),
+        ]
     if withheld and withheld.goodput > PRECISION * best.goodput:
         advice.append(_withheld_advice(conditions.costs, withheld))
     return Tuning(
@@ -173,8 +176,8 @@ def _exact_comparison(exact: Candidate | None, colocated: Candidate) -> str:
     """Says how much of a gain is the split's own, since colocated workers run only `exact`."""
     if exact is None:
         return (
-            f"Colocated workers give {format_rate(colocated.goodput)}, but they run exact; to compare "
-            "like with like, add exact to --recipes."
+            f"Colocated workers give {format_rate(colocated.goodput)}, but they run exact; to "
+            "compare like with like, add exact to --recipes."
         )
     both = (
         f"under exact, the best split gives {format_rate(exact.goodput)}, against "
@@ -195,8 +198,8 @@ def _quality_advice(costs: Costs, recipe: str) -> str:
 def _withheld_advice(costs: Costs, withheld: Candidate) -> str:
     loss = f", and {quality}" if (quality := costs.quality.get(withheld.recipe)) else ""
     return (
-        f"With {withheld.layout}, goodput would be {format_rate(withheld.goodput)}, but that recipe is "
-        f"not the default{loss}. To allow it, list it in --recipes."
+        f"With {withheld.layout}, goodput would be {format_rate(withheld.goodput)}, but that "
+        f"recipe is not the default{loss}. To allow it, list it in --recipes."
     )
 
 

@@ -75,7 +75,9 @@ def survey(
         for layout in finalists
         for size in other_chunks
     }
-    readings |= dict(zip(others, parallel_map(partial(_highest_reading, gauge), [*others.items()]), strict=True))
+    readings |= dict(
+        zip(others, parallel_map(partial(_highest_reading, gauge), [*others.items()]), strict=True)
+    )
     return LayoutSearch(
         estimates,
         readings,
@@ -99,7 +101,9 @@ def fewest_workers(
     """Returns the smallest layout that sustains the rate, or raises if there is none."""
     chunk = chunk_sizes(gauge)[0]
     starts = [Layout(1, 1, recipe, chunk) for recipe in allowed or gauge.conditions.costs.recipes]
-    found = parallel_map(partial(_smallest_layout, gauge, rate), [Layout(0, 1, "exact", chunk), *starts])
+    found = parallel_map(
+        partial(_smallest_layout, gauge, rate), [Layout(0, 1, "exact", chunk), *starts]
+    )
     if not any(found):
         raise ShoalError(
             f"no layout of up to {MOST_WORKERS} workers of each kind meets the targets at "
@@ -132,7 +136,9 @@ def chunk_sizes(gauge: CapacityGauge) -> list[int]:
 def _preferred(goodputs: dict[Layout, float], recipes: Sequence[str], chunk: int) -> Layout:
     """Returns the best layout. A lossier recipe or an unusual chunk size must win by a margin."""
     best = max(goodputs.values())
-    near_best = [layout for layout, goodput in goodputs.items() if goodput >= _EXACTER_WINS_AT * best]
+    near_best = [
+        layout for layout, goodput in goodputs.items() if goodput >= _EXACTER_WINS_AT * best
+    ]
 
     def merit(layout: Layout) -> tuple[int, float]:
         exactness = -recipes.index(layout.recipe) if layout.prefill else 0
@@ -170,7 +176,10 @@ def _scale_estimates(
     gauge: CapacityGauge, rates: dict[Layout, float], readings: dict[Layout, CapacityReading]
 ) -> dict[Layout, float]:
     """Returns goodputs. An estimate can be twice too high, so the nearest reading scales each."""
-    scales = {layout: reading.goodput / (gauge.estimate(layout) or 1) for layout, reading in readings.items()}
+    scales = {
+        layout: reading.goodput / (gauge.estimate(layout) or 1)
+        for layout, reading in readings.items()
+    }
     return {
         layout: rate * scales[min(scales, key=lambda read: abs(read.prefill - layout.prefill))]
         for layout, rate in rates.items()

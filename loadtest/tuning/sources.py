@@ -17,7 +17,7 @@ from shoal.services.engine.hardware.cpu import native_kernels, processor_name
 from shoal.services.engine.weights.checkpoint import Checkpoint, open_checkpoint, read_spec
 from shoal.services.infra.files import cache_folder, require_writable
 from shoal.services.infra.stages import Stage
-from shoal.services.recipes.profile import Profile, load_profile
+from shoal.services.recipes.profile import Profile, Quality, load_profile
 from shoal.services.recipes.recipe import Recipe
 
 # The settings that change what is measured.
@@ -60,14 +60,14 @@ def estimated(settings: Settings, gpu: str, link_gbit_s: float) -> Costs:
 
 def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:
     """Returns the profile's recipes, most exact first, and what each gives up, in words."""
-    quality = {
-        name: f"flipped {measure.flips.flipped_answers} of {measure.flips.answers} answers in calibration"
-        if measure.flips
-        else f"had a KL of {measure.kl:.3f} in calibration"
-        for name, measure in profile.quality.items()
-        if name != "exact"
-    }
+    quality = {name: _in_words(q) for name, q in profile.quality.items() if name != "exact"}
     return {name: profile.recipes[name] for name in most_exact_first(profile)}, quality
+
+
+def _in_words(quality: Quality) -> str:
+    if flips := quality.flips:
+        return f"flipped {flips.flipped_answers} of {flips.answers} answers in calibration"
+    return f"had a KL of {quality.kl:.3f} in calibration"
 
 
 def _cached_path(settings: Settings, checkpoint: Checkpoint, profile: Profile) -> Path:

@@ -67,13 +67,22 @@ class Autoscaler:
             self._past_needs.append((now_s, dict(counts)))  # set by hand, or we know too little
         of_window = self._sizing(model, traffic.visits, min(self.window_s, traffic.watched_s))
         # Of the latest answers only the short ones have ended, so their own lengths would mislead.
-        span_s, answer_tokens = min(_RECENT * self.window_s, traffic.watched_s), traffic.usual_tokens
+        span_s, answer_tokens = (
+            min(_RECENT * self.window_s, traffic.watched_s),
+            traffic.usual_tokens,
+        )
         recent = [visit for visit in traffic.visits if visit.at_s >= -span_s or visit.waiting]
-        recent = [replace(visit, output_tokens=answer_tokens or visit.output_tokens) for visit in recent]
+        recent = [
+            replace(visit, output_tokens=answer_tokens or visit.output_tokens) for visit in recent
+        ]
         of_recent = self._sizing(model, recent, span_s)
         need = {role: self._fewest_workers(role, of_window) for role in ROLES}
-        overloaded = [role for role in ROLES if of_recent.late_at(role, counts[role], 1 / _SURGE) == 1]
-        need |= {role: max(need[role], self._fewest_workers(role, of_recent)) for role in overloaded}
+        overloaded = [
+            role for role in ROLES if of_recent.late_at(role, counts[role], 1 / _SURGE) == 1
+        ]
+        need |= {
+            role: max(need[role], self._fewest_workers(role, of_recent)) for role in overloaded
+        }
         self._past_needs.append((now_s, need))
         while self._past_needs[0][0] < now_s - self._hold_s:
             self._past_needs.popleft()
@@ -83,7 +92,9 @@ class Autoscaler:
         self._expected = wanted
         if wanted == counts:
             return None
-        return ScalingDecision(wanted, _explain(counts, wanted, need, of_recent if overloaded else of_window))
+        return ScalingDecision(
+            wanted, _explain(counts, wanted, need, of_recent if overloaded else of_window)
+        )
 
     def _sizing(self, model: CostModel, visits: Sequence[Visit], span_s: float) -> Sizing:
         """The span has a lower bound, so that a first request is not taken for a flood."""
@@ -91,7 +102,9 @@ class Autoscaler:
 
     def _fewest_workers(self, role: Role, sizing: Sizing) -> int:
         sizes = range(self._bounds.least[role], self._bounds.most[role])
-        allowed = max(_ALLOWED_LATE_SHARE, 1 / max(sizing.requests, 2))  # one late request shows nothing
+        allowed = max(
+            _ALLOWED_LATE_SHARE, 1 / max(sizing.requests, 2)
+        )  # one late request shows nothing
         enough = bisect_left(sizes, True, key=lambda n: sizing.late_at(role, n) <= allowed)
         return sizes.start + enough
 

@@ -88,15 +88,22 @@ class Sizing:
         fixed_s = model.step_s(0, 0)
         stream_s = max(model.step_s(1, self._context) - fixed_s, 1e-9)
         tbt_s = max(self._targets.tbt_s, 1.5 * (fixed_s + stream_s))  # or no size would ever do
-        free = 1 - self._per_second(lambda visit, work_s: 0 if visit.recipe else work_s, speed) / workers
+        free = (
+            1
+            - self._per_second(lambda visit, work_s: 0 if visit.recipe else work_s, speed) / workers
+        )
         tokens_per_s = self._per_second(lambda visit, _: visit.output_tokens, speed) / workers
         spare = free - tokens_per_s * stream_s
         if spare <= 1 - _MAX_UTILISATION or (mean_tbt_s := fixed_s / spare) > tbt_s:
             return 1.0
         max_streams = int(workers * (free * tbt_s - fixed_s) / stream_s)
         streams = [(v.at_s, v.output_tokens * (mean_tbt_s + tbt_s) / 2) for v, _ in self._visits]
-        slow = self._share(wait_s > 0 for wait_s in _queue_waits(streams, max(max_streams, 1), speed))
-        streams_share = (stream_s * tokens_per_s * mean_tbt_s + min(tokens_per_s * mean_tbt_s, 1) * fixed_s) / tbt_s
+        slow = self._share(
+            wait_s > 0 for wait_s in _queue_waits(streams, max(max_streams, 1), speed)
+        )
+        streams_share = (
+            stream_s * tokens_per_s * mean_tbt_s + min(tokens_per_s * mean_tbt_s, 1) * fixed_s
+        ) / tbt_s
         slowdown = 1 / max(1 - streams_share / TARGET_SHARE, 0.05)
         late = self._late_prompts(self._local, workers, speed, slowdown)
         return min(slow + late + self._late_for_memory(workers, speed, mean_tbt_s), 1.0)
@@ -113,11 +120,15 @@ class Sizing:
         if not (held := self._per_second(stay_s, speed)):
             return 0.0
         # Half a request's worth is left over when the next does not fit.
-        requests_that_fit = max(self._model.decode_tokens * held / self._per_second(token_s, speed) - 0.5, 1)
+        requests_that_fit = max(
+            self._model.decode_tokens * held / self._per_second(token_s, speed) - 0.5, 1
+        )
         slots = int(workers * min(requests_that_fit, self._model.max_batch))
         if held > _MAX_UTILISATION * slots:
             return 1.0
-        waits = _queue_waits([(v.at_s, stay_s(v, work_s)) for v, work_s in self._visits], slots, speed)
+        waits = _queue_waits(
+            [(v.at_s, stay_s(v, work_s)) for v, work_s in self._visits], slots, speed
+        )
         return self._share(
             work_s <= self._targets.ttft_s < wait_s + work_s
             for wait_s, (_, work_s) in zip(waits, self._visits, strict=True)
@@ -135,7 +146,9 @@ class Sizing:
         self, prompts: Sequence[tuple[float, float]], workers: int, speed: float, slowdown: float
     ) -> float:
         target_s = self._targets.ttft_s
-        waits = _queue_waits([(at_s, slowdown * work_s) for at_s, work_s in prompts], workers, speed)
+        waits = _queue_waits(
+            [(at_s, slowdown * work_s) for at_s, work_s in prompts], workers, speed
+        )
         return self._share(
             work_s <= target_s < wait_s + slowdown * work_s
             for wait_s, (_, work_s) in zip(waits, prompts, strict=True)

@@ -52,7 +52,9 @@ class StepStats:
         costs = {}
         known = {kind: np.zeros(5) for kind in self._sums if kind != DECODE}
         if DECODE in self._sums:
-            costs[DECODE] = _fit_non_negative(self._sums[DECODE], (_ONE, _STREAMS, _CONTEXT), np.zeros(5))
+            costs[DECODE] = _fit_non_negative(
+                self._sums[DECODE], (_ONE, _STREAMS, _CONTEXT), np.zeros(5)
+            )
             if MIXED in known:
                 known[MIXED][_STREAMS:] = costs[DECODE][_STREAMS:]
         attending = [(self._sums[k], known[k], depth) for k, depth in depths.items() if k in known]

@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from shoal.services.capacity.autoscaler import ObservedTraffic
 from shoal.services.capacity.sizing import Visit
-from shoal.services.scheduler.scheduler.placement import Ticket, Wait
-from shoal.services.scheduler.scheduler.scheduler import HISTORY, Scheduler
+from shoal.services.scheduler.core.placement import Ticket, Wait
+from shoal.services.scheduler.core.scheduler import HISTORY, Scheduler
 
 RECENT_S = 60
 """The span that a live service's verdict covers."""
@@ -120,7 +120,9 @@ def traffic_of(scheduler: Scheduler, now_s: float, span_s: float) -> ObservedTra
             waiting=is_open and placement is None,
         )
 
-    return ObservedTraffic([visit(ticket) for ticket in reversed(tickets)], now_s - oldest_s, mean_answer)
+    return ObservedTraffic(
+        [visit(ticket) for ticket in reversed(tickets)], now_s - oldest_s, mean_answer
+    )
 
 
 def _mean_answer_tokens(scheduler: Scheduler) -> int | None:
@@ -134,4 +136,6 @@ def _mean_answer_tokens(scheduler: Scheduler) -> int | None:
     # So soon after the start, most tokens are of answers that are on average half done.
     begun = sum(ticket.prefilled_s is not None for ticket in scheduler.tickets.values())
     ended = len(totals) - 1
-    return math.ceil((scheduler.answered_tokens - totals[0]) / (ended + begun / 2)) if ended else None
+    return (
+        math.ceil((scheduler.answered_tokens - totals[0]) / (ended + begun / 2)) if ended else None
+    )

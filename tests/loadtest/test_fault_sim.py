@@ -13,6 +13,7 @@ from shoal.cli.main import main
 from shoal.loadtest.fault_sim import decode
 from shoal.loadtest.fault_sim.model import BLOCK_SIZE
 from shoal.loadtest.fault_sim.run import simulate
+from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.kv_cache import keys
 from shoal.services.kv_cache.allocation import Allocation
 from shoal.services.kv_cache.block_manager import BlockManager
@@ -21,6 +22,7 @@ from shoal.services.recipes.checking import Checker
 from shoal.services.scheduler.core import attempts
 from shoal.services.scheduler.core.attempts import Attempts
 from shoal.services.scheduler.core.fleet import WorkerState
+from shoal.services.scheduler.core.quarantine import Quarantine
 from shoal.services.scheduler.core.scheduler import Scheduler
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.sequence import DecodeSequence
@@ -37,7 +39,11 @@ def test_many_seeds_hold_every_invariant():
     overload = "preemptions", "OverloadedError"
     decoding = "drafted tokens", "rows run ahead", "decode repairs", "blocks copied"
     prefill = "prefill chunk", "prefill restore", "prefill deepen"
-    assert [kind for kind in (*faults, *overload, *decoding, *prefill) if counts[kind] <= 20] == []
+    assert [
+        kind
+        for kind in (*faults, *overload, *decoding, *prefill)
+        if counts[kind] <= len(SEEDS) / 15
+    ] == []
 
 
 def test_a_seed_replays_in_another_process():
@@ -123,6 +129,10 @@ def chunks_skip_a_row(plan, *arguments):
     return replace(planned, rows=tuple(rows)) if planned.action == "chunk" else planned
 
 
+def refuse_every_suspect(quarantine, ticket, now_s):
+    return InvalidRequestError("it crashed a worker") if ticket.demand.suspect else None
+
+
 WRONG_CACHE = "a sequence's cache holds only its own tokens' rows"
 WRONG_FILL = "a row is filled exactly where its sequence takes it to be"
 WRONG_TOKEN = "a released token is the one that the exact model draws"
@@ -205,16 +215,23 @@ BUGS = {
     ),
     "a deadly request is retried too often": (
         (attempts, "MAX_FAILURES_IN_A_ROW", 5),
+        (Quarantine, "placed", lambda *_: None),  # which would refuse it sooner
         "kills a bounded number of workers",
+    ),
+    "a request is refused without a trial": (
+        (Quarantine, "holds", lambda quarantine, ticket: ticket.demand.suspect),
+        (Quarantine, "refusal", refuse_every_suspect),
+        "only a deadly request is refused",
     ),
 }
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    planted, invariant = BUGS[bug]
-    monkeypatch.setattr(*planted)
-    violations = (simulate(seed).violation for seed in range(1, 301))
+    *patches, invariant = BUGS[bug]
+    for patch in patches:
+        monkeypatch.setattr(*patch)
+    violations = (simulate(seed).violation for seed in SEEDS)
     assert invariant in next(filter(None, violations), "no seed found it")
 
 

@@ -78,8 +78,8 @@ def test_a_recipes_gain_is_not_credited_to_the_split():
     assert exact.goodput < colocated.goodput < fast.goodput
     assert tuning.advice.count("against") == 1
     assert (
-        f"Splitting alone does not pay: under exact, the best split gives {format_rate(exact.goodput)}, "
-        f"against {format_rate(colocated.goodput)} colocated."
+        "Splitting alone does not pay: under exact, the best split gives "
+        f"{format_rate(exact.goodput)}, against {format_rate(colocated.goodput)} colocated."
     ) in tuning.advice
 
 

@@ -43,10 +43,15 @@ def against_real_workers(bench: BenchContext, span_s: float) -> Figures:
     for case in _CASES:
         conditions, layout, load = _prepare(bench, costs, case, (1, 1), span_s)
         settings = settings_for(conditions, layout).model_copy(update={"threads": costs.threads})
-        with running_service(settings) as real, bench.stage(load.name, len(load.requests)) as advance:
+        with (
+            running_service(settings) as real,
+            bench.stage(load.name, len(load.requests)) as advance,
+        ):
             confirmation = confirm(conditions, layout, load, real.grpc, advance)
             steps = admin.status(real.http)["step_costs"]
-        costs_in_run = replace(costs, steps=costs.steps | {k: StepCost(**cost) for k, cost in steps.items()})
+        costs_in_run = replace(
+            costs, steps=costs.steps | {k: StepCost(**cost) for k, cost in steps.items()}
+        )
         name = f"{load.name}, {layout.recipe}"
         rows[name] = _compare(confirmation.simulated, confirmation.real)
         rows[f"{name}, its own costs"] = _compare(
@@ -85,7 +90,9 @@ def _prepare(
 
     def load(count: int, rate: float) -> Load:
         requests = fitted(
-            scaled(workload(name, count, _SEED), prompt_scale, output_scale), costs.context - 2, False
+            scaled(workload(name, count, _SEED), prompt_scale, output_scale),
+            costs.context - 2,
+            False,
         )
         return arriving(requests, "poisson", rate, _SEED)
 
@@ -97,7 +104,9 @@ def _prepare(
 def _compare(simulated: Summary, real: Summary) -> dict[str, Any]:
     def cell(metric: Callable[[Summary], float]) -> str:
         predicted, observed = metric(simulated), metric(real)
-        return f"{predicted:.3g} / {observed:.3g}" + (f" ({predicted / observed - 1:+.0%})" if observed else "")
+        return f"{predicted:.3g} / {observed:.3g}" + (
+            f" ({predicted / observed - 1:+.0%})" if observed else ""
+        )
 
     return {
         "requests": real.requests,

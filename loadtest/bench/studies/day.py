@@ -42,7 +42,11 @@ class SimulatedDay:
         while now_s < length_s:
             (at_s, request, digests), (next_s, _, _) = next(gaps[int(now_s / HOUR_S) % len(gaps)])
             yield now_s, request, digests
-            swing = (_PEAK_TO_TROUGH - 1) / (_PEAK_TO_TROUGH + 1) * math.cos(2 * math.pi * now_s / length_s)
+            swing = (
+                (_PEAK_TO_TROUGH - 1)
+                / (_PEAK_TO_TROUGH + 1)
+                * math.cos(2 * math.pi * now_s / length_s)
+            )
             now_s += (next_s - at_s) / (self.mean_rate * (1 - swing))
 
     def simulation(self, layout: Layout) -> Simulation:
@@ -69,11 +73,16 @@ class SimulatedDay:
 
 def autoscaling(day: SimulatedDay, recipe: str, parallel_map: ParallelMap[Any]) -> Figures:
     """Returns the comparison. Fixed layouts are found on a short day, and refined on the whole."""
-    chunk_tokens, short_day = day.conditions.costs.chunk_tokens, replace(day, hours=_SHORT_DAY_HOURS)
+    chunk_tokens, short_day = (
+        day.conditions.costs.chunk_tokens,
+        replace(day, hours=_SHORT_DAY_HOURS),
+    )
     ample = _MOST_WORKERS // 2
     starts = Layout(ample, ample, recipe, chunk_tokens), Layout(0, 2 * ample, "exact", chunk_tokens)
     guesses = parallel_map(partial(_cheapest, short_day, strides=(16, 8, 4, 2, 1)), starts)
-    fixed = dict(parallel_map(partial(_cheapest, day, strides=(1,)), [layout for layout, _ in guesses]))
+    fixed = dict(
+        parallel_map(partial(_cheapest, day, strides=(1,)), [layout for layout, _ in guesses])
+    )
     split, colocated = fixed
     rows: dict[str, tuple[float, float, int]] = {}
     for first, (attainment, hours, changes) in zip(

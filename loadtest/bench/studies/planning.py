@@ -19,7 +19,9 @@ _DAY_BLOCK_TOKENS = 128
 
 
 def measured_costs(bench: BenchContext, remeasure: bool = False) -> Costs:
-    return measured(bench.settings, bench.checkpoint, bench.profile, bench.stage, remeasure=remeasure)
+    return measured(
+        bench.settings, bench.checkpoint, bench.profile, bench.stage, remeasure=remeasure
+    )
 
 
 def ratios(bench: BenchContext) -> Figures:
@@ -36,7 +38,9 @@ def ratios(bench: BenchContext) -> Figures:
                 for recipe in costs.recipes
                 for chunk_tokens in search.chunk_sizes(gauge)
             ]
-            best_goodput, best = max(zip(parallel_map(partial(_goodput, gauge), layouts), layouts, strict=True))
+            best_goodput, best = max(
+                zip(parallel_map(partial(_goodput, gauge), layouts), layouts, strict=True)
+            )
             chosen = found.best_split or best
             rows[trace.name] = {
                 "tuned": _short_name(chosen),
@@ -62,14 +66,21 @@ def autoscaling(bench: BenchContext) -> Figures:
     conditions = gauge_for(costs, bench.settings, all_requests, day.ATTAINMENT)[0].conditions
     scripts = [Script(load, _DAY_BLOCK_TOKENS, coarsen=False) for load in loads]
     recipe = (
-        bench.settings.recipe if bench.settings.recipe in costs.recipes else next(iter(costs.recipes))
+        bench.settings.recipe
+        if bench.settings.recipe in costs.recipes
+        else next(iter(costs.recipes))
     )
     splits = [
         Layout(n, _DAY_WORKERS - n, recipe, costs.chunk_tokens) for n in range(1, _DAY_WORKERS)
     ]
     gauges = [CapacityGauge(conditions, script, day.ATTAINMENT) for script in scripts]
-    whole_day = day.SimulatedDay(conditions, scripts, fmean(max(map(g.estimate, splits)) for g in gauges))
-    with bench.stage("Simulating days", 6) as advance, search.on_every_core(advance) as parallel_map:
+    whole_day = day.SimulatedDay(
+        conditions, scripts, fmean(max(map(g.estimate, splits)) for g in gauges)
+    )
+    with (
+        bench.stage("Simulating days", 6) as advance,
+        search.on_every_core(advance) as parallel_map,
+    ):
         return day.autoscaling(whole_day, recipe, parallel_map)
 
 

@@ -70,7 +70,9 @@ def gateway(
             ):
                 addresses, process = served
                 for api, client in (("HTTP", _over_http), ("gRPC", _over_grpc)):
-                    load = _measure(partial(client, addresses[api]), streams, prompt, process, load_s)
+                    load = _measure(
+                        partial(client, addresses[api]), streams, prompt, process, load_s
+                    )
                     rows[f"{api}, {rate} offered"] = asyncio.run(load)
                     advance(1)
     return Figures(f"One gateway, {streams} streams, and workers that answer at once", rows)
@@ -82,7 +84,9 @@ async def _serve(plan: ServicePlan, folder: Path, scheduler: str) -> AsyncIterat
         return scheduler
 
     scaling, authenticator = Scaling({"prefill": 0, "decode": _WORKERS}), Authenticator(plan.access)
-    serving = serve_gateway(plan.brief, Tokenizer(folder), locate, scaling, authenticator, Listeners(HOST))
+    serving = serve_gateway(
+        plan.brief, Tokenizer(folder), locate, scaling, authenticator, Listeners(HOST)
+    )
     async with serving as served:
         settle_collector()  # as `shoal serve` does
         yield {"HTTP": served.http, "gRPC": served.grpc}
@@ -124,7 +128,9 @@ async def _measure(
         }
 
     async with client(received) as send:
-        figures = await until_one_ends(sample(), *(keep_sending(send, number) for number in range(streams)))
+        figures = await until_one_ends(
+            sample(), *(keep_sending(send, number) for number in range(streams))
+        )
     assert figures is not None
     return figures
 
@@ -141,7 +147,7 @@ async def _over_http(url: str, received: _Received) -> AsyncIterator[SendRequest
                 response.raise_for_status()
                 received.open += 1
                 async for data, _ in response.content.iter_chunks():
-                    streamed += (tokens := data.received(b"data: {"))
+                    streamed += (tokens := data.count(b"data: {"))
                     received.tokens += tokens
         except aiohttp.ClientError as error:
             raise ShoalError(f"a request failed: {first_line(error)}") from error

@@ -108,7 +108,10 @@ def _gateway_and_scheduler_cpu(bench: BenchContext) -> list[tuple[float, float]]
         tiny = tiny_model(Path(folder), bench.checkpoint)
         colocated = {"model": tiny.name, "prefill": 0, "threads": 1, "device": "cpu"}
         with running_service(load_settings(None, colocated)) as service:
-            processes = service.process, psutil.Process(admin.status(service.http)["scheduler"]["pid"])
+            processes = (
+                service.process,
+                psutil.Process(admin.status(service.http)["scheduler"]["pid"]),
+            )
 
             def cpu_s(tokens: int) -> list[float]:
                 load = Load("", [PlannedCall(0, 32, tokens)] * _REQUESTS)
@@ -125,4 +128,6 @@ def _gateway_and_scheduler_cpu(bench: BenchContext) -> list[tuple[float, float]]
                 return [(end - start) / _REQUESTS for start, end in zip(before, after, strict=True)]
 
             pairs = zip(cpu_s(short_tokens), cpu_s(long_tokens), strict=True)
-    return [(short_s, (long_s - short_s) / (long_tokens - short_tokens)) for short_s, long_s in pairs]
+    return [
+        (short_s, (long_s - short_s) / (long_tokens - short_tokens)) for short_s, long_s in pairs
+    ]
