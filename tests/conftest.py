@@ -1,5 +1,7 @@
 import os
 import shlex
+import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,13 +13,16 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
-from shoal.services.calibration.judging import BUDGETS, Budget
+from shoal.services.calibration.search import candidate_splits
+from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.recipes.fill import maps_needed
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.profile import Profile, cached_folder, save_profile
 from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import (
     BLOCKS,
     FAMILIES,
@@ -31,19 +36,13 @@ from support.models import (
     silently,
 )
 
+pytest_plugins = ["support.selection"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
 )
 settings.register_profile("long", database=None, deadline=None, max_examples=10_000)
 settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """When tests run side by side, only one process has to calibrate."""
-    for item in items:
-        if "profile" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("calibrated"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,6 +51,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_CACHE", str(tmp_path_factory.mktemp("cache")))
         compiler = Path(__file__).parent / "support" / "bin" / "compile-once"
+        patch.setenv("RAY_worker_niceness", "0")  # or other tests would starve Ray's workers
         patch.setenv("CXX", os.environ.get("CXX") or shlex.quote(str(compiler)))
         yield
 
@@ -78,16 +78,22 @@ def tiny(tmp_path_factory, checkpoint):
 
 
 @pytest.fixture(scope="session")
+def tiny_tokenizer(tiny):
+    """The tokenizer of every tiny model."""
+    return Tokenizer(tiny.folder)
+
+
+@pytest.fixture(scope="session")
 def tiny_of(tmp_path_factory, checkpoint):
-    """Likewise for each of the other families, by name."""
+    """Returns a function that gives the tiny model of a named family."""
 
     @cache
-    def made(name):
+    def model_of(name):
         shape = (FAMILIES | HYBRIDS)[name]
         folder = save_tiny_model(tmp_path_factory.mktemp(name), checkpoint, **shape)
         return open_checkpoint(str(folder))
 
-    return made
+    return model_of
 
 
 @pytest.fixture(scope="session")
@@ -110,15 +116,40 @@ def expected(tiny):
     return answer
 
 
-@pytest.fixture(scope="session")
-def profile(checkpoint, private_cache):
-    """A real calibration, on less text than usual. Services that tests start find it cached.
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """Slows decode steps in this process, so that an answer is still running when a test acts."""
+    forward = Decoder.forward
 
-    `fast` is held only to a KL, so that tests have a recipe that splits below the model's cliff.
+    def slow(*arguments):
+        time.sleep(0.005)
+        return forward(*arguments)
+
+    monkeypatch.setattr(Decoder, "forward", slow)
+
+
+@pytest.fixture(scope="session")
+def fitted(checkpoint, tmp_path_factory):
+    """A profile of the real model with no recipes, and a fill map for each split worth trying.
+
+    Calibration fits them on text that the model writes itself, though on less than usual.
     """
-    effort = Effort(tokens=4096, trial_tokens=1024, texts=2, answer_tokens=24)
-    order = CalibrationRequest(effort, {"balanced": BUDGETS["balanced"], "fast": Budget(kl=0.15)})
-    device, folder = open_device(dtype="float32"), cached_folder(checkpoint)
-    made = calibrate(checkpoint, device, order, Profile({}), folder, silently)
-    save_profile(made, folder, checkpoint)
-    return made
+    maps = [("fused", split) for split in candidate_splits(checkpoint.spec)]
+    request = CalibrationRequest(Effort(tokens=4096, trial_tokens=1024, texts=2), maps=maps)
+    folder = tmp_path_factory.mktemp("fitted")
+    return calibrate(checkpoint, open_device(), request, Profile({}), folder, silently)
+
+
+@pytest.fixture(scope="session")
+def profile(checkpoint, fitted, private_cache):
+    """The real model's profile, which services that tests start find in the cache.
+
+    Its recipes are given, not searched for. `fast` splits so low that fill alone loses facts.
+    """
+    checked = {"tail": 128, "repair_share": 0.1, "repair_min": 128, "decode_repair": 256}
+    balanced = Recipe(15, "int8", **checked, sparsity="flashprefill", threshold=0.1)
+    recipes = {"exact": EXACT, "balanced": balanced, "fast": replace(balanced, split=12)}
+    maps = {key: fitted.maps[key] for key in maps_needed(recipes.values())}
+    profile = replace(fitted, recipes=recipes, maps=maps)
+    save_profile(profile, cached_folder(checkpoint), checkpoint)
+    return profile

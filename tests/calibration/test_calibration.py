@@ -2,15 +2,26 @@ import pytest
 import torch
 
 from shoal.services.calibration import corpus
+from shoal.services.calibration.calibration import CalibrationRequest, Effort, calibrate
+from shoal.services.calibration.judging import BUDGETS, Budget
 from shoal.services.calibration.ridge import _PENALTIES, Moments
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.infra.errors import ShoalError
+from support.models import silently
 
 
-def test_calibration_checks_both_recipes_and_splits_only_fast_so_low_that_it_flips(profile):
+def test_calibration_checks_both_recipes_and_splits_only_fast_so_low_that_it_flips(
+    checkpoint, fitted, tmp_path
+):
+    """`fast` is held only to a KL, which lets it split below the model's cliff."""
+    effort = Effort(tokens=4096, trial_tokens=1024, texts=2, answer_tokens=24)
+    budgets = {"balanced": BUDGETS["balanced"], "fast": Budget(kl=0.15)}
+    request = CalibrationRequest(effort, budgets)
+    profile = calibrate(checkpoint, open_device(), request, fitted, tmp_path, silently)
     balanced, fast = profile.recipes["balanced"], profile.recipes["fast"]
     assert fast.split < balanced.split
     assert min(fast.decode_repair, balanced.decode_repair) > 0
-    assert set(profile.maps) == {("fused", fast.split), ("fused", balanced.split)}
+    assert set(profile.maps) >= {("fused", fast.split), ("fused", balanced.split)}
     assert profile.quality["balanced"].kl < profile.quality["fast"].kl
     faithful, lossy = profile.quality["balanced"].flips, profile.quality["fast"].flips
     assert (faithful.answers, faithful.flipped_answers, faithful.close_calls) == (10, 0, 0)

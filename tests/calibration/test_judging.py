@@ -61,10 +61,10 @@ def test_budgets_over_70_answers_excuse_only_what_rounding_does(
     assert judge.passes(RECIPE, BUDGETS[name]) == passes
 
 
-def test_a_model_that_is_sure_of_nothing_gets_no_shortcut(tiny, tokenizer, tmp_path):
+def test_a_model_that_is_sure_of_nothing_gets_no_shortcut(tiny, tiny_tokenizer, tmp_path):
     engine, advances = lab_of(tiny, SHALLOW), []
-    documents = everyday_trials(tokenizer, 6, 600, answer_tokens=8)
-    trials = Trials(engine, Evaluator(engine, tokenizer, ()), documents, advances.append)
+    documents = everyday_trials(tiny_tokenizer, 6, 600, answer_tokens=8)
+    trials = Trials(engine, Evaluator(engine, tiny_tokenizer, ()), documents, advances.append)
     judge = FlipJudge(trials, TrialLog(tmp_path, "notes"))
     assert not judge.passes(SHALLOW.recipes["fast"], BUDGETS["fast"])
     assert judge.passes(EXACT, BUDGETS["balanced"])

@@ -72,6 +72,6 @@ def test_a_balanced_that_passes_is_kept_though_a_cheaper_one_would_pass(
     old = replace(profile, recipes=profile.recipes | {"balanced": cautious}, needs_recheck=True)
     effort = Effort(2048, 512, texts=1, answer_tokens=8)
     order = CalibrationRequest(effort, text=library_prose(), recheck=True)
-    made = calibrate(checkpoint, open_device(dtype="float32"), order, old, tmp_path, silently)
+    made = calibrate(checkpoint, open_device(), order, old, tmp_path, silently)
     assert (made.recipes, made.maps.keys()) == (old.recipes, old.maps.keys())
     assert (made.needs_recheck, made.trusted_tokens("balanced")) == (False, 512)

@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import re
 from dataclasses import replace
@@ -14,7 +13,7 @@ from shoal.services.infra.errors import ShoalError
 from shoal.services.recipes.profile import Profile, load_profile, save_profile
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.models import SHALLOW
-from support.processes import shoal
+from support.processes import shoal, unforked_shoal
 from support.services import LocalService
 
 
@@ -51,7 +50,15 @@ def test_calibrating_on_the_users_text_and_benchmarking_the_result(tiny, tmp_pat
     assert done.returncode == 0, done.stderr
     measured = json.loads(results.read_text())
     assert measured["format_version"] == 1
-    assert measured["first_token"]["exact"]["speedup"] == {"median": 1, "low": 1, "high": 1}
+
+    def over_both_rounds(contender, figure):
+        spread = measured["first_token"][contender][figure]
+        return spread["low"] * spread["high"]
+
+    for contender in ("fast", "exact, no handoff"):
+        assert over_both_rounds(contender, "speedup") == pytest.approx(
+            over_both_rounds("exact", "seconds") / over_both_rounds(contender, "seconds")
+        )
     assert measured["first_token"]["exact, no handoff"]["transport"] == "none"
     assert measured["recall"]["fast"]["missed_numbers"] == 2
     assert measured["footprint"]["memory_gib"] > 0.5
@@ -84,14 +91,14 @@ def test_benchmarking_the_cache_and_the_scheduler(tiny, tmp_path):
     assert re.search(r"^10000 queued +\d+ \(", done.stdout, re.MULTILINE)
 
 
-def test_generate_reads_a_file_as_windows_saves_it_and_prints_in_any_locale(checkpoint, tmp_path):
+def test_generate_reads_a_file_as_windows_saves_it_and_prints_in_any_locale(tiny, tmp_path):
     path = tmp_path / "prompt.txt"
     path.write_text("café\r\ncafé\r\ncafé\r\n", "utf-16", newline="")
-    with LocalService(checkpoint, prefill=0) as service:
-        expected = service.generate(prompt="café\ncafé\ncafé\n", max_tokens=4).text
-        flags = "--raw", "--max-tokens=4", "--grpc-port", service.grpc_port
-        done = shoal(
-            "generate", "--file", path, *flags, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    with LocalService(tiny, prefill=0) as service:
+        expected = service.generate(prompt="café\ncafé\ncafé\n", regex="é[a-z]{20}").text
+        flags = "--raw", "--regex=é[a-z]{20}", "--grpc-port", service.grpc_port
+        done = unforked_shoal(
+            "generate", "--file", path, *flags, variables={"PYTHONIOENCODING": "ascii"}
         )
     assert "é" in expected
     assert done.stdout == expected.replace("é", "\\xe9") + "\n"

@@ -1,13 +1,12 @@
 """What cannot be served is refused in one line that names the cause."""
 
 import json
-import os
 import socket
 
 import pytest
 
 from shoal.services.recipes.profile import Profile, save_profile
-from support.processes import shoal
+from support.processes import shoal, unforked_shoal
 
 FREE_PORTS = "--grpc-port=0", "--http-port=0"
 PROGRESS = ("Loading ", "Starting ")
@@ -35,7 +34,7 @@ def closed_port():
 
 @pytest.mark.parametrize("name", ["nobody/no-such-model", "./no/such/folder"])
 def test_an_unknown_model(name):
-    done = shoal("serve", name, *FREE_PORTS, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    done = unforked_shoal("serve", name, *FREE_PORTS, variables={"HF_HUB_OFFLINE": "1"})
     assert_refused(done, f"unknown model {name!r}")
 
 

@@ -1,7 +1,6 @@
 """`shoal serve` as a security review would have it: TLS, keys, JSON logs and traces."""
 
 import json
-import os
 
 import openai
 import pytest
@@ -21,10 +20,10 @@ def test_one_trace_and_one_id_follow_a_request_and_neither_has_its_text(tiny, tm
     cert, key = authority.issue("server")
     settings = f"recipes: [exact]\nhandoff: always\ntls_cert: {cert}\ntls_key: {key}\n"
     config.write_text(settings + f"tenants: {{acme: {{key_sha256: {key_digest('first')}}}}}")
-    variables = os.environ | {"SHOAL_ADMIN_KEY": "admin", "OTEL_BSP_SCHEDULE_DELAY": "50"}
+    variables = {"SHOAL_ADMIN_KEY": "admin", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     with collecting() as collector, log.open("w") as errors:
         flags = f"--config={config}", "--log-format=json", f"--otlp-endpoint={collector.url}"
-        with serving(tiny.name, *flags, env=variables, stderr=errors) as service:
+        with serving(tiny.name, *flags, variables=variables, stderr=errors, wrapper=()) as service:
             config.write_text(config.read_text().replace(key_digest("first"), key_digest(KEY)))
             wait_until(lambda: "the keys have been read again" in log.read_text())
             trusting = openai.DefaultHttpxClient(verify=authority.client().for_http())
@@ -36,7 +35,7 @@ def test_one_trace_and_one_id_follow_a_request_and_neither_has_its_text(tiny, tm
                     model="", prompt="a", extra_body={"guided_regex": f"({PRIVATE}"}
                 )
             trust = f"--http-port={service.http_port}", f"--tls-ca={authority.ca}"
-            assert "decode" in shoal("status", *trust, env=variables).stdout
+            assert "decode" in shoal("status", *trust, variables=variables).stdout
             refusal = shoal("status", *trust).stderr
             assert "admin key is needed" in refusal
             assert "$SHOAL_ADMIN_KEY" in refusal

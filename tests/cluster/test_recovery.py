@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from shoal import admin
 from shoal.cluster.environment import QUIET_RAY, private_home
 from shoal.services.recipes.profile import save_profile
 from support.models import ANSWER, SHALLOW, TOKENS
-from support.processes import alive, serving, shoal
+from support.processes import alive, facts, kill_all, serving, shoal
 from support.services import failure_of, tokens_of, wait_until
 
 PROMPT = TOKENS[:400]
@@ -92,7 +91,7 @@ def test_a_service_outlives_any_of_its_processes(tiny, shallow, expected, tmp_pa
 
         frozen = send(signal.SIGSTOP, *(worker["pid"] for worker in service.workers("decode")))
         health = service.http("/health")[0]
-        send(signal.SIGCONT, *(process.pid for process in alive(frozen)))
+        facts(frozen, psutil.Process.resume)  # unless they have been killed for their silence
         assert health == 503
     assert "restarting a prefill worker: it has not answered for 4 s" in log.read_text()
 
@@ -121,9 +120,7 @@ def test_a_worker_that_loses_a_rank_starts_again_whole(tiny, shallow, expected):
 
 
 def kill_with_children(process):
-    for one in [*process.children(recursive=True), process]:
-        with suppress(psutil.NoSuchProcess):
-            one.kill()
+    kill_all([*process.children(recursive=True), process])
 
 
 @pytest.fixture
@@ -144,7 +141,7 @@ def users_ray(tmp_path):
 @pytest.mark.long
 def test_a_stream_outlives_a_whole_node_of_the_users_ray(tiny, shallow, users_ray):
     flags = *FLAGS, shallow, "--decode=2", f"--ray={users_ray.address}"
-    with serving(tiny.name, *flags, env=os.environ | users_ray.token) as service:
+    with serving(tiny.name, *flags, variables=users_ray.token) as service:
         undisturbed = service.generate(**STREAM).token_ids
         stream = service.stream(**STREAM)
         replies = list(islice(stream, 10))

@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.evaluation.needles import make_needle
-from support.models import MODEL, save_tiny_model
-from support.processes import SHOAL, alive, serving
+from support.models import Oracle, save_tiny_model
+from support.processes import SHOAL, alive, listening_ips, serving
 from support.services import wait_until
 
 EXACTLY = ["--recipes=exact", "--dtype=float32", "--short-prompt-tokens=0", "--handoff=always"]
@@ -26,8 +27,7 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-@pytest.fixture(scope="module")
-def prompts(tokenizer):
+def prompts_for(tokenizer):
     return [
         tokenizer.encode("def fibonacci(n):\n    if n < 2:\n        return n\n"),
         tokenizer.encode_request("Explain in two sentences why the sky is blue."),
@@ -36,15 +36,17 @@ def prompts(tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("transport", "chunk_tokens", "ending"),
-    [("nixl", 40, signal.SIGTERM), ("grpc", 256, signal.SIGINT)],
+    ("model_fixture", "transport", "chunk_tokens", "ending"),
+    [("checkpoint", "nixl", 40, signal.SIGTERM), ("tiny", "grpc", 256, signal.SIGINT)],
 )
 def test_greedy_tokens_equal_those_of_transformers_and_a_signal_ends_everything(
-    transport, chunk_tokens, ending, oracle, prompts
+    model_fixture, transport, chunk_tokens, ending, request
 ):
+    model = request.getfixturevalue(model_fixture)
+    oracle, prompts = Oracle(model.folder), prompts_for(Tokenizer(model.folder))
     expected = [oracle.greedy(prompt, 16) for prompt in prompts]
     options = f"--transport={transport}", f"--chunk-tokens={chunk_tokens}", "--drain-timeout-s=1"
-    with serving(MODEL, *EXACTLY, *options) as service, ThreadPoolExecutor(3) as pool:
+    with serving(model.name, *EXACTLY, *options) as service, ThreadPoolExecutor(3) as pool:
 
         def ask(prompt, salt="together"):
             return service.generate(token_ids=prompt, cache_salt=salt, **ANSWER)
@@ -56,7 +58,7 @@ def test_greedy_tokens_equal_those_of_transformers_and_a_signal_ends_everything(
         assert warm[-1].report.cached_tokens > 500
         service.wait_for_rest()
 
-        unfinished = service.stream(token_ids=prompts[0], max_tokens=4000, ignore_eos=True)
+        unfinished = service.stream(token_ids=prompts[0], max_tokens=2000, ignore_eos=True)
         next(unfinished)
         processes = service.child.children(recursive=True)
         assert {worker["pid"] for worker in service.workers()} < {p.pid for p in processes}
@@ -82,15 +84,10 @@ def test_the_first_start_calibrates_and_touches_nothing_but_loopback(checkpoint,
     model = save_tiny_model(tmp_path / "model", checkpoint, seed=5)
     log, cache = tmp_path / "calls", tmp_path / "cache"
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg", "-o", log]
-    environment = os.environ | {"SHOAL_CACHE": str(cache)}
-    with serving(model, "--handoff=always", wrapper=strace, env=environment) as service:
+    variables = {"SHOAL_CACHE": str(cache)}
+    with serving(model, "--handoff=always", wrapper=strace, variables=variables) as service:
         assert service.generate(token_ids=TOKENS, **ANSWER).report.recipe == "balanced"
-        listening = [
-            connection.laddr.ip
-            for process in service.child.children(recursive=True)
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        ]
+        listening = listening_ips(service.child.children(recursive=True))
     contacted = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', log.read_text())
     assert len(listening) > 5
     assert len(contacted) > 5

@@ -16,6 +16,7 @@ from support.models import (
     BLOCKS,
     FAMILIES,
     HYBRIDS,
+    TOKENS,
     YARN,
     Oracle,
     continue_greedily,
@@ -57,7 +58,6 @@ VARIANTS = {
         "max_window_layers": 0,
     },
 }
-TOKENS = torch.randint(3, 40000, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def assert_logits_match(checkpoint, tokens, device=None):
@@ -74,7 +74,7 @@ def assert_logits_match(checkpoint, tokens, device=None):
 def test_logits_match_on_each_kind_of_model(name, checkpoint, tmp_path):
     folder = save_tiny_model(tmp_path, checkpoint, **VARIANTS[name])
     assert (folder / "model.safetensors.index.json").exists() == (name == "sharded")
-    assert_logits_match(open_checkpoint(str(folder)), TOKENS)
+    assert_logits_match(open_checkpoint(str(folder)), TOKENS[150:300])
 
 
 def test_logits_match_on_real_weights(checkpoint, tokenizer):
@@ -109,7 +109,7 @@ def test_sixteen_bit_types_stay_close(dtype, checkpoint, tokenizer, oracle):
 
 def test_prompts_and_decodes_share_a_step(tiny):
     _, decoder = load_engine(tiny)
-    first, second, scattered = TOKENS[:40], TOKENS[40:], [9, 30, 4, 21, 8, 7, 50, 12]
+    first, second, scattered = TOKENS[:40], TOKENS[40:150], [9, 30, 4, 21, 8, 7, 50, 12]
     decoder.step(
         [SequenceChunk(first[:-1], 0, [3, 1, 2]), SequenceChunk(second[:50], 0, scattered)]
     )

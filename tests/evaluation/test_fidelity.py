@@ -53,21 +53,21 @@ def led(lab, recipe, answer):
     return lab.read([PROMPT], recipe).sequel(PROMPT).logits(answer[:-1])
 
 
-def test_flips_are_counted_along_the_answer_that_transformers_gives(sure, labs, tokenizer):
+def test_flips_are_counted_along_the_answer_that_transformers_gives(sure, labs, tiny_tokenizer):
     oracle, recipes = Oracle(sure.folder), {"lossy": LOSSY, "same": EXACT}
     answer = oracle.greedy(PROMPT, 24)
     is_sure = oracle.logits(PROMPT + answer[:-1])[-24:].softmax(-1).amax(-1) > 0.8
     differs = led(labs[0], LOSSY, answer).argmax(-1) != torch.tensor(answer)
     assert 0 < (is_sure & differs).sum() < differs.sum()
-    found = Evaluator(labs[0], tokenizer, ()).examine(DOCUMENT, recipes, id)
+    found = Evaluator(labs[0], tiny_tokenizer, ()).examine(DOCUMENT, recipes, id)
     assert found["lossy"].marks[0].flips == Flips(is_sure.sum(), (is_sure & differs).sum())
     assert found["same"].marks[0].flips == Flips(is_sure.sum(), 0)
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["run in float32", "run in bfloat16"])
-def test_the_floor_takes_float32_as_true(labs, tokenizer, order):
+def test_the_floor_takes_float32_as_true(labs, tiny_tokenizer, order):
     own, other = labs[::order]
-    examiner, sequel = Evaluator(own, tokenizer, ()), own.read([PROMPT], EXACT).sequel(PROMPT)
+    examiner, sequel = Evaluator(own, tiny_tokenizer, ()), own.read([PROMPT], EXACT).sequel(PROMPT)
     answer, logits = examiner.reference(sequel, DOCUMENT.questions[0])
     single, half = [logits, led(other, EXACT, answer)][::order]
     [floor] = examiner.examine(DOCUMENT, {}, id, other)["exact"].floor
@@ -76,21 +76,21 @@ def test_the_floor_takes_float32_as_true(labs, tokenizer, order):
     assert floor.kl != pytest.approx(mean_kl(half, single), rel=1e-3)
 
 
-def test_an_answer_is_followed_past_what_was_asked_for(labs, tokenizer):
-    start = tokenizer.decode(greedy(labs[0], EXACT, PROMPT, 2))
+def test_an_answer_is_followed_past_what_was_asked_for(labs, tiny_tokenizer):
+    start = tiny_tokenizer.decode(greedy(labs[0], EXACT, PROMPT, 2))
     asked = Document(0, [replace(DOCUMENT.questions[0], references=[start])])
-    examiner = Evaluator(labs[0], tokenizer, ())
+    examiner = Evaluator(labs[0], tiny_tokenizer, ())
     [scored], [plain] = (
         examiner.examine(one, {"same": EXACT}, id)["same"].marks for one in (asked, DOCUMENT)
     )
     assert (scored.score, scored.flips) == (1, plain.flips)
 
 
-def test_a_floor_that_does_not_fit_is_left_out_with_a_note(tiny, tokenizer, monkeypatch):
+def test_a_floor_that_does_not_fit_is_left_out_with_a_note(tiny, tiny_tokenizer, monkeypatch):
     device = open_device("cpu", "float32")
     needed = bytes_needed(tiny.spec, device, SHALLOW.recipes.values(), 324, 324)
     monkeypatch.setattr(memory, "_host_memory_available", lambda: needed + 1)
-    sittings = EvaluationRun("tiny", tokenizer, [DOCUMENT], 0, silently)
+    sittings = EvaluationRun("tiny", tiny_tokenizer, [DOCUMENT], 0, silently)
     found = evaluate_here(sittings, tiny, SHALLOW, device, attributes=False, has_floor=True)
     [summary] = found.summaries
     assert (summary.fidelity.answers, summary.floor) == (1, None)

@@ -68,14 +68,14 @@ def test_no_built_in_prose_is_both_calibrated_and_reported_on():
 
 
 @pytest.mark.parametrize("name", ["published", "adept", "prune", "flashprefill", "thin"])
-def test_a_shared_prefill_answers_each_question_as_if_it_came_alone(lab, tokenizer, name):
+def test_a_shared_prefill_answers_each_question_as_if_it_came_alone(lab, tiny_tokenizer, name):
     recipe, prompts = METHODS[name], [TOKENS[:900], TOKENS[:850] + TOKENS[-60:]]
-    wanted = [tokenizer.decode(greedy(lab, recipe, prompt)) for prompt in prompts]
+    wanted = [tiny_tokenizer.decode(greedy(lab, recipe, prompt)) for prompt in prompts]
     questions = [
         Question("single", prompt, [text], answer_tokens=8)
         for prompt, text in zip(prompts, wanted, strict=True)
     ]
-    examiner = Evaluator(lab, tokenizer, ())
+    examiner = Evaluator(lab, tiny_tokenizer, ())
     sittings = examiner.examine(Document(900, questions), {name: recipe, "same": EXACT}, id)
     assert [mark.score for mark in sittings[name].marks] == [1, 1]
     assert all(mark.kl > 0.01 for mark in sittings[name].marks)
@@ -83,17 +83,17 @@ def test_a_shared_prefill_answers_each_question_as_if_it_came_alone(lab, tokeniz
         assert (mark.score, mark.agreement, mark.kl) == (0, 1, pytest.approx(0, abs=1e-5))
 
 
-def test_attribution_blames_the_filled_layers_only(lab, tokenizer):
+def test_attribution_blames_the_filled_layers_only(lab, tiny_tokenizer):
     question = Question("prose", TOKENS[:300], continuation=TOKENS[300:316])
     recipes = {"thin": METHODS["thin"], "speed": METHODS["speed"], "same": EXACT}
-    [found] = attribute(lab, Evaluator(lab, tokenizer, ()), [question], recipes, id).values()
+    [found] = attribute(lab, Evaluator(lab, tiny_tokenizer, ()), [question], recipes, id).values()
     for shares in (found.keys_by_layer, found.values_by_layer):
         assert shares[:2] == pytest.approx([0, 0], abs=1e-3)
         assert min(map(abs, shares[2:])) > 1e-3
 
 
-def test_a_guess_longer_than_the_answer_needs_no_room(lab, tokenizer):
+def test_a_guess_longer_than_the_answer_needs_no_room(lab, tiny_tokenizer):
     question = Question("qa", TOKENS[:100], ["none"], answer_tokens=4, likely=TOKENS * 20)
     sequel = lab.read([question.prompt], EXACT).sequel(question.prompt)
-    answer, _ = Evaluator(lab, tokenizer, ()).reference(sequel, question)
+    answer, _ = Evaluator(lab, tiny_tokenizer, ()).reference(sequel, question)
     assert answer == greedy(lab, EXACT, question.prompt, 4)

@@ -4,7 +4,6 @@ import gc
 import json
 import re
 import shutil
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from weakref import ref
@@ -21,8 +20,8 @@ from shoal.services.gateway.tools.dialects import ToolDialect
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.infra.sandbox.processes import Child
 from shoal.services.workers.decode import grammar, masks
-from support.models import ANSWER, TOKENS
-from support.processes import alive
+from support.models import ANSWER, TINY_VOCABULARY, TOKENS
+from support.processes import alive, facts, user_s
 from support.services import LocalService, failure_of, tokens_of, wait_until
 
 USER = {"role": "user", "content": "a"}
@@ -33,19 +32,15 @@ HUGE = "<|im_end|>" + "1" * 10**6
 LONG_CHAT = [{"role": role, "content": "é"} for role in ("user", "assistant") * 140]
 
 
-def sandboxes(fact=lambda process: process.cpu_times().user):
+def sandboxes(fact=user_s):
     """Returns a fact about each fork server of this process, and each process that they forked."""
-    found = {}
-    for one in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error, OSError):  # it has ended meanwhile
-            if any("fork_server" in word for word in one.cmdline()):
-                found[one] = fact(one)
-    return found
+    commands = facts(psutil.Process().children(recursive=True), psutil.Process.cmdline)
+    return facts((one for one, words in commands.items() if "fork_server" in " ".join(words)), fact)
 
 
 @cache
 def masker_of(folder):
-    return masks.Masker((folder / "tokenizer.json").read_bytes(), 49152, [2])
+    return masks.Masker((folder / "tokenizer.json").read_bytes(), TINY_VOCABULARY, [2])
 
 
 def refusal_of(service, **fields):
@@ -99,24 +94,26 @@ def test_compiling_ends_when_the_client_leaves(small, monkeypatch):
         ("number", -3.4028235e38, 3.4028235e38, -12.5, 10**39),
     ],
 )
-def test_the_bounds_of_machine_types_are_kept(tiny, tokenizer, kind, least, most, inside, outside):
+def test_the_bounds_of_machine_types_are_kept(
+    tiny, tiny_tokenizer, kind, least, most, inside, outside
+):
     properties = {"enum": {"type": kind, "minimum": least, "maximum": most}}
     request = GenerateRequest(json_schema=json.dumps({"properties": properties}))
-    lark = grammar_of(request, ToolDialect(False), tokenizer).lark
+    lark = grammar_of(request, ToolDialect(False), tiny_tokenizer).lark
     masker = masker_of(tiny.folder)
     masker.begin(lark, "schema", None)
-    masker.advance(tokenizer.encode(json.dumps({"enum": inside})))
+    masker.advance(tiny_tokenizer.encode(json.dumps({"enum": inside})))
     masker.begin(lark, "schema", None)
     with pytest.raises(InvalidRequestError):
-        masker.advance(tokenizer.encode(json.dumps({"enum": outside})))
+        masker.advance(tiny_tokenizer.encode(json.dumps({"enum": outside})))
 
 
-def test_a_constant_is_not_taken_for_a_bound(tokenizer):
+def test_a_constant_is_not_taken_for_a_bound(tiny_tokenizer):
     request = GenerateRequest(json_schema='{"const": {"maximum": 1e+30}}')
-    assert '{"maximum": 1e+30}' in grammar_of(request, ToolDialect(False), tokenizer).lark
+    assert '{"maximum": 1e+30}' in grammar_of(request, ToolDialect(False), tiny_tokenizer).lark
 
 
-def test_a_grammar_is_compiled_once_for_each_scope(tiny, tokenizer, monkeypatch):
+def test_a_grammar_is_compiled_once_for_each_scope(tiny, tiny_tokenizer, monkeypatch):
     masker, compiled, real = masker_of(tiny.folder), [], masks.LLMatcher
 
     class Counting:
@@ -130,7 +127,7 @@ def test_a_grammar_is_compiled_once_for_each_scope(tiny, tokenizer, monkeypatch)
     firsts = set()
     for scope in (b"one", b"one", b"other", b"one"):
         firsts.add(masker.begin('start: "ab"', "regex", scope))
-        masker.advance(tokenizer.encode("a"))
+        masker.advance(tiny_tokenizer.encode("a"))
     assert (compiled, len(firsts)) == ([b"one", b"other"], 1)
 
 
@@ -153,9 +150,9 @@ def test_tools_count_toward_the_length(small):
     assert re.match(r"messages: \d+ characters are too many; .*; tools.0 has", refusal)
 
 
-def test_a_prompt_is_the_same_from_a_sandbox(small, tokenizer, expected, monkeypatch):
-    tokens = tokenizer.encode_chat(LONG_CHAT)
-    monkeypatch.setattr(type(tokenizer), "encode_chat", None)  # but only in this process
+def test_a_prompt_is_the_same_from_a_sandbox(small, tiny_tokenizer, expected, monkeypatch):
+    tokens = tiny_tokenizer.encode_chat(LONG_CHAT)
+    monkeypatch.setattr(type(tiny_tokenizer), "encode_chat", None)  # but only in this process
     assert small.stub.Tokenize(TokenizeRequest(messages=LONG_CHAT)).token_ids == tokens
     assert small.generate(messages=LONG_CHAT, **ANSWER).token_ids == expected(tokens)
 

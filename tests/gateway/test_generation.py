@@ -52,15 +52,15 @@ def test_top_k_and_min_p_leave_just_the_likeliest(small, truth):
         assert {*drawn[0], *drawn[1]} == set(likeliest.indices[:3].tolist())
 
 
-def test_each_answer_of_a_batch_is_what_its_prompt_and_seed_give_alone(small, sdk, tokenizer):
-    prompts, options = ["One", "Two fish"], {"max_tokens": 6, "temperature": 1}
+def test_each_answer_of_a_batch_is_what_its_prompt_and_seed_give_alone(small, sdk, tiny_tokenizer):
+    prompts, options = ["One", "One fish"], {"max_tokens": 6, "temperature": 1}
     alone = [small.generate(prompt=one, seed=7 + at, **options) for one in prompts for at in (0, 1)]
     texts = [answer.text for answer in alone]
     assert len(set(texts)) == 4
     options |= {"seed": 7, "n": 2}
     batch = small.generate(batch=[{"prompt": one} for one in prompts], **options)
     assert [(one.index, one.text) for one in batch.answers] == list(enumerate(texts))
-    for given in (prompts, [tokenizer.encode(one) for one in prompts]):
+    for given in (prompts, [tiny_tokenizer.encode(one) for one in prompts]):
         whole = sdk.completions.create(model="", prompt=given, **options)
         assert [(one.index, one.text) for one in whole.choices] == list(enumerate(texts))
         assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3, 24)
@@ -70,12 +70,12 @@ def test_each_answer_of_a_batch_is_what_its_prompt_and_seed_give_alone(small, sd
     assert streamed == texts
 
 
-def test_ends_and_limits_hold_from_the_first_token(small, expected, tokenizer):
+def test_ends_and_limits_hold_from_the_first_token(small, expected, tiny_tokenizer):
     def ended(**fields):
         reply = small.generate(token_ids=PROMPT, **{"max_tokens": 8} | fields)
         return len(reply.token_ids), reply.finish_reason, reply.text
 
-    first, text = expected(PROMPT)[0], tokenizer.decode(expected(PROMPT)[:1])
+    first, text = expected(PROMPT)[0], tiny_tokenizer.decode(expected(PROMPT)[:1])
     assert ended(max_tokens=1) == (1, "length", text)
     assert ended(logit_bias={END: 100}) == (1, "stop", "")
     assert ended(stop_token_ids=[first]) == ended(stop=[text]) == (1, "stop", "")
@@ -111,35 +111,35 @@ def test_a_prompts_token_has_its_rank_however_unlikely(small, truth):
 
 def test_an_echo_alone_has_the_prompts_text_and_offsets(sdk):
     [choice] = sdk.completions.create(
-        model="", prompt="One é fish", echo=True, logprobs=0, max_tokens=0
+        model="", prompt="Oneé fish", echo=True, logprobs=0, max_tokens=0
     ).choices
-    assert choice.text == "".join(choice.logprobs.tokens) == "One é fish"
-    assert choice.logprobs.text_offset == [0, 3, 5]
+    assert choice.text == "".join(choice.logprobs.tokens) == "Oneé fish"
+    assert choice.logprobs.text_offset == [0, 3, 4]
 
 
-def test_a_chats_logprobs_are_the_models_own_whole_or_streamed(sdk, truth, tokenizer):
+def test_a_chats_logprobs_are_the_models_own_whole_or_streamed(sdk, truth, tiny_tokenizer):
     options = {"model": "", "messages": CHAT, "max_tokens": 3, "temperature": 0}
     options |= {"logprobs": True, "top_logprobs": 3, "logit_bias": {"500": 100}}
     places = sdk.chat.completions.create(**options).choices[0].logprobs.content
     chunks = sdk.chat.completions.create(stream=True, **options)
     streamed = [place for chunk in chunks for place in chunk.choices[0].logprobs.content]
-    true = truth.logits([*tokenizer.encode_chat(CHAT), 500, 500])[-3:].log_softmax(1)
+    true = truth.logits([*tiny_tokenizer.encode_chat(CHAT), 500, 500])[-3:].log_softmax(1)
     for own in places, streamed:
         assert [place.logprob for place in own] == pytest.approx(true[:, 500].tolist(), abs=1e-3)
         top = [one.logprob for place in own for one in place.top_logprobs]
         assert top == pytest.approx(true.topk(3).values.flatten().tolist(), abs=1e-3)
-        assert bytes(own[0].bytes).decode() == own[0].token == tokenizer.decode([500])
+        assert bytes(own[0].bytes).decode() == own[0].token == tiny_tokenizer.decode([500])
 
 
-def test_a_stream_of_broken_characters_joins_to_the_whole_text(small, sdk, tokenizer):
-    parts = dict.fromkeys(tokenizer.encode("🐟 é\u2028"), 100)
+def test_a_stream_of_broken_characters_joins_to_the_whole_text(small, sdk, tiny_tokenizer):
+    parts = dict.fromkeys(tiny_tokenizer.encode("🐟 é\u2028"), 100)
     options = {"prompt": "a", "max_tokens": 60, "temperature": 50, "top_k": len(parts), "seed": 1}
     whole = small.generate(logit_bias=parts, **options)
     chunks = sdk.completions.create(
         model="", prompt="a", stream=True, logit_bias=parts, extra_body=options
     )
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.text
-    assert whole.text == tokenizer.decode(whole.token_ids)
+    assert whole.text == tiny_tokenizer.decode(whole.token_ids)
     assert "\ufffd" in whole.text
 
 
@@ -153,7 +153,7 @@ def test_defaults_come_from_the_models_generation_config(tiny, tmp_path, expecte
     assert freed.token_ids != expected(PROMPT)
 
 
-def test_tokenize_gives_what_generate_takes_and_detokenize_undoes_it(small, tokenizer):
+def test_tokenize_gives_what_generate_takes_and_detokenize_undoes_it(small, tiny_tokenizer):
     counted = small.http("/tokenize", {"messages": CHAT})[1]
     assert counted["count"] == small.generate(messages=CHAT, max_tokens=1).usage.prompt_tokens
     text = small.http("/detokenize", {"tokens": counted["tokens"]})[1]["prompt"]

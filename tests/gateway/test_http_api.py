@@ -126,17 +126,18 @@ def test_a_client_that_leaves_frees_the_worker(service, client, stream):
     wait_until(lambda: not service.workers("decode")[0]["pinned_blocks"], timeout_s=10)
 
 
-def test_a_full_queue_a_passed_deadline_and_a_failed_stream(checkpoint):
-    with LocalService(checkpoint, prefill=0, max_requests=1, request_timeout_s=5) as service:
+def test_a_full_queue_a_passed_deadline_and_a_failed_stream(tiny, slow_steps):
+    limits = {"max_requests": 1, "request_timeout_s": 2, "speculative_tokens": 0}
+    with LocalService(tiny, prefill=0, **limits) as service:
         completions = openai_client(service).completions
-        chunks = completions.create(model=MODEL, stream=True, **ENDLESS)
+        chunks = completions.create(model="", stream=True, **ENDLESS)
         status, _, headers = service.http("/v1/completions", {"prompt": "a"})
         assert (status, headers["Retry-After"]) == (429, "1")
         with pytest.raises(openai.APIError, match="the deadline passed"):
             list(chunks)
         service.wait_for_rest()
         with pytest.raises(openai.APIStatusError) as caught:
-            completions.create(model=MODEL, **ENDLESS)
+            completions.create(model="", **ENDLESS)
         assert caught.value.status_code == 504
 
 
@@ -157,11 +158,14 @@ def test_malformed_http_is_refused_without_a_traceback(service, caplog, sent):
     assert not [record for record in caplog.records if record.exc_info]
 
 
-def test_stopping_tells_every_open_request_so(checkpoint):
+def test_stopping_tells_every_open_request_so(tiny, slow_steps):
     endless = {"prompt": "1, 2, 3,", "max_tokens": 2000, "ignore_eos": True}
-    with LocalService(checkpoint, prefill=0) as service, ThreadPoolExecutor(1) as pool:
+    with (
+        LocalService(tiny, prefill=0, speculative_tokens=0) as service,
+        ThreadPoolExecutor(1) as pool,
+    ):
         whole = pool.submit(service.http, "/v1/completions", endless)
-        chunks = openai_client(service).completions.create(model=MODEL, stream=True, **ENDLESS)
+        chunks = openai_client(service).completions.create(model="", stream=True, **ENDLESS)
         call = service.stream(**endless)
         wait_until(lambda: service.workers()[0]["running_requests"] == 3)
         service.stop("gateway")

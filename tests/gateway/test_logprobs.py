@@ -44,23 +44,23 @@ def completed(sdk, tokenizer, words, **options):
 
 
 @pytest.mark.parametrize("echo", [False, True])
-def test_a_special_token_takes_no_room_in_an_answer(sdk, tokenizer, echo):
-    whole, _ = completed(sdk, tokenizer, [" one", "é", "<|im_end|>"], echo=echo)
+def test_a_special_token_takes_no_room_in_an_answer(sdk, tiny_tokenizer, echo):
+    whole, _ = completed(sdk, tiny_tokenizer, [" one", "é", "<|im_end|>"], echo=echo)
     shown = [token.replace("<|im_end|>", "") for token in whole.logprobs.tokens]
     assert (len(shown), "" in shown, "".join(shown)) == (40 + echo, True, whole.text)
     assert whole.logprobs.text_offset == [len("".join(shown[:at])) for at in range(len(shown))]
 
 
-def test_entries_wait_with_text_that_may_begin_a_stop_and_a_stop_has_none(sdk, tokenizer):
-    whole, chunks = completed(sdk, tokenizer, ["E", "N", "D"], stop="ENDD", max_tokens=900)
+def test_entries_wait_with_text_that_may_begin_a_stop_and_a_stop_has_none(sdk, tiny_tokenizer):
+    whole, chunks = completed(sdk, tiny_tokenizer, ["E", "N", "D"], stop="ENDD", max_tokens=900)
     assert whole.finish_reason == "stop"
     assert all("".join(chunk.logprobs.tokens) == chunk.text for chunk in chunks)
     assert max(len(chunk.text) for chunk in chunks) > 1
     assert whole.logprobs.text_offset == list(range(len(whole.text)))
 
 
-def test_an_answer_that_finishes_its_prompts_character_is_placed_after_it(sdk, tokenizer):
-    *begun, last = tokenizer.encode("🐟")
+def test_an_answer_that_finishes_its_prompts_character_is_placed_after_it(sdk, tiny_tokenizer):
+    *begun, last = tiny_tokenizer.encode("🐟")
     options = {"logit_bias": {last: 100}, "max_tokens": 2, "logprobs": 0, "temperature": 0}
     [choice] = sdk.completions.create(model="", prompt=begun, echo=True, **options).choices
     assert choice.text == "\ufffd🐟\ufffd"

@@ -14,7 +14,7 @@ from support.services import LocalService, failure_of, wait_until
 KEY_SHA256 = "ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb"  # of "a"
 
 
-def test_metrics_count_what_happened_and_gain_no_series(tiny):
+def test_metrics_count_what_happened_and_gain_no_series(tiny, slow_steps):
     with LocalService(tiny, SHALLOW, deepen_after_hits=0) as service:
         before = scrape(service)
         replies = [

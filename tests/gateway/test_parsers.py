@@ -1,11 +1,12 @@
 """Whatever a client sends is either planned as work, or refused in one line."""
 
 import json
+from collections import Counter
 from contextlib import contextmanager, suppress
 
 import pytest
 from google.protobuf.message import DecodeError
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shoal.proto.inference_pb2 import GenerateRequest
@@ -22,7 +23,7 @@ from shoal.services.gateway.openai_api.bodies import (
 )
 from shoal.services.gateway.planner import RequestPlanner
 from shoal.services.infra.errors import InvalidRequestError, UnknownModelError
-from support.models import SHALLOW
+from support.models import SHALLOW, TINY_VOCABULARY
 
 WORDS = st.sampled_from(
     [
@@ -62,59 +63,99 @@ SOUND = {
 
 
 @pytest.fixture(scope="module")
-def plan(tiny, tokenizer):
+def plan(tiny, tiny_tokenizer):
     service = plan_service(Settings(model=tiny.name, recipe="exact"), tiny, SHALLOW, [Node(2, 0)])
-    planner, tenant = RequestPlanner(service.offer, tokenizer), service.access.tenant(None)
+    planner, tenant = RequestPlanner(service.offer, tiny_tokenizer), service.access.tenant(None)
 
     def check(request):
         check_options(request, service.offer)
         for work in (one.request for one in planner.plan(request, tenant, None, {})):
             assert 0 < len(work.tokens) < len(work.tokens) + work.max_tokens <= 2048
-            assert all(0 <= token < 49152 for token in (*work.tokens, *work.penalties.logit_bias))
+            assert all(
+                0 <= token < TINY_VOCABULARY for token in (*work.tokens, *work.penalties.logit_bias)
+            )
             assert work.temperature >= 0 <= work.top_p <= 1
 
     return check
 
 
-@contextmanager
-def may_refuse():
-    refusal = "a field: its fault"
-    try:
-        yield
-    except (InvalidRequestError, UnknownModelError) as error:
-        refusal = str(error)
-    assert ": " in refusal
-    assert refusal.isprintable()
-    assert len(refusal) < 500
+class Outcomes(Counter):
+    """Counts what became of a test's examples, so that refusing them all does not pass."""
+
+    @contextmanager
+    def of_one(self, fields=None):
+        """A refusal must be one short line that begins by naming a field, one of these if given."""
+        try:
+            yield
+        except (InvalidRequestError, UnknownModelError) as error:
+            refusal = str(error)
+            named, colon, _ = refusal.partition(": ")
+            assert (colon, refusal.isprintable(), len(refusal) < 500) == (": ", True, True), refusal
+            assert fields is None or named.partition(".")[0] in fields, refusal
+            self["refused"] += 1
+        else:
+            self["planned"] += 1
+
+    def assert_mixed(self):
+        assert min(self["planned"], self["refused"]) >= 3, self
 
 
 @pytest.mark.parametrize("form", SOUND)
-@given(data=st.data())
-def test_any_values_in_a_body(plan, form, data):
-    names = st.sampled_from(sorted(form.model_fields)) | TEXTS
-    fields = SOUND[form] | data.draw(st.dictionaries(names, VALUES, max_size=3))
-    with may_refuse():
-        request = form.parse(json.dumps(fields).encode()).request()
+def test_any_values_in_a_body(plan, form):
+    outcomes, known = Outcomes(), sorted(form.model_fields)
+
+    @given(st.dictionaries(st.sampled_from(known), VALUES, min_size=1, max_size=2))
+    def send_known_fields(changes):
+        with outcomes.of_one({"body", *SOUND[form], *changes}):
+            send(changes)
+
+    @given(st.dictionaries(TEXTS, VALUES, min_size=1, max_size=3))
+    @settings(max_examples=settings().max_examples // 3)
+    def send_any_fields(changes):
+        with Outcomes().of_one():
+            send(changes)
+
+    def send(changes):
+        request = form.parse(json.dumps(SOUND[form] | changes).encode()).request()
         if isinstance(request, GenerateRequest):
             plan(request)
 
-
-@given(st.dictionaries(WORDS, VALUES, max_size=4))
-def test_any_message_or_tool(plan, fields):
-    tool = {"function": {"name": "f", "parameters": fields}}
-    body = {"messages": [{"role": "user", "content": "a"} | fields], "tools": [tool]}
-    with may_refuse():
-        plan(ChatBody.parse(json.dumps(body | {"tool_choice": "required"}).encode()).request())
+    send({})
+    send_known_fields()
+    send_any_fields()
+    outcomes.assert_mixed()
 
 
-@given(st.binary(max_size=30))
-def test_any_bytes(plan, data):
-    with may_refuse():
-        CompletionBody.parse(data).request()
-    request = GenerateRequest(prompt="a")
-    with may_refuse(), suppress(DecodeError):
-        request.MergeFromString(data)
-        plan(request)
+def test_any_message_or_tool(plan):
+    outcomes = Outcomes()
+
+    @given(st.dictionaries(WORDS, VALUES, max_size=4), st.booleans())
+    def send(fields, is_in_message):
+        tool = {"function": {"name": "f", "parameters": fields}}
+        message = {"role": "user", "content": "a"} | (fields if is_in_message else {})
+        body = {"messages": [message], "tools": [tool], "tool_choice": "required"}
+        with outcomes.of_one({"body", "messages", "tools"}):
+            plan(ChatBody.parse(json.dumps(body).encode()).request())
+
+    send()
+    outcomes.assert_mixed()
+
+
+def test_any_bytes(plan):
+    outcomes = Outcomes()
+
+    @given(st.binary(max_size=30))
+    @example(GenerateRequest(max_tokens=0).SerializeToString())
+    def send(data):
+        with Outcomes().of_one():
+            CompletionBody.parse(data).request()
+        request = GenerateRequest(prompt="a")
+        with suppress(DecodeError), outcomes.of_one():
+            request.MergeFromString(data)
+            plan(request)
+
+    send()
+    assert outcomes.keys() == {"planned", "refused"}
 
 
 @given(VALUES)

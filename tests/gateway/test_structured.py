@@ -95,16 +95,16 @@ def test_a_named_tool_is_called_whole_or_streamed_and_its_result_goes_back(sdk):
     assert (after.finish_reason, after.message.tool_calls) == ("length", None)
 
 
-def test_a_required_call_is_of_any_tool_and_there_may_be_several(sdk, tokenizer):
+def test_a_required_call_is_of_any_tool_and_there_may_be_several(sdk, tiny_tokenizer):
     def called(**options):
         reply = sdk.chat.completions.create(tools=TOOLS, tool_choice="required", **CHAT, **options)
         return [[call.function.name for call in one.message.tool_calls] for one in reply.choices]
 
     for name in ("weather", "time"):
-        liking = dict.fromkeys(tokenizer.encode(name), 50)
+        liking = dict.fromkeys(tiny_tokenizer.encode(name), 50)
         assert called(logit_bias=liking, parallel_tool_calls=False) == [[name]]
     assert len(called(logit_bias={"2": -100}, max_tokens=200)[0]) > 1
-    line_then_end = {str(tokenizer.encode("\n")[0]): 100, "2": 50}
+    line_then_end = {str(tiny_tokenizer.encode("\n")[0]): 100, "2": 50}
     only_weather = {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 200}
     [one] = sdk.chat.completions.create(logit_bias=line_then_end, **only_weather, **CHAT).choices
     assert (len(one.message.tool_calls), one.message.content) == (1, None)

@@ -111,7 +111,7 @@ def test_an_answer_that_a_stop_string_ends_is_counted(tiny):
     assert code == "RESOURCE_EXHAUSTED"
 
 
-def test_memory_is_taken_from_the_lower_priority(tiny):
+def test_memory_is_taken_from_the_lower_priority(tiny, slow_steps):
     """The second fills the pool, and the first then has to grow."""
     options = {"max_context": 1024, "cache_gib": 1024 / 2**20, "tiers": TIERS, "tenants": TENANTS}
     with LocalService(tiny, prefill=0, **options) as service:

@@ -9,7 +9,7 @@ from support.services import LocalService
 TEMPLATE = "{{ messages[0].content }} {{ enable_thinking | default('unset') }}"
 
 
-def test_the_template_is_told_only_what_the_request_says(tiny, tokenizer, tmp_path):
+def test_the_template_is_told_only_what_the_request_says(tiny, tiny_tokenizer, tmp_path):
     folder = shutil.copytree(tiny.folder, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     chat = [{"role": "user", "content": "Hi"}]
@@ -22,10 +22,10 @@ def test_the_template_is_told_only_what_the_request_says(tiny, tokenizer, tmp_pa
             options, asked = {"enable_thinking": given}, {"max_tokens": 1, "prompt_logprobs": 0}
             reply = service.generate(messages=[Message(**chat[0])], **options, **asked)
             assert "".join(place.chosen.text for place in reply.prompt_logprobs) == shown
-            assert post("/tokenize", options)[1]["tokens"] == tokenizer.encode(shown)
+            assert post("/tokenize", options)[1]["tokens"] == tiny_tokenizer.encode(shown)
             [choice] = post("/v1/chat/completions", options, **asked)[1]["choices"]
             places = choice["prompt_logprobs"]
-            assert [int(next(iter(one))) for one in places[1:]] == tokenizer.encode(shown)[1:]
+            assert [int(next(iter(one))) for one in places[1:]] == tiny_tokenizer.encode(shown)[1:]
         status, body, _ = post("/v1/chat/completions", {"enable_thinkng": False})
     assert status == 400
     assert "chat_template_kwargs.enable_thinkng" in body["error"]["message"]

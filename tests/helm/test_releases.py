@@ -7,7 +7,6 @@ import pytest
 from support.charts import CHART, EXAMPLES, IMAGE, Manifests, render
 from support.kubernetes import api_server
 
-pytestmark = pytest.mark.xdist_group("kubernetes")
 KINDS = (
     "rayclusters,deployments,jobs,services,configmaps,secrets,pvc,pdb,networkpolicies,ingresses,"
     "servicemonitors,prometheusrules,httproutes,grpcroutes"

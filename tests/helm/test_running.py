@@ -19,6 +19,7 @@ from support.certificates import Authority
 from support.charts import EXAMPLES, render
 from support.models import ANSWER, TOKENS
 from support.pods import LOOPBACK, LocalCluster
+from support.processes import facts, listening_ips
 from support.services import Caller, failure_of, tokens_of, wait_until
 
 STREAM = {"token_ids": TOKENS[:50], "max_tokens": 1500, "ignore_eos": True}
@@ -80,14 +81,7 @@ def test_the_rendered_pods_serve_follow_their_replicas_and_outlast_the_head(
     assert "goodput" in cluster.start("load-test").succeeds().lower()
     with pytest.raises(ShoalError, match=r"decode\.replicas with Helm"):
         admin.scale(service.url, {"decode": 2}, cluster.secret("admin-key"))
-    listening = {
-        connection.laddr.ip.removeprefix("::ffff:")
-        for pod in pods
-        for process in pod.processes()
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    }
-    assert listening == {LOOPBACK}
+    assert {ip for pod in pods for ip in listening_ips(pod.processes())} == {LOOPBACK}
     assert_that_monitoring_finds_its_series(manifests, service)
 
     # The kubelet rewrites a mounted Secret that has changed, and nothing restarts.
@@ -171,6 +165,7 @@ def test_with_autoscaling_a_new_worker_waits_for_a_pod_of_its_role(cluster, tiny
     service.wait_for_workers(0, 2)
 
     # Ray's own processes do not outlive a controller, nor a controller them.
-    [store] = [process for process in head.processes() if process.name() == "gcs_server"]
+    names = facts(head.processes(), psutil.Process.name)
+    [store] = [process for process, name in names.items() if name == "gcs_server"]
     store.kill()
     assert head.process.wait(120) == 1

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,5 +24,16 @@ def test_the_gpu_command_runs_with_only_torch_and_triton(tmp_path):
     options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", run, "--tiny"], **options)
     assert done.returncode == 0, done.stdout + done.stderr
-    for figure in ("of full peak  target: 50%", "sooner; target: 3x", "memory peak  target: 70%"):
-        assert figure in done.stdout
+    passed = re.findall(r"^ok (.*)", done.stdout, re.MULTILINE)
+    assert passed[-3:] == ["the peaks", "timing the kernels", "timing the engine"]
+
+    lines = re.findall(r"^(.*?) +([\d.]+) ms, (.*)", done.stdout, re.MULTILINE)
+    assert len(lines) > 20
+    assert all(float(ms) > 0 for _, ms, _ in lines)
+    exact, *shallow, decode = lines[-4:]
+    assert (exact[0], decode[0]) == ("first token of 80, exact", "decode step, 2 x 32")
+    assert re.search(r"\d% of full peak  target: 50%", exact[2])
+    assert re.search(r"\d% of memory peak  target: 70%", decode[2])
+    for _, ms, rest in shallow:
+        speedup = float(re.search(r"([\d.]+)x sooner", rest)[1])
+        assert speedup == pytest.approx(float(exact[1]) / float(ms), abs=0.01)

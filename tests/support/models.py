@@ -1,5 +1,6 @@
 """Models for tests, and `transformers` as the oracle of what they should say."""
 
+import json
 import shutil
 from contextlib import contextmanager
 from functools import cache
@@ -20,9 +21,12 @@ from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.recipes.seams import seam_pages
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Tiny models know only the real model's first tokens. The whole vocabulary would be most of their
+# weights, and most of the work in each step.
+TINY_VOCABULARY = 8192
 BLOCKS = range(160)
 _RANDOM = torch.Generator().manual_seed(1)
-TOKENS = torch.randint(3, 40000, (2000,), generator=_RANDOM).tolist()
+TOKENS = torch.randint(3, min(TINY_VOCABULARY, 40000), (2000,), generator=_RANDOM).tolist()
 ANSWER = {"max_tokens": 8, "ignore_eos": True}
 # For the tiny model. Its fill is noise, so an answer shows just which rows were filled.
 SHALLOW = Profile(
@@ -82,7 +86,7 @@ def save_tiny_model(
     folder, tokenizer_from, *, family="llama", seed=0, shard_size="1GB", stacked=False, **changes
 ):
     shape = {
-        "vocab_size": tokenizer_from.spec.vocabulary,
+        "vocab_size": TINY_VOCABULARY,
         "hidden_size": 64,
         "intermediate_size": 96,
         "num_hidden_layers": 4,
@@ -100,9 +104,19 @@ def save_tiny_model(
         if name.endswith("A_log"):  # or its memory would not outlast a few tokens
             parameter.data -= 6
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(tokenizer_from.folder / name, folder)
+    shutil.copy(tokenizer_from.folder / "tokenizer_config.json", folder)
+    (folder / "tokenizer.json").write_text(_tiny_tokenizer(tokenizer_from.folder))
     return folder
+
+
+@cache
+def _tiny_tokenizer(real_folder):
+    """Returns tokenizer.json with only a tiny model's tokens, which keep their ids."""
+    definition = json.loads((real_folder / "tokenizer.json").read_bytes())
+    bpe = definition["model"]
+    bpe["vocab"] = {text: token for text, token in bpe["vocab"].items() if token < TINY_VOCABULARY}
+    bpe["merges"] = [pair for pair in bpe["merges"] if pair.replace(" ", "") in bpe["vocab"]]
+    return json.dumps(definition)
 
 
 class Oracle:

@@ -8,14 +8,12 @@ import base64
 import json
 import os
 import re
-import signal
 import socket
 import ssl
 import subprocess
 import sys
 import tempfile
 import urllib.request
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -24,7 +22,7 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support.charts import Manifests
-from support.processes import free_ports, program
+from support.processes import alive, facts, free_ports, kill_all, program
 from support.services import wait_until
 
 LOOPBACK = "127.0.0.1"
@@ -86,17 +84,13 @@ class Pod:
 
     def processes(self):
         """A container has those that its first process has left behind, too."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(ProcessLookupError):
-                found += [process] * (os.getsid(process.pid) == self.process.pid)
-        return found
+        sessions = facts(psutil.process_iter(), lambda process: os.getsid(process.pid))
+        return [process for process, session in sessions.items() if session == self.process.pid]
 
     def kill(self):
         self.killed = True
-        for process in self.processes():
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGKILL)
+        while left := alive(self.processes()):  # one may start another as it is killed
+            kill_all(left)
         self.process.wait()
 
     def _expanded(self, word):
@@ -180,6 +174,7 @@ class LocalCluster:
         environment = {
             "PATH": os.pathsep.join([*map(str, programs), os.environ["PATH"]]),
             "CXX": os.environ["CXX"],
+            "RAY_worker_niceness": "0",
             "TMPDIR": tempfile.mkdtemp(dir=self._scratch),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback
         }

@@ -14,7 +14,7 @@ import pytest
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.infra.sandbox.budget import MIB, SandboxBudget
 from shoal.services.infra.sandbox.pool import SandboxPool
-from support.processes import alive
+from support.processes import alive, facts, user_s
 from support.services import wait_until
 
 SMALL = SandboxBudget(0.2, 128 * MIB, "field: reading it", "send less")
@@ -103,15 +103,16 @@ def test_closing_the_pool_ends_its_processes(pool):
 def test_a_busy_job_dies_with_a_parent_that_is_killed():
     program = f"""
 import asyncio, functools
-from shoal.services.infra.sandbox.pool import Budget, SandboxPool
+from shoal.services.infra.sandbox.budget import SandboxBudget
+from shoal.services.infra.sandbox.pool import SandboxPool
 job = functools.partial(eval, {SPIN!r})
-asyncio.run(SandboxPool(dict).run("", job, Budget(60, 2**27, "", "")))
+asyncio.run(SandboxPool(dict).run("", job, SandboxBudget(60, 2**27, "", "")))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-P", "-c", program], env=environment) as parent:
         family = partial(psutil.Process(parent.pid).children, recursive=True)
         try:
-            wait_until(lambda: any(one.cpu_times().user > 0.05 for one in family()[1:]))
+            wait_until(lambda: any(cpu_s > 0.05 for cpu_s in facts(family()[1:], user_s).values()))
             processes = family()
         finally:
             parent.kill()

@@ -21,18 +21,6 @@ LONG_ANSWER = {"token_ids": PROMPT, "max_tokens": 200, "ignore_eos": True}
 QUICK = {"heartbeat_timeout_s": 2, "transport": "grpc", "chunk_tokens": 100}
 
 
-@pytest.fixture
-def slow_steps(monkeypatch):
-    """So that an answer is still running when the test acts."""
-    real = Decoder.forward
-
-    def slow(*arguments):
-        time.sleep(0.005)
-        return real(*arguments)
-
-    monkeypatch.setattr(Decoder, "forward", slow)
-
-
 def fail(service, worker, how):
     if how == "freeze":
         worker.proxy.frozen = True
@@ -156,7 +144,7 @@ def test_a_restarted_scheduler_learns_its_state_while_streams_go_on(tiny, expect
 
 
 def test_a_request_that_breaks_every_step_fails_alone(tiny, expected, monkeypatch):
-    real, poison, tries = Decoder.forward, 12345, []
+    real, poison, tries = Decoder.forward, 1, []
 
     def poisoned(decoder, feeds, watch=None):
         if any(poison in feed.tokens for feed in feeds):

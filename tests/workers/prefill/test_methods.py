@@ -20,11 +20,11 @@ def offered(tiny):
 
 
 @pytest.fixture(scope="module")
-def alone(tiny, offered, tokenizer):
+def alone(tiny, offered, tiny_tokenizer):
     engine = lab_of(tiny, offered)
 
     def answer(name, tokens, count=8, **changes):
-        keep = Spelling(tokenizer, tokens).protected([], [])
+        keep = Spelling(tiny_tokenizer, tokens).protected([], [])
         return greedy(engine, replace(offered.recipes[name], **changes), tokens, count, keep)
 
     return answer
@@ -85,21 +85,21 @@ def test_dropping_and_eight_bits_move_less(service):
     assert cost("int8-cache") <= whole / 2  # a quarter and the scales, in whole pages
 
 
-def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service, tokenizer):
+def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service, tiny_tokenizer):
     system, marked, question = (
         "Answer in French. " * 9,
         "The key is 4417.",
         "What is the key? " * 20,
     )
-    filler = tokenizer.decode(TOKENS[:250])
+    filler = tiny_tokenizer.decode(TOKENS[:250])
     messages = [
         {"role": "system", "content": system},
         {"role": "user", "content": f"{filler} {marked} {filler}\n\n{question}"},
     ]
-    tokens = tokenizer.encode_chat(messages)
+    tokens = tiny_tokenizer.encode_chat(messages)
     report = service.generate(messages=messages, recipe="prune", keep=[marked], **ANSWER).report
     dropped = {index for span in report.dropped for index in range(span.start, span.end)}
-    left = tokenizer.decode([token for index, token in enumerate(tokens) if index not in dropped])
+    left = tiny_tokenizer.decode([token for index, token in enumerate(tokens) if index not in dropped])
     assert report.dropped_tokens == len(dropped) > len(tokens) / 2
     assert all(text.strip() in left for text in (system, marked, question))
     code, message = failure_of(service.generate, messages=messages, keep=["no such words"])
