@@ -12,8 +12,8 @@ _SLOWEST = [
     "helm/test_running.py",
     "cluster/test_recovery.py",
     "cluster/test_serve.py",
-    "kernels/test_triton_compiles.py",
-    "kernels/test_triton.py",
+    "kernels/triton/test_triton_compiles.py",
+    "kernels/triton/test_triton.py",
     "cluster/test_scaling.py",
     "cluster/test_observing.py",
 ]

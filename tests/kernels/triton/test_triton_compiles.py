@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SHARED_KIB = {80: 99, 90: 227}  # sm_80's tiles also serve sm_86 and sm_89, which have the least
 
 

@@ -30,7 +30,7 @@ from shoal.services.recipes.recipe import EXACT, Recipe
 from support.methods import greedy, lab_of, profile_of
 from support.models import SHALLOW, TOKENS, Oracle, save_tiny_model, silently
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 LOSSY = Recipe(1, tail=1)
 PROMPT = TOKENS[:300]
 DOCUMENT = Document(0, [Question("own", PROMPT, answer_tokens=24)])

@@ -13,7 +13,7 @@ from shoal.loadtest.bench.basics import MedianInterval
 from shoal.loadtest.bench.speed.goodput import GoodputSearch, poisson_gaps, summarise_searches
 from shoal.services.config.loading import load_settings
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+SCRIPTS = Path(__file__).parents[3] / "scripts"
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "check-gpu"
+SCRIPT = Path(__file__).parents[3] / "scripts" / "check-gpu"
 ABSENT = """
     aiohttp google grpc huggingface_hub matplotlib nixl psutil pydantic pytest ray redis
     safetensors tokenizers tqdm transformers yaml

@@ -1,11 +1,15 @@
 """A short run of the fuzzer, without its limits on time."""
 
+import pytest
+
 from shoal.loadtest.fuzz.growth import case_of
 from shoal.loadtest.fuzz.run import fuzz
 from shoal.loadtest.fuzz.samples import ROUTES
 from shoal.proto import inference_pb2 as pb
 from shoal.services.gateway.openai_api import bodies
 from shoal.services.gateway.tokenizing import TokenizerApi
+from support.models import SHALLOW
+from support.services import LocalService
 
 METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods
 BODIES = {
@@ -14,6 +18,12 @@ BODIES = {
     "/v1/tokenize": bodies.TokenizeBody,
     "/v1/detokenize": bodies.DetokenizeBody,
 }
+
+
+@pytest.fixture(scope="module")
+def small(tiny):
+    with LocalService(tiny, SHALLOW) as running:
+        yield running
 
 
 def test_every_field_of_every_route_has_a_sample():

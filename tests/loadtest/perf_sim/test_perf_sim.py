@@ -200,7 +200,7 @@ def test_a_prompt_too_short_to_be_filled_runs_every_layer_and_is_never_repaired(
 
 
 def test_costs_without_the_rates_have_no_repairs_and_no_drafts():
-    costs = read_record(Path(__file__).parent / "stored" / "tune-1.json", Tuning).costs
+    costs = read_record(Path(__file__).parents[1] / "stored" / "tune-1.json", Tuning).costs
     assert (costs.repaired_rows, costs.draft_acceptance) == ({}, 0)
 
 

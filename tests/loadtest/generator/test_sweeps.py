@@ -19,7 +19,7 @@ from shoal.loadtest.tuning.results import Tuning
 from shoal.services.capacity.model import LatencyTargets
 from shoal.services.infra.errors import ShoalError
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 BASE = read_record(STORED / "loadtest-1.json", LoadRun)
 SERVICE_S = 0.2  # of each request, one at a time, so 5 a second is the most that can be kept up
 

@@ -26,7 +26,7 @@ from shoal.services.recipes.profile import save_profile
 from support.models import SHALLOW
 from support.services import LocalService, wait_until
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+SCRIPTS = Path(__file__).parents[3] / "scripts"
 
 
 @contextmanager
