@@ -41,7 +41,8 @@ class SeamFiller:
                 in_precision = copy(model)  # a fill uses a model's matmul, and none of its layers
                 in_precision.linear = linear_for(recipe.precision, model.device.kernels)
                 key = recipe.fill, recipe.split
-                self._fills[recipe.form] = Fill(key, profile.maps.get(key), in_precision, loader)
+                fill_map = None if recipe.fill == "identity" else profile.maps[key]
+                self._fills[recipe.form] = Fill(key, fill_map, in_precision, loader)
 
     def beats_reading(self, recipe: Recipe, link_bytes_per_s: float) -> bool:
         cache = self._model.cache

@@ -8,7 +8,7 @@ from shoal.cli import flags
 from shoal.cli.table import table
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TOKENS = 3000
+_TOKENS = 4600  # a much shorter prompt is not worth filling
 _BURIED = "Ms Okafor's table is booked for 14 March at 7:45 pm, under the reference KX-83396."
 # It names none of the details, so only the answer itself can show which rows it needs.
 _REQUEST = "Write the confirmation email."
