@@ -43,14 +43,22 @@ class FreeBlocks:
         return taken
 
     def give_back(self, blocks: Sequence[int]) -> None:
-        for block in blocks:
-            index = bisect(self._runs, block, key=lambda run: run.start)
-            first, last, start, stop = index, index, block, block + 1
-            if index > 0 and block in self._runs[index - 1]:
-                raise ValueError(f"block {block} was given back twice")
-            if index > 0 and self._runs[index - 1].stop == start:
-                first, start = index - 1, self._runs[index - 1].start
-            if index < len(self._runs) and self._runs[index].start == stop:
-                last, stop = index + 1, self._runs[index].stop
-            self._runs[first:last] = [range(start, stop)]
-            self.count += 1
+        first = 0  # of the run of consecutive blocks that is being gathered
+        for index, block in enumerate(blocks):
+            if index + 1 == len(blocks) or blocks[index + 1] != block + 1:
+                self._give_back_run(blocks[first], block + 1)
+                first = index + 1
+
+    def _give_back_run(self, start: int, stop: int) -> None:
+        runs = self._runs
+        first = last = bisect(runs, stop - 1, key=lambda run: run.start)
+        if first > 0 and runs[first - 1].stop > start:
+            raise ValueError(f"block {max(start, runs[first - 1].start)} was given back twice")
+        self.count += stop - start
+        if first > 0 and runs[first - 1].stop == start:
+            first -= 1
+            start = runs[first].start
+        if last < len(runs) and runs[last].start == stop:
+            stop = runs[last].stop
+            last += 1
+        runs[first:last] = [range(start, stop)]
