@@ -211,4 +211,5 @@ class Simulation:
             has_prefill_pool=False,  # so that nothing waits for workers to join, as none are late
             heartbeat_timeout_s=settings.heartbeat_timeout_s,
             recovery_s=settings.recovery_s,
+            always_hand_off=settings.handoff == "always",
         )

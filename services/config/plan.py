@@ -178,4 +178,5 @@ def _policy(settings: Settings, worker: WorkerSetup, access: Access) -> Schedule
         recovery_s=settings.recovery_s,
         window=worker.spec.window,
         is_recurrent=worker.spec.recurrence is not None,
+        always_hand_off=worker.always_hand_off,
     )

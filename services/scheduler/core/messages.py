@@ -34,6 +34,7 @@ class SchedulerPolicy:
     tiers: Mapping[str, Tier] = field(default_factory=dict)  # by name, for tenants that come later
     window: int | None = None  # the model's
     is_recurrent: bool = False  # whether it has such layers
+    always_hand_off: bool = False  # even where a decode worker is estimated to be quicker
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class Placer:
         if ticket.demand.insist and not is_exact:
             return []
         # An exact prompt gains no time from a handoff, which serves to spare the streams.
-        handoff_s = 0 if is_exact else self._handoff_s(ticket, recipe)
+        handoff_s = 0 if is_exact or policy.always_hand_off else self._handoff_s(ticket, recipe)
 
         def should_finish(hit: int) -> bool:
             is_short = tokens - hit <= policy.short_prompt_tokens
