@@ -18,7 +18,7 @@ from support.services import LocalService
 
 
 def test_the_demo_copies_the_buried_details_under_every_recipe(profile):
-    done = shoal("demo")
+    done = shoal("demo", variables={"SHOAL_MAX_CONTEXT": "1536"})
     assert done.returncode == 0, done.stderr
     assert [line.split()[0] for line in done.stderr.splitlines()] == [
         "Loading",

@@ -146,5 +146,6 @@ def test_repair_finds_facts_that_fill_alone_loses(prefiller, profile, decoder, t
     early = [n for n in needles if n.text.index(n.facts[0].sentence) < 0.8 * len(n.text)]
     fast = profile.recipes["fast"]
     assert len(early) >= 2
-    assert not any(recalled(needle, replace(fast, repair_max=0)) for needle in early)
+    fill_alone = replace(fast, repair_max=0, decode_repair=0)
+    assert not any(recalled(needle, fill_alone) for needle in early)
     assert all(recalled(needle, fast) for needle in early)

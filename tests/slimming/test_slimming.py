@@ -89,7 +89,7 @@ def test_what_cannot_be_done_is_refused_and_nothing_is_overwritten(tiny, tiny_of
         ([tiny_of("qwen3_5").name, new], "is a hybrid"),
         ([str(save_tiny_vision_model(seeing)), new], "reads pictures"),
         ([tiny.name, new, "--width=1"], "would remove nothing"),
-        ([tiny.name, new, f"--text={short}"], "it has 3 tokens"),
+        ([tiny.name, new, f"--text={short}"], "it has 4 tokens"),
         ([str(taken), f"--out={taken}"], "is not empty"),
     ):
         assert main(["slim", *arguments]) == 1

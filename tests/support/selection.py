@@ -19,10 +19,14 @@ _SLOWEST = [
 ]
 # The quick subset has the logic that needs no model, and one service of a tiny model.
 _QUICK = (
-    "capacity/",
     "client/",
     "config/",
+    "gateway/openai_api/",
+    "gateway/tools/",
+    "kv_cache/test_",
     "scheduler/core/",
+    "workers/decode/test_core",
+    "workers/prefill/test_core",
 )
 
 

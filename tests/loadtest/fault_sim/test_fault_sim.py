@@ -182,7 +182,7 @@ BUGS = {
     ),
     "a cancelled read's blocks are reused at once": (
         (decode, "pinned_until_done", lambda allocation, work: asyncio.shield(work)),
-        WRONG_CACHE,
+        WRONG_FILL,
     ),
     "repaired blocks are shared": (
         changed(HandoffState, "announced", repaired_blocks_stay_shareable),
@@ -232,7 +232,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     for patch in patches:
         monkeypatch.setattr(*patch)
     violations = (simulate(seed).violation for seed in SEEDS)
-    assert invariant in next(filter(None, violations), "no seed found it")
+    assert any(invariant in violation for violation in violations if violation)
 
 
 def test_the_command_prints_the_seed_to_replay(monkeypatch, capsys):

@@ -9,7 +9,7 @@ from shoal.loadtest.bench.studies.scale import EIGHT_B
 from shoal.loadtest.perf_sim.costs import Layout
 from shoal.loadtest.perf_sim.script import Script
 from shoal.loadtest.traffic.traces import read_trace
-from shoal.loadtest.tuning import search
+from shoal.loadtest.tuning import capacity, search
 from shoal.loadtest.tuning.capacity import CapacityGauge, gauge_for
 from shoal.loadtest.tuning.datasheets import SHEETS
 from shoal.loadtest.tuning.estimating import estimate_costs, usual_recipes
@@ -25,16 +25,24 @@ from support.charts import render
 from support.costs import COSTS, conditions, steady
 from support.models import SHALLOW
 
+REQUESTS = 150
 ONE_CHUNK_SIZE = {"chunk_tokens": 512}
 FAST_ONLY = {"recipes": {"fast": COSTS.recipes["fast"]}}
+
+
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    """A search plays every rate that it tries, so its time is in proportion to this."""
+    monkeypatch.setattr(capacity, "_FEWEST_REQUESTS", REQUESTS)
 
 
 def serial_map(work, items):
     return list(map(work, items))
 
 
-def gauge_of(lengths, settings=ONE_CHUNK_SIZE, **changes):
-    return CapacityGauge(conditions(settings, **changes), Script(steady(*lengths), 16), 0.9)
+def gauge_of(lengths, settings=ONE_CHUNK_SIZE, requests=REQUESTS, **changes):
+    script = Script(steady(*lengths, count=requests), 16)
+    return CapacityGauge(conditions(settings, **changes), script, 0.9)
 
 
 def tuned(gauge, workers):
@@ -42,7 +50,7 @@ def tuned(gauge, workers):
 
 
 def test_no_rate_beyond_a_pools_work_is_sustained_however_loose_the_targets():
-    gauge = gauge_of((1000, 2), targets=LatencyTargets(10**4, 10))
+    gauge = gauge_of((1000, 2), requests=600, targets=LatencyTargets(10**4, 10))
     assert 1.9 < gauge.highest(Layout(2, 1, "exact", 512), guess=1).rate < 2.1
 
 
@@ -207,7 +215,7 @@ def test_a_hybrids_tuning_says_what_the_simulator_leaves_out():
 def test_the_azure_samples_get_clearly_different_ratios():
     def prefill_of_eight(kind):
         name = f"AzureLLMInferenceTrace_2023_{kind}.head2000.csv"
-        load = read_trace(Path(os.environ["SHOAL_TEST_DATA"], "traces", name), 600)
+        load = read_trace(Path(os.environ["SHOAL_TEST_DATA"], "traces", name), REQUESTS)
         gauge, _ = gauge_for(
             replace(COSTS, **FAST_ONLY), Settings(model="m", **ONE_CHUNK_SIZE), load, 0.9
         )
