@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from shoal.kernels.upload import upload
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Candidate, TokenLogprobs
-from shoal.services.engine.sampling.penalties import Penalties, PenaltyState
+from shoal.services.engine.sampling.penalties import LogitEdits, Penalties, PenaltyState
 from shoal.services.workers.decode.grammar import GrammarMatcher
 
 _MASK_TIMEOUT_S = 0.001  # beyond the forward pass, during which the mask is computed
@@ -17,7 +16,9 @@ _MASK_TIMEOUT_S = 0.001  # beyond the forward pass, during which the mask is com
 class LogitsProcessor:
     """Serves one attempt. Only the step thread uses it while the job is submitted."""
 
-    def __init__(self, request: pb.DecodeRequest, matcher: GrammarMatcher | None) -> None:
+    def __init__(
+        self, request: pb.DecodeRequest, matcher: GrammarMatcher | None, vocabulary: int
+    ) -> None:
         self.guide = matcher
         self._request = request
         penalties = Penalties(
@@ -26,8 +27,12 @@ class LogitsProcessor:
             request.penalties.repetition_penalty or 1.0,
             dict(request.penalties.logit_bias),
             request.penalties.min_tokens,
+            request.penalties.allowed_token_ids,
+            [word.tokens for word in request.penalties.bad_words],
         )
-        self._penalties = PenaltyState(penalties, len(request.tokens), request.end_tokens)
+        self._penalties = PenaltyState(
+            penalties, len(request.tokens), request.end_tokens, vocabulary
+        )
         self._prompt_logprobs: list[TokenLogprobs] = []
         if request.HasField("prompt_logprobs"):
             first = Candidate(token_id=request.tokens[0])
@@ -55,18 +60,15 @@ class LogitsProcessor:
             )
             self._prompt_logprobs[position + 1 :] = scored
 
-    def steer(self, logits: Tensor, tokens: Sequence[int], draft: Sequence[int]) -> Tensor | None:
-        """Returns the processed logits of the rows after `tokens` and after each draft token.
+    def edits(self, tokens: Sequence[int], draft: Sequence[int]) -> list[LogitEdits] | None:
+        """Returns the edits of the rows after `tokens` and after each draft token.
 
         It returns None if the grammar has yet to say what may follow.
         """
-        allowed = None
-        if self.guide is not None and (allowed := self.guide.allowed(_MASK_TIMEOUT_S)) is None:
+        mask = None
+        if self.guide is not None and (mask := self.guide.allowed(_MASK_TIMEOUT_S)) is None:
             return None
-        steer = self._penalties.steer
-        return torch.stack(
-            [steer(row, tokens, allowed, draft[:index]) for index, row in enumerate(logits)]
-        )
+        return [self._penalties.edits(tokens, draft[:row], mask) for row in range(len(draft) + 1)]
 
     def chose(self, token: pb.Token, logits: Tensor) -> None:
         """Advances the grammar by a sampled token, and adds log-probabilities from raw logits."""

@@ -14,6 +14,7 @@ from shoal.services.engine.decoder import Decoder, ModelOutput, SequenceChunk, w
 from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
 from shoal.services.engine.hardware.streams import Download
 from shoal.services.engine.model import Model
+from shoal.services.engine.sampling.penalties import LogitEdits, edit_logits
 from shoal.services.engine.sampling.sampler import sample_batch
 from shoal.services.engine.state import unpacked_state
 from shoal.services.recipes.attended import attended_by_row
@@ -121,21 +122,19 @@ class DecodeRunner:
         if logits is None or not drawing:
             return {}
         logits = _last_rows(plan, logits, attrgetter("drawn_rows"))
-        processed, first, waiting = logits, 0, set()
-        if any(jobs[rows.id].processor for rows in drawing):
-            processed = logits.to(torch.float32, copy=True)
+        first, waiting = 0, set()
+        edits: dict[int, LogitEdits] = {}
         for rows in drawing:
             job, span = jobs[rows.id], slice(first, first := first + rows.drawn_rows)
             self.logits[rows.id] = logits[span]
             if job.processor is None:
                 continue
-            if (
-                adjusted := job.processor.steer(logits[span], job.sequence.tokens, rows.draft)
-            ) is None:
+            if (own := job.processor.edits(job.sequence.tokens, rows.draft)) is None:
                 job.state.memories = job.state.marks[rows.end - 1]  # the last row is run again
                 waiting.add(rows.id)
             else:
-                processed[span] = adjusted
+                edits.update(enumerate(own, span.start))
+        processed = edit_logits(logits, edits) if edits else logits
         draws = [
             (jobs[rows.id].sampling, position + 1)
             for rows in drawing

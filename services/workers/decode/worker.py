@@ -88,12 +88,15 @@ class DecodeWorker:
     async def _logits_processor(
         self, request: pb.DecodeRequest
     ) -> AsyncIterator[LogitsProcessor | None]:
+        vocabulary = self.setup.spec.vocabulary
         if request.HasField("grammar"):
             matcher = await self.grammars.matcher(request.grammar, request.answer, request.scope)
             with closing(matcher):
-                yield LogitsProcessor(request, matcher)
+                yield LogitsProcessor(request, matcher, vocabulary)
+        elif LogitsProcessor.is_needed(request):
+            yield LogitsProcessor(request, None, vocabulary)
         else:
-            yield LogitsProcessor(request, None) if LogitsProcessor.is_needed(request) else None
+            yield None
 
     async def _prefill(self, attempt: Attempt, prefix: PrefixReuse) -> Prefilled:
         """Hands the prompt off if that is planned and still needed. The steps run what is left."""

@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from shoal.services.config.authentication import key_digest
+from shoal.services.engine.decoder import Decoder
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.kv_cache import threads
 from shoal.services.recipes.prefill import Prefiller
+from shoal.services.scheduler.core.attempts import GROWTH_TOKENS
 from shoal.services.workers.decode import handoff, reuse
 from support.faults import gate_before
 from support.methods import CHECKED, profile_of
@@ -79,3 +81,15 @@ def test_a_worker_that_can_fill_from_seams_loads_each_layer_once(tiny, monkeypat
     monkeypatch.setattr(ModelLoader, "layer", noted)
     with LocalService(tiny, profile_of(tiny.spec, {"checked": CHECKED}), prefill=0):
         assert loaded == list(range(tiny.spec.layers))
+
+
+def test_an_answer_that_may_fill_the_context_reserves_only_its_first_blocks(tiny, monkeypatch):
+    stepping = gate_before(monkeypatch, Decoder, "forward")
+    with LocalService(tiny, prefill=0) as service:
+        stepping.shut()
+        stream = service.stream(token_ids=TOKENS[:32], max_tokens=tiny.spec.context - 32)
+        assert stepping.reached.wait(30)
+        [worker] = service.workers()
+        stream.cancel()
+        stepping.open()
+    assert worker["pinned_blocks"] == (32 + GROWTH_TOKENS) // 16
