@@ -88,8 +88,15 @@ class NativeAttention:
         self._calls.write_pages(*arguments, kv_heads, count, layers.stride(0))
 
     def attend(
-        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        window: int | None = None,
+        kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        assert sinks is None
         heads = queries.shape[1]
         sparsity: tuple[int | None, ...] = None, None, 0, 0
         if kept is not None:

@@ -47,10 +47,16 @@ class TorchAttention(ReferenceAttention):
         self._tile_rows = [tile.rows for sequence in self._sequences for tile in sequence.tiles]
 
     def attend(
-        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        window: int | None = None,
+        kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if window is not None or kept is not None:
-            return super().attend(queries, pages, window, kept)
+        if window is not None or kept is not None or sinks is not None:
+            return super().attend(queries, pages, window, kept, sinks=sinks)
         grouped = self.rotate(queries).unflatten(1, (pages.shape[3], -1))
         tiles = iter(grouped.split(self._tile_rows))
         every_slot = _heads_first(pages.flatten(0, 1))

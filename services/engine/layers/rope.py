@@ -73,5 +73,9 @@ class RotatedAttention:
         keys = self._rotation(kv[:, 0]).to(kv.dtype)
         self._batch.write(torch.stack([keys, kv[:, 1]], dim=1), pages)
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
-        return self._batch.attend(self._rotation(queries).to(queries.dtype), pages, window)
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
+    ) -> Tensor:
+        return self._batch.attend(
+            self._rotation(queries).to(queries.dtype), pages, window, sinks=sinks
+        )
