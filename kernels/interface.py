@@ -73,7 +73,13 @@ class PagedAttention(Protocol):
         """Stores kv [rows, layers, 2, kv_heads, head_dim] in several layers' pages at once."""
 
     def attend(
-        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        window: int | None = None,
+        kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Computes causal attention for queries [rows, heads, head_dim].
 
@@ -81,6 +87,9 @@ class PagedAttention(Protocol):
         sparse block is read that lies wholly before a sequence's first window. With `kept`, a
         boolean mask [heads, query blocks, key blocks], it sees its own sparse block and the marked
         ones. `stretches_of` gives each row's query block.
+
+        Scores are scaled by head_dim ** -0.5; a model with another scale folds the rest into its
+        queries. `sinks`, float32 [heads], adds a logit with no value to each head's softmax.
         """
 
     def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
@@ -105,7 +114,9 @@ class PlainAttention(Protocol):
 
     def write(self, kv: Tensor, pages: Tensor) -> None: ...
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor: ...
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
+    ) -> Tensor: ...
 
 
 PlanSingles = Callable[[Paging, int, Tensor], PlainAttention]

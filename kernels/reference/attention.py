@@ -43,7 +43,13 @@ class ReferenceAttention:
             self.write(layer_kv, pages)
 
     def attend(
-        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        window: int | None = None,
+        kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         outputs, first = [], 0
         rotated = self.rotate(queries)
@@ -52,7 +58,9 @@ class ReferenceAttention:
             start = max(rows.positions[0] - window + 1, 0) if window else 0
             keys, values = gather(pages, rows.blocks, rows.positions[-1] + 1, start).unbind(1)
             span_kept = None if kept is None else kept[:, stretches_of(self._batch)[span]]
-            weights = _weights(rotated[span], keys, self._positions[span], start, window, span_kept)
+            weights = _weights(
+                rotated[span], keys, self._positions[span], start, window, span_kept, sinks
+            )
             grouped = weights.unflatten(0, (keys.shape[1], -1))
             outputs.append(torch.einsum("hgrk,khd->rhgd", grouped, values.float()).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)
@@ -78,6 +86,7 @@ def _weights(
     first_key: int,
     window: int | None,
     kept: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Returns float32 softmax weights [heads, rows, keys]. `kept` has an entry for each row."""
     grouped = queries.float().unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
@@ -89,4 +98,7 @@ def _weights(
     if kept is not None:
         key_blocks = key_pos // STRETCH
         visible = visible & (kept[:, :, key_blocks] | (key_blocks == query_pos // STRETCH))
-    return scores.masked_fill_(~visible, -torch.inf).softmax(-1)
+    scores.masked_fill_(~visible, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1)
+    return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(sinks[:, None, None])).exp_()

@@ -49,10 +49,15 @@ class DecodeAttention:
         self._write(kv, layers, None, len(layers))
 
     def attend(
-        self, queries: Tensor, pages: Tensor | Int8Pages, window: int | None = None
+        self,
+        queries: Tensor,
+        pages: Tensor | Int8Pages,
+        window: int | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = queries.new_empty(queries.shape)
-        self._attend_decode(queries, pages, window, out)
+        self._attend_decode(queries, pages, window, sinks, out)
         return out
 
     @cached_property
@@ -67,7 +72,12 @@ class DecodeAttention:
         )  # fmt: skip
 
     def _attend_decode(
-        self, queries: Tensor, pages: Tensor | Int8Pages, window: int | None, out: Tensor
+        self,
+        queries: Tensor,
+        pages: Tensor | Int8Pages,
+        window: int | None,
+        sinks: Tensor | None,
+        out: Tensor,
     ) -> None:
         numbers, scales = _split(pages)
         count, heads, kv_heads = len(self._decode_rows), queries.shape[1], numbers.shape[3]
@@ -83,7 +93,7 @@ class DecodeAttention:
             PADDED_GROUP=max(next_power_of_2(heads // kv_heads), tile.rows), **tile.launch,
         )  # fmt: skip
         merge_parts[heads, count](
-            partial_out, partial_lse, out, self._paging[0], self._decode_rows, window, parts,
+            partial_out, partial_lse, out, self._paging[0], self._decode_rows, window, sinks, parts,
             heads, self._head_dim, self._padded_dim, _MAX_PARTS,
         )  # fmt: skip
 
@@ -126,12 +136,14 @@ class TritonAttention(DecodeAttention):
         pages: Tensor | Int8Pages,
         window: int | None = None,
         kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = queries.new_empty(queries.shape)
         if self._prefill_spans or kept is not None:
-            self._attend_prefill(self.rotate(queries), pages, window, kept, out)
+            self._attend_prefill(self.rotate(queries), pages, window, kept, sinks, out)
         if self._decode_row_list and kept is None:
-            self._attend_decode(queries, pages, window, out)
+            self._attend_decode(queries, pages, window, sinks, out)
         return out
 
     def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
@@ -195,6 +207,7 @@ class TritonAttention(DecodeAttention):
         pages: Tensor | Int8Pages,
         window: int | None,
         kept: Tensor | None,
+        sinks: Tensor | None,
         out: Tensor,
     ) -> None:
         numbers, scales = _split(pages)
@@ -214,7 +227,7 @@ class TritonAttention(DecodeAttention):
                 self._block_size, run, _LISTED_AT_ONCE,
             )  # fmt: skip
         prefill_attention[heads, len(tiles)](
-            rotated, out, numbers, scales, *self._paging, tiles, window, *sparsity,
+            rotated, out, numbers, scales, *self._paging, tiles, window, sinks, *sparsity,
             HEADS=heads, **self._constants(numbers), RUN=run,
             TILE_ROWS=tile.rows, TILE_KEYS=tile.columns, **tile.launch,
         )  # fmt: skip

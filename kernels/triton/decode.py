@@ -8,7 +8,7 @@ any length.
 import triton
 import triton.language as tl
 
-from shoal.kernels.triton.flash import NO_MAX, attend_keys, new_softmax
+from shoal.kernels.triton.flash import NO_MAX, attend_keys, new_softmax, sum_with_sink
 from shoal.kernels.triton.rope import load_rotated
 
 MIN_PART_KEYS = tl.constexpr(256)  # a multiple of any TILE_KEYS
@@ -84,6 +84,7 @@ def merge_parts(
     lengths,
     decode_rows,
     window,
+    sinks,  # float32 [HEADS], or None
     parts,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -102,8 +103,12 @@ def merge_parts(
     at = (sequence * HEADS + head) * parts + tl.arange(0, MAX_PARTS)
     dims = tl.arange(0, PADDED_DIM)
     lse = tl.load(partial_lse + at, mask=used, other=NO_MAX)
-    weights = tl.exp2(lse - tl.max(lse, 0))
+    top = tl.max(lse, 0)
+    weights = tl.exp2(lse - top)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        total = sum_with_sink(top, total, sinks + head)
     mask = used[:, None] & (dims < HEAD_DIM)[None, :]
     outs = tl.load(partial_out + at[:, None] * HEAD_DIM + dims[None, :], mask=mask, other=0.0)
-    result = (tl.sum(outs * weights[:, None], 0) / tl.sum(weights, 0)).to(out.dtype.element_ty)
+    result = (tl.sum(outs * weights[:, None], 0) / total).to(out.dtype.element_ty)
     tl.store(out + (row * HEADS + head) * HEAD_DIM + dims, result, mask=dims < HEAD_DIM)

@@ -79,3 +79,9 @@ def load_heads(ptrs, HEAD_DIM: tl.constexpr):
     else:
         heads = tl.load(ptrs, mask=tl.arange(0, ptrs.shape[1])[None, :] < HEAD_DIM, other=0.0)
     return heads
+
+
+@triton.jit
+def sum_with_sink(row_max, row_sum, sink):
+    """Adds the logit at the pointer `sink` to a softmax's sum, short of overflowing."""
+    return row_sum + tl.exp2(tl.minimum(tl.load(sink) * LOG2_E - row_max, 100.0))

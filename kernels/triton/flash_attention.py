@@ -65,11 +65,13 @@ class FlashOrTritonAttention(TritonAttention):
         pages: Tensor | Int8Pages,
         window: int | None = None,
         kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        is_dense = self._suits_library and window is None and kept is None
+        is_dense = self._suits_library and window is None and kept is None and sinks is None
         if is_dense and isinstance(pages, Tensor) and self._trials.library_wins(queries, pages):
             return self.attend_by_library(queries, pages)
-        return super().attend(queries, pages, window, kept)
+        return super().attend(queries, pages, window, kept, sinks=sinks)
 
     def attend_by_library(self, queries: Tensor, pages: Tensor) -> Tensor:
         keys, values = pages.unbind(2)

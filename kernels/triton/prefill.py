@@ -9,7 +9,7 @@ only the sparse blocks that are kept, so the others cost nothing.
 import triton
 import triton.language as tl
 
-from shoal.kernels.triton.flash import STRETCH, attend_keys, load_heads, new_softmax
+from shoal.kernels.triton.flash import STRETCH, attend_keys, load_heads, new_softmax, sum_with_sink
 
 
 @triton.jit
@@ -67,6 +67,7 @@ def prefill_attention(
     tables,
     tiles,  # [tiles, 2]: first row and end row, up to TILE_ROWS of one sequence
     window,  # or None
+    sinks,  # float32 [HEADS], or None
     kept,  # these four as for build_sparse_tables, or None
     key_blocks,
     kept_tables,
@@ -119,10 +120,12 @@ def prefill_attention(
             softmax, q, pages, scales, table, edge, start, positions, window, kept,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
         )  # fmt: skip
-    result, _, row_sum = attend_keys(
+    result, row_max, row_sum = attend_keys(
         softmax, q, pages, scales, table, stop, last + 1, positions, window, None,
         KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
     )  # fmt: skip
+    if sinks is not None:
+        row_sum = sum_with_sink(row_max, row_sum, sinks + head)
 
     tile_rows = tl.arange(0, TILE_ROWS)[:, None]
     mask = (tile_rows < end_row - first_row) & (dims < HEAD_DIM)

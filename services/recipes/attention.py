@@ -33,8 +33,10 @@ class DenseAttention:
         if self._int8_slots is not None:
             round_slots(layers, self._int8_slots)
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
-        return self.batch.attend(queries, pages, window)
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
+    ) -> Tensor:
+        return self.batch.attend(queries, pages, window, sinks=sinks)
 
 
 class SparseAttention(DenseAttention):
@@ -60,13 +62,15 @@ class SparseAttention(DenseAttention):
             block += span[-1] // STRETCH - span.start // STRETCH + 1
         self._mask_shape = block, max(span[-1] for span in spans.values()) // STRETCH + 1
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
+    ) -> Tensor:
         layer, self._layer = self._layer, self._layer + 1
         if layer < self._recipe.dense_layers or not self._selectors:
-            return self.batch.attend(queries, pages, window)
+            return self.batch.attend(queries, pages, window, sinks=sinks)
         kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
         for selector, row, block in self._selectors:
             sight = selector.sight(layer, queries[row : row + len(selector.span)], pages)
             mask = kept_stretches(self._recipe, layer, sight, self._rank)
             kept[:, block : block + mask.shape[1], : mask.shape[2]] = mask
-        return self.batch.attend(queries, pages, window, kept)
+        return self.batch.attend(queries, pages, window, kept, sinks=sinks)

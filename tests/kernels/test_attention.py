@@ -88,3 +88,15 @@ def test_the_twin_matches_torch():
     torch.testing.assert_close(twin.attend(queries, pages), expected.transpose(0, 1))
     expected = attend(*heads_first, attn_mask=torch.ones(40, 40).tril().triu(-6).bool())
     torch.testing.assert_close(twin.attend(queries, pages, window=7), expected.transpose(0, 1))
+
+
+def test_a_sink_of_the_twin_is_a_key_with_a_given_score_and_no_value():
+    torch.manual_seed(0)
+    queries, kv, sinks = torch.randn(5, 2, 16), torch.randn(5, 2, 2, 16), torch.tensor([0.5, 2])
+    pages = torch.zeros(1, 16, 2, 2, 16)
+    twin = ReferenceAttention([SequenceSlice(range(5), [0])], 16, torch.zeros(8))
+    twin.write(kv, pages)
+    scores = torch.einsum("hd,khd->hk", queries[-1], kv[:, 0]) / 4
+    weights = torch.cat([scores, sinks[:, None]], dim=1).softmax(1)[:, :-1]
+    expected = torch.einsum("hk,khd->hd", weights, kv[:, 1])
+    torch.testing.assert_close(twin.attend(queries, pages, sinks=sinks)[-1], expected)

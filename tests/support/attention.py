@@ -68,7 +68,7 @@ def assert_same_pages(pages, expected):
     torch.testing.assert_close(keys, twin_keys, rtol=place, atol=2e-6, equal_nan=True)
 
 
-def check(backend, positions, *, window=None, density=None, **shape):
+def check(backend, positions, *, window=None, density=None, has_sinks=False, **shape):
     """`write`, then `attend`. With `density`, about that share of the stretches is kept."""
     scene = Scene(backend, positions, **shape)
     pages, twin_pages = scene.pages, scene.pages.clone()
@@ -84,10 +84,12 @@ def check(backend, positions, *, window=None, density=None, **shape):
     for rows in scene.batch if window else ():
         passed = max(rows.positions[0] - window + 1, 0) // STRETCH * STRETCH // pages.shape[1]
         pages[rows.blocks[:passed]] = torch.nan
-    queries = scene.queries.clone()
-    attended = scene.kernel.attend(scene.queries, pages, window, kept)
+    queries, sinks = scene.queries.clone(), None
+    if has_sinks:  # from no effect to taking all the weight
+        sinks = torch.tensor([-200.0, 1, 3, 5, 7, 200], device=pages.device)
+    attended = scene.kernel.attend(scene.queries, pages, window, kept, sinks=sinks)
     assert torch.equal(scene.queries, queries)
-    scene.assert_close(attended, scene.twin.attend(queries, twin_pages, window, kept))
+    scene.assert_close(attended, scene.twin.attend(queries, twin_pages, window, kept, sinks=sinks))
 
 
 def check_fill(backend, positions, **shape):
@@ -123,6 +125,7 @@ CASES = {
     **{name: partial(check, positions=positions) for name, positions in BATCHES.items()},
     "one query head for each key head": partial(check, positions=_MIXED, heads=(4, 4)),
     "one wide key head": partial(check, positions=_MIXED, heads=(8, 1), dim=128),
+    "heads of 256 channels": partial(check, positions=[[70], range(30, 40)], heads=(2, 1), dim=256),
     "heads of an odd width": partial(check, positions=_MIXED, dim=24),
     "large blocks": partial(check, positions=_MIXED, block=128),
     "consecutive blocks": partial(check, positions=_MIXED, shuffle=False),
@@ -144,3 +147,9 @@ CASES = {
     "key weights, in a group of five": partial(check_key_weights, positions=[[70]], heads=(5, 1)),
 }
 """Each takes a back end, and optionally `dtype`."""
+SINK_CASES = {
+    "sinks": partial(check, positions=_MIXED, has_sinks=True),
+    "sinks, a window and stretches": partial(
+        check, positions=_MIXED, has_sinks=True, window=90, density=0.5
+    ),
+}
