@@ -18,6 +18,7 @@ from support.services import LocalService, failure_of, tokens_of, wait_until
 
 PROMPT = TOKENS[:400]
 LONG_ANSWER = {"token_ids": PROMPT, "max_tokens": 200, "ignore_eos": True}
+ROUNDING = 0.125  # a step between bfloat16's numbers from 16 to 32, where large logits lie
 QUICK = {"heartbeat_timeout_s": 2, "transport": "grpc", "chunk_tokens": 100}
 
 
@@ -63,6 +64,23 @@ def test_a_stream_goes_on_from_another_decode_worker(tiny, slow_steps, how, reci
     assert tokens_of(replies) == undisturbed.token_ids
     assert "".join(reply.text for reply in replies) == undisturbed.text
     assert (replies[-1].report.retries, replies[-1].usage.completion_tokens) == (1, 200)
+
+
+def test_in_bfloat16_a_resumed_answer_differs_only_by_rounding(tiny, slow_steps):
+    request = LONG_ANSWER | {"max_tokens": 100, "logprobs": 2}
+    with LocalService(tiny, dtype="bfloat16", prefill=0, decode=2) as service:
+        stream = service.stream(**request)
+        replies = list(islice(stream, 5))
+        service.stop(service.busy("decode"))
+        replies += stream
+        undisturbed = service.generate(cache_salt="cold", **request)
+    assert replies[-1].report.retries == 1
+    resumed = [entry.chosen for reply in replies for entry in reply.logprobs]
+    for token, expected in zip(resumed, undisturbed.logprobs, strict=True):
+        assert token.logprob == pytest.approx(expected.chosen.logprob, abs=ROUNDING)
+        if token.token_id != expected.chosen.token_id:
+            assert expected.top[0].logprob - expected.top[1].logprob <= ROUNDING
+            break
 
 
 def test_a_stream_waits_for_restarts_and_gets_the_same_deep_prefix(tiny, expected, slow_steps):
