@@ -51,6 +51,11 @@ def test_scaling_by_hand_drops_no_request_and_retries_none(tiny, expected):
             assert reply.report.retries == 0
         wait_until(lambda: len(alive(decodes)) == 1)
 
+        # Nothing outlives a service that is killed outright. It is tried here to save a start.
+        processes = service.child.children(recursive=True)
+        service.child.kill()
+        wait_until(lambda: not alive(processes), 20)
+
 
 @pytest.mark.long
 def test_the_autoscaler_grows_under_load_and_shrinks_after_it(tiny, tmp_path):

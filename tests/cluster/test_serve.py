@@ -5,16 +5,17 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from shoal.cli.main import main
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.evaluation.needles import make_needle
+from support.forking import Forked
 from support.models import Oracle, save_tiny_model
-from support.processes import SHOAL, alive, listening_ips, serving
+from support.processes import alive, facts, listening_ips, serving
 from support.services import wait_until
 
 EXACTLY = ["--recipes=exact", "--dtype=float32", "--short-prompt-tokens=0", "--handoff=always"]
@@ -68,14 +69,22 @@ def test_greedy_tokens_equal_those_of_transformers_and_a_signal_ends_everything(
         assert not alive(processes)
 
 
-def test_a_signal_during_start_up_leaves_nothing(tiny):
-    command = [*SHOAL, "serve", tiny.name, *EXACTLY, "--grpc-port=0", "--http-port=0"]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as child:
-        wait_until(lambda: len(child.children(recursive=True)) >= 2)
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_during_start_up_leaves_nothing(tiny, ending, tmp_path):
+    words = ["serve", tiny.name, *EXACTLY, "--grpc-port=0", "--http-port=0"]
+    with (tmp_path / "log").open("w+") as log:
+        child = Forked(main, words, files=(None, None, log))
+
+        def has_an_agent():  # which, left to itself, outlives Ray's other processes
+            titles = facts(child.children(recursive=True), psutil.Process.cmdline).values()
+            return any("agent" in word.lower() for title in titles for word in title[:3])
+
+        wait_until(has_an_agent, 120, pause_s=0.1)
         processes = child.children(recursive=True)
-        child.terminate()
-        assert child.communicate(timeout=60)[1].splitlines()[-1].startswith("Starting")
-    assert not alive(processes)
+        child.send_signal(ending)
+        child.wait(120)
+    wait_until(lambda: not alive(processes), 20 if ending == signal.SIGKILL else 0)
+    assert (tmp_path / "log").read_text().splitlines()[-1].startswith("Starting")
 
 
 def test_the_first_start_calibrates_and_touches_nothing_but_loopback(checkpoint, tmp_path):

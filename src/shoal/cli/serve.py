@@ -43,11 +43,12 @@ def run(arguments: Namespace) -> None:
     from shoal.services.config.plan import require_servable
     from shoal.services.config.tenancy import plan_access
     from shoal.services.engine.weights.checkpoint import open_checkpoint
+    from shoal.services.infra.reaper import reaping_descendants
 
     checkpoint = open_checkpoint(settings.model)
     require_servable(settings, checkpoint)
-    profile = profile_for(settings, checkpoint)
-    plan_access(settings, profile)
-
-    tell(f"Starting {settings.prefill} prefill and {settings.decode} decode workers")
-    asyncio.run(until_signalled(partial(run_service, source, checkpoint, profile)))
+    with reaping_descendants():
+        profile = profile_for(settings, checkpoint)
+        plan_access(settings, profile)
+        tell(f"Starting {settings.prefill} prefill and {settings.decode} decode workers")
+        asyncio.run(until_signalled(partial(run_service, source, checkpoint, profile)))
