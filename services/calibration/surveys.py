@@ -46,11 +46,13 @@ def layer_importance(
     for seed, prompt in enumerate(prompts):
         tokens = _append_answer(decoder, prompt, seed)
         gates = torch.zeros(spec.layers, device=model.device.place, requires_grad=True)
-        hidden, rotation = model.embed(tokens), Rotation(range(len(tokens)), model.frequencies)
+        hidden = model.embed(tokens)
         is_gated = hidden.new_zeros(len(tokens), 1)
         is_gated[FIRST_ROWS : len(prompt) - 1] = 1
-        for layer, gate in zip(layers, gates, strict=True):
-            output = layer.mix(hidden, _attend(*layer.project(hidden), rotation, spec.window))
+        for index, (layer, gate) in enumerate(zip(layers, gates, strict=True)):
+            rotation = Rotation(range(len(tokens)), model.frequencies_of(index))
+            window = spec.attention(index).window
+            output = layer.mix(hidden, _attend(*layer.project(hidden), rotation, window))
             hidden = output + gate * is_gated * (output - hidden)
         logits = head(hidden[len(prompt) - 1 : -1]).float()
         loss = cross_entropy(logits, upload(tokens[len(prompt) :], logits.device))

@@ -1,7 +1,9 @@
 """Runs rows through a range of layers against the KV cache. All of the engine builds on it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, 
 from shoal.kernels.paging import Paging
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.layers.mixed_attention import MixedAttention, MixedPlainAttention
 from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import frequencies
 from shoal.services.engine.state import Scan
@@ -27,6 +30,8 @@ class LayerView:
 
 LayerHook = Callable[[LayerView], None]
 
+_Plan = TypeVar("_Plan")
+
 
 class Model:
     """The layers in one precision. Models of different precisions may share a cache."""
@@ -40,28 +45,55 @@ class Model:
         self.linear = linear
         self.cache = cache
         self.layers = [loader.layer(index, linear) for index in range(depth or self.spec.layers)]
-        self.frequencies = frequencies(self.spec).to(self.device.place)
+        attention = [self.spec.attention(index) for index in range(self.spec.layers)]
+        self._windows = [layer.window for layer in attention]
+        ropes = [replace(layer, window=None) for layer in attention]
+        self._rope_layers = [ropes.index(rope) for rope in ropes]  # the first with the same RoPE
+        self._frequencies = {
+            index: frequencies(self.spec, index).to(self.device.place)
+            for index in self._rope_layers
+        }
         # Each layer's pages, followed by those of the layers above, which a Band's table may use.
         pages = cache.layers.flatten(0, 1)
         planes = map(self.spec.planes_below, range(self.spec.layers))
         self._pages = [pages[plane * cache.blocks :] for plane in planes]
         self._embedding = loader.embedding
 
+    @property
+    def frequencies(self) -> Tensor:
+        """RoPE's frequencies, in a model whose layers all have the same ones."""
+        (only,) = self._frequencies.values()
+        return only
+
+    def frequencies_of(self, layer: int) -> Tensor:
+        return self._frequencies[self._rope_layers[layer]]
+
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self.look_up(upload(tokens, self.device.place))
 
     def look_up(self, tokens: Tensor) -> Tensor:
         """Returns the embeddings of token ids that are already on the device."""
-        return self._embedding.index_select(0, tokens).to(self.device.dtype)
+        rows, scale = self._embedding.index_select(0, tokens), self.spec.embedding_scale
+        return (rows if scale == 1 else rows.float() * scale).to(self.device.dtype)
 
     def plan(self, rows: Sequence[SequenceSlice]) -> PagedAttention:
         """Prepares paged attention for a batch. The result serves every layer."""
-        return self.device.kernels.plan_attention(rows, self.cache.block_size, self.frequencies)
+        plan = partial(self.device.kernels.plan_attention, rows, self.cache.block_size)
+        return self._for_each_rope(plan, MixedAttention)
 
     def plan_singles(self, paging: Paging) -> PlainAttention:
         """Prepares attention for one row of each sequence, on a device that captures graphs."""
         assert self.device.kernels.plan_singles is not None
-        return self.device.kernels.plan_singles(paging, self.cache.block_size, self.frequencies)
+        plan = partial(self.device.kernels.plan_singles, paging, self.cache.block_size)
+        return self._for_each_rope(plan, MixedPlainAttention)
+
+    def _for_each_rope(
+        self, plan: Callable[[Tensor], _Plan], mix: Callable[[Sequence[_Plan], Tensor], _Plan]
+    ) -> _Plan:
+        if len(self._frequencies) == 1:
+            return plan(self.frequencies)
+        plans = {layer: plan(values) for layer, values in self._frequencies.items()}
+        return mix([plans[layer] for layer in self._rope_layers], self.cache.layers)
 
     def run(
         self,
@@ -92,5 +124,5 @@ class Model:
                 watch(LayerView(index, hidden, queries, kv))
             if cache_only and index == layers[-1]:
                 break
-            hidden = layer.mix(hidden, batch.attend(queries, pages, self.spec.window))
+            hidden = layer.mix(hidden, batch.attend(queries, pages, self._windows[index]))
         return hidden

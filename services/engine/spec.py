@@ -1,6 +1,7 @@
 """A model's shape, as plain data."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,45 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class LinearScaling:
+    """RoPE scaling that divides every frequency by `factor`."""
+
+    factor: float
+
+
+RopeScaling = Llama3Scaling | YarnScaling | LinearScaling
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """What one layer's attention sees, and how it encodes positions."""
+
+    rope_theta: float | None  # None in a layer without RoPE
+    rope_scaling: RopeScaling | None = None
+    window: int | None = None  # the sliding window, which counts a token's own position
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """The activation of gpt-oss, which clamps both of its inputs."""
+
+    alpha: float  # multiplies the sigmoid's input
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh"] | ClampedSwiglu
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """DeepSeek-V3's routing, which picks the best groups of experts and then the best in those."""
+
+    groups: int
+    chosen_groups: int
+    scale: float  # multiplies the routing weights
+
+
+@dataclass(frozen=True)
 class ExpertSpec:
     """The shape of a model's mixture-of-experts layers."""
 
@@ -33,6 +73,8 @@ class ExpertSpec:
     intermediate: int
     normalised: bool  # whether the routing weights are rescaled to sum to 1
     shared_intermediate: int = 0  # the width of an expert that every token goes through
+    shared_gate: bool = False  # whether a sigmoid gate scales that expert
+    sigmoid_routing: SigmoidRouting | None = None  # in place of a softmax
 
 
 @dataclass(frozen=True)
@@ -80,7 +122,7 @@ class VisionSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model's architecture and sizes."""
+    """A model's architecture and sizes. `attention` gives a layer's RoPE and window."""
 
     layers: int
     hidden: int
@@ -92,16 +134,28 @@ class ModelSpec:
     context: int
     norm_eps: float
     rope_theta: float
-    rope_scaling: Llama3Scaling | YarnScaling | None
+    rope_scaling: RopeScaling | None
     tied_embeddings: bool
     head_norms: bool = False  # QK-norm, applied before RoPE
-    window: int | None = None  # the sliding window, which counts a token's own position
+    window: int | None = None  # set only if every layer has it, so that older blocks can be freed
     experts: ExpertSpec | None = None
     recurrence: RecurrenceSpec | None = None
     vision: VisionSpec | None = None
     unrotated_dim: int = 0  # channels of a head that RoPE leaves alone
     gated_attention: bool = False
     zero_centred_norms: bool = False  # whether an RMSNorm multiplies by 1 + its weight
+    layer_attention: tuple[AttentionSpec, ...] = ()  # for every layer, if they are not all alike
+    activation: Activation = "silu"
+    post_norms: bool = False  # whether attention's and the MLP's outputs are normalised too
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # multiplies attention scores, on top of 1 / sqrt(head_dim)
+    logit_scale: float = 1.0
+    kv_replicas: int = 1  # in a rank's shape, how many neighbouring ranks hold the same KV heads
+
+    def attention(self, layer: int) -> AttentionSpec:
+        if self.layer_attention:
+            return self.layer_attention[layer]
+        return AttentionSpec(self.rope_theta, self.rope_scaling, self.window)
 
     def is_recurrent(self, layer: int) -> bool:
         return self.recurrence is not None and layer in self.recurrence.layers
@@ -143,7 +197,7 @@ class ModelSpec:
             width = recurrence.channels + 2 * recurrence.value_width + 2 * recurrence.value_heads
             outputs += len(recurrence.layers) * width
         if experts := self.experts:
-            shared = experts.shared_intermediate and 3 * experts.shared_intermediate + 1
+            shared = 3 * experts.shared_intermediate + experts.shared_gate
             outputs += len(experts.layers) * (experts.count + shared - 3 * self.intermediate)
         return self.hidden * outputs + self.expert_parameters
 

@@ -63,8 +63,9 @@ def maps_of_rank(
     """Shards the maps, so that a rank predicts the keys and values of its own heads."""
 
     def shard(outputs: Tensor) -> Tensor:
-        width = whole.kv_heads * whole.head_dim // group.size
-        return torch.unflatten(outputs, 0, (-1, group.size, width))[:, group.rank].flatten(0, 1)
+        parts = min(group.size, whole.kv_heads)  # with more ranks, neighbours share a head
+        by_part = torch.unflatten(outputs, 0, (-1, parts, whole.kv_heads * whole.head_dim // parts))
+        return by_part[:, group.rank * parts // group.size].flatten(0, 1)
 
     fused = [key for key in maps if key[0] == "fused" and group.size > 1]
     shards = {key: FillMap(shard(maps[key].weight), shard(maps[key].bias)) for key in fused}

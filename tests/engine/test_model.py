@@ -16,6 +16,7 @@ from support.models import (
     BLOCKS,
     FAMILIES,
     HYBRIDS,
+    MORE_FAMILIES,
     TOKENS,
     YARN,
     Oracle,
@@ -42,6 +43,7 @@ VARIANTS = {
     "biases and wide heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
     "sharded": {"shard_size": "60KB"},
     **FAMILIES,
+    **MORE_FAMILIES,
     **HYBRIDS,
     "yarn on a part of a wide head": HYBRIDS["qwen3_next"]
     | {"head_dim": 256, "rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
@@ -57,6 +59,17 @@ VARIANTS = {
         "sliding_window": 7,
         "max_window_layers": 0,
     },
+    "a qwen with a window in its upper layers": {
+        "family": "qwen3",
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 2,
+    },
+    "granite's experts as transformers holds them": MORE_FAMILIES["granitemoe"] | {"stacked": True},
+    "a gemma with one key head and only windows": MORE_FAMILIES["gemma3"]
+    | {"num_key_value_heads": 1, "layer_types": ["sliding_attention"] * 4},
+    "a glm with one group, two shared experts and no qk-norm": MORE_FAMILIES["glm4_moe"]
+    | {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "use_qk_norm": False},
 }
 
 

@@ -2,16 +2,23 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from shoal.kernels.interface import Kernels
+from shoal.kernels.reference.attention import ReferenceAttention
+from shoal.kernels.reference.matmul import Stepwise, TorchLinear
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.hardware.device import open_device
+from shoal.services.engine.hardware.device import Device, open_device
 from shoal.services.engine.model import Model
+from shoal.services.engine.parallel.group import join_group
+from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.engine.weights.tensors import Weights
@@ -52,6 +59,47 @@ FAMILIES = {
         "mlp_only_layers": [1],
     },
     "mistral": {"family": "mistral", "sliding_window": WINDOW},
+}
+_GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 1,
+}
+# These are checked in one process, and only the long tests also serve them.
+MORE_FAMILIES = {
+    "smollm3": {
+        "family": "smollm3",
+        "no_rope_layer_interval": 2,
+        "rope_parameters": YARN,
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 2),
+    },
+    "granite": {"family": "granite", **_GRANITE},
+    "granitemoe": {"family": "granitemoe", "num_local_experts": 4, **_GRANITE},
+    "gemma3": {
+        "family": "gemma3_text",
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "glm4_moe": {
+        "family": "glm4_moe",
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        **SIGMOID_EXPERTS,
+    },
 }
 _DELTA_NETS = {
     "num_hidden_layers": 6,
@@ -98,7 +146,7 @@ def save_tiny_model(
     }
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         if name.endswith("bias") or "norm" in name:  # or a test could not tell if they were used
             parameter.data += 0.2 * torch.randn_like(parameter)
         if name.endswith("A_log"):  # or its memory would not outlast a few tokens
@@ -147,6 +195,20 @@ def load_engine(checkpoint, device=None):
     paged.layers.fill_(torch.nan)
     paged.spare.fill_(torch.nan)
     return loader, Decoder(Model(loader, device.kernels.linear, paged), loader.head())
+
+
+def logits_across_ranks(checkpoint, tokens, folder, ranks=2):
+    """Runs each tensor-parallel rank in a thread, on torch's own kernels."""
+    kernels = Kernels(ReferenceAttention, partial(Stepwise, product=TorchLinear), None)
+    shard = replace(checkpoint, spec=part_of(checkpoint.spec, ranks))
+
+    def run(rank):
+        group = join_group(folder, rank, ranks, "cpu")
+        _, decoder = load_engine(shard, Device(torch.device("cpu"), torch.float32, kernels, group))
+        return decoder.logits(SequenceChunk(tokens, 0, BLOCKS))
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return [*pool.map(run, range(ranks))][-1]
 
 
 def continue_greedily(decoder, prompt, count, blocks=BLOCKS):

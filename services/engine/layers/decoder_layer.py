@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear
+from shoal.services.engine.layers.activations import Gate
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.spec import ModelSpec
 
@@ -26,6 +27,7 @@ class DecoderLayer:
     gate: Linear | None  # on attention's output, from the normalised input
     output: Linear
     mlp: Mlp
+    post_norms: Tensor | None = None  # for attention's output and the MLP's: [2, hidden]
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Returns queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim].
@@ -44,20 +46,24 @@ class DecoderLayer:
         attended = attended.flatten(1)
         if self.gate is not None:
             attended = attended * self.gate(hidden).sigmoid()
-        group = self.group
+        group, eps = self.group, self.spec.norm_eps
+        if (norms := self.post_norms) is not None:
+            hidden = hidden + norm_heads(group.all_reduce(self.output(attended)), norms[0], eps)
+            return hidden + norm_heads(group.all_reduce(self.mlp(hidden, None)), norms[1], eps)
         hidden = group.all_reduce(self.output(attended, group.once(hidden)))
         return group.all_reduce(self.mlp(hidden, group.once(hidden)))
 
 
 @dataclass(frozen=True)
 class DenseMlp:
-    """A SwiGLU MLP."""
+    """A gated MLP."""
 
-    gated_up: Linear  # with the post-attention norm fused in
+    up: Linear  # the gate and up projections, with the norm before them fused in
+    gate: Gate
     down: Linear
 
     def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
-        return self.down(self.gated_up(hidden), residual)
+        return self.down(self.gate(self.up(hidden)), residual)
 
 
 def norm_heads(heads: Tensor, weights: Tensor, eps: float) -> Tensor:

@@ -9,12 +9,12 @@ from torch.nn.functional import pad
 
 from shoal.kernels.interface import PlainAttention
 from shoal.kernels.upload import upload
-from shoal.services.engine.spec import ModelSpec, YarnScaling
+from shoal.services.engine.spec import LinearScaling, ModelSpec, YarnScaling
 
 
-def frequencies(spec: ModelSpec) -> Tensor:
+def frequencies(spec: ModelSpec, layer: int = 0) -> Tensor:
     """Returns radians per position for each pair of channels. A pair lies half a head apart."""
-    return pad(_rotary_frequencies(spec), (0, spec.unrotated_dim // 2))
+    return pad(_rotary_frequencies(spec, layer), (0, spec.unrotated_dim // 2))
 
 
 def channel_order(spec: ModelSpec) -> Tensor:
@@ -24,21 +24,26 @@ def channel_order(spec: ModelSpec) -> Tensor:
     return torch.cat(halves, dim=1).flatten()
 
 
-def query_scales(spec: ModelSpec) -> Tensor:
-    """Returns YaRN's attention scale for each query channel.
+def query_scales(spec: ModelSpec, layer: int) -> Tensor:
+    """Returns the factor for each query channel: the model's own, times YaRN's attention scale.
 
     The loader folds it into the last weights that queries pass through, so no kernel has to know.
     """
-    scaling = spec.rope_scaling
+    scaling = spec.attention(layer).rope_scaling
     scale = scaling.score_scale if isinstance(scaling, YarnScaling) else 1.0
-    return torch.where(channel_order(spec) < spec.head_dim - spec.unrotated_dim, scale, 1.0)
+    is_rotated = channel_order(spec) < spec.head_dim - spec.unrotated_dim
+    return spec.query_scale * torch.where(is_rotated, scale, 1.0)
 
 
-def _rotary_frequencies(spec: ModelSpec) -> Tensor:
-    rotary_dim, scaling = spec.head_dim - spec.unrotated_dim, spec.rope_scaling
-    unscaled = 1.0 / spec.rope_theta ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
-    if scaling is None:
+def _rotary_frequencies(spec: ModelSpec, layer: int) -> Tensor:
+    rotary_dim, attention = spec.head_dim - spec.unrotated_dim, spec.attention(layer)
+    if attention.rope_theta is None:
+        return torch.zeros(rotary_dim // 2)
+    unscaled = 1.0 / attention.rope_theta ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+    if (scaling := attention.rope_scaling) is None:
         return unscaled
+    if isinstance(scaling, LinearScaling):
+        return unscaled / scaling.factor
     if isinstance(scaling, YarnScaling):
         pairs = torch.arange(len(unscaled)) - scaling.ramp_start
         ramp = (scaling.ramp_end - scaling.ramp_start) or 1e-3

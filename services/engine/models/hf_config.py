@@ -2,7 +2,8 @@
 
 A model family is a module with ARCHITECTURES, each with its model type, and `describe`. That takes
 the text model's configuration as `transformers` reads it, and raises ValueError naming an
-unsupported feature. A vision-language family also has `describe_vision`.
+unsupported feature. A vision-language family also has `describe_vision`. SETTINGS names those of
+the settings below that a family does honour.
 """
 
 import copy
@@ -12,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from shoal.services.engine.models import (
+    gemma3,
+    glm4_moe,
+    granite,
     llama,
     mistral,
     qwen2,
@@ -19,12 +23,16 @@ from shoal.services.engine.models import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    smollm3,
     smolvlm,
 )
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.infra.errors import ShoalError
 
-FAMILIES = (llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, smolvlm)
+FAMILIES = (
+    llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, smollm3, smolvlm, granite, gemma3,
+    glm4_moe,
+)  # fmt: skip
 
 # Settings of other models that are saved under these architectures, and the values that do nothing.
 _UNSUPPORTED_SETTINGS = {
@@ -43,6 +51,7 @@ _UNSUPPORTED_SETTINGS = {
     "rope_interleaved": False,
     "scale_depth": None,
     "scale_emb": 1,
+    "use_bidirectional_attention": False,
 }
 _SIZES = (
     "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
@@ -73,7 +82,8 @@ def spec_of(
     _, model_type, family = found
     full_config, config = _parse_config(path, raw, model_type)
     for setting, neutral in _UNSUPPORTED_SETTINGS.items():
-        if (raw.get("text_config") or raw).get(setting) not in (None, neutral):
+        is_set = (raw.get("text_config") or raw).get(setting) not in (None, neutral)
+        if is_set and setting not in getattr(family, "SETTINGS", ()):
             raise ShoalError(f"{name} has the unsupported setting {setting}")
     try:
         spec: ModelSpec = family.describe(config)

@@ -3,19 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from shoal.services.engine.models.llama import common_shape
+from shoal.services.engine.models.common import common_shape, read_window
 from shoal.services.engine.spec import ModelSpec
 
 ARCHITECTURES = {"MistralForCausalLM": "mistral"}
 
 
 def describe(config: Any) -> ModelSpec:
-    spec, window = common_shape(config), config.sliding_window
-    if window is None or window >= spec.context:
-        return spec
-    if window < 1:
-        raise ValueError(f"sliding_window of {window}")
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
-    if kinds != {"sliding_attention"}:
+    spec = common_shape(config)
+    window = read_window(config, spec)
+    if window and set(getattr(config, "layer_types", None) or ()) - {"sliding_attention"}:
         raise ValueError("layer_types, with a sliding window in only some layers")
     return replace(spec, window=window)

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from shoal.services.engine.models import llama, mistral
+from shoal.services.engine.models.common import common_shape, with_windows
 from shoal.services.engine.spec import ModelSpec
 
 ARCHITECTURES = {"Qwen2ForCausalLM": "qwen2"}
 
 
 def describe(config: Any) -> ModelSpec:
-    slides = "sliding_attention" in config.layer_types
-    return mistral.describe(config) if slides else llama.common_shape(config)
+    return with_windows(common_shape(config), config)

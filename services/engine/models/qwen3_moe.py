@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from shoal.services.engine.models import mistral
+from shoal.services.engine.models.common import read_chosen_experts
 from shoal.services.engine.spec import ExpertSpec, ModelSpec
 
 ARCHITECTURES = {"Qwen3MoeForCausalLM": "qwen3_moe"}
@@ -17,9 +18,7 @@ def read_experts(config: Any, shared_intermediate: int = 0) -> ExpertSpec | None
     """Reads the experts' shape. Later families lack some settings, and behave as the defaults."""
     if not (count := getattr(config, "num_experts", 0)):
         return None
-    chosen, step = config.num_experts_per_tok, getattr(config, "decoder_sparse_step", 1)
-    if not 1 <= chosen <= count:
-        raise ValueError(f"num_experts_per_tok of {chosen}, with {count} experts")
+    chosen, step = read_chosen_experts(config, count), getattr(config, "decoder_sparse_step", 1)
     if step < 1:
         raise ValueError(f"decoder_sparse_step of {step}")
     layers = frozenset(range(step - 1, config.num_hidden_layers, step))
@@ -30,4 +29,5 @@ def read_experts(config: Any, shared_intermediate: int = 0) -> ExpertSpec | None
         config.moe_intermediate_size,
         getattr(config, "norm_topk_prob", True),
         shared_intermediate,
+        shared_gate=shared_intermediate > 0,
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from shoal.services.engine.models.llama import common_shape
+from shoal.services.engine.models.common import common_shape
 from shoal.services.engine.models.qwen3_moe import read_experts
 from shoal.services.engine.spec import ModelSpec, RecurrenceSpec
 

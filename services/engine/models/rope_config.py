@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from shoal.services.engine.spec import Llama3Scaling, YarnScaling
+from shoal.services.engine.spec import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
 
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _KEYS_BY_TYPE = {
     "default": set(),
+    "linear": {"factor"},
     "llama3": {field.name for field in fields(Llama3Scaling)},
     "yarn": {
         "factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow",
@@ -17,9 +18,9 @@ _KEYS_BY_TYPE = {
 }  # fmt: skip
 
 
-def read_rotary_dim(config: Any, head_dim: int, allow_partial: bool) -> int:
+def read_rotary_dim(rope: Mapping[str, Any], head_dim: int, allow_partial: bool) -> int:
     """Returns how many of each head's channels RoPE rotates."""
-    fraction = config.rope_parameters.get("partial_rotary_factor")
+    fraction = rope.get("partial_rotary_factor")
     if fraction is None or fraction == 1:
         return head_dim
     is_valid = type(fraction) is float and 0 < fraction < 1 and int(fraction * head_dim) % 2 == 0
@@ -29,13 +30,12 @@ def read_rotary_dim(config: Any, head_dim: int, allow_partial: bool) -> int:
 
 
 def read_context_and_scaling(
-    config: Any, rotary_dim: int
-) -> tuple[int, Llama3Scaling | YarnScaling | None]:
-    """Returns the context length in tokens, and the RoPE scaling if there is one."""
-    rope, context = config.rope_parameters, config.max_position_embeddings
+    rope: Mapping[str, Any], context: int, rotary_dim: int
+) -> tuple[int, RopeScaling | None]:
+    """Returns the context length in tokens, which YaRN may extend, and any RoPE scaling."""
     kind = rope.get("rope_type", "default")
     if kind not in _KEYS_BY_TYPE:
-        raise ValueError(f"RoPE scaling {kind!r}; Shoal runs 'llama3' and 'yarn'")
+        raise ValueError(f"RoPE scaling {kind!r}; Shoal runs 'linear', 'llama3' and 'yarn'")
     settings = {name: value for name, value in rope.items() if value is not None}
     for name in sorted(settings.keys() - _COMMON_KEYS - _KEYS_BY_TYPE[kind] - {"truncate"}):
         raise ValueError(f"{name} in RoPE scaling {kind!r}")
@@ -44,6 +44,8 @@ def read_context_and_scaling(
             raise ValueError(f"RoPE {name} of {settings[name]!r}")
     if kind == "default":
         return context, None
+    if kind == "linear":
+        return context, LinearScaling(rope["factor"])
     if kind == "llama3":
         return context, Llama3Scaling(*(rope[field.name] for field in fields(Llama3Scaling)))
     original = settings.get("original_max_position_embeddings", context)

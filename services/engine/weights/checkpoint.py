@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ _SMALL_FILES = [
     *TOKENIZER_FILES, *_QUANTISATION_FILES, "generation_config.json", "preprocessor_config.json",
 ]  # fmt: skip
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# The fields of a ModelSpec that its fingerprint includes unless they have their defaults.
+_OPTIONAL = ("layer_attention", "activation", "embedding_scale", "query_scale", "logit_scale")
 # The settings that are read from generation_config.json, each with its minimum and maximum.
 _GENERATION_RANGES = {
     "temperature": (0, math.inf),
@@ -105,6 +107,11 @@ def fingerprint(folder: Path, spec: ModelSpec) -> str:
         settings.append([spec.experts.chosen, spec.experts.normalised])
     if spec.unrotated_dim:
         settings.append({"unturned": spec.unrotated_dim})
+    if spec.experts and spec.experts.sigmoid_routing:
+        settings.append(astuple(spec.experts.sigmoid_routing))
+    defaults = {field.name: field.default for field in fields(spec)}
+    values = asdict(spec)
+    settings += [{name: values[name]} for name in _OPTIONAL if values[name] != defaults[name]]
     return hashlib.sha256(json.dumps([digests, settings]).encode()).hexdigest()
 
 

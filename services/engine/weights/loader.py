@@ -1,6 +1,6 @@
 """Builds a model's layers from its weights, which every supported family names alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -13,7 +13,7 @@ from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import channel_order, query_scales
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.mlp_loader import MlpLoader
-from shoal.services.engine.weights.projections import ProjectionReader, select_outputs
+from shoal.services.engine.weights.projections import ProjectionReader, fuse, select_outputs
 from shoal.services.engine.weights.recurrent_loader import load_recurrent
 from shoal.services.engine.weights.tensors import Weights
 
@@ -37,7 +37,8 @@ class ModelLoader:
         """Loads the final norm and the LM head, which turn the last layer's output into logits."""
         spec = self.spec
         name = "model.embed_tokens" if spec.tied_embeddings else "lm_head"
-        projection = self._reader.fused(spec.hidden, {name: spec.vocabulary}, "model.norm")
+        projection = self._reader.projection(name, spec.vocabulary, spec.hidden)
+        projection = replace(projection, norm=self._reader.norm("model.norm", spec.logit_scale))
         return (make or self.device.kernels.linear)(projection)
 
     def layer(self, index: int, make: MakeLinear) -> DecoderLayer | RecurrentLayer:
@@ -51,15 +52,17 @@ class ModelLoader:
     def attention_layer(self, index: int, make: MakeLinear) -> DecoderLayer:
         spec, name = self.spec, f"model.layers.{index}"
         qkv, gate = self.qkv(index)
-        output = {f"{name}.self_attn.o_proj": spec.hidden}
+        q_width = spec.heads * spec.head_dim
+        output = self._reader.row_parallel(f"{name}.self_attn.o_proj", spec.hidden, q_width)
         layer = DecoderLayer(
             spec,
             self.device.group,
             qkv=make(qkv),
             head_norms=self.head_norms(index),
             gate=make(gate) if spec.gated_attention else None,
-            output=make(self._reader.fused(spec.heads * spec.head_dim, output)),
+            output=make(output),
             mlp=self._mlps.mlp(index, make),
+            post_norms=self._post_norms(name) if spec.post_norms else None,
         )
         self.weights.require_all_read(f"{name}.")
         return layer
@@ -72,13 +75,18 @@ class ModelLoader:
         spec, name = self.spec, f"model.layers.{index}"
         q_width, k_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         widths = {"q": q_width * (1 + spec.gated_attention), "k": k_width, "v": k_width}
-        outputs = {f"{name}.self_attn.{part}_proj": width for part, width in widths.items()}
-        stored = self._reader.fused(spec.hidden, outputs, f"{name}.input_layernorm")
+        reader = self._reader
+        shards = {"q": reader.shard, "k": reader.kv_shard, "v": reader.kv_shard}
+        parts = [
+            reader.projection(f"{name}.self_attn.{part}_proj", width, spec.hidden, shards[part])
+            for part, width in widths.items()
+        ]
+        stored = fuse(parts, reader.norm(f"{name}.input_layernorm"))
         q, k, v = torch.arange(len(stored.weight)).split(list(widths.values()))
         q, k, order = q.view(spec.heads, -1), k.view(spec.kv_heads, -1), channel_order(spec)
         qkv = select_outputs(stored, torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
         if not spec.head_norms:
-            scales = query_scales(spec).repeat(spec.heads).to(self.device.place)
+            scales = query_scales(spec, index).repeat(spec.heads).to(self.device.place)
             qkv.weight[:q_width] *= scales[:, None]
             if qkv.bias is not None:
                 qkv.bias[:q_width] *= scales
@@ -91,7 +99,12 @@ class ModelLoader:
             return None
         order = channel_order(spec).to(place)
         q, k = (self._reader.norm_weight(f"{name}.{x}_norm", spec.head_dim)[order] for x in "qk")
-        return torch.stack([q * query_scales(spec).to(place)] * spec.heads + [k] * spec.kv_heads)
+        q = q * query_scales(spec, index).to(place)
+        return torch.stack([q] * spec.heads + [k] * spec.kv_heads)
+
+    def _post_norms(self, layer: str) -> Tensor:
+        names = (f"{layer}.post_{half}_layernorm" for half in ("attention", "feedforward"))
+        return torch.stack([self._reader.norm_weight(name, self.spec.hidden) for name in names])
 
     @cached_property
     def _reader(self) -> ProjectionReader:

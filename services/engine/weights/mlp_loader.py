@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
-from shoal.kernels.interface import GroupedLinear, MakeLinear, Projection
+import torch
+
+from shoal.kernels.interface import GroupedLinear, MakeLinear, Norm, Projection
 from shoal.kernels.reference.matmul import EachGroup
+from shoal.services.engine.layers.activations import gate_for
 from shoal.services.engine.layers.decoder_layer import DenseMlp
-from shoal.services.engine.layers.moe import MoeMlp, SharedExpert
+from shoal.services.engine.layers.moe import Experts, MoeMlp, Router, SharedExpert
 from shoal.services.engine.spec import ExpertSpec
+from shoal.services.engine.weights.expert_layouts import read_expert, read_mlp
 from shoal.services.engine.weights.projections import ProjectionReader
 
 
@@ -16,51 +20,65 @@ class MlpLoader:
 
     reader: ProjectionReader
     # A device's grouped matmuls are unquantised, so every precision shares these.
-    _moe_by_layer: dict[str, MoeMlp] = field(default_factory=dict, init=False)
+    _moe_by_layer: dict[int, MoeMlp] = field(default_factory=dict, init=False)
 
     def mlp(self, index: int, make: MakeLinear) -> DenseMlp | MoeMlp:
+        if index in self._moe_by_layer:
+            return self._moe_by_layer[index]
         spec, layer = self.reader.spec, f"model.layers.{index}"
-        if spec.experts and index in spec.experts.layers:
-            return self._moe_by_layer.get(layer) or self._moe(layer, spec.experts, make)
-        up, down = self._up_and_down(f"{layer}.mlp", spec.intermediate)
-        norm = self.reader.norm(f"{layer}.post_attention_layernorm")
-        return DenseMlp(make(replace(up, norm=norm)), make(down))
-
-    def _moe(self, layer: str, experts: ExpertSpec, make: MakeLinear) -> MoeMlp:
-        reader, hidden = self.reader, self.reader.spec.hidden
-        grouped_linear, shared = reader.device.kernels.grouped_linear, None
-        pairs = [self._expert(f"{layer}.mlp.experts", experts, i) for i in range(experts.count)]
-        up, down = (_grouped(list(halves), reader, make) for halves in zip(*pairs, strict=True))
-        if experts.shared_intermediate:
-            halves = self._up_and_down(f"{layer}.mlp.shared_expert", experts.shared_intermediate)
-            gate = reader.read(f"{layer}.mlp.shared_expert_gate.weight", 1, hidden)
-            linear = reader.device.kernels.linear if grouped_linear else make
-            shared = SharedExpert(gate, *map(linear, halves))
-        router = reader.read(f"{layer}.mlp.gate.weight", experts.count, hidden)
-        norm = reader.norm(f"{layer}.post_attention_layernorm")
-        moe = MoeMlp(experts, norm, router, up, down, shared)
-        if grouped_linear:
-            self._moe_by_layer[layer] = moe
+        norm_name = "pre_feedforward_layernorm" if spec.post_norms else "post_attention_layernorm"
+        norm = self.reader.norm(f"{layer}.{norm_name}")
+        if not (spec.experts and index in spec.experts.layers):
+            return self._dense(f"{layer}.mlp", spec.intermediate, norm, make)
+        moe = self._moe(f"{layer}.mlp", spec.experts, norm, make)
+        if self.reader.device.kernels.grouped_linear:
+            self._moe_by_layer[index] = moe
         return moe
 
-    def _expert(self, name: str, experts: ExpertSpec, index: int) -> tuple[Projection, Projection]:
-        """Reads one expert, from tensors of its own or from those that `transformers` stacks."""
-        reader = self.reader
-        if f"{name}.down_proj" not in reader.weights:
-            return self._up_and_down(f"{name}.{index}", experts.intermediate)
-        count, inner, hidden = experts.count, experts.intermediate, reader.spec.hidden
-        up = reader.weights.read(f"{name}.gate_up_proj", count, 2 * inner, hidden)[index]
-        down = reader.weights.read(f"{name}.down_proj", count, hidden, inner)[index]
-        return Projection(reader.to_device(up), gated=True), Projection(reader.to_device(down))
+    def _dense(self, name: str, inner: int, norm: Norm | None, make: MakeLinear) -> DenseMlp:
+        up, down = read_mlp(self.reader, name, inner)
+        up = replace(up, norm=norm, gated=self._is_gate_fused)
+        return DenseMlp(make(up), gate_for(self.reader.spec.activation), make(down))
 
-    def _up_and_down(self, name: str, inner: int) -> tuple[Projection, Projection]:
-        reader, hidden = self.reader, self.reader.spec.hidden
-        up = reader.fused(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner})
-        return replace(up, gated=True), reader.fused(inner, {f"{name}.down_proj": hidden})
+    def _moe(self, name: str, spec: ExpertSpec, norm: Norm, make: MakeLinear) -> MoeMlp:
+        reader, kernels, shared = self.reader, self.reader.device.kernels, None
+        if spec.shared_intermediate:
+            linear = kernels.linear if kernels.grouped_linear else make
+            mlp = self._dense(f"{name}.shared_expert", spec.shared_intermediate, None, linear)
+            gate_name, hidden = f"{name}.shared_expert_gate.weight", reader.spec.hidden
+            gate = reader.read(gate_name, 1, hidden) if spec.shared_gate else None
+            shared = SharedExpert(mlp, gate)
+        experts = self._experts(f"{name}.experts", spec, make)
+        return MoeMlp(norm, self._router(f"{name}.gate", spec), experts, shared)
 
+    def _router(self, name: str, spec: ExpertSpec) -> Router:
+        reader, shape = self.reader, (spec.count, self.reader.spec.hidden)
+        if spec.sigmoid_routing:
+            bias = reader.read_float32(f"{name}.e_score_correction_bias", spec.count)
+            return Router(spec, reader.read_float32(f"{name}.weight", *shape), bias)
+        weight = reader.read(f"{name}.weight", *shape)
+        return Router(spec, weight, reader.read_optional(f"{name}.bias", spec.count))
 
-def _grouped(
-    projections: list[Projection], reader: ProjectionReader, make: MakeLinear
-) -> GroupedLinear:
-    grouped_linear = reader.device.kernels.grouped_linear
-    return grouped_linear(projections) if grouped_linear else EachGroup([*map(make, projections)])
+    def _experts(self, name: str, spec: ExpertSpec, make: MakeLinear) -> Experts:
+        pairs = [read_expert(self.reader, name, spec, index) for index in range(spec.count)]
+        ups, downs = zip(*pairs, strict=True)
+        biases = None
+        if ups[0].bias is not None:
+            assert not self._is_gate_fused  # a bias could not be added before a fused gate
+            up_bias = torch.stack([up.bias for up in ups])
+            biases = up_bias, torch.stack([down.bias for down in downs])
+        return Experts(
+            self._grouped([Projection(up.weight, gated=self._is_gate_fused) for up in ups], make),
+            gate_for(self.reader.spec.activation),
+            self._grouped([Projection(down.weight) for down in downs], make),
+            biases,
+        )
+
+    def _grouped(self, projections: list[Projection], make: MakeLinear) -> GroupedLinear:
+        if grouped_linear := self.reader.device.kernels.grouped_linear:
+            return grouped_linear(projections)
+        return EachGroup([*map(make, projections)])
+
+    @property
+    def _is_gate_fused(self) -> bool:
+        return self.reader.spec.activation == "silu"

@@ -9,7 +9,19 @@ from shoal.services.engine.weights.checkpoint import weight_files
 from shoal.services.infra.errors import ShoalError
 
 _DERIVED = "rotary_emb.inv_freq"  # which older checkpoints store
-_TEXT_MODEL = re.compile(r"^model\.(language|text)_model\.")  # in a vision-language model
+# Other names for the tensors that the loaders ask for.
+_ALIASES = {
+    re.compile(pattern): name
+    for pattern, name in {
+        r"^model\.(language|text)_model\.": "model.",  # in vision-language models
+        r"^language_model\.": "",
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
+        r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
+        r"\.mlp\.router\.(layer\.)?": ".mlp.gate.",
+        r"\.shared_experts\.": ".shared_expert.",
+    }.items()
+}
 
 
 class Weights:
@@ -27,7 +39,7 @@ class Weights:
                     names = file.keys()
             except SafetensorError as error:
                 raise ShoalError(f"{path} is damaged: {error}") from error
-            self._files |= {_TEXT_MODEL.sub("model.", name): (path, name) for name in names}
+            self._files |= {_usual_name(name): (path, name) for name in names}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -65,3 +77,9 @@ class Weights:
                     f"the weights in {self._folder} hold {name}, which is no part of the "
                     "architecture that config.json names"
                 )
+
+
+def _usual_name(name: str) -> str:
+    for pattern, replacement in _ALIASES.items():
+        name = pattern.sub(replacement, name)
+    return name

@@ -13,10 +13,11 @@ from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.hardware.memory import require_memory
 from shoal.services.engine.parallel.group import ProcessGroup
-from shoal.services.engine.parallel.sharding import ShardedWeights, part_of
+from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.checkpoint import find_weights, fingerprint, weight_files
 from shoal.services.engine.weights.loader import ModelLoader
+from shoal.services.engine.weights.tensors import Weights
 from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import cache_folder
 from shoal.services.kv_cache.block_manager import BlockManager
@@ -41,7 +42,7 @@ def open_engine(
     blocks = setup.working_blocks(role) + spare_blocks
     spec = part_of(setup.spec, group.size)
     cache = PagedCache(spec, blocks, setup.block_size, device, setup.spare_pages(role))
-    return ModelLoader(ShardedWeights(folder, group), spec, device), cache
+    return ModelLoader(Weights(folder), spec, device), cache
 
 
 def open_prefix_cache(setup: WorkerSetup, role: Role, cache: PagedCache) -> PrefixCache:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -8,12 +9,20 @@ from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.infra.errors import ShoalError
-from support.models import BLOCKS, FAMILIES, HYBRIDS, YARN, load_engine, save_tiny_model
+from support.models import (
+    BLOCKS,
+    FAMILIES,
+    HYBRIDS,
+    MORE_FAMILIES,
+    YARN,
+    load_engine,
+    save_tiny_model,
+)
 
-QWEN2_WINDOW = {
-    "architectures": ["Qwen2ForCausalLM"],
-    "use_sliding_window": True,
+MINISTRAL = {
+    "architectures": ["MistralForCausalLM"],
     "sliding_window": 64,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
 
 
@@ -33,8 +42,8 @@ def edit(path, **changes):
         ({"quantization_config": {"bits": 4}}, "quantised weights"),
         ({"hidden_act": "gelu"}, "unsupported activation 'gelu'"),
         (
-            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-            "unsupported RoPE scaling 'linear'",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "unsupported RoPE scaling 'dynamic'",
         ),
         ({"rope_parameters": YARN | {"mscale": 1.0}}, "unsupported mscale in RoPE scaling 'yarn'"),
         ({"rope_parameters": YARN | {"factor": 0}}, "unsupported RoPE factor of 0"),
@@ -43,7 +52,10 @@ def edit(path, **changes):
         ({"final_logit_softcapping": 30.0}, "unsupported setting final_logit_softcapping"),
         ({"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
         ({"sliding_window": 64}, "unsupported sliding_window"),
-        (QWEN2_WINDOW | {"max_window_layers": 2}, "unsupported layer_types"),
+        (MINISTRAL, "unsupported layer_types"),
+        ({"use_bidirectional_attention": True}, "unsupported setting use_bidirectional_attention"),
+        ({"architectures": ["GraniteForCausalLM"], "logits_scaling": 0}, "logits_scaling of 0"),
+        ({"architectures": ["Glm4MoeForCausalLM"], "n_group": 3}, "n_group of 3, with 128 experts"),
         ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"architectures": ["Qwen3ForCausalLM"]}, "lack model.layers.0.self_attn.q_norm.weight"),
@@ -103,6 +115,11 @@ def test_yarn_as_qwen_tells_users_to_add_it_lengthens_the_context(tiny_of, tmp_p
         ("qwen3_moe", {"num_experts_per_tok": 3}),
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.0}}),
+        ("smollm3", {"no_rope_layers": [1, 1, 1, 0]}),
+        ("granite", {"attention_multiplier": 0.2}),
+        ("granite", {"logits_scaling": 2.0}),
+        ("gemma3", {"sliding_window": 64}),
+        ("glm4_moe", {"routed_scaling_factor": 1.0}),
     ],
 )
 def test_the_fingerprint_follows_each_setting_that_changes_answers(
@@ -113,10 +130,11 @@ def test_the_fingerprint_follows_each_setting_that_changes_answers(
     assert open_checkpoint(str(folder)).fingerprint != tiny_of(name).fingerprint
 
 
-@pytest.mark.parametrize("name", FAMILIES | HYBRIDS)
+@pytest.mark.parametrize("name", FAMILIES | MORE_FAMILIES | HYBRIDS)
 def test_the_parameters_that_are_counted_are_those_stored(tiny_of, name):
     stored = load_file(tiny_of(name).folder / "model.safetensors").items()
-    matrices = [one.numel() for key, one in stored if ".layers." in key and one.dim() == 2]
+    in_matmuls = re.compile(r"\.layers\.(?!.*(conv1d|bias))")
+    matrices = [one.numel() for key, one in stored if in_matmuls.search(key) and one.dim() > 1]
     assert tiny_of(name).spec.layer_parameters == sum(matrices)
 
 

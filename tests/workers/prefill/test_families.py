@@ -13,7 +13,7 @@ from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.protection import Spelling
 from shoal.services.recipes.recipe import EXACT, Recipe
 from support.methods import METHODS, greedy, lab_of, profile_of
-from support.models import ANSWER, FAMILIES, TOKENS, Oracle, silently
+from support.models import ANSWER, FAMILIES, MORE_FAMILIES, TOKENS, Oracle, silently
 from support.services import LocalService
 
 FIRST, SECOND = TOKENS[:401], TOKENS[:340] + TOKENS[-70:]
@@ -21,10 +21,14 @@ EVERYWHERE = ("published", "pop", "combined", "flashprefill")
 WITHOUT_A_WINDOW = ("adept", "prune", "speed", "minference")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, *(pytest.param(name, marks=pytest.mark.long) for name in MORE_FAMILIES)]
+)
 def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, tokenizer, name):
     model = tiny_of(name)
-    methods = EVERYWHERE + (() if model.spec.window else WITHOUT_A_WINDOW)
+    methods = EVERYWHERE + (
+        () if model.spec.window or model.spec.layer_attention else WITHOUT_A_WINDOW
+    )
     profile = profile_of(model.spec, {method: METHODS[method] for method in methods})
     engine, oracle = lab_of(model, profile), Oracle(model.folder)
     with LocalService(model, profile, chunk_tokens=128, deepen_after_hits=0) as service:
