@@ -28,6 +28,7 @@ from support.models import (
     FAMILIES,
     HYBRIDS,
     MODEL,
+    MORE_FAMILIES,
     SHALLOW,
     Oracle,
     continue_greedily,
@@ -89,7 +90,7 @@ def tiny_of(tmp_path_factory, checkpoint):
 
     @cache
     def model_of(name):
-        shape = (FAMILIES | HYBRIDS)[name]
+        shape = (FAMILIES | MORE_FAMILIES | HYBRIDS)[name]
         folder = save_tiny_model(tmp_path_factory.mktemp(name), checkpoint, **shape)
         return open_checkpoint(str(folder))
 

@@ -17,10 +17,10 @@ from shoal.services.engine.spec import ModelSpec
 _WATCHED_DEPTHS = 0.4, 0.87
 
 
-def watched_layers(spec: ModelSpec) -> range:
-    """Returns the layers whose attention a check reads."""
+def watched_layers(spec: ModelSpec) -> list[int]:
+    """Returns the layers whose attention a check reads. One with a window retrieves little."""
     lowest, end = (round(depth * spec.layers) for depth in _WATCHED_DEPTHS)
-    return range(min(lowest, end - 1), end)
+    return [layer for layer in range(min(lowest, end - 1), end) if not spec.attention(layer).window]
 
 
 class WatchedQueries:

@@ -95,6 +95,12 @@ class Recipe:
         limits = (
             (spec.window, "a sliding window", unfit_for_window),
             (spec.recurrence, "recurrent layers", unfit_for_recurrence),
+            (spec.layer_attention, "layers of several kinds", {"fill none": self.drops}),
+            (
+                any(layer.window for layer in spec.layer_attention),
+                "a sliding window",
+                {"sparsity minference": self.sparsity == "minference"},
+            ),
         )
         for applies, trait, settings in limits:
             if applies and (used := [name for name, is_used in settings.items() if is_used]):

@@ -49,7 +49,8 @@ class Probe:
             return
         queries = view.queries[-len(self._positions) :]
         pages = self._cache.layers[spec.planes_below(view.index)]
-        peaks = self._batch.peaks(queries, pages, spec.window)[:, : len(self._scores)]
+        window = spec.attention(view.index).window
+        peaks = self._batch.peaks(queries, pages, window)[:, : len(self._scores)]
         heads = len(peaks) * self._group.size
         self._mean_head_scores += self._group.all_reduce(peaks.sum(0)).square_() / heads
         self._scores += peaks.square_().sum(0)

@@ -16,6 +16,7 @@ from shoal.kernels.interface import STRETCH
 from shoal.kernels.upload import upload
 from shoal.services.engine.layers.rope import Rotation
 from shoal.services.engine.model import Model
+from shoal.services.engine.spec import AttentionSpec
 from shoal.services.recipes.recipe import BLOCKS, LINES, WINDOW, Recipe
 
 _SINK_BLOCKS, _LOCAL_BLOCKS = 1, 3  # always kept, beside the queries' own block
@@ -70,8 +71,8 @@ class SparseBlockSelector:
         self.span = span
         self._means = means
         self._step = query_step
-        self._window = model.spec.window
-        self._rotation = Rotation(span[::query_step], model.frequencies)
+        self._model = model
+        self._rotations: dict[AttentionSpec, Rotation] = {}
         self._table = upload(blocks[: -(-span.stop // model.cache.block_size)], model.device.place)
 
     def sight(self, layer: int, queries: Tensor, pages: Tensor) -> Sight:
@@ -81,10 +82,14 @@ class SparseBlockSelector:
         means = torch.unflatten(_gather_keys(pages, self._table, new), 0, (-1, STRETCH)).mean(1)
         self._means[layer] = torch.cat([*known, means])
         kv_heads, head_dim = pages.shape[3:]
-        rotated = self._rotation(queries[:: self._step]).mul_(head_dim**-0.5)
+        attention = self._model.spec.attention(layer)
+        if attention not in self._rotations:
+            frequencies = self._model.frequencies_of(layer)
+            self._rotations[attention] = Rotation(self.span[:: self._step], frequencies)
+        rotated = self._rotations[attention](queries[:: self._step]).mul_(head_dim**-0.5)
         rows = len(self.span) // STRETCH, STRETCH // self._step
         grouped = rotated.view(*rows, kv_heads, -1, head_dim)
-        return Sight(grouped, self._means[layer], pages, self._table, self._window)
+        return Sight(grouped, self._means[layer], pages, self._table, attention.window)
 
 
 def kept_stretches(recipe: Recipe, layer: int, sight: Sight, rank: int = 0) -> Tensor:
