@@ -96,8 +96,11 @@ class NativeAttention:
         *,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        assert sinks is None
-        heads = queries.shape[1]
+        heads, sinks_address = queries.shape[1], None
+        if sinks is not None:
+            if (sinks.shape, sinks.stride(), sinks.dtype) != ((heads,), (1,), torch.float32):
+                raise ValueError(f"{sinks.dtype} sinks {tuple(sinks.shape)} do not fit the heads")
+            sinks_address = self._address_of(sinks)
         sparsity: tuple[int | None, ...] = None, None, 0, 0
         if kept is not None:
             kept = self._checked_mask(kept, heads)
@@ -106,7 +109,13 @@ class NativeAttention:
         arguments = self._arguments(queries, pages, heads)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         self._calls.attend(
-            *arguments, heads, pages.shape[3], window, *sparsity, self._address_of(out)
+            *arguments,
+            heads,
+            pages.shape[3],
+            window,
+            *sparsity,
+            sinks_address,
+            self._address_of(out),
         )
         return out
 

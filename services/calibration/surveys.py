@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, pad, scaled_dot_product_attention
 
 from shoal.kernels.interface import STRETCH, SequenceSlice
 from shoal.kernels.reference.matmul import Stepwise, TorchLinear
@@ -52,7 +52,8 @@ def layer_importance(
         for index, (layer, gate) in enumerate(zip(layers, gates, strict=True)):
             rotation = Rotation(range(len(tokens)), model.frequencies_of(index))
             window = spec.attention(index).window
-            output = layer.mix(hidden, _attend(*layer.project(hidden), rotation, window))
+            attended = _attend(*layer.project(hidden), rotation, window, layer.sinks)
+            output = layer.mix(hidden, attended)
             hidden = output + gate * is_gated * (output - hidden)
         logits = head(hidden[len(prompt) - 1 : -1]).float()
         loss = cross_entropy(logits, upload(tokens[len(prompt) :], logits.device))
@@ -70,11 +71,17 @@ def _append_answer(decoder: Decoder, prompt: Sequence[int], seed: int) -> list[i
     return tokens
 
 
-def _attend(queries: Tensor, kv: Tensor, rotation: Rotation, window: int | None) -> Tensor:
+def _attend(
+    queries: Tensor, kv: Tensor, rotation: Rotation, window: int | None, sinks: Tensor | None
+) -> Tensor:
     """Runs causal attention without the cache, so that gradients pass."""
     parts = rotation(queries), rotation(kv[:, 0]), kv[:, 1].float()
     q, k, v = (part.transpose(0, 1)[None] for part in parts)
     mask = q.new_ones(len(kv), len(kv), dtype=torch.bool).tril_().triu_(1 - (window or len(kv)))
+    if sinks is not None:  # each is the score of one more key, which is zero, as its value is
+        k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
+        scores = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([scores, sinks[:, None, None].expand(-1, len(kv), 1)], dim=2)
     attended = scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return attended[0].transpose(0, 1).to(queries.dtype)
 

@@ -79,21 +79,20 @@ class Model:
     def plan(self, rows: Sequence[SequenceSlice]) -> PagedAttention:
         """Prepares paged attention for a batch. The result serves every layer."""
         plan = partial(self.device.kernels.plan_attention, rows, self.cache.block_size)
-        return self._for_each_rope(plan, MixedAttention)
+        plans = self._for_each_layer(plan)
+        return MixedAttention(plans, self.cache.layers) if len(plans) > 1 else plans[0]
 
     def plan_singles(self, paging: Paging) -> PlainAttention:
         """Prepares attention for one row of each sequence, on a device that captures graphs."""
         assert self.device.kernels.plan_singles is not None
         plan = partial(self.device.kernels.plan_singles, paging, self.cache.block_size)
-        return self._for_each_rope(plan, MixedPlainAttention)
+        plans = self._for_each_layer(plan)
+        return MixedPlainAttention(plans, self.cache.layers) if len(plans) > 1 else plans[0]
 
-    def _for_each_rope(
-        self, plan: Callable[[Tensor], _Plan], mix: Callable[[Sequence[_Plan], Tensor], _Plan]
-    ) -> _Plan:
-        if len(self._frequencies) == 1:
-            return plan(self.frequencies)
+    def _for_each_layer(self, plan: Callable[[Tensor], _Plan]) -> list[_Plan]:
+        """Plans once for each RoPE. Returns every layer's plan, or the only one."""
         plans = {layer: plan(values) for layer, values in self._frequencies.items()}
-        return mix([plans[layer] for layer in self._rope_layers], self.cache.layers)
+        return [plans[layer] for layer in self._rope_layers] if len(plans) > 1 else [plans[0]]
 
     def run(
         self,
@@ -124,5 +123,6 @@ class Model:
                 watch(LayerView(index, hidden, queries, kv))
             if cache_only and index == layers[-1]:
                 break
-            hidden = layer.mix(hidden, batch.attend(queries, pages, self._windows[index]))
+            attended = batch.attend(queries, pages, self._windows[index], sinks=layer.sinks)
+            hidden = layer.mix(hidden, attended)
         return hidden

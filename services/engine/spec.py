@@ -41,6 +41,7 @@ class AttentionSpec:
     rope_theta: float | None  # None in a layer without RoPE
     rope_scaling: RopeScaling | None = None
     window: int | None = None  # the sliding window, which counts a token's own position
+    sinks: bool = False  # whether each head's softmax has a learned logit that takes no value
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class ExpertSpec:
     shared_intermediate: int = 0  # the width of an expert that every token goes through
     shared_gate: bool = False  # whether a sigmoid gate scales that expert
     sigmoid_routing: SigmoidRouting | None = None  # in place of a softmax
+    interleaved: bool = False  # stored as gpt-oss does: gate and up in turns, with biases
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,15 @@ MORE_FAMILIES = {
         "use_qk_norm": True,
         **SIGMOID_EXPERTS,
     },
+    "gpt_oss": {
+        "family": "gpt_oss",
+        "head_dim": 32,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": WINDOW,
+        "swiglu_limit": 1.5,
+        "rope_parameters": YARN | {"truncate": False},
+    },
 }
 _DELTA_NETS = {
     "num_hidden_layers": 6,
@@ -149,6 +158,8 @@ def save_tiny_model(
     for name, parameter in model.state_dict().items():
         if name.endswith("bias") or "norm" in name:  # or a test could not tell if they were used
             parameter.data += 0.2 * torch.randn_like(parameter)
+        if name.endswith("sinks"):
+            parameter.data += 4
         if name.endswith("A_log"):  # or its memory would not outlast a few tokens
             parameter.data -= 6
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)

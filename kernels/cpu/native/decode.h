@@ -165,7 +165,7 @@ template <class T> void attend_decode(const Attention<T>& a, const std::vector<i
       size_t start = part_starts[index] * a.heads + head, stop = part_starts[index + 1] * a.heads;
       float row_max = kMasked;
       for (size_t i = start; i < stop; i += a.heads) row_max = std::max(row_max, states[i].row_max);
-      Floats sums[kMaxHeadDim / kLanes], row_sum{};
+      Floats sums[kMaxHeadDim / kLanes], row_sum = broadcast(a.sink_weight(head, row_max));
       std::fill_n(sums, dim / kLanes, Floats{});
       for (size_t i = start; i < stop; i += a.heads) {
         Floats rescale = power_of_two(broadcast(states[i].row_max - row_max));

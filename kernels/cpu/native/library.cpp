@@ -88,7 +88,7 @@ template <class T> static void attend(const Attention<T>& a) {
 EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t row_stride,
                    const void* pages, int heads, int kv_heads, int window, const bool* kept,
                    const int32_t* query_blocks, int query_block_count, int key_block_count,
-                   void* out) {
+                   const float* sinks, void* out) {
   with_type(type, [&](auto t) {
     using T = decltype(t);
     Attention<T> a{*batch,
@@ -101,7 +101,8 @@ EXPORT void attend(const Batch* batch, Type type, const void* queries, int64_t r
                    query_blocks,
                    query_block_count,
                    key_block_count,
-                   static_cast<T*>(out)};
+                   static_cast<T*>(out),
+                   sinks};
     perform([=] { attend(a); });
   });
 }

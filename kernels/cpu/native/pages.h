@@ -102,5 +102,11 @@ template <class T> struct Attention {
   const bool* kept = nullptr;             // [heads, query_block_count, key_block_count], or null
   const int32_t* query_blocks = nullptr;  // [rows], with `kept`
   int query_block_count = 0, key_block_count = 0;
-  T* out = nullptr;  // [rows, heads, head_dim]
+  T* out = nullptr;              // [rows, heads, head_dim]
+  const float* sinks = nullptr;  // [heads], or null
+
+  // Returns what a head's sink adds to the sum of a softmax whose largest score is `row_max`.
+  float sink_weight(int head, float row_max) const {
+    return sinks ? std::exp2(sinks[head] * kLog2E - row_max) : 0;
+  }
 };

@@ -196,7 +196,9 @@ template <class T> struct Flash {
     for (int i = 0; i < lanes; i++) {
       const Panel& panel = panels[i / kPanel];
       int lane = i % kPanel;
-      float result[kMaxHeadDim], inverse_sum = 1 / panel.row_sum[lane / kLanes][lane % kLanes];
+      float sink = a.sink_weight(panel.head[lane], panel.row_max[lane / kLanes][lane % kLanes]);
+      float result[kMaxHeadDim],
+          inverse_sum = 1 / (panel.row_sum[lane / kLanes][lane % kLanes] + sink);
       for (int d = 0; d < dim; d++)
         result[d] = reinterpret_cast<const float*>(panel.out)[d * kPanel + lane];
       T* out = a.out + (ptrdiff_t(panel.row[lane]) * a.heads + panel.head[lane]) * dim;

@@ -28,6 +28,7 @@ class DecoderLayer:
     output: Linear
     mlp: Mlp
     post_norms: Tensor | None = None  # for attention's output and the MLP's: [2, hidden]
+    sinks: Tensor | None = None  # each head's sink logit, in float32
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Returns queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim].

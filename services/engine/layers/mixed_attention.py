@@ -21,8 +21,10 @@ class MixedPlainAttention(Generic[Plan]):
     def write(self, kv: Tensor, pages: Tensor) -> None:
         self._plan_of(pages).write(kv, pages)
 
-    def attend(self, queries: Tensor, pages: Tensor, window: int | None) -> Tensor:
-        return self._plan_of(pages).attend(queries, pages, window)
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
+    ) -> Tensor:
+        return self._plan_of(pages).attend(queries, pages, window, sinks=sinks)
 
     def _plan_of(self, pages: Tensor) -> Plan:
         return self._plans[(int(pages.storage_offset()) - self._first) // self._stride]
@@ -36,9 +38,15 @@ class MixedAttention(MixedPlainAttention[PagedAttention]):
             self.write(layer_kv, pages)
 
     def attend(
-        self, queries: Tensor, pages: Tensor, window: int | None = None, kept: Tensor | None = None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        window: int | None = None,
+        kept: Tensor | None = None,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return self._plan_of(pages).attend(queries, pages, window, kept)
+        return self._plan_of(pages).attend(queries, pages, window, kept, sinks=sinks)
 
     def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         return self._plan_of(pages).peaks(queries, pages, window)

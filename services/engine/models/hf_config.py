@@ -15,6 +15,7 @@ from typing import Any
 from shoal.services.engine.models import (
     gemma3,
     glm4_moe,
+    gpt_oss,
     granite,
     llama,
     mistral,
@@ -31,7 +32,7 @@ from shoal.services.infra.errors import ShoalError
 
 FAMILIES = (
     llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, smollm3, smolvlm, granite, gemma3,
-    glm4_moe,
+    glm4_moe, gpt_oss,
 )  # fmt: skip
 
 # Settings of other models that are saved under these architectures, and the values that do nothing.

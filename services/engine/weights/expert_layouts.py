@@ -7,7 +7,7 @@ import torch
 
 from shoal.kernels.interface import Projection
 from shoal.services.engine.spec import ExpertSpec
-from shoal.services.engine.weights.projections import ProjectionReader
+from shoal.services.engine.weights.projections import ProjectionReader, select_outputs
 from shoal.services.infra.errors import ShoalError
 
 
@@ -20,6 +20,8 @@ def read_mlp(reader: ProjectionReader, name: str, inner: int) -> tuple[Projectio
 def read_expert(
     reader: ProjectionReader, name: str, spec: ExpertSpec, index: int
 ) -> tuple[Projection, Projection]:
+    if spec.interleaved:
+        return _read_interleaved(reader, name, spec, index)
     if f"{name}.down_proj" in reader.weights:
         return _read_stacked(reader, name, spec, index)
     up, down = read_mlp(reader, f"{name}.{index}", spec.intermediate)
@@ -38,3 +40,21 @@ def _read_stacked(
     span = reader.shard.span(spec.intermediate)
     up = torch.cat([half[span] for half in up.chunk(2)])
     return Projection(reader.to_device(up)), Projection(reader.to_device(down[:, span]))
+
+
+def _read_interleaved(
+    reader: ProjectionReader, name: str, spec: ExpertSpec, index: int
+) -> tuple[Projection, Projection]:
+    """Reads from gpt-oss's tensors, in which each gate is followed by its up projection."""
+    inner, hidden = spec.intermediate * reader.shard.count, reader.spec.hidden
+
+    def read(part: str, outputs: int, inputs: int) -> Projection:
+        weight = reader.weights.read(f"{name}.{part}", spec.count, inputs, outputs)[index].T
+        bias = reader.weights.read(f"{name}.{part}_bias", spec.count, outputs)[index]
+        return Projection(reader.to_device(weight), reader.to_device(bias))
+
+    up, down = read("gate_up_proj", 2 * inner, hidden), read("down_proj", hidden, inner)
+    span = reader.shard.span(spec.intermediate)
+    up = select_outputs(up, torch.arange(2 * inner).view(inner, 2)[span].T.flatten())
+    assert down.bias is not None
+    return up, Projection(down.weight[:, span].contiguous(), down.bias * (reader.shard.index == 0))

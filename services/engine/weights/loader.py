@@ -63,6 +63,7 @@ class ModelLoader:
             output=make(output),
             mlp=self._mlps.mlp(index, make),
             post_norms=self._post_norms(name) if spec.post_norms else None,
+            sinks=self._sinks(name) if spec.attention(index).sinks else None,
         )
         self.weights.require_all_read(f"{name}.")
         return layer
@@ -101,6 +102,11 @@ class ModelLoader:
         q, k = (self._reader.norm_weight(f"{name}.{x}_norm", spec.head_dim)[order] for x in "qk")
         q = q * query_scales(spec, index).to(place)
         return torch.stack([q] * spec.heads + [k] * spec.kv_heads)
+
+    def _sinks(self, layer: str) -> Tensor:
+        heads, shard = self.spec.heads, self._reader.shard
+        sinks = self._reader.read_float32(f"{layer}.self_attn.sinks", heads * shard.count)
+        return sinks[shard.span(heads)].clone()
 
     def _post_norms(self, layer: str) -> Tensor:
         names = (f"{layer}.post_{half}_layernorm" for half in ("attention", "feedforward"))
