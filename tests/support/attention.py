@@ -145,11 +145,9 @@ CASES = {
     "peaks of many rows": partial(check_peaks, positions=range(3, 300, 2), heads=(2, 1)),
     "key weights": partial(check_key_weights, positions=[[0], range(254, 259), [40]]),
     "key weights, in a group of five": partial(check_key_weights, positions=[[70]], heads=(5, 1)),
-}
-"""Each takes a back end, and optionally `dtype`."""
-SINK_CASES = {
     "sinks": partial(check, positions=_MIXED, has_sinks=True),
     "sinks, a window and stretches": partial(
         check, positions=_MIXED, has_sinks=True, window=90, density=0.5
     ),
 }
+"""Each takes a back end, and optionally `dtype`."""

@@ -200,10 +200,7 @@ _PROJECTIONS = {
 }
 _WIDE = {"heads": (8, 2), "dim": 128}
 _LONG = [[20000], range(17000, 17100), [5]]
-ATTENTION = {
-    name: partial(check_attention, case=case)
-    for name, case in (attention.CASES | attention.SINK_CASES).items()
-}
+ATTENTION = {name: partial(check_attention, case=case) for name, case in attention.CASES.items()}
 OTHERS = {
     "an 8-bit cache": check_int8_cache,
     **{
