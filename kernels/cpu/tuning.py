@@ -9,7 +9,7 @@ import torch
 
 from shoal.kernels.cpu.attention import plan_attention
 from shoal.kernels.cpu.library import Library
-from shoal.kernels.cpu.matmul import NativeLinear
+from shoal.kernels.cpu.matmul import NativeLinear, packed_linear
 from shoal.kernels.cpu.onednn import OnednnInt8Matmul, OnednnLinear
 from shoal.kernels.cpu.replay import ReplayedStep
 from shoal.kernels.cpu.torch_attention import TorchAttention
@@ -62,6 +62,7 @@ class CpuTuning:
             partial(plan_attention, library=library),
             *products,
             use_threads=use_threads,
+            packed_linear=partial(packed_linear, library=library),
             repeatable=partial(ReplayedStep, library=library),
         )
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.interface import Linear, Projection
+from shoal.kernels.interface import Linear, PackedProjection, Projection
 
 MakeMatmul = Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]
 """Prepares a weight [out, in] and its bias. The result maps [rows, in] to a new [rows, out]."""
@@ -30,6 +30,20 @@ class Stepwise:
             gate, up = out.chunk(2, dim=1)
             out = functional.silu(gate).mul_(up)
         return out if residual is None else out.add_(residual)
+
+
+class UnpackingLinear:
+    """Runs a quantised projection by unpacking its weight at every call."""
+
+    def __init__(self, projection: PackedProjection) -> None:
+        self._projection = projection
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        packed = self._projection
+        plain = Projection(
+            packed.weight.dequantise(x.dtype), packed.bias, packed.norm, packed.gated
+        )
+        return Stepwise(plain, TorchLinear)(x, residual)
 
 
 class EachGroup:

@@ -1,5 +1,6 @@
 """A model's shape, as plain data."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -123,6 +124,25 @@ class VisionSpec:
 
 
 @dataclass(frozen=True)
+class WeightFormat:
+    """How a quantised checkpoint stores a projection. It may leave some projections unquantised."""
+
+    # The names and packing of the tensors; `weights/formats.py` has a reader for each.
+    layout: Literal["scaled", "packed", "awq", "gptq", "gptq_v2", "nvfp4", "mxfp4"]
+    element: Literal["int4", "fp4", "int8", "fp8"]
+    group_size: int | None = None  # the inputs that share a scale; None for all of them
+    block_outputs: int = 1  # the outputs that share a scale
+    has_zeros: bool = False
+    experts_only: bool = False  # for sizing alone, as a reader looks at each tensor
+
+    def bytes_each(self, inputs: int) -> float:
+        """Returns what one weight takes in memory, in a matrix with so many inputs."""
+        scale_bytes = 1 if self.layout == "nvfp4" else 4 if self.element == "fp8" else 2
+        group_size = math.gcd(self.group_size or inputs, inputs)
+        return int(self.element[-1]) / 8 + (scale_bytes + self.has_zeros) / group_size
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A model's architecture and sizes. `attention` gives a layer's RoPE and window."""
 
@@ -152,6 +172,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     query_scale: float = 1.0  # multiplies attention scores, on top of 1 / sqrt(head_dim)
     logit_scale: float = 1.0
+    weight_format: WeightFormat | None = None  # None for unquantised weights
     kv_replicas: int = 1  # in a rank's shape, how many neighbouring ranks hold the same KV heads
 
     def attention(self, layer: int) -> AttentionSpec:
@@ -208,6 +229,16 @@ class ModelSpec:
         """The number of weights in all the routed experts."""
         moe = self.experts
         return len(moe.layers) * moe.count * 3 * self.hidden * moe.intermediate if moe else 0
+
+    def stored_bytes(self, number_bytes: int) -> tuple[int, int]:
+        """Returns the size in memory of the routed experts, and of the layers' other weights."""
+        experts, others = self.expert_parameters, self.layer_parameters - self.expert_parameters
+        if (stored := self.weight_format) is None:
+            return experts * number_bytes, others * number_bytes
+        inner = self.experts.intermediate if self.experts else self.hidden
+        in_experts = (2 * stored.bytes_each(self.hidden) + stored.bytes_each(inner)) / 3
+        in_others = number_bytes if stored.experts_only else stored.bytes_each(self.hidden)
+        return round(experts * in_experts), round(others * in_others)
 
     @property
     def active_parameters(self) -> int:

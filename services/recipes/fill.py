@@ -79,7 +79,7 @@ def normalise(seams: Tensor, eps: float) -> Tensor:
 
 def kv_projection_map(loader: ModelLoader, index: int) -> FillMap:
     """Returns a layer's key and value projections as a map, before any QK-norm."""
-    qkv, width = loader.qkv(index)[0], loader.spec.kv_width
+    qkv, width = loader.qkv(index)[0].unpacked(torch.float32), loader.spec.kv_width
     assert qkv.norm is not None
     assert qkv.norm.weight is not None
     weight = qkv.weight[-width:].float() * qkv.norm.weight

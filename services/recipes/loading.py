@@ -50,12 +50,20 @@ def layer_bytes(
 ) -> int:
     """Returns the size of the weights of so many layers in each precision.
 
-    A GPU holds the experts only once, and unquantised.
+    A GPU holds the experts only once, as they are stored.
     """
-    once = spec.expert_parameters if device == "cuda" else 0
-    copies = sum(n * _weight_bytes(name, number_bytes, device) for name, n in loaded.items())
-    shared = once * max(loaded.values()) * number_bytes
-    return ((spec.layer_parameters - once) * copies + shared) // spec.layers
+    experts, others = spec.stored_bytes(number_bytes)
+    once, converted = 0, spec.layer_parameters
+    if device == "cuda":
+        once, experts, converted = experts, 0, converted - spec.expert_parameters
+
+    def size(precision: Precision) -> int:
+        if precision == "full":
+            return experts + others
+        return converted * _weight_bytes(precision, number_bytes, device)
+
+    copies = sum(count * size(precision) for precision, count in loaded.items())
+    return (copies + once * max(loaded.values())) // spec.layers
 
 
 def _weight_bytes(precision: Precision, number_bytes: int, device: str) -> int:

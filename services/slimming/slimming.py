@@ -71,6 +71,8 @@ def _require_possible(
         raise ShoalError(f"{model.name} is a mixture of experts, which cannot be made narrower")
     if spec.recurrence:
         raise ShoalError(f"{model.name} is a hybrid, which cannot be made narrower")
+    if spec.weight_format:
+        raise ShoalError(f"{model.name} is quantised, so it cannot be trained; use the original")
     if spec.post_norms:
         raise ShoalError(f"{model.name} has a norm after each MLP, so it cannot be made narrower")
     if spec.vision:

@@ -36,6 +36,17 @@ EXPORT bool is_permitted() {
 
 EXPORT void use_threads(int owned, int borrowed) { team.resize(owned, borrowed); }
 
+static void project_packed(const Projection& p, const void* x, int rows, const void* residual,
+                           void* out) {
+#ifdef __AVX512BF16__
+  if (p.numbers_in_word == 2 && (p.packing.has_nibbles() || rows > kFewRows<FloatDot<float>>))
+    return project<Bf16Dot, true>(p, x, rows, residual, out);
+#endif
+  Projection in_floats = p;
+  in_floats.depth = p.inputs;
+  project<FloatDot<float>, true>(in_floats, x, rows, residual, out);
+}
+
 EXPORT void project(const Projection* p, const void* x, int rows, const void* residual, void* out) {
   auto* run = project<Int8Dot>;
 #ifdef __AVX512BF16__
@@ -43,6 +54,7 @@ EXPORT void project(const Projection* p, const void* x, int rows, const void* re
 #endif
   if (p->numbers_in_word == 1)
     with_type(p->weight_type, [&](auto t) { run = project<FloatDot<decltype(t)>>; });
+  if (p->packing.element != kPlain) run = project_packed;
   perform([=] { run(*p, x, rows, residual, out); });
 }
 

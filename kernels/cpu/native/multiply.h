@@ -66,6 +66,17 @@ template <> struct DotFor<Bfloat16> {
 };
 #endif
 
+// Packs these numbers into words. With one number in a word, `second` is left out.
+template <int InWord> Floats words_of(Floats first, [[maybe_unused]] Floats second) {
+#ifdef __AVX512BF16__
+  if constexpr (InWord == 2) {
+    Raw order = Raw(lane_numbers() | (lane_numbers() + kLanes) << 16);
+    return Floats(_mm512_permutexvar_epi16(order, Raw(_mm512_cvtne2ps_pbh(second, first))));
+  }
+#endif
+  return first;
+}
+
 // The left operand of a matmul.
 struct Words {
   const void* first;

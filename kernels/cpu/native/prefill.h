@@ -57,7 +57,7 @@ template <class T> struct Flash {
     void read_values(const T* const* slots, int count, int offset, int dim) {
       auto words = [&](int key, int d) {
         auto value = [&](int at) { return at < count ? load(slots[at] + offset + d) : Floats{}; };
-        return words_of(value(key), kInWord == 2 ? value(key + 1) : Floats{});
+        return words_of<kInWord>(value(key), kInWord == 2 ? value(key + 1) : Floats{});
       };
       for (int key = 0; key < count; key += kKeysAtOnce)
         for (int d = 0; d < dim; d += kLanes) {
@@ -77,17 +77,6 @@ template <class T> struct Flash {
       else return {values, 1, dim, dim, count / kInWord};
     }
   };
-
-  // Packs these numbers into words. With one number in a word, `second` is left out.
-  static Floats words_of(Floats first, [[maybe_unused]] Floats second) {
-#ifdef __AVX512BF16__
-    if constexpr (kInWord == 2) {
-      Raw order = Raw(lane_numbers() | (lane_numbers() + kLanes) << 16);
-      return Floats(_mm512_permutexvar_epi16(order, Raw(_mm512_cvtne2ps_pbh(second, first))));
-    }
-#endif
-    return first;
-  }
 
   static void score(const KvBlock& block, int count, const Panel& panel, int dim, Floats* scores) {
     matmul<Dot>({block.keys, dim / kInWord, 1, count, dim / kInWord}, panel.queries, scores);
@@ -119,7 +108,7 @@ template <class T> struct Flash {
         if constexpr (kInWord == 2)
           second = power_of_two<degree>(scores[2 * key + 2 + v] - row_max[v]);
         row_sum[v] += kInWord == 2 ? first + second : first;
-        scores[2 * key / kInWord + v] = words_of(first, second);
+        scores[2 * key / kInWord + v] = words_of<kInWord>(first, second);
       }
     for (int v = 0; v < 2; v++) {
       rescale[v] = power_of_two(panel.row_max[v] - row_max[v]);

@@ -3,6 +3,7 @@
 #pragma once
 #include <type_traits>
 
+#include "packed.h"
 #include "team.h"
 #include "tiles.h"
 
@@ -18,6 +19,7 @@ struct Projection {
   int32_t numbers_in_word;
   int32_t rotation;  // the width of the Hadamard matrix, for int8
   Type weight_type, type;
+  Packing packing;  // in place of `panels`, unless its element is kPlain
 };
 
 // The functions below copy what their loops need out of the projection. The compiler would
@@ -126,7 +128,20 @@ inline void prefetch_rows(const Projection& p, int panel, ptrdiff_t start, int r
     __builtin_prefetch(static_cast<const char*>(out) + (row * p.outputs + column) * size);
 }
 
-template <class Dot>
+// Returns a panel's weights. Packed ones are valid until this thread's next call.
+template <class Dot, bool Packed>
+const typename Dot::Column* columns_of(const Projection& p, int panel) {
+  size_t size = size_t(p.depth) * kPanel;
+  if constexpr (Packed) {
+    auto* columns = scratch<struct Unpacked, typename Dot::Column>(size);
+    with_element(p.packing.element,
+                 [&](auto element) { unpack_panel<element(), Dot>(p.packing, panel, columns); });
+    return columns;
+  }
+  return static_cast<const typename Dot::Column*>(p.panels) + panel * size;
+}
+
+template <class Dot, bool Packed = false>
 void project(const Projection& p, const void* x, int rows, const void* residual, void* out) {
   using Number = typename Dot::Number;
   using Sum = typename Dot::Sum;
@@ -135,6 +150,9 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
   // An odd number of cache lines, so that the rows do not compete for one set of the cache.
   int row_stride = (ceil_div(p.depth, 16) | 1) * 16;
   auto* words = scratch<struct Prepared, uint32_t>(size_t(rows + kTile) * row_stride);
+  // Whether the rows are multiplied by packed codes as they are read.
+  bool is_direct =
+      Packed && rows <= kFewRows<Dot> && (sizeof(Number) == 4 || p.packing.has_nibbles());
   auto* row_scales = scratch<struct RowScales, float>(rows);
   team.run(ceil_div(rows, kReadRows), [&](int task) {
     int vectors = ceil_div(p.inputs, kLanes);
@@ -148,6 +166,7 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
       if constexpr (bytes) row_scales[r] = factor * quantise(p.rotation, row, vectors, numbers);
       else
         for (int v = 0; v < vectors; v++) store(numbers + v * kLanes, row[v] * factor);
+      if (is_direct && sizeof(Number) == 2) pair_up(words + r * row_stride, p.depth);
     }
   });
 
@@ -158,23 +177,7 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
   team.run(bands * panels, [&](int task) {
     int panel = task % panels, start = task / panels * band_rows,
         stop = std::min(start + band_rows, rows);
-    auto* columns =
-        static_cast<const typename Dot::Column*>(p.panels) + size_t(panel) * p.depth * kPanel;
-    // Weights come straight from memory. One pass over them prefetches just ahead of itself, and
-    // several share the prefetching of the next panel.
-    int passes = std::max(ceil_div(stop - start, kPassRows<Dot>), 1),
-        word_bytes = kPanel * sizeof *columns;
-    Prefetch ahead{reinterpret_cast<const char*>(columns) +
-                       (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
-                   ceil_div(word_bytes, passes)};
-    [[maybe_unused]] Tiles<Dot> tiles;
-    for (ptrdiff_t r = start; r < stop; r += kSumRows) {
-      int count = std::min<int>(kSumRows, stop - r);
-      if constexpr (kTiled<Dot>)
-        prefetch_rows(p, panel, r, count, residual), prefetch_rows(p, panel, r, count, out);
-      Sum sums[2 * kSumRows];
-      matmul<Dot, true>({words + r * row_stride, row_stride, 1, count, p.depth}, columns, sums,
-                        nullptr, &ahead);
+    auto write_out = [&](ptrdiff_t r, int count, const Sum* sums) {
       with_type(p.type, [&](auto t) {
         using T = decltype(t);
         auto* residual_rows = residual ? static_cast<const T*>(residual) + r * p.outputs : nullptr;
@@ -182,6 +185,39 @@ void project(const Projection& p, const void* x, int rows, const void* residual,
         finish(p, panel, count, sums, row_scales + r, residual_rows,
                static_cast<T*>(out) + r * p.outputs);
       });
+    };
+    Sum sums[2 * kSumRows];
+    if constexpr (Packed)
+      if (is_direct) {
+        with_element(p.packing.element, [&](auto element) {
+          using Word = std::conditional_t<sizeof(Number) == 2, uint32_t, float>;
+          if constexpr (sizeof(Number) == 4 || kCodesInWord<element()> == 8)
+            multiply_packed<element()>(p.packing, panel, reinterpret_cast<const Word*>(words),
+                                       row_stride, rows, sums);
+        });
+        return write_out(0, rows, sums);
+      }
+    auto* columns = columns_of<Dot, Packed>(p, panel);
+    // Weights come straight from memory. One pass over them prefetches just ahead of itself, and
+    // several share the prefetching of the next panel.
+    int passes = std::max(ceil_div(stop - start, kPassRows<Dot>), 1),
+        word_bytes = kPanel * sizeof *columns;
+    Prefetch ahead{reinterpret_cast<const char*>(columns) +
+                       (passes == 1 ? kPrefetchBytes : p.depth * word_bytes),
+                   ceil_div(word_bytes, passes)};
+    if constexpr (Packed) {
+      size_t size = p.packing.panel_words();
+      ahead = {reinterpret_cast<const char*>(p.packing.codes + (panel + 1) * size),
+               ceil_div(4 * size / p.depth, passes)};
+    }
+    [[maybe_unused]] Tiles<Dot> tiles;
+    for (ptrdiff_t r = start; r < stop; r += kSumRows) {
+      int count = std::min<int>(kSumRows, stop - r);
+      if constexpr (kTiled<Dot>)
+        prefetch_rows(p, panel, r, count, residual), prefetch_rows(p, panel, r, count, out);
+      matmul<Dot, true>({words + r * row_stride, row_stride, 1, count, p.depth}, columns, sums,
+                        nullptr, &ahead);
+      write_out(r, count, sums);
     }
   });
 }

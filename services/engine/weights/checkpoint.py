@@ -5,10 +5,11 @@ import json
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from shoal.services.engine.models import quantisation_config
 from shoal.services.engine.models.hf_config import spec_of
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import TOKENIZER_FILES
@@ -16,11 +17,9 @@ from shoal.services.engine.weights import hub
 from shoal.services.infra.errors import ShoalError, UnknownModelError, first_line
 from shoal.services.infra.files import read_text
 
-# ModelOpt, AutoGPTQ and AutoAWQ may record a quantisation only in a file of their own.
-_QUANTISATION_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
-_QUANTISATION_KEYS = ["quantization_config", "compression_config", "quantization"]
 _SMALL_FILES = [
-    *TOKENIZER_FILES, *_QUANTISATION_FILES, "generation_config.json", "preprocessor_config.json",
+    *TOKENIZER_FILES, *quantisation_config.FILES,
+    "generation_config.json", "preprocessor_config.json",
 ]  # fmt: skip
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # The fields of a ModelSpec that its fingerprint includes unless they have their defaults.
@@ -109,6 +108,8 @@ def fingerprint(folder: Path, spec: ModelSpec) -> str:
         settings.append({"unturned": spec.unrotated_dim})
     if spec.experts and spec.experts.sigmoid_routing:
         settings.append(astuple(spec.experts.sigmoid_routing))
+    if spec.weight_format:
+        settings.append(spec.weight_format.layout)  # the tensors' shapes give the rest
     defaults = {field.name: field.default for field in fields(spec)}
     values = asdict(spec)
     settings += [{name: values[name]} for name in _OPTIONAL if values[name] != defaults[name]]
@@ -162,15 +163,12 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
         raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
     path, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
     config = _read_json(path)
-    if _is_quantised(folder, config):
-        raise ShoalError(f"{name} has quantised weights, which are unsupported; use the originals")
-    return spec_of(name, path, config, lambda: _read_json(preprocessor))
-
-
-def _is_quantised(folder: Path, config: dict[str, Any]) -> bool:
-    sections = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-    is_in_config = any(section.get(key) for section in sections for key in _QUANTISATION_KEYS)
-    return is_in_config or any((folder / name).exists() for name in _QUANTISATION_FILES)
+    spec = spec_of(name, path, config, lambda: _read_json(preprocessor))
+    files = {file: _read_optional(folder / file) for file in quantisation_config.FILES}
+    try:
+        return replace(spec, weight_format=quantisation_config.read_weight_format(config, files))
+    except ValueError as error:
+        raise ShoalError(f"{name} has the unsupported {error}") from error
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

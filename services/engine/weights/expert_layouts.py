@@ -4,22 +4,25 @@ Each function returns this rank's gate and up projections as one, and its down p
 """
 
 import torch
+from torch import Tensor
 
-from shoal.kernels.interface import Projection
+from shoal.kernels.packed import PackedWeight
 from shoal.services.engine.spec import ExpertSpec
-from shoal.services.engine.weights.projections import ProjectionReader, select_outputs
+from shoal.services.engine.weights.formats import read_mxfp4
+from shoal.services.engine.weights.projections import ProjectionReader
+from shoal.services.engine.weights.stored import StoredProjection
 from shoal.services.infra.errors import ShoalError
 
+UpAndDown = tuple[StoredProjection, StoredProjection]
 
-def read_mlp(reader: ProjectionReader, name: str, inner: int) -> tuple[Projection, Projection]:
+
+def read_mlp(reader: ProjectionReader, name: str, inner: int) -> UpAndDown:
     hidden = reader.spec.hidden
     up = reader.fused(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner})
     return up, reader.row_parallel(f"{name}.down_proj", hidden, inner)
 
 
-def read_expert(
-    reader: ProjectionReader, name: str, spec: ExpertSpec, index: int
-) -> tuple[Projection, Projection]:
+def read_expert(reader: ProjectionReader, name: str, spec: ExpertSpec, index: int) -> UpAndDown:
     if spec.interleaved:
         return _read_interleaved(reader, name, spec, index)
     if f"{name}.down_proj" in reader.weights:
@@ -30,31 +33,36 @@ def read_expert(
     return up, down
 
 
-def _read_stacked(
-    reader: ProjectionReader, name: str, spec: ExpertSpec, index: int
-) -> tuple[Projection, Projection]:
+def _read_stacked(reader: ProjectionReader, name: str, spec: ExpertSpec, index: int) -> UpAndDown:
     """Reads from tensors that hold every expert, with the gates before the up projections."""
     inner, hidden = spec.intermediate * reader.shard.count, reader.spec.hidden
     up = reader.weights.read(f"{name}.gate_up_proj", spec.count, 2 * inner, hidden)[index]
     down = reader.weights.read(f"{name}.down_proj", spec.count, hidden, inner)[index]
     span = reader.shard.span(spec.intermediate)
     up = torch.cat([half[span] for half in up.chunk(2)])
-    return Projection(reader.to_device(up)), Projection(reader.to_device(down[:, span]))
+    return StoredProjection(reader.to_device(up)), StoredProjection(reader.to_device(down[:, span]))
 
 
 def _read_interleaved(
     reader: ProjectionReader, name: str, spec: ExpertSpec, index: int
-) -> tuple[Projection, Projection]:
+) -> UpAndDown:
     """Reads from gpt-oss's tensors, in which each gate is followed by its up projection."""
     inner, hidden = spec.intermediate * reader.shard.count, reader.spec.hidden
 
-    def read(part: str, outputs: int, inputs: int) -> Projection:
-        weight = reader.weights.read(f"{name}.{part}", spec.count, inputs, outputs)[index].T
-        bias = reader.weights.read(f"{name}.{part}_bias", spec.count, outputs)[index]
-        return Projection(reader.to_device(weight), reader.to_device(bias))
+    def read(part: str, outputs: int, inputs: int) -> tuple[Tensor | PackedWeight, Tensor]:
+        weights, stored = reader.weights, reader.spec.weight_format
+        bias = weights.read(f"{name}.{part}_bias", spec.count, outputs)[index]
+        if stored and stored.layout == "mxfp4" and f"{name}.{part}" not in weights:
+            return read_mxfp4(weights, f"{name}.{part}", (spec.count, outputs, inputs), index), bias
+        return weights.read(f"{name}.{part}", spec.count, inputs, outputs)[index].T, bias
 
-    up, down = read("gate_up_proj", 2 * inner, hidden), read("down_proj", hidden, inner)
-    span = reader.shard.span(spec.intermediate)
-    up = select_outputs(up, torch.arange(2 * inner).view(inner, 2)[span].T.flatten())
-    assert down.bias is not None
-    return up, Projection(down.weight[:, span].contiguous(), down.bias * (reader.shard.index == 0))
+    up, up_bias = read("gate_up_proj", 2 * inner, hidden)
+    down, down_bias = read("down_proj", hidden, inner)
+    rows = torch.arange(2 * inner).view(inner, 2)[reader.shard.span(spec.intermediate)].T.flatten()
+    return (
+        StoredProjection(reader.matrix_to_device(up[rows]), reader.to_device(up_bias[rows])),
+        StoredProjection(
+            reader.shard_inputs(name, down, spec.intermediate),
+            reader.to_device(down_bias * (reader.shard.index == 0)),
+        ),
+    )

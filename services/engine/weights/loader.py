@@ -6,15 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Linear, MakeLinear, Projection
+from shoal.kernels.interface import Linear, MakeLinear
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.layers.decoder_layer import DecoderLayer
 from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import channel_order, query_scales
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.mlp_loader import MlpLoader
-from shoal.services.engine.weights.projections import ProjectionReader, fuse, select_outputs
+from shoal.services.engine.weights.projections import ProjectionReader
 from shoal.services.engine.weights.recurrent_loader import load_recurrent
+from shoal.services.engine.weights.stored import StoredProjection, fuse
 from shoal.services.engine.weights.tensors import Weights
 
 
@@ -39,7 +40,9 @@ class ModelLoader:
         name = "model.embed_tokens" if spec.tied_embeddings else "lm_head"
         projection = self._reader.projection(name, spec.vocabulary, spec.hidden)
         projection = replace(projection, norm=self._reader.norm("model.norm", spec.logit_scale))
-        return (make or self.device.kernels.linear)(projection)
+        if not spec.tied_embeddings:
+            self.weights.require_all_read(f"{name}.")
+        return projection.prepare(make or self.device.kernels.linear, self.device)
 
     def layer(self, index: int, make: MakeLinear) -> DecoderLayer | RecurrentLayer:
         if not self.spec.is_recurrent(index):
@@ -57,10 +60,10 @@ class ModelLoader:
         layer = DecoderLayer(
             spec,
             self.device.group,
-            qkv=make(qkv),
+            qkv=qkv.prepare(make, self.device),
             head_norms=self.head_norms(index),
-            gate=make(gate) if spec.gated_attention else None,
-            output=make(output),
+            gate=gate.prepare(make, self.device) if spec.gated_attention else None,
+            output=output.prepare(make, self.device),
             mlp=self._mlps.mlp(index, make),
             post_norms=self._post_norms(name) if spec.post_norms else None,
             sinks=self._sinks(name) if spec.attention(index).sinks else None,
@@ -68,7 +71,7 @@ class ModelLoader:
         self.weights.require_all_read(f"{name}.")
         return layer
 
-    def qkv(self, index: int) -> tuple[Projection, Projection]:
+    def qkv(self, index: int) -> tuple[StoredProjection, StoredProjection]:
         """Returns a layer's fused QKV projection, and that of its output gates, which may be empty.
 
         A checkpoint stores each head's gate after its query.
@@ -82,16 +85,15 @@ class ModelLoader:
             reader.projection(f"{name}.self_attn.{part}_proj", width, spec.hidden, shards[part])
             for part, width in widths.items()
         ]
-        stored = fuse(parts, reader.norm(f"{name}.input_layernorm"))
+        stored = replace(
+            fuse(parts, self.device.dtype), norm=reader.norm(f"{name}.input_layernorm")
+        )
         q, k, v = torch.arange(len(stored.weight)).split(list(widths.values()))
         q, k, order = q.view(spec.heads, -1), k.view(spec.kv_heads, -1), channel_order(spec)
-        qkv = select_outputs(stored, torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
+        qkv = stored.select_outputs(torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
         if not spec.head_norms:
-            scales = query_scales(spec, index).repeat(spec.heads).to(self.device.place)
-            qkv.weight[:q_width] *= scales[:, None]
-            if qkv.bias is not None:
-                qkv.bias[:q_width] *= scales
-        return qkv, select_outputs(stored, q[:, spec.head_dim :].flatten())
+            qkv.scale_outputs(query_scales(spec, index).repeat(spec.heads).to(self.device.place))
+        return qkv, stored.select_outputs(q[:, spec.head_dim :].flatten())
 
     def head_norms(self, index: int) -> Tensor | None:
         """Returns a layer's QK-norm weights [heads + kv_heads, head_dim], if the model has them."""

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from shoal.kernels.interface import GroupedLinear, MakeLinear, Norm, Projection
-from shoal.kernels.reference.matmul import EachGroup
+from shoal.kernels.interface import MakeLinear, Norm
 from shoal.services.engine.layers.activations import gate_for
 from shoal.services.engine.layers.decoder_layer import DenseMlp
 from shoal.services.engine.layers.moe import Experts, MoeMlp, Router, SharedExpert
 from shoal.services.engine.spec import ExpertSpec
 from shoal.services.engine.weights.expert_layouts import read_expert, read_mlp
 from shoal.services.engine.weights.projections import ProjectionReader
+from shoal.services.engine.weights.stored import prepare_experts
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class MlpLoader:
     """Loads each layer's MLP, dense or with experts."""
 
     reader: ProjectionReader
-    # A device's grouped matmuls are unquantised, so every precision shares these.
+    # A device's grouped matmuls take the weights as they are, so every precision shares these.
     _moe_by_layer: dict[int, MoeMlp] = field(default_factory=dict, init=False)
 
     def mlp(self, index: int, make: MakeLinear) -> DenseMlp | MoeMlp:
@@ -38,7 +38,8 @@ class MlpLoader:
     def _dense(self, name: str, inner: int, norm: Norm | None, make: MakeLinear) -> DenseMlp:
         up, down = read_mlp(self.reader, name, inner)
         up = replace(up, norm=norm, gated=self._is_gate_fused)
-        return DenseMlp(make(up), gate_for(self.reader.spec.activation), make(down))
+        gate, device = gate_for(self.reader.spec.activation), self.reader.device
+        return DenseMlp(up.prepare(make, device), gate, down.prepare(make, device))
 
     def _moe(self, name: str, spec: ExpertSpec, norm: Norm, make: MakeLinear) -> MoeMlp:
         reader, kernels, shared = self.reader, self.reader.device.kernels, None
@@ -67,17 +68,13 @@ class MlpLoader:
             assert not self._is_gate_fused  # a bias could not be added before a fused gate
             up_bias = torch.stack([up.bias for up in ups])
             biases = up_bias, torch.stack([down.bias for down in downs])
+        device, gated = self.reader.device, self._is_gate_fused
         return Experts(
-            self._grouped([Projection(up.weight, gated=self._is_gate_fused) for up in ups], make),
+            prepare_experts([replace(up, bias=None, gated=gated) for up in ups], make, device),
             gate_for(self.reader.spec.activation),
-            self._grouped([Projection(down.weight) for down in downs], make),
+            prepare_experts([replace(down, bias=None) for down in downs], make, device),
             biases,
         )
-
-    def _grouped(self, projections: list[Projection], make: MakeLinear) -> GroupedLinear:
-        if grouped_linear := self.reader.device.kernels.grouped_linear:
-            return grouped_linear(projections)
-        return EachGroup([*map(make, projections)])
 
     @property
     def _is_gate_fused(self) -> bool:

@@ -4,16 +4,20 @@ The query, key, value, gate and up projections are column-parallel: a rank has s
 The output and down projections are row-parallel, so each rank gives one term of an all-reduce.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Norm, Projection
+from shoal.kernels.interface import Norm
+from shoal.kernels.packed import BITS, PackedWeight
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.formats import read_quantised
+from shoal.services.engine.weights.stored import StoredProjection, fuse
 from shoal.services.engine.weights.tensors import Weights
+from shoal.services.infra.errors import ShoalError
 
 
 @dataclass(frozen=True)
@@ -52,26 +56,54 @@ class ProjectionReader:
         replicas = self.spec.kv_replicas
         return Shard(self.shard.index // replicas, self.shard.count // replicas)
 
-    def projection(self, name: str, outputs: int, inputs: int, shard: Shard = WHOLE) -> Projection:
+    def projection(
+        self, name: str, outputs: int, inputs: int, shard: Shard = WHOLE
+    ) -> StoredProjection:
         """Reads a projection, or a shard of its outputs."""
         total, span = outputs * shard.count, shard.span(outputs)
-        weight = self.to_device(self.weights.read(f"{name}.weight", total, inputs)[span])
+        weight = self.matrix_to_device(self._matrix(name, total, inputs)[span])
         bias = self.read_optional(f"{name}.bias", total)
-        return Projection(weight, None if bias is None else bias[span])
+        return StoredProjection(weight, None if bias is None else bias[span])
 
-    def row_parallel(self, name: str, outputs: int, inputs: int) -> Projection:
+    def row_parallel(self, name: str, outputs: int, inputs: int) -> StoredProjection:
         """Reads a projection for this rank's shard of its inputs. Only rank 0 adds the bias."""
-        whole = self.weights.read(f"{name}.weight", outputs, inputs * self.shard.count)
+        whole = self._matrix(name, outputs, inputs * self.shard.count)
         bias = self.read_optional(f"{name}.bias", outputs)
-        weight = self.to_device(whole[:, self.shard.span(inputs)])
-        return Projection(weight, None if self.shard.index else bias)
+        weight = self.shard_inputs(name, whole, inputs)
+        return StoredProjection(weight, None if self.shard.index else bias)
 
     def fused(
         self, inputs: int, outputs: Mapping[str, int], norm_name: str | None = None
-    ) -> Projection:
+    ) -> StoredProjection:
         """Reads column-parallel projections that share an input, as one."""
         parts = [self.projection(name, n, inputs, self.shard) for name, n in outputs.items()]
-        return fuse(parts, self.norm(norm_name) if norm_name else None)
+        norm = self.norm(norm_name) if norm_name else None
+        return replace(fuse(parts, self.device.dtype), norm=norm)
+
+    def shard_inputs(
+        self, name: str, whole: Tensor | PackedWeight, inputs: int
+    ) -> Tensor | PackedWeight:
+        """Copies this rank's so many inputs of a matrix to the device."""
+        span = self.shard.span(inputs)
+        if not isinstance(whole, PackedWeight):
+            return self.to_device(whole[:, span])
+        if self.shard.count == 1:
+            return self.matrix_to_device(whole)
+        if whole.input_order is not None:
+            raise ShoalError(f"{name} is quantised in activation order, so ranks cannot share it")
+        if inputs * BITS[whole.element] % 8:
+            raise ShoalError(f"{name} cannot be cut into shards of {inputs} quantised inputs")
+        return self.matrix_to_device(whole.select_inputs(span))
+
+    def matrix_to_device(self, matrix: Tensor | PackedWeight) -> Tensor | PackedWeight:
+        if isinstance(matrix, PackedWeight):
+            return matrix.copy_to(self.device.place)
+        return self.to_device(matrix)
+
+    def _matrix(self, name: str, outputs: int, inputs: int) -> Tensor | PackedWeight:
+        stored = self.spec.weight_format
+        packed = read_quantised(self.weights, name, stored, outputs, inputs) if stored else None
+        return self.weights.read(f"{name}.weight", outputs, inputs) if packed is None else packed
 
     def norm(self, name: str, scale: float = 1.0) -> Norm:
         weight = scale * self.norm_weight(name, self.spec.hidden)
@@ -92,20 +124,3 @@ class ProjectionReader:
 
     def to_device(self, stored: Tensor) -> Tensor:
         return stored.to(self.device.place, self.device.dtype, copy=True).contiguous()
-
-
-def fuse(parts: Sequence[Projection], norm: Norm | None) -> Projection:
-    """Concatenates projections that share an input, so that one matmul runs them all."""
-    weight = torch.cat([part.weight for part in parts])
-    biases = [part.bias for part in parts if part.bias is not None]
-    if biases and len(biases) < len(parts):
-        zeros = biases[0].new_zeros
-        biases = [zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
-    return Projection(weight, torch.cat(biases) if biases else None, norm)
-
-
-def select_outputs(projection: Projection, outputs: Tensor) -> Projection:
-    """Returns a projection with only the outputs at these indexes, in their order."""
-    outputs, bias = outputs.to(projection.weight.device), projection.bias
-    bias = None if bias is None else bias[outputs]
-    return Projection(projection.weight[outputs], bias, projection.norm, projection.gated)

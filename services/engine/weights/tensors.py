@@ -1,14 +1,22 @@
 """Reads a checkpoint's tensors by name, from one safetensors file or several."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from shoal.services.engine.weights.checkpoint import weight_files
 from shoal.services.infra.errors import ShoalError
 
-_DERIVED = "rotary_emb.inv_freq"  # which older checkpoints store
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+# Tensors that follow from the configuration, or that scale quantised activations or a cache.
+_UNNEEDED = re.compile(
+    r"\.(rotary_emb\.inv_freq|weight_shape|input_(global_scale|scale|scale_ub|zero_point)"
+    r"|(q|k|v|kv|activation)_scale)$"
+)
 # Other names for the tensors that the loaders ask for.
 _ALIASES = {
     re.compile(pattern): name
@@ -45,7 +53,28 @@ class Weights:
         return name in self._files
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor in its stored dtype. It maps the file, so copy whatever is to be kept.
+        """Returns an unquantised tensor in its stored dtype, which must have this shape."""
+        return self.read_stored(name, FLOATS, shape)
+
+    def read_stored(
+        self, name: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]
+    ) -> Tensor:
+        """Returns a tensor that must have one of these dtypes and shapes."""
+        tensor = self.read_any(name)
+        if tensor.dtype not in dtypes:
+            raise ShoalError(
+                f"{name} in {self._folder} has the type {tensor.dtype}, so it is quantised in a "
+                "way that Shoal does not run, or that config.json does not describe"
+            )
+        if tensor.shape not in shapes:
+            raise ShoalError(
+                f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shapes[0])}"
+            )
+        return tensor
+
+    def read_any(self, name: str) -> Tensor:
+        """Returns a tensor as it is stored. It maps the file, so copy whatever is to be kept.
 
         The file is opened for each tensor so that its mapping goes when the tensor does.
         """
@@ -56,23 +85,13 @@ class Weights:
         path, stored_as = self._files[name]
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(stored_as)
-        if tensor.itemsize == 1 or not tensor.is_floating_point():
-            raise ShoalError(
-                f"{name} in {self._folder} is quantised ({tensor.dtype}), which is unsupported; "
-                "use the original weights"
-            )
-        if tensor.shape != shape:
-            raise ShoalError(
-                f"{name} in {self._folder} has the shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
-            )
         self._used.add(name)
         return tensor
 
     def require_all_read(self, prefix: str) -> None:
         """Raises ShoalError for an unread tensor: it is of a feature that the engine lacks."""
         for name in self._files:
-            if name.startswith(prefix) and name not in self._used and not name.endswith(_DERIVED):
+            if name.startswith(prefix) and name not in self._used and not _UNNEEDED.search(name):
                 raise ShoalError(
                     f"the weights in {self._folder} hold {name}, which is no part of the "
                     "architecture that config.json names"

@@ -39,7 +39,7 @@ def edit(path, **changes):
     ("changes", "cause"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "unsupported architecture GPT2LMHeadModel"),
-        ({"quantization_config": {"bits": 4}}, "quantised weights"),
+        ({"quantization_config": {"bits": 4}}, "unsupported quantisation None"),
         ({"hidden_act": "gelu"}, "unsupported activation 'gelu'"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
