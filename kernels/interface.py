@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shoal.kernels.packed import PackedWeight
 from shoal.kernels.paging import Paging
 from shoal.kernels.reference import delta
 from shoal.kernels.reference import pages as reference_pages
@@ -35,6 +36,17 @@ class Projection:
     bias: Tensor | None = None
     norm: Norm | None = None  # applied to the input
     gated: bool = False  # the first half of the outputs, through SiLU, multiplies the second
+
+
+@dataclass(frozen=True)
+class PackedProjection:
+    """A `Projection` from a quantised checkpoint. Its weight has no `input_order`."""
+
+    weight: PackedWeight
+    dtype: torch.dtype  # of the inputs and outputs, which are not quantised
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    gated: bool = False
 
 
 class Linear(Protocol):
@@ -151,6 +163,9 @@ class Kernels:
     fp8_linear: MakeLinear | None = None  # without it, fp8 is simulated
     # Without it, each group has a Linear of its own, and the host reads the offsets.
     grouped_linear: Callable[[Sequence[Projection]], GroupedLinear] | None = None
+    # Without these two, a quantised weight is unpacked by torch at every call.
+    packed_linear: Callable[[PackedProjection], Linear] | None = None
+    packed_grouped_linear: Callable[[Sequence[PackedProjection]], GroupedLinear] | None = None
     plan_singles: PlanSingles | None = None  # with it, decode runs ahead in CUDA graphs
     exponential_noise: Noise | None = None  # with it, a batch is sampled at once
 

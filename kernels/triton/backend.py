@@ -11,6 +11,7 @@ from shoal.kernels.triton.flash_attention import plan_attention
 from shoal.kernels.triton.grouped import TritonGroupedLinear
 from shoal.kernels.triton.matmul import CublasLinear, EightBitLinear, fp8_linear
 from shoal.kernels.triton.noise import exponential_noise
+from shoal.kernels.triton.packed_matmul import PackedGroupedLinear, PackedLinear
 from shoal.kernels.triton.pages import gather_pages, scatter_pages
 from shoal.kernels.triton.tiling import tiling_for
 
@@ -34,6 +35,8 @@ def cuda_kernels(capability: int) -> Kernels:
         fp8_linear=partial(fp8_linear, capability=capability, tile=tile) if has_fp8 else None,
         delta_rule=delta_rule,
         grouped_linear=TritonGroupedLinear,
+        packed_linear=PackedLinear,
+        packed_grouped_linear=PackedGroupedLinear,
         plan_singles=partial(DecodeAttention, capability=capability),
         exponential_noise=exponential_noise,
         gather_pages=gather_pages,

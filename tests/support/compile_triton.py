@@ -18,7 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from shoal.kernels.interface import Norm, Projection, SequenceSlice
+from shoal.kernels.interface import Norm, PackedProjection, Projection, SequenceSlice
+from shoal.kernels.packed import PackedWeight
 from shoal.kernels.reference.pages import Int8Pages
 from shoal.kernels.triton.backend import cuda_kernels
 from shoal.kernels.triton.matmul import FP8, EightBitLinear
@@ -79,6 +80,18 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
         experts = kernels.grouped_linear([Projection(empty(1536, 2048))] * 128)
         experts(empty(rows, 2048), empty(129, dtype=torch.int64))
     yield "experts"
+    for element, scale_type, zeros in (
+        ("int4", torch.float16, empty(4096, 32, dtype=torch.uint8)),
+        ("fp4", FP8, None),
+    ):
+        codes, scales = empty(4096, 2048, dtype=torch.uint8), empty(4096, 32, dtype=scale_type)
+        weight = PackedWeight(element, codes, scales, empty(4096, dtype=torch.float32), zeros)
+        if zeros is None:
+            experts = kernels.packed_grouped_linear([PackedProjection(weight, dtype)] * 2)
+            experts(empty(3, 4096), empty(3, dtype=torch.int64))
+        else:
+            kernels.packed_linear(PackedProjection(weight, dtype))(empty(21, 4096))
+    yield "packed"
     linears = {"full": kernels.linear, "int8": kernels.int8_linear}
     if kernels.fp8_linear:
         tile = tiling_for(capability).product

@@ -21,7 +21,7 @@ from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
 from shoal.services.engine.hardware.streams import CopyStream
 from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
-from support import attention
+from support import attention, packed
 
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 TWINS = {
@@ -94,6 +94,10 @@ def check_grouped(device, counts, gated):
     tolerance = attention.TOLERANCES[device.dtype]
     actual = device.kernels.grouped_linear(projections)(x, edges)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def check_packed_linear(device, kind):
+    packed.check_packed(device.kernels.packed_linear, kind, 19, device.dtype, device.place)
 
 
 def check_pages(device):
@@ -210,6 +214,9 @@ OTHERS = {
     },
     "groups of few rows": partial(check_grouped, counts=[0, 17, 1, 0, 16, 0], gated=True),
     "groups of many rows": partial(check_grouped, counts=[65, 0, 64, 1], gated=False),
+    **{f"packed {kind}": partial(check_packed_linear, kind=kind) for kind in packed.KINDS},
+    "packed experts of few rows": partial(packed.check_packed_experts, counts=[0, 17, 1, 0, 16, 0]),
+    "packed experts of many rows": partial(packed.check_packed_experts, counts=[65, 0, 1]),
     "gather and scatter": check_pages,
     "sampling noise": check_noise,
     "graphs": lambda device: check_graphs(replace(device, dtype=torch.float32)),

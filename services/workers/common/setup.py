@@ -150,10 +150,11 @@ class WorkerSetup:
         spec = part_of(self.spec, self.ranks(role))
         if role == "decode":
             specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
-            numbers = sum(s.layer_parameters + 2 * s.vocabulary * s.hidden for s in specs)
+            layers = sum(sum(each.stored_bytes(self._number_bytes)) for each in specs)
+            numbers = sum(2 * each.vocabulary * each.hidden for each in specs)
             checked = [recipe for recipe in self.profile.recipes.values() if recipe.decode_repair]
             numbers += sum(spec.hidden * map_outputs(key, spec) for key in maps_needed(checked))
-            return numbers * self._number_bytes
+            return layers + numbers * self._number_bytes
         others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
         loaded = depths(self.profile.recipes.values(), spec.layers)
         return (
