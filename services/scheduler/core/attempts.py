@@ -1,7 +1,7 @@
 """Keeps the gateway's record of one request, across every attempt that it takes.
 
 placed ─► token … token ─► end
-  ▲    ├─ preempted: once at most, since it then reserves all that it may need
+  ▲    ├─ preempted: once at most for another's sake, and it then reserves all that it expects
   └────┴─ failed: until that has happened too often
 """
 
@@ -14,6 +14,9 @@ from shoal.services.scheduler.core.messages import PlacementRequest
 GROWTH_TOKENS = 256
 """A decode worker reserves room for an answer this much at a time."""
 
+OPEN_ENDED_TOKENS = 1024
+"""An answer that may run to the context's end is expected to need so many more."""
+
 MAX_FAILURES_IN_A_ROW = 4  # with no new token between them
 MAX_FAILURES = 12
 
@@ -21,13 +24,20 @@ MAX_FAILURES = 12
 class Attempts:
     """What earlier attempts made and met, which decides what the next one asks for."""
 
-    def __init__(self, first: PlacementRequest, max_tokens: int, deterministic: bool) -> None:
+    def __init__(
+        self,
+        first: PlacementRequest,
+        max_tokens: int,
+        deterministic: bool,
+        is_open_ended: bool = False,
+    ) -> None:
         self.answer: list[int] = []
         self.retries = 0
         # How much of the prompt is at full depth, where that is not for the cache to decide.
         self.deep_tokens = 0 if deterministic else None
         self._first = first
         self._max_tokens = max_tokens
+        self._is_open_ended = is_open_ended
         self._deterministic = deterministic
         self._recipes: Sequence[str] = first.recipes
         self.was_preempted = False
@@ -38,8 +48,14 @@ class Attempts:
     @property
     def answer_tokens(self) -> int:
         """The answer's length for which the decode worker reserves blocks at first."""
-        wanted = self._max_tokens if self.was_preempted else len(self.answer) + GROWTH_TOKENS
+        wanted = self._expected_tokens if self.was_preempted else len(self.answer) + GROWTH_TOKENS
         return min(wanted, self._max_tokens)
+
+    @property
+    def _expected_tokens(self) -> int:
+        """The length to provide for. A client that set no limit has not asked for the context."""
+        likely = 2 * len(self.answer) + OPEN_ENDED_TOKENS
+        return min(likely, self._max_tokens) if self._is_open_ended else self._max_tokens
 
     def demand(self, timeout_s: float) -> PlacementRequest:
         """Returns the request to the scheduler for the next attempt."""
@@ -47,7 +63,7 @@ class Attempts:
         return replace(
             self._first,
             answer_tokens=self.answer_tokens,
-            max_tokens=self._max_tokens - len(self.answer),
+            max_tokens=self._expected_tokens - len(self.answer),
             recipes=self._recipes,
             timeout_s=timeout_s,
             retry=self.retries > 0,
