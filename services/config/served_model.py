@@ -34,6 +34,7 @@ class ServedModel:
     vision: VisionSpec | None = None
     media_origins: tuple[str, ...] = ()
     decode_model: str | None = None
+    chat_template: str | None = None  # in place of the model's own
 
     @property
     def patience_s(self) -> float:
