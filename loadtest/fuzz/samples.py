@@ -50,10 +50,25 @@ _SAMPLING = {
     "stop_token_ids": [5], "ignore_eos": True, "temperature": 1.0, "top_p": 1.0, "top_k": 1,
     "min_p": 0.5, "repetition_penalty": 1.0, "presence_penalty": 1.0, "frequency_penalty": 1.0,
     "seed": 1, "prompt_logprobs": 1, "cache_salt": "a", "deterministic": True, "keep": ["a"],
+    "include_stop_str_in_output": True, "skip_special_tokens": False, "truncate_prompt_tokens": 9,
+    "return_token_ids": True, "priority": 1, "allowed_token_ids": [5], "bad_words": ["a"],
 }  # fmt: skip
+_VARIABLES = {"enable_thinking": True, "a": "a", "b": [1]}
+_TEMPLATE = {
+    "reasoning_effort": "low",
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+}
+_GRPC_TEMPLATE = _TEMPLATE | {"enable_thinking": True, "chat_template_kwargs": Schema(_VARIABLES)}
+_GRAMMAR = 'root ::= "a" | "(" root ")"'
 
 _CALL = {"id": "a", "name": "f", "arguments": Schema(a=[1])}
-_MESSAGES = [_SYSTEM, {"role": "assistant", "tool_calls": [_CALL]}, _RESULT, _USER]
+_MESSAGES = [
+    _SYSTEM,
+    {"role": "assistant", "tool_calls": [_CALL], "reasoning": "a"},
+    _RESULT,
+    _USER,
+]
 _WITH_MEDIA = [_USER | {"media": [{"image_url": _IMAGE, "at": 1, "low_detail": True}]}]
 _TOOLS = [{"name": "f", "description": "a", "parameters": Schema(_SCHEMA), "strict": True}]
 _GENERATE = _SAMPLING | {
@@ -70,7 +85,10 @@ _GENERATE = _SAMPLING | {
     "tool_choice": "auto",
     "tool_name": "f",
     "parallel_tool_calls": False,
-    "enable_thinking": True,
+    "grammar": _GRAMMAR,
+    "fit_max_tokens": True,
+    "thinking_token_budget": 1,
+    **_GRPC_TEMPLATE,
 }
 _TOKENIZE = {"prompt": "a", "model": "", "add_special_tokens": True}
 
@@ -78,12 +96,13 @@ _HTTP_CALL = {"id": "a", "function": {"name": "f", "arguments": Schema(a=[1])}}
 _HTTP_CHAT = {
     "messages": [
         _SYSTEM,
-        {"role": "assistant", "tool_calls": [_HTTP_CALL]},
+        {"role": "assistant", "tool_calls": [_HTTP_CALL], "reasoning": "a"},
         _RESULT,
         _USER | {"content": [{"type": "text", "text": "a"}]},
     ],
     "tools": [{"function": _TOOLS[0] | {"parameters": _SCHEMA}}],
-    "chat_template_kwargs": {"enable_thinking": True},
+    "chat_template_kwargs": _VARIABLES,
+    **_TEMPLATE,
 }
 _HTTP_MEDIA = [_USER | {"content": [{"type": "image_url", "image_url": {"url": _IMAGE}}]}]
 _HTTP_GENERATE = _SAMPLING | {
@@ -94,12 +113,19 @@ _HTTP_GENERATE = _SAMPLING | {
     "guided_json": _SCHEMA,
     "guided_regex": "a",
     "guided_choice": ["a"],
+    "guided_grammar": _GRAMMAR,
     "stream": True,
     "stream_options": {"include_usage": True},
     "metadata": {"a": "a"},
 }
 _CHAT = {"messages": [_USER], "max_tokens": 2}
-_CHAT_ONLY = {"logprobs": True, "top_logprobs": 0, "tool_choice": "auto"}
+_CHAT_ONLY = {
+    "logprobs": True,
+    "top_logprobs": 0,
+    "tool_choice": "auto",
+    "thinking_token_budget": 1,
+    "include_reasoning": False,
+}
 
 ROUTES = (
     Route("Generate", _CHAT, _GENERATE),
@@ -107,7 +133,7 @@ ROUTES = (
     Route(
         "Tokenize",
         {"messages": [_USER]},
-        _TOKENIZE | {"messages": _MESSAGES, "tools": _TOOLS, "enable_thinking": True},
+        _TOKENIZE | _GRPC_TEMPLATE | {"messages": _MESSAGES, "tools": _TOOLS},
     ),
     Route("Detokenize", {"token_ids": [5]}, {"token_ids": [5], "model": ""}),
     Route(

@@ -1,10 +1,16 @@
 """The model's tokenizer and chat template, from `transformers`."""
 
+import hashlib
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from jinja2 import TemplateSyntaxError
 
 from shoal.services.infra.errors import InvalidRequestError, ShoalError, first_line, shortened
 
@@ -27,6 +33,29 @@ def load_renderer() -> Callable[..., Any]:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     return render_jinja_template
+
+
+def template_problem(template: str) -> str:
+    """Returns what is wrong with a chat template's syntax, or "" if nothing is."""
+    if not template.strip():
+        return "it is empty"
+    try:
+        load_renderer()(conversations=[], chat_template=template)
+    except TemplateSyntaxError as error:
+        return f"line {error.lineno}: {first_line(error)}"
+    return ""
+
+
+Segments = dict[bytes, "array[int]"]
+"""The tokens of each stretch of a rendered chat between special tokens, by its text's digest."""
+
+
+@dataclass(frozen=True)
+class SegmentMemo:
+    """Spares tokenising what an earlier turn had. Encoding a chat adds its segments to `used`."""
+
+    known: Segments = field(default_factory=dict)
+    used: Segments = field(default_factory=dict)
 
 
 class Tokenizer:
@@ -57,6 +86,10 @@ class Tokenizer:
         self._control_pattern = re.compile("" if normalised and self._backend.normalizer else names)
         self._wants_parts = hasattr(loaded, "image_token")
         self._separator = secrets.token_hex(16)
+        self._verbatim_mark = secrets.token_hex(16)
+        self._token_of_text = {added.content: token for token, added in self._added.items()}
+        self.special_tokens = frozenset(t for t, added in self._added.items() if added.special)
+        self._segment_starts = _segment_starts(self._added.values())
 
     @property
     def chat_template(self) -> str:
@@ -66,9 +99,24 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._templates)
 
+    @property
+    def template_variables(self) -> Iterable[str]:
+        """The names under which the template is given special tokens, such as `bos_token`."""
+        return self._special_names.keys()
+
+    def with_chat_template(self, template: str) -> Self:
+        """Returns a tokenizer that differs from this one only in its chat template."""
+        changed = copy(self)
+        changed._templates = template
+        return changed
+
+    def verbatim(self, text: str) -> str:
+        """Returns a stand-in for our own text in a message, whose control tokens stay tokens."""
+        return f"{self._verbatim_mark}{text.encode().hex()}{self._verbatim_mark}"
+
     def encode(self, text: str, *, whole: bool = True) -> list[int]:
         """Encodes text. A `whole` text gets the model's special tokens, such as BOS."""
-        return self._encode_pieces([text], whole)
+        return self._encode_each([text], whole)[0]
 
     def encode_chat(
         self,
@@ -76,36 +124,63 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] = (),
         rewrite: Callable[[str], str] = str,
         thinking: bool | None = None,
+        options: Mapping[str, Any] | None = None,
+        memo: SegmentMemo | None = None,
     ) -> list[int]:
-        """Renders and encodes a conversation, up to the start of the assistant's turn.
+        """Renders and encodes a conversation. `rewrite` may change the text in between."""
+        options = {**(options or {}), **({} if thinking is None else {"enable_thinking": thinking})}
+        pieces = self.render_chat(messages, tools, options, rewrite).split(self._separator)
+        segments = [part for piece in pieces for part in self._segment_starts.split(piece) if part]
+        digests = [hashlib.sha256(segment.encode()).digest() for segment in segments]
+        memo = memo or SegmentMemo()
+        pairs = zip(digests, segments, strict=True)
+        new = {digest: segment for digest, segment in pairs if digest not in memo.known}
+        encoded = self._encode_each([*new.values()], whole=False)  # the template writes its BOS
+        memo.used.update((digest, memo.known[digest]) for digest in digests if digest not in new)
+        memo.used.update(zip(new, (array("i", ids) for ids in encoded), strict=True))
+        tokens = array("i")
+        for digest in digests:
+            tokens += memo.used[digest]
+        return tokens.tolist()
 
-        Only the template may produce control tokens. One that is spelt out in a message is encoded
-        as two pieces of plain text, except for visible ones, such as <think>, in the assistant's
-        own messages. `rewrite` may change the rendered text before it is encoded.
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        options: Mapping[str, Any] | None = None,
+        rewrite: Callable[[str], str] = str,
+    ) -> str:
+        """Renders a conversation, by default up to the start of the assistant's turn.
+
+        Only the template may produce control tokens. One that is spelt out in a message gets a
+        separator inside it, and so is encoded as plain text, except for visible ones, such as
+        <think>, in the content of the assistant's own messages. `options` are the template's
+        variables, `add_generation_prompt` and `continue_final_message`.
         """
         if not self.has_chat_template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt")
         if self._wants_parts:
             messages = [*map(_with_content_parts, messages)]
-        escaped = [self._escape_controls(turn, turn["role"] == "assistant") for turn in messages]
+        escaped = [*map(self._escape_message, messages)]
         escaped_tools = self._escape_controls(list(tools), False) or None
-        options = {} if thinking is None else {"enable_thinking": thinking}
+        variables = {"add_generation_prompt": True} | self._escape_controls(options or {}, False)
         try:
             [text], _ = load_renderer()(
                 conversations=[escaped],
                 tools=escaped_tools,
                 chat_template=self._template(has_tools=bool(tools)),
-                add_generation_prompt=True,
-                **self._special_names | options,
+                **self._special_names | variables,
             )
-            text = rewrite(text)
+            parts = text.split(self._verbatim_mark)
+            parts[1::2] = (bytes.fromhex(part).decode() for part in parts[1::2])
+            return rewrite("".join(parts))
         except MemoryError:
             raise
         except Exception as error:  # a template may raise whatever it likes
-            reason = shortened(first_line(error).replace(self._separator, ""), 300)
-            raise InvalidRequestError(f"messages: the chat template says: {reason}") from error
-        pieces = text.split(self._separator)
-        return self._encode_pieces(pieces, whole=False)  # the template writes its BOS
+            reason = first_line(error).replace(self._separator, "").replace(self._verbatim_mark, "")
+            raise InvalidRequestError(
+                f"messages: the chat template says: {shortened(reason, 300)}"
+            ) from error
 
     def encode_request(self, text: str) -> list[int]:
         """Encodes a chat of one user message, or without a template the text and a blank line."""
@@ -115,6 +190,11 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         text: str = self._backend.decode(list(tokens), skip_special_tokens=not special)
+        return text
+
+    def decode_all(self, tokens: list[int]) -> str:
+        """Decodes special tokens too. It is `decode` with less overhead, for each new token."""
+        text: str = self._backend.decode(tokens, False)
         return text
 
     def starts(self, text: str) -> list[int]:
@@ -128,12 +208,11 @@ class Tokenizer:
 
     def is_special(self, token: int) -> bool:
         """Says whether decoding leaves the token out, unless asked not to."""
-        return token in self._added and self._added[token].special
+        return token in self.special_tokens
 
-    def visible_token(self, text: str) -> int | None:
-        """Returns the added token for exactly this text, unless decoding would hide it."""
-        found = (t for t, added in self._added.items() if added.content == text)
-        return next((token for token in found if not self._added[token].special), None)
+    def added_token(self, text: str) -> int | None:
+        """Returns the added token for exactly this text, if the vocabulary has one."""
+        return self._token_of_text.get(text)
 
     def bytes_of(self, token: int) -> bytes:
         """Returns a token's bytes in the middle of a text. They may be only part of a character."""
@@ -146,15 +225,22 @@ class Tokenizer:
             return bytes.fromhex(byte_token[1])
         return piece.replace("\u2581", " ").encode()
 
-    def _encode_pieces(self, texts: list[str], whole: bool) -> list[int]:
+    def _encode_each(self, texts: list[str], whole: bool) -> list[list[int]]:
         """Encodes each text separately. The batch call, unlike the single one, releases the GIL."""
         parts = self._backend.encode_batch_fast(texts, add_special_tokens=whole)
-        return [token for part in parts for token in part.ids]
+        return [part.ids for part in parts]
 
     def _template(self, has_tools: bool) -> str:
         if isinstance(named := self._templates, str):
             return named
         return named["tool_use" if has_tools and "tool_use" in named else "default"]
+
+    def _escape_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        is_assistants = message["role"] == "assistant"
+        return {
+            name: self._escape_controls(value, is_assistants and name == "content")
+            for name, value in message.items()
+        }
 
     def _escape_controls(self, value: Any, only_special: bool) -> Any:
         """Puts a separator inside each control token that is spelt out in a JSON-like value."""
@@ -173,6 +259,23 @@ class Tokenizer:
         ]
         parts = zip([0, *cuts], [*cuts, len(value)], strict=True)
         return self._separator.join(value[start:end] for start, end in parts)
+
+
+def _segment_starts(added_tokens: Iterable[Any]) -> re.Pattern[str]:
+    """Matches the places where a text can be cut with no change to its tokens.
+
+    Those are before a special token, unless it depends on its neighbours or is part of another.
+    """
+    added_tokens = list(added_tokens)
+    every_text = "\0".join(added.content for added in added_tokens)
+    texts = [
+        re.escape(added.content)
+        for added in added_tokens
+        if added.special
+        and not (added.lstrip or added.normalized or added.single_word)
+        and every_text.count(added.content) == 1
+    ]
+    return re.compile(f"(?={'|'.join(texts)})" if texts else "(?!)")
 
 
 def _bytes_by_character(backend: Any) -> dict[str, bytes]:

@@ -1,6 +1,6 @@
-"""The request path behind both APIs: plan a request, relay each answer, and make the replies.
+"""The request path behind every API: plan a request, relay each answer, and make the replies.
 
-    openai_api/routes.py or grpc_api/servicer.py   GenerateRequest, with its ApiCall
+    an API's routes.py, or grpc_api/servicer.py    GenerateRequest, with its ApiCall
     frontend.py
     inputs/processor.py, which runs planner.py     one PlannedRequest for each answer
     relay.py                                       one attempt after another
@@ -26,7 +26,6 @@ from shoal.services.gateway.outputs.answers import AnswerStream, ReplyCollector
 from shoal.services.gateway.planner import PlannedRequest
 from shoal.services.gateway.relay import Relay, RelayRequest
 from shoal.services.gateway.scheduler_client import SchedulerClient
-from shoal.services.gateway.tools.dialects import dialect_of
 from shoal.services.infra.errors import ShoalError, UnavailableError
 
 # Tokens, each with its answer's index. An inbox holds one request's answers at most, which bounds
@@ -47,7 +46,6 @@ class Frontend:
         offload: Offload,
     ) -> None:
         self._tokenizer = tokenizer
-        self._dialect = dialect_of(tokenizer)
         self._inputs = inputs
         self._relay = relay
         self._scheduler = scheduler
@@ -77,10 +75,7 @@ class Frontend:
             plans = await self._inputs.plan(request, call.tenant, default_max_tokens)
             call.usage.prompt_tokens = sum(len(plan.request.tokens) for plan in plans[::samples])
             with self._limiter.hold(tenant, len(plans) - 1):  # the call itself holds one
-                answers = [
-                    AnswerStream(request, at, plan.request.tokens, self._tokenizer, self._dialect)
-                    for at, plan in enumerate(plans)
-                ]
+                answers = [self._answer(request, at, plan) for at, plan in enumerate(plans)]
                 relays += [self._start(at, plan, call, inbox) for at, plan in enumerate(plans)]
                 unfinished = len(plans)
                 while unfinished:
@@ -122,6 +117,10 @@ class Frontend:
         for inbox in self._inboxes:
             inbox.put_nowait(UnavailableError(self._limiter.closed_reason))
 
+    def _answer(self, request: GenerateRequest, index: int, plan: PlannedRequest) -> AnswerStream:
+        prompt, chat = plan.request.tokens, self._inputs.chat
+        return AnswerStream(request, index, prompt, self._tokenizer, chat, plan.thought)
+
     def _start(
         self, index: int, plan: PlannedRequest, call: ApiCall, inbox: _Inbox
     ) -> asyncio.Task[None]:
@@ -148,6 +147,8 @@ def _finish(
     """Adds the usage and the report to an answer's last reply."""
     timer.finish_reason = answer.finish_reason
     last.usage.CopyFrom(Usage(prompt_tokens=timer.prompt_tokens, completion_tokens=answer.tokens))
+    last.usage.reasoning_tokens = answer.reasoning_tokens
+    call.usage.reasoning_tokens += answer.reasoning_tokens
     last.report.CopyFrom(timer.report)
     last.report.decode_s = timer.last_s - timer.first_s
     last.report.note = plan.note or timer.note

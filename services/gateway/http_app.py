@@ -10,16 +10,16 @@ from shoal.services.config.served_model import ServedModel
 from shoal.services.gateway.admin.api import AdminApi
 from shoal.services.gateway.admin.metrics import CONTENT_TYPE
 from shoal.services.gateway.frontend import Frontend
+from shoal.services.gateway.http_calls import read_body
 from shoal.services.gateway.http_errors import errors_as_json
 from shoal.services.gateway.inputs.limits import BODY_BYTES
-from shoal.services.gateway.openai_api.routes import read_body
 from shoal.services.infra.errors import UnauthenticatedError, UnavailableError
 
 _PUBLIC_PATHS = ("/health", "/live", "/metrics")  # probes and scrapers have no key or certificate
 
 
 class HttpApi:
-    """Serves the operators' routes. `OpenAiApi` adds those for clients."""
+    """Serves the operators' routes. Each API adds its own, for clients."""
 
     def __init__(
         self, served: ServedModel, authenticator: Authenticator, frontend: Frontend, admin: AdminApi

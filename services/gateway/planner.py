@@ -5,20 +5,23 @@ import secrets
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import takewhile
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest, TokenSpan
 from shoal.services.config.served_model import ServedModel
-from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.engine.tokenizer import SegmentMemo, Tokenizer
+from shoal.services.gateway.chat.chat_format import ChatFormat
+from shoal.services.gateway.chat.thoughts import ThoughtState
 from shoal.services.gateway.inputs import limits
 from shoal.services.gateway.inputs.grammars import grammar_of
 from shoal.services.gateway.inputs.media import DecodedMedia, texts_of
-from shoal.services.gateway.inputs.prompts import PromptTokenizer
-from shoal.services.infra.errors import InvalidRequestError, quoted
+from shoal.services.gateway.inputs.prompts import PromptTokenizer, context_limit
+from shoal.services.infra.errors import ContextLengthError, InvalidRequestError, quoted
 from shoal.services.kv_cache import keys
 from shoal.services.recipes.protection import Spelling
-from shoal.services.scheduler.core.attempts import Attempts
+from shoal.services.scheduler.core.attempts import OPEN_ENDED_TOKENS, Attempts
 from shoal.services.scheduler.core.messages import PlacementRequest
 from shoal.services.scheduler.core.tenants import AUTO, Tenant
 
@@ -32,6 +35,7 @@ class PlannedRequest:
 
     request: pb.DecodeRequest  # which lacks only what differs from one attempt to the next
     attempts: Attempts
+    thought: ThoughtState | None = None  # None unless the answer is a message of the assistant's
     note: str = ""  # why its recipe is not the one that was asked for
 
 
@@ -39,7 +43,8 @@ class RequestPlanner:
     """Tokenises a request, and settles its recipe, sampling and limits. It does no I/O."""
 
     def __init__(self, served: ServedModel, tokenizer: Tokenizer) -> None:
-        self.prompts = PromptTokenizer(served, tokenizer)
+        self.chat = ChatFormat.of(tokenizer)
+        self.prompts = PromptTokenizer(served, tokenizer, self.chat)
         self._served = served
         self._tokenizer = tokenizer
 
@@ -49,21 +54,29 @@ class RequestPlanner:
         tenant: Tenant,
         default_max_tokens: int | None,
         media: DecodedMedia,
+        memo: SegmentMemo | None = None,
     ) -> list[PlannedRequest]:
         """Returns each answer's plan, in order. The request must have passed `check_options`."""
         served, samples = self._served, max(request.n, 1)
         recipes, common = self._recipes(request, tenant), self._common_fields(request, tenant)
         is_scored = request.HasField("prompt_logprobs")
-        prompts = self.prompts.for_generation(request, media)
+        prompts = self.prompts.for_generation(request, media, memo)
         if any(prompt.tiles for prompt in prompts):
             recipes = self._recipes_for_images(recipes, is_scored)
         keeps = self._protected(request, [prompt.tokens for prompt in prompts], recipes)
-        lengths = [self._max_tokens(request, len(p.tokens), default_max_tokens) for p in prompts]
+        is_open_ended = not request.max_tokens and all(p.thought is not None for p in prompts)
+        default = _longest_scored(request, served.context) if is_open_ended else default_max_tokens
+        lengths = [self._max_tokens(request, len(prompt.tokens), default) for prompt in prompts]
+        reserved = [min(n, OPEN_ENDED_TOKENS) if is_open_ended else n for n in lengths]
+        grammar_after = cache(partial(self._grammar, request, max(lengths)))
         batch = secrets.token_hex(8) if request.n > 1 or request.batch else ""
         plans = []
-        for prompt, keep, max_tokens in zip(prompts, keeps, lengths, strict=True):
+        for prompt, keep, max_tokens, own in zip(prompts, keeps, lengths, reserved, strict=True):
             tokens, tiles = prompt.tokens, _distinct_tiles(prompt.tiles)
-            decode = pb.DecodeRequest(tokens=tokens, max_tokens=max_tokens, keep=keep, tiles=tiles)
+            grammar = grammar_after(prompt.thought or ThoughtState.NONE)
+            decode = pb.DecodeRequest(
+                tokens=tokens, max_tokens=max_tokens, keep=keep, tiles=tiles, grammar=grammar
+            )
             decode.MergeFrom(common)
             digests = keys.reusable_chain(common.scope.root, tokens, served.block_size)
             first_attempt = PlacementRequest(
@@ -76,7 +89,7 @@ class RequestPlanner:
                 local=is_scored,
                 batch=batch,
                 has_images=bool(tiles),
-                sibling_tokens=samples * sum(lengths) - max_tokens,
+                sibling_tokens=samples * sum(reserved) - own,
                 fingerprint=_fingerprint(decode, recipes),
             )
             first_attempt, note = self._within_calibration(first_attempt)
@@ -85,13 +98,28 @@ class RequestPlanner:
                 seeded.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
                 if not request.HasField("seed"):
                     seeded.seed = secrets.randbits(63)
-                attempts = Attempts(first_attempt, max_tokens, common.deterministic)
-                plans.append(PlannedRequest(seeded, attempts, note))
+                attempts = Attempts(first_attempt, max_tokens, common.deterministic, is_open_ended)
+                plans.append(PlannedRequest(seeded, attempts, prompt.thought, note))
         _check_logprobs(request, plans)
         return plans
 
     def tokenize(self, request: TokenizeRequest, media: DecodedMedia) -> list[int]:
         return self.prompts.tokenize(request, media)
+
+    def _grammar(
+        self, request: GenerateRequest, max_tokens: int, state: ThoughtState
+    ) -> pb.Grammar | None:
+        return grammar_of(request, self.chat, state, self._end_tokens(request), max_tokens)
+
+    def _end_tokens(self, request: GenerateRequest) -> list[int]:
+        return [*request.stop_token_ids, *(() if request.ignore_eos else self._served.end_tokens)]
+
+    def _bad_words(self, request: GenerateRequest) -> list[pb.BadWord]:
+        """Returns each word's tokens at the start of a text, and after a space."""
+        texts = (space + word.lstrip() for word in request.bad_words for space in ("", " "))
+        spellings = dict.fromkeys(tuple(self._tokenizer.encode(t, whole=False)) for t in texts)
+        known = (ids for ids in spellings if ids and max(ids) < self._served.vocabulary)
+        return [pb.BadWord(tokens=ids) for ids in known]
 
     def _within_calibration(self, request: PlacementRequest) -> tuple[PlacementRequest, str]:
         """Keeps to the recipes that calibration trusts with the prompt. A note says if none is."""
@@ -152,6 +180,8 @@ class RequestPlanner:
             repetition_penalty=0 if repetition == 1 else repetition,
             logit_bias=request.logit_bias,
             min_tokens=request.min_tokens,
+            allowed_token_ids=request.allowed_token_ids,
+            bad_words=self._bad_words(request),
         )
         sharers = {"group": tenant.cache_group} if tenant.cache_group else {"tenant": tenant.name}
         root = keys.root_digest({**served.cache_traits, **sharers, "salt": request.cache_salt})
@@ -163,16 +193,12 @@ class RequestPlanner:
             min_p=sampling["min_p"],
             seed=request.seed,
             penalties=penalties if penalties.ByteSize() else None,
-            grammar=grammar_of(request, self.prompts.dialect, self._tokenizer),
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             prompt_logprobs=request.prompt_logprobs if is_scored else None,
-            end_tokens=[
-                *request.stop_token_ids,
-                *(() if request.ignore_eos else served.end_tokens),
-            ],
+            end_tokens=self._end_tokens(request),
             scope=pb.Scope(root=root, owner=tenant.name, cap_bytes=tier.cache_bytes),
             deterministic=request.deterministic or served.deterministic,
-            priority=tier.priority,
+            priority=tier.priority - (request.priority > 0),  # a client may only lower its own
             tbt_target_s=tier.tbt_target_s,
         )
 
@@ -222,13 +248,13 @@ class RequestPlanner:
         return able
 
     def _max_tokens(self, request: GenerateRequest, prompt_tokens: int, default: int | None) -> int:
-        context = self._served.context
-        room = context - prompt_tokens
-        for name in ("max_tokens", "min_tokens"):
-            if getattr(request, name) > room:
-                raise InvalidRequestError(
-                    f"{name}: {getattr(request, name)} is more than the {room} that a "
-                    f"prompt of {prompt_tokens} tokens leaves of the context of {context}"
+        room = self._served.context - prompt_tokens
+        for name in ("min_tokens",) if request.fit_max_tokens else ("max_tokens", "min_tokens"):
+            if (asked := getattr(request, name)) > room:
+                raise ContextLengthError(
+                    f"{name}: {asked} is more than the {room} that a prompt of {prompt_tokens} "
+                    f"tokens leaves; {context_limit(self._served)}, and this would be "
+                    f"{prompt_tokens + asked}"
                 )
         if 0 < request.max_tokens < request.min_tokens:
             raise InvalidRequestError(
@@ -237,7 +263,16 @@ class RequestPlanner:
         default_tokens = default or self._served.generation.get(
             "max_new_tokens", _DEFAULT_MAX_TOKENS
         )
-        return request.max_tokens or max(int(min(default_tokens, room)), request.min_tokens)
+        return max(int(min(request.max_tokens or default_tokens, room)), request.min_tokens)
+
+
+def _longest_scored(request: GenerateRequest, context: int) -> int:
+    """Returns the longest answer whose log-probabilities, if it has any, are within the limit."""
+    if not request.HasField("logprobs"):
+        return context
+    answers = max(len(request.batch), 1) * max(request.n, 1)
+    shares = answers * (request.logprobs + 1) * (1 + request.HasField("prompt_logprobs"))
+    return limits.LOGPROBS // shares
 
 
 def _fingerprint(request: pb.DecodeRequest, recipes: Sequence[str]) -> bytes:

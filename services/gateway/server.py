@@ -20,6 +20,7 @@ from shoal.services.gateway.frontend import Frontend
 from shoal.services.gateway.grpc_api.parsing import RequestParser
 from shoal.services.gateway.grpc_api.servicer import GrpcApi
 from shoal.services.gateway.http_app import HttpApi
+from shoal.services.gateway.http_calls import HttpCalls
 from shoal.services.gateway.inputs.limits import BODY_BYTES
 from shoal.services.gateway.inputs.offload import Offload
 from shoal.services.gateway.inputs.processor import InputProcessor
@@ -72,6 +73,8 @@ async def serve_gateway(
 ) -> AsyncIterator[Gateway]:
     """Serves until the context is left. `locate` finds the scheduler's current address."""
     served, host, tls = config.offer, listeners.host, listeners.tls
+    if served.chat_template:
+        tokenizer = tokenizer.with_chat_template(served.chat_template)
     allow_many_connections()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -94,7 +97,9 @@ async def serve_gateway(
 
         http_api = HttpApi(served, authenticator, frontend, admin)
         application = http_api.application(bool(tls and tls.is_mutual))
-        OpenAiApi(served, tokenizer, scope, frontend, tokenizer_api, offload).add_to(application)
+        calls = HttpCalls(served, scope, offload)
+        calls.add_to(application)
+        OpenAiApi(served, tokenizer, calls, frontend, tokenizer_api).add_to(application)
         url = await enter(
             serve_http(application, host, listeners.http_port, tls.for_http if tls else None)
         )

@@ -19,8 +19,16 @@ class TooLargeError(InvalidRequestError):
     """A request's body is over the limit."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt, or a prompt and its answer, cannot fit the model's context."""
+
+
 class UnknownModelError(ShoalError):
     """The model that was named is not served, or cannot be found."""
+
+
+class NotFoundError(ShoalError):
+    """A stored response has expired, or never was this tenant's."""
 
 
 class UnauthenticatedError(ShoalError):

@@ -15,6 +15,7 @@ from shoal.admin import authorization
 from shoal.proto import inference_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateReply, Message, Tool, ToolCall
 from shoal.proto.inference_pb2_grpc import InferenceStub
+from shoal.services.gateway.content import joined_content
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import (
     DeadlineError,
@@ -35,7 +36,7 @@ __all__ = [
 ]  # fmt: skip
 
 Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]
-"""A prompt is text to continue, token ids, or a conversation."""
+"""A prompt is text to continue, token ids, or a conversation, which may be in OpenAI's shape."""
 
 
 class Options(TypedDict, total=False):
@@ -63,13 +64,27 @@ class Options(TypedDict, total=False):
     regex: str
     choice: Sequence[str]
     tools: Sequence[Tool | Mapping[str, Any]]
-    tool_choice: str
+    tool_choice: str | Mapping[str, Any]
     tool_name: str
     parallel_tool_calls: bool
     enable_thinking: bool
     cache_salt: str
     deterministic: bool
     keep: str | Sequence[str]
+    grammar: str
+    bad_words: str | Sequence[str]
+    allowed_token_ids: Sequence[int]
+    fit_max_tokens: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    truncate_prompt_tokens: int
+    return_token_ids: bool
+    priority: int
+    reasoning_effort: str
+    thinking_token_budget: int
+    chat_template_kwargs: str | Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
 
 
 class _Connection:
@@ -208,7 +223,45 @@ def _field_of(prompt: Prompt) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     is_chat = len(prompt) and isinstance(prompt[0], Message | Mapping)
-    return {"messages" if is_chat else "token_ids": prompt}
+    return {"messages": [*map(_message, prompt)]} if is_chat else {"token_ids": prompt}
+
+
+def _message(given: Any) -> Any:
+    """Returns a message's fields for `Message`, from those or from OpenAI's."""
+    if not isinstance(given, Mapping):
+        return given
+    fields = {name: value for name, value in given.items() if value is not None}
+    if fields.get("role") == "developer":
+        fields["role"] = "system"
+    if "reasoning_content" in fields:
+        fields["reasoning"] = fields.pop("reasoning_content")
+    if calls := fields.get("tool_calls"):
+        fields["tool_calls"] = [_with_json_text(_flattened(call), "arguments") for call in calls]
+    if isinstance(fields.get("content"), list | tuple):
+        fields["content"], fields["media"] = joined_content(map(_part, fields["content"]))
+    return fields
+
+
+def _part(part: Any) -> str | pb.Media:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind == "text" and isinstance(part.get("text"), str):
+        return str(part["text"])
+    if kind not in ("image_url", "video_url") or kind not in part:
+        raise InvalidRequestError("content: each part must be of text, an image_url or a video_url")
+    source = part[kind] if isinstance(part[kind], Mapping) else {"url": part[kind]}
+    return rpc.built(
+        pb.Media, {kind: source.get("url"), "low_detail": source.get("detail") == "low"}
+    )
+
+
+def _flattened(given: Any) -> Any:
+    """Moves up the fields that OpenAI's tools and calls have under `function`."""
+    if not isinstance(given, Mapping):
+        return given
+    outer = {
+        name: value for name, value in given.items() if name not in ("type", "function", "index")
+    }
+    return outer | dict(given.get("function", {}))
 
 
 def _fields(options: Options) -> dict[str, Any]:
@@ -216,12 +269,17 @@ def _fields(options: Options) -> dict[str, Any]:
     for name in fields.keys() - Options.__annotations__.keys():
         hint = "; see generate_many" if name == "n" else nearest(name, Options.__annotations__)
         raise TypeError(f"unknown option {name!r}{hint}")
-    for name in ("stop", "choice", "keep"):
+    for name in ("stop", "choice", "keep", "bad_words"):
         if isinstance(fields.get(name), str):
             fields[name] = [fields[name]]
     if tools := fields.get("tools"):
-        fields["tools"] = [_with_json_text(tool, "parameters") for tool in tools]
-    return dict(_with_json_text(fields, "json_schema"))
+        fields["tools"] = [_with_json_text(_flattened(tool), "parameters") for tool in tools]
+    if isinstance(fields.get("tool_choice"), Mapping):
+        fields |= {
+            "tool_choice": "required",
+            "tool_name": _flattened(fields["tool_choice"]).get("name"),
+        }
+    return dict(_with_json_text(_with_json_text(fields, "json_schema"), "chat_template_kwargs"))
 
 
 def _with_json_text(fields: Any, name: str) -> Any:

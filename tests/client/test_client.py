@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -85,3 +87,32 @@ def test_a_chat_on_the_command_line_keeps_its_turns(service, tmp_path):
 
     (tmp_path / "schema").write_text(json.dumps({"const": 7}), "utf-16")
     assert shoal("generate", "a", "--json-schema", tmp_path / "schema", *flags).stdout == "7\n"
+
+
+def test_tools_calls_and_content_parts_may_be_in_openais_shape(service):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    messages = [
+        {"role": "developer", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "So"},
+        {"role": "tool", "tool_call_id": "1", "content": "Done"},
+    ]
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": {"const": {}}}}
+        for name in "fg"
+    ]
+    named = {"type": "function", "function": {"name": "g"}}
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with Client(service.address) as own:
+        assert (
+            own.tokenize(messages) == service.http("/tokenize", {"messages": messages})[1]["tokens"]
+        )
+        [made] = own.generate(messages, tools=tools, tool_choice=named).tool_calls
+        with pytest.raises(InvalidRequestError, match=r"messages\.0\.media\.0: .* text alone"):
+            own.generate([{"role": "user", "content": [image]}])
+    assert (made.name, made.arguments) == ("g", "{}")
+
+
+def test_the_client_imports_neither_torch_nor_ray():
+    script = "import sys, shoal.client; print({'torch', 'ray', 'transformers'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True) == "set()\n"

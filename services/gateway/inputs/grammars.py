@@ -1,139 +1,176 @@
-"""Combines a request's structured output and tools into one grammar, in llguidance's Lark."""
+"""Combines a request's thinking budget, structured output and tools into one grammar."""
 
-import json
-import math
-from typing import Any
+from collections.abc import Collection
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from shoal.proto import worker_pb2 as pb
-from shoal.proto.inference_pb2 import GenerateRequest, Tool
-from shoal.services.engine.tokenizer import Tokenizer
+from shoal.proto.inference_pb2 import GenerateRequest
+from shoal.services.gateway.chat.chat_format import ChatFormat
+from shoal.services.gateway.chat.thoughts import ThoughtState, ThoughtTags, budget_of_effort
 from shoal.services.gateway.inputs import limits
-from shoal.services.gateway.tools.dialects import (
-    Json,
-    ToolDialect,
-    parameters_of,
-    to_json,
-    tools_on_offer,
+from shoal.services.gateway.inputs.lark import (
+    ANY_TEXT,
+    Expression,
+    Lark,
+    either,
+    json_of,
+    optional,
+    repeated,
 )
-from shoal.services.infra.errors import InvalidRequestError
+from shoal.services.gateway.tools.call_rules import CallRules
+from shoal.services.gateway.tools.dialects import HARMONY
+from shoal.services.gateway.tools.schemas import to_json, tools_on_offer
+from shoal.services.infra.errors import InvalidRequestError, first_line, shortened
 
-_CONSTRAINTS = ("json_schema", "regex", "choice")
-# Where blank space is free, a model may write nothing else until its limit.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Forced text would be tokenised, and so become a control token wherever it spelt one.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-_LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a double, and needs it to fit int64
-_OUTWARD = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_VALUES = ("const", "enum", "default", "examples")  # keywords that hold no schema
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-
-Rules = dict[str, str]
+_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+_LINE_BREAKS = Expression(r"/\n{1,2}/?")  # around a thought
 
 
 def grammar_of(
-    request: GenerateRequest, dialect: ToolDialect, tokenizer: Tokenizer
+    request: GenerateRequest,
+    chat: ChatFormat,
+    state: ThoughtState,
+    end_tokens: Collection[int],
+    max_tokens: int,
 ) -> pb.Grammar | None:
     """Returns the grammar that the answer must follow, or None if it is unconstrained."""
-    constraints = [name for name in _CONSTRAINTS if getattr(request, name)]
-    if len(constraints) > 1:
-        raise InvalidRequestError(
-            f"{constraints[0]}: cannot be given together with {constraints[1]}"
-        )
-    rules = {"start": "answer", **_answer_rules(request, constraints[0])} if constraints else {}
-    if tools_on_offer(request):
-        rules |= _tool_call_rules(request, bool(constraints), dialect, tokenizer)
-        constraints.append("tools")
-    if not rules:
+    fields = [name for name in _CONSTRAINTS if getattr(request, name)]
+    if len(fields) > 1:
+        raise InvalidRequestError(f"{fields[0]}: cannot be given together with {fields[1]}")
+    lark, budget = Lark(chat.tag_tokens, end_tokens), _budget(request, chat, state, max_tokens)
+    answer = _answer(request, fields[0], lark) if fields else None
+    # Any of gpt-oss's messages could be another thought, so a budget has to bind them all.
+    binds_all = budget is not None and chat.dialect == HARMONY
+    if tools_on_offer(request) and (answer or binds_all or _binds_calls(request)):
+        fields.append("tools")
+    elif not fields and budget is None:
         return None
-    field = " or ".join(constraints)
+    field = " or ".join(fields) or "thinking_token_budget"
     if request.ignore_eos:
         raise InvalidRequestError(f"ignore_eos: an answer that keeps to {field} has to end")
-    lines = [_OPTIONS, *(f"{name}: {rule}" for name, rule in rules.items())]
-    return pb.Grammar(lark="\n".join(lines), field=field)
+    body = (
+        _body(request, answer, "tools" in fields, chat, state, lark)
+        if fields or binds_all
+        else None
+    )
+    if chat.thought is not None and state is not ThoughtState.NONE:
+        body = _after_thought(body, chat, state, budget, lark)
+    assert body is not None
+    return pb.Grammar(lark=lark.text(body), field=field)
 
 
-def _answer_rules(request: GenerateRequest, constraint: str) -> Rules:
+def _budget(
+    request: GenerateRequest, chat: ChatFormat, state: ThoughtState, max_tokens: int
+) -> int | None:
+    """Returns the most tokens in the thought, or None if nothing has to cut one short."""
+    if chat.thought is None or state in (ThoughtState.NONE, ThoughtState.CLOSED):
+        return None
+    is_given = request.HasField("thinking_token_budget")
+    budget = (
+        request.thinking_token_budget if is_given else budget_of_effort(request, chat.writes.effort)
+    )
+    if budget is None or budget >= max_tokens:
+        return None
+    if chat.thought.closing[0] in chat.tag_tokens:
+        return budget
+    if is_given:
+        raise InvalidRequestError(
+            f"thinking_token_budget: this needs a token for {chat.thought.closing[0]}, "
+            "which the model lacks"
+        )
+    return None
+
+
+def _binds_calls(request: GenerateRequest) -> bool:
+    is_strict = any(tool.strict for tool in request.tools)
+    return is_strict or _requires_call(request) or not _allows_many_calls(request)
+
+
+def _requires_call(request: GenerateRequest) -> bool:
+    return request.tool_choice == "required" or bool(request.tool_name)
+
+
+def _allows_many_calls(request: GenerateRequest) -> bool:
+    is_parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    return is_parallel and not request.tool_name
+
+
+def _answer(request: GenerateRequest, constraint: str, lark: Lark) -> Expression:
     value = getattr(request, constraint)
     chars = len(value) + sum(map(len, request.choice))
     limits.require_at_most(constraint, chars, limits.GRAMMAR_CHARS, "characters")
     if constraint == "json_schema":
-        return {"answer": _schema_rule(limits.json_object(constraint, value), lenient=False)}
+        return lark.rule(json_of(limits.json_object(constraint, value), lenient=False))
     if constraint == "regex":
-        return {"answer": f"/{regex_to_lark(value, 'dws')}/"}
+        return lark.rule(f"/{regex_to_lark(value, 'dws')}/")
+    if constraint == "grammar":
+        return lark.rule(f"%lark {{\n{_as_lark(value)}\n}}")
     # A terminal, since the parser takes no more than 2,000 alternatives in a rule.
-    return {"answer": "CHOICE", "CHOICE": " | ".join(map(to_json, value))}
+    return lark.rule(" | ".join(map(to_json, value)), is_terminal=True)
 
 
-def _schema_rule(schema: Json, lenient: bool) -> str:
-    """Returns a JSON schema's rule. A lenient one ignores keywords that cannot be enforced."""
-    options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {json.dumps(_narrowed(schema) | {'x-guidance': options})}"
+def _as_lark(grammar: str) -> str:
+    try:
+        return any_to_lark(grammar)
+    except MemoryError:
+        raise
+    except Exception as error:  # it raises plain Exceptions
+        reason = shortened(" ".join(first_line(error).split()), 200)
+        raise InvalidRequestError(f"grammar: it is neither Lark nor GBNF: {reason!r}") from error
 
 
-def _narrowed(schema: Any) -> Any:
-    """Moves inward any bound that llguidance would refuse or round, such as those of int64."""
-    if isinstance(schema, list):
-        return [*map(_narrowed, schema)]
-    if not isinstance(schema, dict):
-        return schema
-    narrowed = dict(schema)
-    for key, value in schema.items():
-        if key in _OUTWARD and type(value) in (int, float):
-            narrowed[key] = _moved_inward(value, _OUTWARD[key])
-        elif key in _BY_NAME and isinstance(value, dict):
-            narrowed[key] = {name: _narrowed(subschema) for name, subschema in value.items()}
-        elif key not in _VALUES:
-            narrowed[key] = _narrowed(value)
-    return narrowed
+def _body(
+    request: GenerateRequest,
+    answer: Expression | None,
+    has_tools: bool,
+    chat: ChatFormat,
+    state: ThoughtState,
+    lark: Lark,
+) -> Expression:
+    """Returns the expression for what follows any thought."""
+    is_in_message = state is ThoughtState.NONE
+    header = chat.thought.before_answer if chat.thought and not is_in_message else ()
+    text = lark.sequence(*header, answer or ANY_TEXT)
+    if not has_tools:
+        return text
+    tools = [pair for pair in enumerate(request.tools) if request.tool_name in ("", pair[1].name)]
+    rules = CallRules(lark, chat.dialect, tools, _allows_many_calls(request))
+    is_harmony = chat.dialect == HARMONY
+    ending = HARMONY.between if is_harmony and is_in_message else ()
+    calls = lark.sequence(*ending, rules.only_calls())
+    if _requires_call(request):
+        return calls
+    return either(calls, text) if answer or is_harmony else rules.text_or_calls()
 
 
-def _moved_inward(bound: float, outward: int) -> float:
-    if bound * outward > _LARGEST_BOUND:
-        return _LARGEST_BOUND * outward
-    if abs(bound) <= _LARGEST_BOUND and float(bound) * outward > bound * outward:
-        return int(math.nextafter(bound, -outward * math.inf))
-    return bound
+def _after_thought(
+    body: Expression | None, chat: ChatFormat, state: ThoughtState, budget: int | None, lark: Lark
+) -> Expression:
+    """Puts a thought before the body. With no body, anything may follow the thought."""
+    tags, gap = chat.thought, Expression("") if chat.dialect == HARMONY else _LINE_BREAKS
+    assert tags is not None
+    if body is None:
+        after, opening = repeated(lark.any_token()), chat.dialect.opening
+        calls = [optional(lark.sequence(opening, after))] if opening in chat.tag_tokens else []
+        without_thought = lark.sequence(ANY_TEXT, *calls)
+    else:
+        without_thought = lark.rule(body)
+        after = lark.sequence(gap, without_thought)
+    if state is ThoughtState.CLOSED:
+        return after
+    rest = lark.sequence(_rest_of_thought(tags, budget, lark), after)
+    if state is ThoughtState.OPEN:
+        return rest
+    return either(lark.sequence(gap, *tags.opening, rest), without_thought)
 
 
-def _tool_call_rules(
-    request: GenerateRequest, is_constrained: bool, dialect: ToolDialect, tokenizer: Tokenizer
-) -> Rules:
-    """Returns the rules for tool calls, or none if the model may write whatever it likes."""
-    required = request.tool_choice == "required" or bool(request.tool_name)
-    allows_many = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
-    if allows_many and not (
-        required or is_constrained or any(tool.strict for tool in request.tools)
-    ):
-        return {}
-    allows_many = allows_many and bool(dialect.opening) and not request.tool_name
-    calls = [
-        _call_rule(index, tool, dialect)
-        for index, tool in enumerate(request.tools)
-        if request.tool_name in ("", tool.name)
-    ]
-    rules = {"object": " | ".join(calls), "call": "object", "TEXT": r"/(.|\n)*/"}
-    free_text = r"call | /[^{](.|\n)*/"
-    if dialect.opening:
-        opening, closing = (_tag(text, tokenizer) for text in (dialect.opening, dialect.closing))
-        rules["rest"] = rf'"\n" object "\n" {closing}'
-        rules["call"] = f"{opening} rest"
-        rules["lead" if opening.startswith("<") else "lead[lazy]"] = f"TEXT {opening}"
-        free_text = "(lead rest)* TEXT" if allows_many else "TEXT | lead rest"
-    # Models end the last call's line too, and that must not commit them to another call.
-    only_calls = r'call ("\n" call)* "\n"?' if allows_many else "call"
-    start = only_calls if required else f"{only_calls} | answer" if is_constrained else free_text
-    return {"start": start, **rules}
-
-
-def _call_rule(index: int, tool: Tool, dialect: ToolDialect) -> str:
-    head = f'{{"name": {to_json(tool.name)}, "{dialect.arguments}": '
-    schema = {"type": "object"} | parameters_of(index, tool)
-    return f'{to_json(head)} {_schema_rule(schema, lenient=not tool.strict)} "}}"'
-
-
-def _tag(text: str, tokenizer: Tokenizer) -> str:
-    """Returns a tag's terminal: its token if the vocabulary has one, or else its text."""
-    token = tokenizer.visible_token(text)
-    return to_json(text) if token is None else f"<[{token}]>"
+def _rest_of_thought(tags: ThoughtTags, budget: int | None, lark: Lark) -> Expression:
+    closing = tags.closing[0]
+    if closing not in lark.tag_tokens:
+        return lark.sequence(lark.through(closing), *tags.closing[1:])
+    if budget == 0:
+        return lark.sequence(*tags.closing)
+    count = "*" if budget is None else f"{{0,{budget}}}"
+    return lark.sequence(Expression(lark.any_token(closing) + count), *tags.closing)

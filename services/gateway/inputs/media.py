@@ -5,11 +5,12 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from shoal.proto.inference_pb2 import Media, Message, Tool
+from shoal.proto.inference_pb2 import Media, Message
 from shoal.services.config.served_model import ServedModel
 from shoal.services.engine.tokenizer import Tokenizer
+from shoal.services.gateway.chat.conversation import ConversationWriter
 from shoal.services.gateway.inputs import limits
-from shoal.services.gateway.tools.dialects import ToolDialect
+from shoal.services.gateway.tools.schemas import Request
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.media import layout
 
@@ -27,8 +28,8 @@ def media_in(field: str, messages: Sequence[Message]) -> Iterator[tuple[str, Med
 def encode_media_chat(
     field: str,
     messages: Sequence[Message],
-    tools: Sequence[Tool],
-    dialect: ToolDialect,
+    request: Request,
+    writer: ConversationWriter,
     tokenizer: Tokenizer,
     served: ServedModel,
     decoded: DecodedMedia,
@@ -40,11 +41,13 @@ def encode_media_chat(
     marker, items = secrets.token_hex(16), [decoded[name] for name, _ in media_in(field, messages)]
     marked = [_marked(f"{field}.{at}", message, marker) for at, message in enumerate(messages)]
     limits.require_at_most(field, sum(len(item.tiles) for item in items), limits.TILES, "tiles")
-    turns, _ = dialect.conversation(marked, tools)
-    for turn in turns:
+    chat = writer.write(marked, request)
+    for turn in chat.turns:
         pieces = re.split(f"{marker}(image|video)", turn["content"])
         turn["content"] = layout.parts_of(pieces[::2], pieces[1::2])
-    return layout.illustrated(tokenizer, served.vision, served.vocabulary, turns, items)
+    return layout.illustrated(
+        tokenizer, served.vision, served.vocabulary, chat.turns, items, chat.tools, chat.options
+    )
 
 
 def texts_of(message: Message) -> list[str]:

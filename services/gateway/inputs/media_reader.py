@@ -10,7 +10,7 @@ from shoal.services.gateway.inputs.fetching import fetch_all
 from shoal.services.gateway.inputs.media import DecodedMedia, media_in
 from shoal.services.gateway.inputs.offload import Offload
 from shoal.services.gateway.inputs.prompts import prompts_in
-from shoal.services.gateway.tools.dialects import Request
+from shoal.services.gateway.tools.schemas import Request
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.infra.sandbox.budget import MIB, SandboxBudget
 from shoal.services.infra.sandbox.pool import SandboxPool

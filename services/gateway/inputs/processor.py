@@ -4,21 +4,23 @@ Rendering and tokenising run on a thread if the request is too small to make the
 they run in a sandbox, which has a budget and ends with the request.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest
 from shoal.services.config.served_model import ServedModel
-from shoal.services.engine.tokenizer import Tokenizer, load_renderer
+from shoal.services.engine.tokenizer import SegmentMemo, Segments, Tokenizer, load_renderer
 from shoal.services.gateway.inputs.limits import GRAMMAR_CHARS
 from shoal.services.gateway.inputs.media import DecodedMedia
 from shoal.services.gateway.inputs.media_reader import MediaReader
 from shoal.services.gateway.inputs.offload import Offload
 from shoal.services.gateway.inputs.prompts import check_counts, prompts_in
+from shoal.services.gateway.inputs.segment_cache import SegmentCache, conversation_keys
 from shoal.services.gateway.inputs.validation import check_options
 from shoal.services.gateway.planner import PlannedRequest, RequestPlanner
-from shoal.services.gateway.tools.dialects import Request
+from shoal.services.gateway.tools.schemas import Request
 from shoal.services.infra.sandbox.budget import MIB, SandboxBudget
 from shoal.services.infra.sandbox.pool import SandboxPool
 from shoal.services.scheduler.core.tenants import Tenant
@@ -40,6 +42,8 @@ class InputProcessor:
         self._served = served
         self._offload = offload
         self._planner = RequestPlanner(served, tokenizer)
+        self.chat = self._planner.chat
+        self._segments = SegmentCache()
         self._media = MediaReader(served, offload)
         self._sandboxes = SandboxPool(partial(_preloaded, self._planner))
 
@@ -50,14 +54,18 @@ class InputProcessor:
         check_counts(request)
         check_options(request, self._served)
         media = await self._media.decode(request, tenant.name)
+        keys = conversation_keys(request, tenant.name)
         job = partial(
-            RequestPlanner.plan,
+            _plan,
             request=request,
             tenant=tenant,
             default_max_tokens=default_max_tokens,
             media=media,
+            known=self._segments.find(keys),
         )
-        return await self._run(job, request, media, tenant.name)
+        plans, segments = await self._run(job, request, media, tenant.name)
+        self._segments.keep(keys, segments)
+        return plans
 
     async def tokenize(self, request: TokenizeRequest, tenant: str) -> list[int]:
         check_counts(request)
@@ -76,7 +84,8 @@ class InputProcessor:
         pixel_bytes = sum(len(tile) for item in media.values() for tile in item.tiles)
         grammar_chars = _grammar_chars(request)
         size = request.ByteSize() - grammar_chars
-        if size <= _ON_A_THREAD_BYTES and (cost := _cost(request, size)) <= _ON_A_THREAD_BYTES:
+        is_small = size <= _ON_A_THREAD_BYTES and _has_a_known_cost(request)
+        if is_small and (cost := _cost(request, size)) <= _ON_A_THREAD_BYTES:
             cost += grammar_chars + pixel_bytes
             return await self._offload.run(tenant, partial(job, self._planner), cost)
         await self._offload.run(tenant, partial(self._planner.prompts.check_length, request))
@@ -87,6 +96,7 @@ class InputProcessor:
         if isinstance(request, GenerateRequest):
             samples = max(request.n, 1)
             field = "batch" if request.batch else "token_ids" if request.token_ids else field
+            field += " or grammar" if request.grammar else ""
         max_bytes = len(prompts_in(request)) * self._served.context * _BYTES_PER_TOKEN
         text_bytes, pixels = samples * min(size, max_bytes), samples * pixel_bytes
         tokenizing = _TOKENIZER_BYTES_PER_TOKEN * self._served.context
@@ -96,6 +106,28 @@ class InputProcessor:
             f"{field}: rendering and tokenising it",
             "shorten it, or send fewer messages, tools or strings to keep",
         )
+
+
+def _plan(
+    planner: RequestPlanner,
+    request: GenerateRequest,
+    tenant: Tenant,
+    default_max_tokens: int | None,
+    media: DecodedMedia,
+    known: Segments,
+) -> tuple[list[PlannedRequest], Segments]:
+    """Returns the plans, and the conversation's segments for its next turn."""
+    memo = SegmentMemo(known)
+    return planner.plan(request, tenant, default_max_tokens, media, memo), memo.used
+
+
+def _has_a_known_cost(request: Request) -> bool:
+    """Says whether a request's size bounds its work.
+
+    A template may loop by a number or a list among its variables, and GBNF has to be translated.
+    """
+    has_grammar = isinstance(request, GenerateRequest) and bool(request.grammar)
+    return not has_grammar and not re.search(r"[0-9\[]", request.chat_template_kwargs)
 
 
 def _grammar_chars(request: Request) -> int:

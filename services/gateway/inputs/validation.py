@@ -23,6 +23,16 @@ _RANGES = {
     "repetition_penalty": (0.01, 100),
     "logprobs": (0, limits.TOP_LOGPROBS),
     "prompt_logprobs": (0, limits.TOP_LOGPROBS),
+    "thinking_token_budget": (0, math.inf),
+}
+_STRING_LISTS = {  # with the most strings, and the most characters in each
+    "stop": (limits.STOPS, limits.STOP_CHARS),
+    "bad_words": (limits.BAD_WORDS, limits.BAD_WORD_CHARS),
+}
+_TOKEN_LISTS = {
+    "stop_token_ids": limits.STOP_TOKENS,
+    "logit_bias": limits.BIASES,
+    "allowed_token_ids": limits.ALLOWED_TOKENS,
 }
 _MOST_BIAS = 100
 _TOOL_CHOICES = ("auto", "none", "required")
@@ -40,12 +50,13 @@ def check_options(request: GenerateRequest, served: ServedModel) -> None:
     require_at_most("cache_salt", len(request.cache_salt), limits.SALT_CHARS, "characters")
     require_at_most("choice", len(request.choice), limits.GRAMMAR_CHARS, "strings")
     require_at_most("keep", len(request.keep), limits.KEEPS, "strings")
-    require_at_most("stop", len(request.stop), limits.STOPS, "strings")
-    if not all(0 < len(stop) <= limits.STOP_CHARS for stop in request.stop):
-        raise InvalidRequestError(
-            f"stop: each string must have 1 to {limits.STOP_CHARS} characters"
-        )
-    for name, most in (("stop_token_ids", limits.STOP_TOKENS), ("logit_bias", limits.BIASES)):
+    for name, (most, most_chars) in _STRING_LISTS.items():
+        require_at_most(name, len(getattr(request, name)), most, "strings")
+        if not all(0 < len(text) <= most_chars for text in getattr(request, name)):
+            raise InvalidRequestError(f"{name}: each string must have 1 to {most_chars} characters")
+    if request.HasField("truncate_prompt_tokens") and request.truncate_prompt_tokens != -1:
+        _require_within("truncate_prompt_tokens", request.truncate_prompt_tokens, 1, math.inf)
+    for name, most in _TOKEN_LISTS.items():
         require_at_most(name, len(getattr(request, name)), most, "tokens")
         check_tokens(name, getattr(request, name), served)
     for token, bias in request.logit_bias.items():

@@ -1,35 +1,24 @@
 """Parses request bodies in OpenAI's form, with vLLM's extra fields, into gRPC requests."""
 
-import codecs
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from shoal.proto.inference_pb2 import DetokenizeRequest, GenerateRequest, Prompt, TokenizeRequest
-from shoal.services.config.problems import describe_problem
 from shoal.services.gateway.inputs import limits
+from shoal.services.gateway.json_bodies import Body, FailFastList, Integer, as_text
 from shoal.services.gateway.openai_api.parts import (
     ChatMessage,
-    FailFastList,
     NamedTool,
     ResponseFormat,
     StreamOptions,
     StructuredOutputs,
-    TemplateOptions,
     ToolDefinition,
-    as_text,
 )
 from shoal.services.infra import rpc
-from shoal.services.infra.errors import InvalidRequestError, nearest, quoted
+from shoal.services.infra.errors import InvalidRequestError, quoted
 
-_IGNORED = {
-    "user", "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention",
-    "safety_identifier", "request_id", "guided_decoding_backend",
-}  # fmt: skip
-# Unsupported fields, with the values at which they would change nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "echo": [False],
@@ -41,84 +30,51 @@ _NEUTRAL: dict[str, list[Any]] = {
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
-    "priority": [0],
     "use_beam_search": [False],
     "length_penalty": [1],
-    "bad_words": [[]],
-    "include_stop_str_in_output": [False],
-    "skip_special_tokens": [True],
     "spaces_between_special_tokens": [True, False],
     "add_generation_prompt": [True],
     "continue_final_message": [False],
     "chat_template_kwargs": [{}],
     "logits_processors": [[]],
     "vllm_xargs": [{}],
-    "return_token_ids": [False],
     "return_tokens_as_token_ids": [False],
     "return_token_strs": [False],
 }
 _SAME_IN_GRPC = (
     "model", "recipe", "n", "min_tokens", "temperature", "top_p", "top_k", "min_p",
     "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "stop", "stop_token_ids",
-    "ignore_eos", "prompt_logprobs", "cache_salt", "deterministic", "keep",
+    "ignore_eos", "prompt_logprobs", "cache_salt", "deterministic", "keep", "priority", "bad_words",
+    "allowed_token_ids", "include_stop_str_in_output", "skip_special_tokens",
+    "truncate_prompt_tokens", "return_token_ids",
 )  # fmt: skip
 
 
-def _as_integer(number: Any) -> Any:
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+class TemplateFields(BaseModel):
+    """The fields that say how a conversation is rendered, besides its messages and tools."""
+
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def template_fields(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in TemplateFields.model_fields}
+        return fields | {"chat_template_kwargs": template_variables(self.chat_template_kwargs)}
 
 
-Integer = Annotated[int, BeforeValidator(_as_integer)]
-
-
-class Body(BaseModel):
-    """A JSON body. A field that is not supported is refused, unless it would change nothing."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    model: str | None = None
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        limits.check_json("body", data, limits.BODY_NESTING)
-        try:
-            body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
-        except ValidationError as error:
-            where = "" if error.errors()[0]["loc"] else "body: "
-            raise InvalidRequestError(where + describe_problem(error)) from error
-        for name, value in (body.model_extra or {}).items():
-            if value is not None and name not in _IGNORED and not body.is_neutral(name, value):
-                hint = "" if name in _NEUTRAL else nearest(name[:80], cls.model_fields)
-                raise InvalidRequestError(
-                    f"{quoted(name)[1:-1]}: this field is not supported{hint}"
-                )
-        return body
-
-    def is_neutral(self, name: str, value: Any) -> bool:
-        """Says whether an unsupported field has a value at which it changes nothing."""
-        return value in _NEUTRAL.get(name, [])
-
-    def field_names(self) -> dict[str, str]:
-        """Maps the gRPC request's fields to this body's names for them, where those differ."""
-        return {}
-
-    @contextmanager
-    def renaming_errors(self) -> Iterator[None]:
-        """Rewrites errors about the gRPC request, so that they name this body's fields."""
-        try:
-            yield
-        except InvalidRequestError as error:
-            message = re.sub(r"^batch(\.\d+)?(\.prompt|\.token_ids)?", r"prompt\1", str(error))
-            field = re.split(r"\W", message)[0]
-            raise type(error)(
-                self.field_names().get(field, field) + message[len(field) :]
-            ) from error
+def template_variables(given: dict[str, Any] | None) -> str | None:
+    """Returns `chat_template_kwargs` as JSON text. One that is null is left out."""
+    return as_text(
+        {name: value for name, value in (given or {}).items() if value is not None} or None
+    )
 
 
 class GenerationBody(Body):
     """The fields that completions and chat completions share."""
 
-    default_max_tokens: ClassVar[int | None] = None  # None for the model's own
+    neutral = _NEUTRAL
+    default_max_tokens: ClassVar[int | None] = None  # None for the gRPC request's own
 
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
@@ -136,12 +92,20 @@ class GenerationBody(Body):
     stop: FailFastList[str] | None = None
     stop_token_ids: FailFastList[int] | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: Integer | None = None
+    return_token_ids: bool | None = None
+    allowed_token_ids: Annotated[FailFastList[int], Field(min_length=1)] | None = None
+    bad_words: FailFastList[str] | None = None
+    priority: Integer | None = None
     prompt_logprobs: Integer | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: FailFastList[str] | None = None
+    guided_grammar: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     recipe: str | None = None
@@ -198,6 +162,8 @@ class GenerationBody(Body):
             "structured_outputs.json": ("json_schema", outputs.schema_text),
             "structured_outputs.regex": ("regex", outputs.regex),
             "structured_outputs.choice": ("choice", outputs.choice),
+            "structured_outputs.grammar": ("grammar", outputs.grammar),
+            "guided_grammar": ("grammar", self.guided_grammar),
             "guided_json": ("json_schema", as_text(self.guided_json)),
             "guided_regex": ("regex", self.guided_regex),
             "guided_choice": ("choice", self.guided_choice),
@@ -246,6 +212,8 @@ class CompletionBody(GenerationBody):
         return super().field_names() | echoed
 
     def _route_fields(self) -> dict[str, Any]:
+        if self.echo and self.truncate_prompt_tokens is not None:
+            raise InvalidRequestError("echo: cannot be given together with truncate_prompt_tokens")
         prompts = [{"prompt" if isinstance(p, str) else "token_ids": p} for p in self.prompts]
         fields: dict[str, Any] = {"logprobs": self.logprobs, **prompts[0]}
         if len(prompts) > 1:
@@ -260,7 +228,7 @@ class CompletionBody(GenerationBody):
         return fields
 
 
-class ChatBody(GenerationBody):
+class ChatBody(TemplateFields, GenerationBody):
     """The body of `/v1/chat/completions`."""
 
     messages: Annotated[FailFastList[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
@@ -269,7 +237,8 @@ class ChatBody(GenerationBody):
     tools: Annotated[FailFastList[ToolDefinition], Field(max_length=limits.TOOLS)] | None = None
     tool_choice: NamedTool | str | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: TemplateOptions | None = None
+    thinking_token_budget: Integer | None = None
+    include_reasoning: bool | None = None
 
     def is_neutral(self, name: str, value: Any) -> bool:
         return (name, value) == ("add_special_tokens", False) or super().is_neutral(name, value)
@@ -288,18 +257,20 @@ class ChatBody(GenerationBody):
             "tool_choice": "required" if isinstance(choice, NamedTool) else choice,
             "tool_name": choice.function.name if isinstance(choice, NamedTool) else None,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "enable_thinking": (self.chat_template_kwargs or TemplateOptions()).enable_thinking,
+            "thinking_token_budget": self.thinking_token_budget,
+            **self.template_fields(),
         }
 
 
-class TokenizeBody(Body):
+class TokenizeBody(TemplateFields, Body):
     """The body of `/tokenize`."""
+
+    neutral = _NEUTRAL
 
     prompt: str | None = None
     messages: Annotated[FailFastList[ChatMessage], Field(max_length=limits.MESSAGES)] | None = None
     tools: Annotated[FailFastList[ToolDefinition], Field(max_length=limits.TOOLS)] | None = None
     add_special_tokens: bool | None = None
-    chat_template_kwargs: TemplateOptions | None = None
 
     def request(self) -> TokenizeRequest:
         if self.prompt is None and not self.messages:
@@ -310,7 +281,7 @@ class TokenizeBody(Body):
             "messages": [message.proto() for message in self.messages or ()],
             "tools": [tool.proto() for tool in self.tools or ()],
             "add_special_tokens": self.add_special_tokens is not False,
-            "enable_thinking": (self.chat_template_kwargs or TemplateOptions()).enable_thinking,
+            **self.template_fields(),
         }
         return rpc.built(TokenizeRequest, fields)
 

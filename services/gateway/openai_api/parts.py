@@ -1,56 +1,19 @@
 """Parses the objects within a request body in OpenAI's form."""
 
-import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from shoal.proto.inference_pb2 import Media, Message, Tool, ToolCall
-from shoal.services.infra.errors import nearest, quoted
+from shoal.services.gateway.content import joined_content
+from shoal.services.gateway.json_bodies import BodyObject, FailFastList, as_text
 
-T = TypeVar("T")
-FailFastList = Annotated[list[T], Field(fail_fast=True)]
-"""A list that is refused at its first fault, and not after a million."""
-
-# Clients put these in the objects, or send them back in them, and they change no answer.
-_IGNORED = {
-    "name", "description", "strict", "type", "index", "cache_control", "annotations", "refusal",
-    "parsed", "parsed_arguments", "reasoning", "reasoning_content", "provider_specific_fields",
-    "include_obfuscation",
-}  # fmt: skip
-_ANY_OBJECT = '{"type": "object"}'
-
-
-def as_text(value: Any) -> str | None:
-    """Writes as JSON a schema, or a call's arguments, unless the client already has."""
-    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
-
-
-class BodyObject(BaseModel):
-    """An object that refuses unknown fields, unless they are empty or known to be harmless."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    @model_validator(mode="after")
-    def _refuse_unknown_fields(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value and name not in _IGNORED:
-                hint = nearest(name[:80], type(self).model_fields)
-                raise ValueError(f"the field {quoted(name)} is not supported{hint}")
-        return self
+ANY_OBJECT = '{"type": "object"}'
 
 
 class StreamOptions(BodyObject):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class TemplateOptions(BaseModel):
-    """The `chat_template_kwargs`. Unlike a `BodyObject`, it refuses an unknown field set false."""
-
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    enable_thinking: bool | None = None
 
 
 class NamedSchema(BodyObject):
@@ -74,7 +37,7 @@ class ResponseFormat(BodyObject):
     def text(self) -> str | None:
         if self.type == "json_schema" and self.json_schema is not None:
             return as_text(self.json_schema.definition)
-        return _ANY_OBJECT if self.type == "json_object" else None
+        return ANY_OBJECT if self.type == "json_object" else None
 
 
 class StructuredOutputs(BodyObject):
@@ -84,11 +47,12 @@ class StructuredOutputs(BodyObject):
     json_object: bool | None = None
     regex: str | None = None
     choice: FailFastList[str] | None = None
+    grammar: str | None = None
 
     @property
     def schema_text(self) -> str | None:
         if self.definition is None and self.json_object:
-            return _ANY_OBJECT
+            return ANY_OBJECT
         return as_text(self.definition)
 
 
@@ -157,12 +121,21 @@ class ContentPart(BodyObject):
                 )
         return self
 
+    def proto(self) -> str | Media:
+        if (url := self.image_url or self.video_url) is None:
+            return self.text or ""
+        media = Media(low_detail=url.detail == "low")
+        setattr(media, self.type, url.url)
+        return media
+
 
 class ChatMessage(BodyObject):
     role: str
     name: str | None = None
     tool_call_id: str | None = None
     function_call: None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # an older name for it
     tool_calls: FailFastList[PastToolCall] | None = None
     content: FailFastList[ContentPart] = Field(default_factory=lambda: None, validate_default=True)
 
@@ -182,7 +155,7 @@ class ChatMessage(BodyObject):
             )
             for call in self.tool_calls or ()
         ]
-        content, media = self._content()
+        content, media = joined_content(part.proto() for part in self.content)
         return Message(
             role="system" if self.role == "developer" else self.role,
             content=content,
@@ -190,17 +163,5 @@ class ChatMessage(BodyObject):
             name=self.name,
             tool_call_id=self.tool_call_id,
             tool_calls=calls,
+            reasoning=self.reasoning or self.reasoning_content,
         )
-
-    def _content(self) -> tuple[str, list[Media]]:
-        """Returns the text and the media. Adjacent texts are joined by a line break."""
-        texts, media, length, follows_text = [], [], 0, False
-        for part in self.content:
-            if url := part.image_url or part.video_url:
-                media.append(Media(at=length, low_detail=url.detail == "low"))
-                setattr(media[-1], part.type, url.url)
-            else:
-                texts.append("\n" * follows_text + (part.text or ""))
-                length += len(texts[-1])
-            follows_text = url is None
-        return "".join(texts), media

@@ -6,7 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.proto.inference_pb2 import Candidate, GenerateReply, TokenLogprobs, ToolCall
+from shoal.proto.inference_pb2 import (
+    Candidate,
+    GenerateReply,
+    TokenLogprobs,
+    ToolCall,
+    ToolCallDelta,
+)
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.gateway.openai_api.bodies import ChatBody, CompletionBody, GenerationBody
@@ -28,8 +34,9 @@ class ReplyWriter:
     ) -> None:
         self._api_call = call
         self._tokenizer = tokenizer
-        self._has_stops = bool(body.stop)
-        self._stop_tokens = body.stop_token_ids or ()
+        self._hides_stop = not body.include_stop_str_in_output
+        self._hides_special_tokens = body.skip_special_tokens is not False
+        self._has_token_ids = bool(body.return_token_ids)
         self._has_prompt_logprobs = body.prompt_logprobs is not None
         self._has_continuous_usage = bool(
             body.stream_options and body.stream_options.continuous_usage_stats
@@ -46,13 +53,16 @@ class ReplyWriter:
         choices = [self._choice(answer, streamed=False) for answer in answers]
         for choice, answer in zip(choices, answers, strict=True) if len(answers) > 1 else ():
             choice["shoal"] = rpc.as_dict(answer.report)
-        rest = {"shoal": rpc.as_dict(answers[0].report), "usage": self._usage()}
+        rest: Json = {"shoal": rpc.as_dict(answers[0].report), "usage": self._usage()}
+        rest |= self._prompt_token_ids(answers[0])
         return {**self._head, "object": self.response_kind, "choices": choices, **rest}
 
     def chunk(self, reply: GenerateReply) -> Json:
         chunk = {**self._head, "object": self.chunk_kind, "choices": [self._choice(reply, True)]}
         if reply.finish_reason:
             chunk["shoal"] = rpc.as_dict(reply.report)
+        if self._has_token_ids:
+            chunk |= self._prompt_token_ids(reply)
         if self._has_continuous_usage:
             chunk["usage"] = self._usage()
         return chunk
@@ -63,20 +73,23 @@ class ReplyWriter:
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
         raise NotImplementedError
 
+    def _prompt_token_ids(self, reply: GenerateReply) -> Json:
+        return {"prompt_token_ids": list(reply.prompt_token_ids)} if reply.prompt_token_ids else {}
+
     def _entries_with_offsets(
         self, reply: GenerateReply, before: bytes = b""
     ) -> tuple[list[TokenLogprobs], list[int]]:
         """Returns a reply's logprobs, less a stop string's, and their offsets in its text."""
-        entries, is_special = list(reply.logprobs), self._tokenizer.is_special
+        entries = list(reply.logprobs)
         if not entries:
             return [], []
+        hidden = self._tokenizer.special_tokens if self._hides_special_tokens else frozenset()
         spellings = [
-            b"" if is_special(entry.chosen.token_id) else entry.chosen.raw for entry in entries
+            b"" if entry.chosen.token_id in hidden else entry.chosen.raw for entry in entries
         ]
         starts = starts_in(reply.text, spellings, before)
-        last = entries[-1].chosen.token_id
-        is_end_token = is_special(last) or last in self._stop_tokens
-        if self._has_stops and reply.finish_reason == "stop" and not is_end_token:
+        is_only_text = not (reply.reasoning or reply.tool_calls)
+        if reply.stop_string and self._hides_stop and is_only_text:
             starts = [start for start in starts if start < len(reply.text)]
         return entries[: len(starts)], starts
 
@@ -84,6 +97,8 @@ class ReplyWriter:
         index, first = reply.index, reply.index not in self._started
         self._started.add(index)
         choice: Json = {"index": index, "finish_reason": reply.finish_reason or None}
+        if self._has_token_ids:
+            choice |= {"token_ids": list(reply.token_ids), **self._prompt_token_ids(reply)}
         if first and self._has_prompt_logprobs:
             choice["prompt_logprobs"] = [_by_token_id(entry) for entry in reply.prompt_logprobs]
         return choice | self._content(reply, first, streamed)
@@ -95,6 +110,7 @@ class ReplyWriter:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._api_call.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
@@ -106,18 +122,18 @@ class ChatWriter(ReplyWriter):
     def __init__(self, model: str, body: ChatBody, call: ApiCall, tokenizer: Tokenizer) -> None:
         super().__init__(model, body, call, tokenizer)
         self._has_logprobs = bool(body.logprobs)
-        self._calls: Counter[int] = Counter()  # sent so far, for each answer
+        self._has_reasoning = body.include_reasoning is not False
 
     def _content(self, reply: GenerateReply, first: bool, streamed: bool) -> Json:
         """Sends the role with the first token. Any sooner, it would fake the time to that token."""
         message: Json = {"role": "assistant"} if first else {}
         message["content"] = reply.text
-        if reply.tool_calls:
+        if (reasoning := reply.reasoning) and self._has_reasoning:  # clients read one or the other
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if reply.tool_call_deltas if streamed else reply.tool_calls:
             message["content"] = reply.text or None
-            message["tool_calls"] = [_tool_call(call) for call in reply.tool_calls]
-            for call in message["tool_calls"] if streamed else ():
-                call["index"] = self._calls[reply.index]
-                self._calls[reply.index] += 1
+            calls, deltas = map(_tool_call, reply.tool_calls), map(_delta, reply.tool_call_deltas)
+            message["tool_calls"] = list(deltas if streamed else calls)
         logprobs = None
         if self._has_logprobs:
             entries = [
@@ -227,6 +243,11 @@ def _by_token_id(entry: TokenLogprobs) -> Json | None:
     }
 
 
-def _tool_call(call: ToolCall) -> Json:
+def _tool_call(call: ToolCall | ToolCallDelta) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
+
+
+def _delta(delta: ToolCallDelta) -> Json:
+    piece = _tool_call(delta) if delta.id else {"function": {"arguments": delta.arguments}}
+    return {"index": delta.index, **piece}

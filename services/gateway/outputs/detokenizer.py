@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-_CONTEXT_TOKENS = 4
+CONTEXT_TOKENS = 4
 _INCOMPLETE = "\ufffd"
 
 
@@ -13,9 +13,9 @@ class Detokenizer:
     space may vanish at the start of a text.
     """
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._window = list(prompt[-_CONTEXT_TOKENS:])
+        self._window = list(prompt[-CONTEXT_TOKENS:])
         self._emitted = len(self._window)  # tokens of the window whose text has gone out
 
     def push(self, token: int | None, last: bool) -> str:
@@ -36,10 +36,11 @@ class Detokenizer:
 class StopMatcher:
     """Holds text back while it could still turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
+        self.stop = ""  # the one that has ended the text
         self._stops = stops
+        self._includes_stop = includes_stop
         self._held = ""
-        self.stopped = False
 
     @property
     def held_chars(self) -> int:
@@ -56,8 +57,9 @@ class StopMatcher:
             if (at := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
         ]
         if found and may_stop:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop = text[start:end]
+            return text[: end if self._includes_stop else start]
         safe = len(text) if last else partial_match_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

@@ -1,114 +1,147 @@
-"""Describes how a model is told of tools, and how it writes its calls."""
+"""Describes how each family of models writes a tool call.
 
-import json
-from collections.abc import Sequence
+A dialect is data. `call_reader.py` parses by it, `call_rules.py` makes a grammar of it, and
+`chat/conversation.py` writes by it where a chat template cannot.
+"""
+
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
 
-from shoal.proto.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool, ToolCall
-from shoal.services.engine.tokenizer import Tokenizer
-from shoal.services.gateway.inputs.limits import json_object
-from shoal.services.infra.errors import InvalidRequestError
 
-Json = dict[str, Any]
-Request = GenerateRequest | TokenizeRequest
+class Slot(Enum):
+    """A part of a call that differs from one call to the next."""
 
-_OPENING, _CLOSING = "<tool_call>", "</tool_call>"
-_INSTRUCTIONS = f"""You can call these tools, each described in JSON:
-TOOLS
+    NAME = auto()
+    JSON = auto()  # the arguments, as an object
+    OBJECT = auto()  # a JSON object with both the name and the arguments
+    PARAMETERS = auto()  # the arguments, each between tags
+    ID = auto()  # perhaps `CALL_ID` and an id, which we replace
 
-To call one, write just this, and its result will be given to you:
-{_OPENING}
-{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
-{_CLOSING}
-If you need no tool, answer as usual."""
+
+Part = str | Slot
+"""A text is one tag, or blank space, or holds neither. Reading takes any blank space for any."""
+
+CALL_ID = "[CALL_ID]"
+
+
+@dataclass(frozen=True)
+class ParameterTags:
+    """The tags around one argument. Nothing is escaped, so only the schema tells a value's type."""
+
+    before_key: str
+    after_key: tuple[str, ...]
+    after_value: str
+    padding: str = ""  # on both sides of the value
 
 
 @dataclass(frozen=True)
 class ToolDialect:
-    """A model's format for a call: a JSON object between tags, or else as the whole answer."""
+    """A model's calls are `before`, then each `call` with `between` them, and then `after`."""
 
-    in_template: bool  # or else we write tools, calls and results into the messages' text
-    opening: str = _OPENING
-    closing: str = _CLOSING
-    arguments: str = "arguments"
+    name: str
+    call: tuple[Part, ...]
+    before: tuple[str, ...] = ()
+    between: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    other_call: tuple[Part, ...] = ()  # which the model may write in place of `call`
+    arguments_key: str = "arguments"  # in an OBJECT
+    parameter_tags: ParameterTags | None = None
+    has_short_ids: bool = False  # its template takes only ids of nine letters and digits
 
-    def conversation(
-        self, messages: Sequence[Message], tools: Sequence[Tool]
-    ) -> tuple[list[Json], list[Json]]:
-        """Returns the messages and the tools in the form that chat templates take."""
-        turns = [self._turn(message) for message in messages]
-        schemas = [_tool_schema(index, tool) for index, tool in enumerate(tools)]
-        if self.in_template:
-            return turns, [{"type": "function", "function": tool} for tool in schemas]
-        if tools or any(message.tool_calls for message in messages):
-            turns = [_result_as_text(turn) for turn in turns]
-        if tools:
-            instructions = _INSTRUCTIONS.replace("TOOLS", "\n".join(map(to_json, schemas)))
-            system = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-            turns.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
-        return turns, []
+    @property
+    def opening(self) -> str:
+        """The tag that begins the calls. With none, they must be the start of the answer."""
+        first = (*self.before, *self.call)[0]
+        return first if isinstance(first, str) else ""
 
-    def _turn(self, message: Message) -> Json:
-        """Returns a message for the template, with any call that it cannot take written as text."""
-        content, calls = message.content, [*map(_parsed_call, message.tool_calls)]
-        if calls and not (self.in_template and all(calls)):
-            written = map(self._call_as_text, message.tool_calls)
-            content, calls = "\n".join(filter(None, [content, *written])), []
-        extras = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-        present = {name: value for name, value in extras.items() if value}
-        return {"role": message.role, "content": content, **present}
-
-    def _call_as_text(self, call: ToolCall) -> str:
-        parsed = _parsed_call(call)
-        arguments = to_json(parsed["function"]["arguments"]) if parsed else call.arguments
-        text = f'{{"name": {to_json(call.name)}, "{self.arguments}": {arguments}}}'
-        return f"{self.opening}\n{text}\n{self.closing}" if self.opening else text
+    @property
+    def tags(self) -> set[str]:
+        """Every fixed text that may be a token of its own."""
+        parts = {*self.before, *self.call, *self.between, *self.after, *self.other_call}
+        if around := self.parameter_tags:
+            parts |= {around.before_key, *around.after_key, around.after_value}
+        if Slot.ID in parts:
+            parts.add(CALL_ID)
+        return {part for part in parts if isinstance(part, str) and part.startswith(("<", "["))}
 
 
-def dialect_of(tokenizer: Tokenizer) -> ToolDialect:
-    """Infers a model's dialect from its chat template."""
-    template = tokenizer.chat_template
-    if "tools" in template and _OPENING in template:  # as Hermes and Qwen have it
-        return ToolDialect(in_template=True)
-    if "tools" in template and '"parameters"' in template:  # as Llama 3.1 has it
-        return ToolDialect(in_template=True, opening="", closing="", arguments="parameters")
-    return ToolDialect(in_template=False)
+HERMES = ToolDialect(
+    "Hermes", ("<tool_call>", "\n", Slot.OBJECT, "\n", "</tool_call>"), between=("\n",)
+)
+QWEN_XML = ToolDialect(
+    "Qwen's XML",
+    ("<tool_call>", "\n", "<function=", Slot.NAME, ">", "\n", Slot.PARAMETERS,
+     "</function>", "\n", "</tool_call>"),
+    between=("\n",),
+    parameter_tags=ParameterTags("<parameter=", (">",), "</parameter>", padding="\n"),
+)  # fmt: skip
+GLM = ToolDialect(
+    "GLM",
+    ("<tool_call>", Slot.NAME, "\n", Slot.PARAMETERS, "</tool_call>"),
+    between=("\n",),
+    parameter_tags=ParameterTags("<arg_key>", ("</arg_key>", "\n", "<arg_value>"), "</arg_value>"),
+)
+LLAMA = ToolDialect("Llama", (Slot.OBJECT,), between=(";", " "), arguments_key="parameters")
+MISTRAL_LIST = ToolDialect(
+    "Mistral's list",
+    (Slot.OBJECT,),
+    before=("[TOOL_CALLS]", " ", "["),
+    between=(",", " "),
+    after=("]",),
+    has_short_ids=True,
+)
+MISTRAL = ToolDialect(
+    "Mistral", ("[TOOL_CALLS]", Slot.NAME, Slot.ID, "[ARGS]", Slot.JSON), has_short_ids=True
+)
 
 
-def tools_on_offer(request: Request) -> Sequence[Tool]:
-    """Returns the tools that the model is told of, which are none under `tool_choice` none."""
-    is_declined = isinstance(request, GenerateRequest) and request.tool_choice == "none"
-    return () if is_declined else request.tools
+def _deepseek_tag(words: str) -> str:
+    """Spells a tag with DeepSeek's wide bars, and its low blocks in place of spaces."""
+    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+_CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = (
+    _deepseek_tag(f"tool {words}")
+    for words in ("calls begin", "call begin", "sep", "call end", "calls end")
+)
+DEEPSEEK_V3 = ToolDialect(
+    "DeepSeek-V3",
+    (_CALL_BEGIN, "function", _SEPARATOR, Slot.NAME, "\n", "```json", "\n", Slot.JSON, "\n", "```",
+     _CALL_END),
+    before=(_CALLS_BEGIN,),
+    between=("\n",),
+    after=(_CALLS_END,),
+)  # fmt: skip
+DEEPSEEK_V3_1 = ToolDialect(
+    "DeepSeek-V3.1",
+    (_CALL_BEGIN, Slot.NAME, _SEPARATOR, Slot.JSON, _CALL_END),
+    before=(_CALLS_BEGIN,),
+    after=(_CALLS_END,),
+)
+# gpt-oss writes a message for each thought, call or answer. Its header says which it is.
+HARMONY = ToolDialect(
+    "gpt-oss",
+    ("<|channel|>", "commentary to=functions.", Slot.NAME, " ", "<|constrain|>", "json",
+     "<|message|>", Slot.JSON),
+    other_call=(" to=functions.", Slot.NAME, "<|channel|>", "commentary json", "<|message|>",
+                Slot.JSON),
+    between=("<|end|>", "<|start|>", "assistant"),
+)  # fmt: skip
+
+_BY_MARKS = (
+    (HARMONY, ("<|channel|>",)),
+    (DEEPSEEK_V3, (_CALLS_BEGIN, "```json")),
+    (DEEPSEEK_V3_1, (_CALLS_BEGIN,)),
+    (MISTRAL, ("[TOOL_CALLS]", "[ARGS]")),
+    (MISTRAL_LIST, ("[TOOL_CALLS]",)),
+    (GLM, ("<tool_call>", "<arg_key>")),
+    (QWEN_XML, ("<tool_call>", "<function=")),
+    (HERMES, ("<tool_call>",)),
+    (LLAMA, ("tools", '"parameters"')),
+)
 
 
-def parameters_of(index: int, tool: Tool) -> Json:
-    """Returns the schema of a tool's parameters. A tool that gives none takes no arguments."""
-    if not tool.parameters:
-        return {"type": "object", "properties": {}, "additionalProperties": False}
-    return json_object(f"tools.{index}.parameters", tool.parameters)
-
-
-def _tool_schema(index: int, tool: Tool) -> Json:
-    parameters = parameters_of(index, tool)
-    return {"name": tool.name, "description": tool.description, "parameters": parameters}
-
-
-def _parsed_call(call: ToolCall) -> Json | None:
-    """Returns a call as templates take it, or None if its arguments are not a whole object."""
-    try:
-        arguments = json_object("arguments", call.arguments or "{}")
-    except InvalidRequestError:
-        return None
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _result_as_text(turn: Json) -> Json:
-    if turn["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-    return {"role": turn["role"], "content": turn["content"]}
+def dialect_of(template: str) -> ToolDialect:
+    """Infers the dialect from a chat template. A model that has none is taught Hermes's."""
+    found = (dialect for dialect, marks in _BY_MARKS if all(mark in template for mark in marks))
+    return next(found, HERMES)

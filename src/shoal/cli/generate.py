@@ -21,10 +21,11 @@ _MOST_MEDIA_BYTES = 16 * 2**20
 _NUMBERS = {
     "max_tokens": int, "min_tokens": int, "top_p": float, "top_k": int, "min_p": float,
     "repetition_penalty": float, "presence_penalty": float, "frequency_penalty": float, "seed": int,
+    "thinking_token_budget": int,
 }  # fmt: skip
 _OPTIONS = (
     *_NUMBERS, "recipe", "temperature", "stop", "ignore_eos", "regex", "choice", "cache_salt",
-    "deterministic", "keep",
+    "deterministic", "keep", "reasoning_effort",
 )  # fmt: skip
 
 
@@ -50,6 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
     parser.add_argument("--ignore-eos", action="store_true")
+    parser.add_argument("--reasoning-effort", metavar="LEVEL", help="none turns thinking off")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json-schema", type=Path, metavar="FILE", help="that the answer keeps to")
     form.add_argument("--regex", help="that the answer matches")
@@ -100,11 +102,14 @@ def _named(kind: str, path: str) -> tuple[str, Path]:
 
 
 def _answer(client: "Client", prompt: "Prompt", options: Any, with_report: bool) -> str:
-    """Prints an answer as it streams in, and returns its text."""
+    """Prints an answer as it streams in, and returns its text. A thought goes to standard error."""
     from shoal.services.infra import rpc
 
-    pieces = []
+    pieces, is_thinking = [], False
     for reply in client.stream(prompt, **options):
+        if reply.reasoning or is_thinking:
+            is_thinking = not (reply.text or reply.finish_reason)
+            print(reply.reasoning, end="" if is_thinking else "\n\n", file=sys.stderr, flush=True)
         pieces.append(reply.text)
         print(reply.text, end="\n" if reply.finish_reason else "", flush=True)
     if with_report:

@@ -78,7 +78,10 @@ def test_a_seed_gives_the_same_answer_alone_and_in_company(service):
     [
         ({}, "prompt: it is empty"),
         ({"prompt": "a", "token_ids": [1]}, "prompt: cannot be given together with token_ids"),
-        ({"prompt": " word" * 2048}, "prompt: 2048 tokens are too many; the context is 2048"),
+        (
+            {"prompt": " word" * 2048},
+            "prompt: 2048 tokens are too many; this model's maximum context length is 2048",
+        ),
         ({"prompt": "x" * 5_000_000}, "prompt: 5000000 characters are too many"),
         ({"token_ids": [5, 49152]}, "token_ids: token id 49152, at index 1, is out of range"),
         ({"token_ids": [-1]}, "token_ids: token id -1, at index 0, is out of range"),

@@ -14,9 +14,10 @@ import pytest
 from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest
 from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.gateway.admission import sweeper
+from shoal.services.gateway.chat.chat_format import ChatFormat
+from shoal.services.gateway.chat.thoughts import ThoughtState
 from shoal.services.gateway.inputs.grammars import grammar_of
 from shoal.services.gateway.openai_api.bodies import ChatBody
-from shoal.services.gateway.tools.dialects import ToolDialect
 from shoal.services.infra.errors import InvalidRequestError
 from shoal.services.infra.sandbox.processes import Child
 from shoal.services.workers.decode import grammar, masks
@@ -41,6 +42,10 @@ def sandboxes(fact=user_s):
 @cache
 def masker_of(folder):
     return masks.Masker((folder / "tokenizer.json").read_bytes(), TINY_VOCABULARY, [2])
+
+
+def lark_of(request, tokenizer):
+    return grammar_of(request, ChatFormat.of(tokenizer), ThoughtState.NONE, [2], 100).lark
 
 
 def refusal_of(service, **fields):
@@ -99,7 +104,7 @@ def test_the_bounds_of_machine_types_are_kept(
 ):
     properties = {"enum": {"type": kind, "minimum": least, "maximum": most}}
     request = GenerateRequest(json_schema=json.dumps({"properties": properties}))
-    lark = grammar_of(request, ToolDialect(False), tiny_tokenizer).lark
+    lark = lark_of(request, tiny_tokenizer)
     masker = masker_of(tiny.folder)
     masker.begin(lark, "schema", None)
     masker.advance(tiny_tokenizer.encode(json.dumps({"enum": inside})))
@@ -110,7 +115,7 @@ def test_the_bounds_of_machine_types_are_kept(
 
 def test_a_constant_is_not_taken_for_a_bound(tiny_tokenizer):
     request = GenerateRequest(json_schema='{"const": {"maximum": 1e+30}}')
-    assert '{"maximum": 1e+30}' in grammar_of(request, ToolDialect(False), tiny_tokenizer).lark
+    assert '{"maximum": 1e+30}' in lark_of(request, tiny_tokenizer)
 
 
 def test_a_grammar_is_compiled_once_for_each_scope(tiny, tiny_tokenizer, monkeypatch):

@@ -173,10 +173,10 @@ def test_nesting_is_counted_without_parsing(value):
 @pytest.mark.parametrize(
     ("name", "meant"),
     [
-        ("allowed_token_ids", None),
+        ("banned_token_ids", None),
         ("min_completion_tokens", None),
         ("top_a", None),
-        ("guided_grammar", None),
+        ("guided_format", None),
         ("length_penalty", None),
         ("stop_tokens_id", "stop_token_ids"),
         ("maxTokens", "max_tokens"),

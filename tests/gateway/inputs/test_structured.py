@@ -47,8 +47,10 @@ def test_the_sdk_parses_an_answer_into_its_model(sdk):
         ({"guided_json": CITY}, r'\{"city": "(Oslo|Łódź)", "days": [17]\}'),
         ({"guided_choice": [f"n{at}" for at in range(5000)]}, r"n\d{1,4}"),
         ({"guided_regex": r"<filename>a<\|im_end\|>b"}, r"<filename>a<\|im_end\|>b"),
+        ({"guided_grammar": 'root ::= "(" root ")" ")" | [a-c]'}, r"\(*[a-c]\)*"),
+        ({"structured_outputs": {"grammar": 'start: "a" B\nB: /b{2,3}/'}}, "abbb?"),
     ],
-    ids=["regex", "choice", "schema", "many choices", "text that spells control tokens"],
+    ids=["regex", "choice", "schema", "many choices", "spelt control tokens", "GBNF", "Lark"],
 )
 def test_an_answer_keeps_to_its_form_and_then_ends(sdk, extra, pattern):
     for choice in sdk.chat.completions.create(n=3, extra_body=extra, **CHAT).choices:
@@ -60,6 +62,8 @@ def test_an_answer_keeps_to_its_form_and_then_ends(sdk, extra, pattern):
     ("fields", "cause"),
     [
         ({"regex": "(a"}, "regex: cannot be enforced"),
+        ({"grammar": "root ::= ("}, "grammar: it is neither Lark nor GBNF"),
+        ({"grammar": "start: missing"}, "grammar: cannot be enforced"),
         ({"json_schema": "{"}, "json_schema: invalid JSON"),
         ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "json_schema: cannot be enf"),
         ({"json_schema": '{"$ref": "https://example.invalid/a"}'}, "json_schema: cannot be enf"),
@@ -81,10 +85,11 @@ def test_a_named_tool_is_called_whole_or_streamed_and_its_result_goes_back(sdk):
     [whole] = sdk.chat.completions.create(**CHAT, **named).choices
     events = sdk.chat.completions.create(stream=True, **CHAT, **named)
     deltas = [chunk.choices[0].delta for chunk in events]
-    [call], [streamed] = whole.message.tool_calls, [c for d in deltas for c in d.tool_calls or ()]
+    [call], pieces = whole.message.tool_calls, [c for d in deltas for c in d.tool_calls or ()]
     jsonschema.validate(json.loads(call.function.arguments), CITY)
     assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
-    assert (streamed.index, streamed.function.model_dump()) == (0, call.function.model_dump())
+    assert [(one.index, one.function.name) for one in pieces[:2]] == [(0, "weather"), (0, None)]
+    assert "".join(one.function.arguments for one in pieces) == call.function.arguments
     assert not any(delta.content for delta in deltas)
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sleet"}

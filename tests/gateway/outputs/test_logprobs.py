@@ -6,19 +6,25 @@ from hypothesis import strategies as st
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import GenerateRequest
+from shoal.services.gateway.chat.chat_format import ChatFormat
+from shoal.services.gateway.chat.thoughts import ThoughtState
 from shoal.services.gateway.outputs.answers import AnswerStream
 from shoal.services.gateway.outputs.offsets import starts_in
-from shoal.services.gateway.tools.dialects import ToolDialect
 
 WORDS = [" one", " E", "N", "D", " ", "🐟", "é", "\n", "<tool", "<|im_start|>"]
 
 
+@pytest.fixture(scope="module")
+def chat(tokenizer):
+    return ChatFormat.of(tokenizer)
+
+
 @pytest.mark.parametrize("tools", [[], [{"name": "f"}]], ids=["no tools", "tools"])
 @given(words=st.lists(st.sampled_from(WORDS), min_size=1))
-def test_a_replys_entries_spell_its_text(tokenizer, tools, words):
+def test_a_replys_entries_spell_its_text(tokenizer, chat, tools, words):
     tokens = [token for word in words for token in tokenizer.encode(word)]
     request = GenerateRequest(prompt="a", logprobs=0, stop=["END!", "ne E?"], tools=tools)
-    answer, sent = AnswerStream(request, 0, [], tokenizer, ToolDialect(False)), []
+    answer, sent = AnswerStream(request, 0, [], tokenizer, chat, ThoughtState.NONE), []
     for at, token in enumerate(tokens, 1):
         reason = "length" if at == len(tokens) else ""
         logprobs = {"chosen": {"token_id": token}}

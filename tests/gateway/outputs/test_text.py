@@ -33,9 +33,9 @@ def test_the_text_ends_before_the_first_stop_to_be_complete_however_it_is_cut(pi
     whole, matcher, sent = "".join(pieces), StopMatcher(stops), ""
     ends = sorted((whole.find(one) + len(one), whole.find(one)) for one in stops if one in whole)
     for at, piece in enumerate(pieces):
-        if not matcher.stopped:
+        if not matcher.stop:
             sent += matcher.push(piece, at == len(pieces) - 1)
-    assert (sent, matcher.stopped) == (whole[: ends[0][1]] if ends else whole, bool(ends))
+    assert (sent, bool(matcher.stop)) == (whole[: ends[0][1]] if ends else whole, bool(ends))
 
 
 def test_a_character_begun_in_the_prompt_is_finished_in_the_answer(tokenizer):
@@ -56,4 +56,4 @@ def test_a_character_begun_in_the_prompt_is_finished_in_the_answer(tokenizer):
 def test_text_is_held_back_only_while_it_may_begin_a_stop(pieces, stops, expected, stopped):
     matcher = StopMatcher(stops)
     given = [matcher.push(piece, at == len(pieces) - 1) for at, piece in enumerate(pieces)]
-    assert (given, matcher.stopped) == (expected, stopped)
+    assert (given, bool(matcher.stop)) == (expected, stopped)

@@ -1,27 +1,29 @@
-"""Each way of writing a call, and of telling a model about tools."""
+"""Calls as models really write them: loosely, wrongly, or only in passing."""
 
 import json
-import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
-from shoal.proto.inference_pb2 import Message, Tool, ToolCall
-from shoal.services.engine.weights.checkpoint import open_checkpoint
-from shoal.services.gateway.tools.call_parser import ToolCallParser
-from shoal.services.gateway.tools.dialects import ToolDialect
-from support.services import LocalService
+from shoal.proto.inference_pb2 import GenerateReply, Tool
+from shoal.services.gateway.chat.chat_format import ChatFormat
+from shoal.services.gateway.chat.thoughts import CHANNELS, ThoughtState, ThoughtTags
+from shoal.services.gateway.outputs.parser import AnswerParser
+from shoal.services.gateway.outputs.scanner import Scanner
+from shoal.services.gateway.tools import dialects
+from shoal.services.gateway.tools.dialects import GLM, HARMONY, HERMES, LLAMA, QWEN_XML
 
-TAGGED, BARE = ToolDialect(False), ToolDialect(True, "", "", "parameters")
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
 READ = ("f", '{"a": "</tool_call>"}')
-TURNS = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
 TYPES = {
     "text": {"type": "string"},
     "optional": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "other": {"type": ["integer", "boolean", "array"]},
+    "loop": {"$ref": "#/properties/loop"},
 }
+DIALECTS = [one for one in vars(dialects).values() if isinstance(one, dialects.ToolDialect)]
 
 
 def xml(name="f", **values):
@@ -29,34 +31,64 @@ def xml(name="f", **values):
     return f"<tool_call>\n<function={name}>\n{inside}</function>\n</tool_call>"
 
 
+def replies_to(dialect, pieces):
+    thought = CHANNELS if dialect == HARMONY else ThoughtTags(("<think>",), ("</think>",))
+    schemas = {"f": json.dumps({"properties": TYPES})}
+    parser = AnswerParser(ChatFormat(dialect, thought, {}, None), ThoughtState.OPTIONAL, schemas)
+    replies = [GenerateReply() for _ in pieces]
+    for at, piece in enumerate(pieces):
+        parser.push(piece, at == len(pieces) - 1, replies[at])
+    return replies
+
+
 def read(dialect, pieces):
-    reader = ToolCallParser(dialect, {"f": json.dumps({"properties": TYPES})})
-    results = [reader.push(piece, at == len(pieces) - 1) for at, piece in enumerate(pieces)]
-    calls = [(call.name, call.arguments) for _, calls in results for call in calls]
-    return "".join(text for text, _ in results), calls
+    replies = replies_to(dialect, pieces)
+    calls = [(call.name, call.arguments) for reply in replies for call in reply.tool_calls]
+    return "".join(reply.text for reply in replies), calls
 
 
 @pytest.mark.parametrize(
     ("dialect", "written", "text", "calls"),
     [
-        (TAGGED, f"Let me see.\n{CALL}\n{CALL}\n", "Let me see.", [READ, READ]),
-        (TAGGED, CALL.removesuffix("</tool_call>"), "", [READ]),
-        (TAGGED, "a <tool b ", None, []),
-        (TAGGED, CALL.replace('"f"', '"unknown"'), None, []),
-        (TAGGED, '<tool_call>{"name": "f", "argu', None, []),
+        (HERMES, f"Let me see.\n{CALL}\n{CALL}\n", "Let me see.", [READ, READ]),
+        (HERMES, CALL.removesuffix("</tool_call>"), "", [READ]),
+        (HERMES, f"<think>\nPerhaps {CALL}\n</think>\n\nNo.", "No.", []),
+        (HERMES, '<tool_call>{"arguments":{"a":[]},"name":"f"}', "", [("f", '{"a": []}')]),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
+        (HERMES, CALL.replace('"</tool_call>"', '"1\n2"'), "", [("f", r'{"a": "1\n2"}')]),
+        (HERMES, f"<tool_call> oops\n{CALL}", "<tool_call> oops", [READ]),
+        (HERMES, "a <tool b ", None, []),
+        (HERMES, CALL.replace('"f"', '"unknown"'), None, []),
+        (HERMES, '<tool_call>{"name": "f", "argu', None, []),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{}"}</tool_call>', None, []),
+        *(
+            (HERMES, CALL.replace('"</tool_call>"', wrong), None, [])
+            for wrong in ("NaN", "1e999", "[1,]", r'"\ud800"', r'"\x"', "[" * 99 + "]" * 99)
+        ),
         (
-            TAGGED,
+            QWEN_XML,
             f"So.\n{xml(text=chr(34))}\n{xml()}",
             "So.",
             [("f", r'{"text": "\""}'), ("f", "{}")],
         ),
-        (TAGGED, xml("unknown"), None, []),
-        (TAGGED, xml(text="cut").partition("</")[0], None, []),
-        (TAGGED, xml(text="a").replace("<parameter=", "<argument="), None, []),
-        (BARE, ' {"name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
-        (BARE, '{"name": "Ann"}', None, []),
-        (BARE, 'So {"name": "f", "parameters": {}}', None, []),
+        (QWEN_XML, xml("unknown"), None, []),
+        (QWEN_XML, xml(text="cut").partition("</")[0], None, []),
+        (QWEN_XML, xml(text="a").replace("<parameter=", "<argument="), None, []),
+        (GLM, "<tool_call>f</tool_call>", "", [("f", "{}")]),
+        (LLAMA, ' {"name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
+        (LLAMA, '{"name": "Ann"}', None, []),
+        (LLAMA, '{"age": 7}', None, []),
+        (LLAMA, 'So {"name": "f", "parameters": {}}', None, []),
+        (
+            HARMONY,
+            "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant<|channel|>"
+            'commentary to=functions.f <|constrain|>json<|message|>{"a":1}',
+            "One moment.",
+            [("f", '{"a": 1}')],
+        ),
+        (HARMONY, "Words with no header", None, []),
     ],
+    ids=lambda value: str(getattr(value, "name", value))[:30],
 )
 def test_calls_are_taken_out_and_anything_else_stays_text(dialect, written, text, calls):
     expected = written if text is None else text, calls
@@ -67,59 +99,77 @@ def test_calls_are_taken_out_and_anything_else_stays_text(dialect, written, text
     ("key", "written", "value"),
     [
         ("text", "007", "007"),
+        ("text", "", ""),
         ("text", "  a > b\n\n", "  a > b\n\n"),
         ("text", "None", "None"),
         ("optional", "12", "12"),
         ("optional", "None", None),
+        ("optional", "None of these", "None of these"),
         ("other", "12", 12),
         ("other", "True", True),
         ("other", '[1, "a"]', [1, "a"]),
+        ("other", "NaN", "NaN"),
         ("unlisted", "plain words", "plain words"),
+        ("loop", "1", 1),
     ],
 )
 def test_an_argument_in_xml_takes_its_type_from_the_schema(key, written, value):
-    assert read(TAGGED, [xml(**{key: written})]) == ("", [("f", json.dumps({key: value}))])
+    assert read(QWEN_XML, [*xml(**{key: written})]) == ("", [("f", json.dumps({key: value}))])
 
 
-PIECES = CALL, *CALL.partition("\n"), xml(text="a"), "<function=", "<tool", '"', " ", "a"
+@given(st.data())
+def test_any_text_is_read_alike_in_any_pieces_and_only_sound_json_is_sent(data):
+    dialect = data.draw(st.sampled_from(DIALECTS))
+    bodies = {"NAME": "f", "JSON": '{"a": [1]}', "OBJECT": '{"name": "f", "arguments": {"a": [1]}}'}
+    if tags := dialect.parameter_tags:
+        bodies["PARAMETERS"] = f"{tags.before_key}text{''.join(tags.after_key)}a{tags.after_value}"
+    parts = [*dialect.before, *dialect.call, *dialect.between, *dialect.call, *dialect.after]
+    text = "".join(bodies.get(part.name, "") if hasattr(part, "name") else part for part in parts)
+    noise = st.sampled_from([*sorted(dialect.tags), "<think>", "</think>", *'"\\{}[],: \na'])
+    for _ in range(data.draw(st.integers(0, 3))):
+        at = data.draw(st.integers(0, len(text)))
+        text = text[:at] + data.draw(noise) + text[at + data.draw(st.integers(0, 2)) :]
+    assert read(dialect, [*text, ""]) == read(dialect, [text])
+    sent = {}
+    for delta in (d for reply in replies_to(dialect, [*text, ""]) for d in reply.tool_call_deltas):
+        sent[delta.index] = sent.get(delta.index, "") + delta.arguments
+        assert isinstance(from_json(sent[delta.index], allow_partial=True), dict)
+    assert {arguments for _, arguments in read(dialect, [text])[1]} <= {*sent.values()}
 
 
-@given(st.lists(st.sampled_from([*PIECES, "</tool_call>"])))
-def test_what_is_read_does_not_depend_on_the_pieces(parts):
-    text = "".join(parts)
-    assert read(TAGGED, [*parts, ""]) == read(TAGGED, [*text, ""]) == read(TAGGED, [text])
+@pytest.mark.parametrize(
+    ("dialect", "start", "unit"),
+    [
+        (HERMES, "", " "),
+        (HERMES, "<think>", "</thin"),
+        (HERMES, "", "<tool_call>{"),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "', "</tool_call>"),
+        (QWEN_XML, "<tool_call><function=f><parameter=other>", "</param"),
+        (LLAMA, '{"name": "', "a"),
+        (HARMONY, "<|channel|>", "<|mess"),
+    ],
+    ids=lambda value: str(getattr(value, "name", value))[:20],
+)
+def test_the_text_that_is_searched_does_not_grow_with_the_answer(monkeypatch, dialect, start, unit):
+    unread, feed = [], Scanner.feed
+    monkeypatch.setattr(
+        Scanner, "feed", lambda own, *given: feed(own, *given) or unread.append(len(own._text))
+    )
+    read(dialect, [*start, *[unit] * 300])
+    assert max(unread) < 30
 
 
-@pytest.mark.parametrize("mark", ["<tool_call>", '"parameters"'])
-def test_a_template_that_knows_tools_is_given_them_and_its_calls_are_read(tiny, tmp_path, mark):
-    folder = shutil.copytree(tiny.folder, tmp_path / "model")
-    template = f"{{{{ tools | tojson }}}} Use {mark}. {TURNS}{{% endfor %}}"
-    (folder / "chat_template.jinja").write_text(template)
-    earlier = Message(role="assistant", tool_calls=[ToolCall(name="f", arguments='{"x": 1}')])
-    fields = {"messages": [Message(role="user", content="Hi"), earlier], "tools": [Tool(name="f")]}
-    with LocalService(open_checkpoint(str(folder)), prefill=0) as service:
-        reply = service.generate(tool_name="f", prompt_logprobs=0, **fields)
-    prompt = "".join(place.chosen.text for place in reply.prompt_logprobs)
-    assert prompt.startswith('[{"type": "function", "function": {"name": "f"')
-    assert '"arguments": {"x": 1}' in prompt
-    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", "{}")]
-
-
-@pytest.mark.parametrize("arguments", ['{"city": "Os', "null", "[1,2]", "[" * 99 + "]" * 99])
-@pytest.mark.parametrize("dialect", [TAGGED, ToolDialect(True), BARE])
-def test_a_past_call_that_is_not_an_object_is_written_as_it_came(dialect, arguments):
-    calls = [ToolCall(name="f", arguments="{}"), ToolCall(name="g", arguments=arguments)]
-    [turn], _ = dialect.conversation([Message(role="assistant", tool_calls=calls)], [])
-    assert "tool_calls" not in turn
-    assert f'{{"name": "f", "{dialect.arguments}": {{}}}}' in turn["content"]
-    assert f'{{"name": "g", "{dialect.arguments}": {arguments}}}' in turn["content"]
-
-
-@pytest.mark.parametrize(("arguments", "written"), [('{"a": "b', '{"a": "b'), ([1], "[1]")])
-def test_a_conversation_goes_on_after_a_malformed_call(small, arguments, written):
-    call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
-    result = {"role": "tool", "tool_call_id": "1", "content": "That was malformed"}
-    body = {"messages": [{"role": "assistant", "tool_calls": [call]}, result]}
-    assert small.http("/v1/chat/completions", body | {"max_tokens": 1})[0] == 200
-    tokens = small.http("/tokenize", body)[1]["tokens"]
-    assert f'"arguments": {written}}}' in small.http("/detokenize", {"tokens": tokens})[1]["prompt"]
+def test_a_tag_that_is_only_spelt_out_is_text(model_of):
+    model, tools = model_of("qwen3"), [Tool(name="f")]
+    encode, call = model.tokenizer.encode, '<tool_call>{"name": "f"}</tool_call>'
+    tokens = [
+        *encode("<think>"),
+        *model.spelt("a</think>b"),
+        *encode("</think>"),
+        *model.spelt(call),
+    ]
+    _, whole = model.replies(tokens, ThoughtState.OPTIONAL, tools=tools, stop=["<tool!"])
+    assert (whole.reasoning, whole.text, len(whole.tool_calls)) == ("a</think>b", call, 0)
+    assert whole.usage.reasoning_tokens == len("a</think>b") + 2
+    _, whole = model.replies(encode(f"So{call}"), ThoughtState.NONE, tools=tools, stop=["_call>!"])
+    assert (whole.text, len(whole.tool_calls)) == ("So", 1)

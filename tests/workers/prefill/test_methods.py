@@ -99,7 +99,9 @@ def test_pruning_keeps_the_system_prompt_the_question_and_what_is_marked(service
     tokens = tiny_tokenizer.encode_chat(messages)
     report = service.generate(messages=messages, recipe="prune", keep=[marked], **ANSWER).report
     dropped = {index for span in report.dropped for index in range(span.start, span.end)}
-    left = tiny_tokenizer.decode([token for index, token in enumerate(tokens) if index not in dropped])
+    left = tiny_tokenizer.decode(
+        [token for index, token in enumerate(tokens) if index not in dropped]
+    )
     assert report.dropped_tokens == len(dropped) > len(tokens) / 2
     assert all(text.strip() in left for text in (system, marked, question))
     code, message = failure_of(service.generate, messages=messages, keep=["no such words"])
