@@ -9,21 +9,22 @@ from typing import Any
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.evaluation.files import read_prompts
 from shoal.services.evaluation.questions import Question
+from shoal.services.gateway.chat.chat_format import ChatFormat
+from shoal.services.gateway.chat.conversation import ConversationWriter
 from shoal.services.gateway.inputs.validation import check_tools
 from shoal.services.gateway.openai_api.bodies import ChatBody
-from shoal.services.gateway.tools.dialects import dialect_of, tools_on_offer
 
 
 def own_questions(paths: Sequence[Path], tokenizer: Tokenizer, context: int) -> list[Question]:
     """Returns a question for each prompt in the files."""
-    render_chat = partial(_render, tokenizer)
+    render_chat = partial(
+        _render, tokenizer, ConversationWriter(ChatFormat.of(tokenizer), tokenizer)
+    )
     return [prompt.question(tokenizer, context, render_chat) for prompt in read_prompts(paths)]
 
 
-def _render(tokenizer: Tokenizer, chat: Mapping[str, Any]) -> list[int]:
+def _render(tokenizer: Tokenizer, writer: ConversationWriter, chat: Mapping[str, Any]) -> list[int]:
     request = ChatBody.parse(json.dumps(chat).encode()).request()
     check_tools(request.tools)
-    offered = tools_on_offer(request)
-    turns, tools = dialect_of(tokenizer).conversation(request.messages, offered)
-    thinking = request.enable_thinking if request.HasField("enable_thinking") else None
-    return tokenizer.encode_chat(turns, tools, thinking=thinking)
+    written = writer.write(request.messages, request)
+    return tokenizer.encode_chat(written.turns, written.tools, options=written.options)

@@ -79,6 +79,8 @@ def illustrated(
     vocabulary: int,
     messages: Sequence[dict[str, object]],
     items: Sequence[MediaItem],
+    tools: Sequence[dict[str, object]] = (),
+    options: dict[str, object] | None = None,
 ) -> MediaPrompt:
     """Encodes a chat whose contents, from `parts_of`, have a place for each media item."""
 
@@ -87,7 +89,7 @@ def illustrated(
         return first + "".join(item.text + after for item, after in zip(items, others, strict=True))
 
     tiles, tokens, placed = (tile for item in items for tile in item.tiles), list[int](), {}
-    for token in tokenizer.encode_chat(messages, rewrite=with_media):
+    for token in tokenizer.encode_chat(messages, tools, with_media, options=options):
         if token != vision.placeholder:
             tokens.append(token)
             continue
