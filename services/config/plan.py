@@ -1,6 +1,7 @@
 """Turns settings, a model and the hardware at hand into what each process is told."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from shoal.services.config.authentication import Access
 from shoal.services.config.hardware import Node, share_out
@@ -12,8 +13,10 @@ from shoal.services.engine.hardware.memory import GIB
 from shoal.services.engine.overfill import open_decode_model, require_fitting_decode_model
 from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.tokenizer import template_problem
 from shoal.services.engine.weights.checkpoint import Checkpoint
 from shoal.services.infra.errors import ShoalError
+from shoal.services.infra.files import read_text
 from shoal.services.infra.network import Network, cluster_secret
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
 from shoal.services.recipes.profile import Profile
@@ -68,9 +71,20 @@ def host_cache_bytes(settings: Settings, device: str) -> int:
     return int(GIB * (_HOST_CACHE_GIB[device] if given is None else given))
 
 
+def chat_template_of(settings: Settings) -> str | None:
+    """Returns the text of the template that replaces the model's own, if one does."""
+    if (given := settings.chat_template) is None:
+        return None
+    template = given if "{{" in given or "{%" in given else read_text(Path(given))
+    if problem := template_problem(template):
+        raise ShoalError(f"chat_template: {problem}")
+    return template
+
+
 def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
     """Refuses settings that this model rules out, as far as can be told before calibrating."""
     context_of(settings, checkpoint.spec)
+    chat_template_of(settings)
     for role, ranks in settings.ranks.items():
         try:
             part_of(checkpoint.spec, ranks)
@@ -159,6 +173,7 @@ def _served_model(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetu
         vision=checkpoint.spec.vision,
         media_origins=tuple(settings.media_origins or ()),
         decode_model=settings.decode_model,
+        chat_template=chat_template_of(settings),
     )
 
 

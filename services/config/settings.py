@@ -55,6 +55,9 @@ class Settings(Section):
     decode_model: str | None = Field(
         None, min_length=1, description="a narrow copy from `shoal slim`, to write every answer"
     )
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja file, or its text, in place of the model's own"
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="auto: a GPU if there is one"
     )
