@@ -25,6 +25,24 @@ class Trace(_message.Message):
     context: _containers.ScalarMap[str, str]
     def __init__(self, request_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
+class ResponseKey(_message.Message):
+    __slots__ = ("tenant", "id")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    id: str
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+
+class StoredResponse(_message.Message):
+    __slots__ = ("key", "conversation", "response")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    CONVERSATION_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    key: ResponseKey
+    conversation: bytes
+    response: bytes
+    def __init__(self, key: _Optional[_Union[ResponseKey, _Mapping]] = ..., conversation: _Optional[bytes] = ..., response: _Optional[bytes] = ...) -> None: ...
+
 class Peer(_message.Message):
     __slots__ = ("name", "address")
     NAME_FIELD_NUMBER: _ClassVar[int]

@@ -59,6 +59,21 @@ class SchedulerStub(object):
                 request_serializer=shoal_dot_proto_dot_worker__pb2.TrafficRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_worker__pb2.TrafficReport.FromString,
                 _registered_method=True)
+        self.StoreResponse = channel.unary_unary(
+                '/shoal.internal.Scheduler/StoreResponse',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.StoredResponse.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+        self.LoadResponse = channel.unary_unary(
+                '/shoal.internal.Scheduler/LoadResponse',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.ResponseKey.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.StoredResponse.FromString,
+                _registered_method=True)
+        self.DeleteResponse = channel.unary_unary(
+                '/shoal.internal.Scheduler/DeleteResponse',
+                request_serializer=shoal_dot_proto_dot_worker__pb2.ResponseKey.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_worker__pb2.StoredResponse.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer(object):
@@ -97,6 +112,25 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StoreResponse(self, request, context):
+        """For /v1/responses. The last two return what was stored, which is empty if nothing was.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadResponse(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteResponse(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -124,6 +158,21 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.Traffic,
                     request_deserializer=shoal_dot_proto_dot_worker__pb2.TrafficRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_worker__pb2.TrafficReport.SerializeToString,
+            ),
+            'StoreResponse': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreResponse,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.StoredResponse.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.Empty.SerializeToString,
+            ),
+            'LoadResponse': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadResponse,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.ResponseKey.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.StoredResponse.SerializeToString,
+            ),
+            'DeleteResponse': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteResponse,
+                    request_deserializer=shoal_dot_proto_dot_worker__pb2.ResponseKey.FromString,
+                    response_serializer=shoal_dot_proto_dot_worker__pb2.StoredResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -261,6 +310,87 @@ class Scheduler(object):
             '/shoal.internal.Scheduler/Traffic',
             shoal_dot_proto_dot_worker__pb2.TrafficRequest.SerializeToString,
             shoal_dot_proto_dot_worker__pb2.TrafficReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StoreResponse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.internal.Scheduler/StoreResponse',
+            shoal_dot_proto_dot_worker__pb2.StoredResponse.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadResponse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.internal.Scheduler/LoadResponse',
+            shoal_dot_proto_dot_worker__pb2.ResponseKey.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.StoredResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteResponse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.internal.Scheduler/DeleteResponse',
+            shoal_dot_proto_dot_worker__pb2.ResponseKey.SerializeToString,
+            shoal_dot_proto_dot_worker__pb2.StoredResponse.FromString,
             options,
             channel_credentials,
             insecure,

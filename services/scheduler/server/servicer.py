@@ -20,6 +20,7 @@ from shoal.services.infra.network import Channels, Network
 from shoal.services.infra.tracing import Tracer, open_tracer
 from shoal.services.scheduler.core.messages import SchedulerPolicy
 from shoal.services.scheduler.core.placement import Wait
+from shoal.services.scheduler.core.responses import ResponseStore
 from shoal.services.scheduler.core.scheduler import NO_DECODE_WORKER, Scheduler
 from shoal.services.scheduler.index.guarded import GuardedIndex
 from shoal.services.scheduler.index.interface import PrefixIndex
@@ -43,6 +44,7 @@ class SchedulerServicer(stubs.SchedulerServicer):
         self._index = index
         self._channels = channels
         self._monitor = Monitor(core)
+        self._responses = ResponseStore()
         self._members: dict[str, pb.Member] = {}
         self._links: dict[str, dict[str, pb.LinkStatus]] = {}  # by decode worker, then prefill
         self._logged_notes: set[str] = set()
@@ -138,6 +140,20 @@ class SchedulerServicer(stubs.SchedulerServicer):
             decode_tokens=min((worker.member.capacity_tokens for worker in decodes), default=0),
         )
 
+    async def StoreResponse(self, stored: pb.StoredResponse, context: rpc.Context) -> pb.Empty:
+        key = stored.key
+        self._responses.put(key.tenant, key.id, stored.SerializeToString(), time.monotonic())
+        return pb.Empty()
+
+    async def LoadResponse(self, key: pb.ResponseKey, context: rpc.Context) -> pb.StoredResponse:
+        data = self._responses.get(key.tenant, key.id, time.monotonic())
+        return pb.StoredResponse.FromString(data)
+
+    async def DeleteResponse(self, key: pb.ResponseKey, context: rpc.Context) -> pb.StoredResponse:
+        stored = await self.LoadResponse(key, context)
+        self._responses.delete(key.tenant, key.id)
+        return stored
+
     async def check_periodically(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(interval_s)
@@ -147,6 +163,7 @@ class SchedulerServicer(stubs.SchedulerServicer):
                 self._remove(name)
             self._decide()
             self._monitor.tick(time.monotonic())
+            self._responses.expire(time.monotonic())
 
     async def _place(self, message: pb.PlacementRequest, stack: AsyncExitStack) -> pb.Placement:
         """Waits for a placement. The request counts as load until `stack` is closed."""
