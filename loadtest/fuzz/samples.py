@@ -127,6 +127,49 @@ _CHAT_ONLY = {
     "include_reasoning": False,
 }
 
+_ONE_ANSWER = {
+    name: (_HTTP_GENERATE | _HTTP_CHAT)[name]
+    for name in ("model", "stream", "temperature", "top_p", "top_k", "seed", "priority", "recipe",
+                 "cache_salt", "deterministic", "chat_template_kwargs")
+}  # fmt: skip
+_FORMAT = {"type": "json_schema", "schema": _SCHEMA}
+_TEXT = {"type": "text", "text": "a"}
+_RESPONSES = _ONE_ANSWER | {
+    "input": [
+        {"role": "user", "content": [_TEXT | {"type": "input_text"}]},
+        {"type": "reasoning", "content": [_TEXT | {"type": "reasoning_text"}], "summary": [_TEXT]},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": Schema(a=[1])},
+        {"type": "function_call_output", "call_id": "a", "output": "a"},
+    ],
+    "instructions": "a",
+    "previous_response_id": "a",
+    "store": True,
+    "max_output_tokens": 2,
+    "tools": [_TOOLS[0] | {"type": "function", "parameters": _SCHEMA}],
+    "tool_choice": {"type": "function", "name": "f"},
+    "parallel_tool_calls": False,
+    "text": {"format": _FORMAT | {"name": "a"}},
+    "reasoning": {"effort": "low", "summary": "auto"},
+    "thinking_token_budget": 1,
+    "include": ["reasoning.encrypted_content"],
+    "metadata": {"a": "a"},
+}
+_THINKING = {"type": "thinking", "thinking": "a", "signature": "a"}
+_TOOL_USE = {"type": "tool_use", "id": "a", "name": "f", "input": {"a": [1]}}
+_TOOL_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [_TEXT]}
+_COUNT_TOKENS = _ONE_ANSWER | {
+    "messages": [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": [_THINKING, _TOOL_USE]},
+        {"role": "user", "content": [_TOOL_RESULT, _TEXT]},
+    ],
+    "system": [_TEXT | {"cache_control": {"type": "ephemeral"}}],
+    "tools": [{"name": "f", "description": "a", "input_schema": _SCHEMA, "strict": True}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "output_config": {"effort": "low", "format": _FORMAT},
+}
+
 ROUTES = (
     Route("Generate", _CHAT, _GENERATE),
     Route("GenerateStream", _CHAT, _GENERATE | {"messages": _WITH_MEDIA}),
@@ -150,4 +193,11 @@ ROUTES = (
         "/v1/tokenize", {"messages": [_USER]}, _TOKENIZE | _HTTP_CHAT | {"messages": _HTTP_MEDIA}
     ),
     Route("/v1/detokenize", {"tokens": [5]}, {"tokens": [5], "model": ""}),
+    Route("/v1/responses", {"input": "a", "max_output_tokens": 2}, _RESPONSES),
+    Route(
+        "/v1/messages",
+        _CHAT,
+        _COUNT_TOKENS | {"max_tokens": 2, "stop_sequences": ["a"], "output_format": _FORMAT},
+    ),
+    Route("/v1/messages/count_tokens", {"messages": [_USER]}, _COUNT_TOKENS),
 )

@@ -1,14 +1,15 @@
 """Admits a client's HTTP call, reads its body, and sends its reply, whichever API it is of."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
 from pydantic_core import to_json
 
+from shoal.proto.inference_pb2 import GenerateReply
 from shoal.services.config.served_model import ServedModel
 from shoal.services.gateway.admission.request_scope import (
     REQUEST_ID,
@@ -19,6 +20,7 @@ from shoal.services.gateway.admission.request_scope import (
 from shoal.services.gateway.inputs.limits import BODY_BYTES
 from shoal.services.gateway.inputs.offload import Offload
 from shoal.services.gateway.json_bodies import Body
+from shoal.services.gateway.outputs.blocks import BlockWriter
 from shoal.services.infra.errors import InvalidRequestError, ShoalError, TooLargeError
 
 B = TypeVar("B", bound=Body)
@@ -84,6 +86,17 @@ class EventStream:
             await self.response.prepare(self._http)
         if events:
             await self.response.write(events)
+
+    async def relay(
+        self, replies: AsyncGenerator[GenerateReply], writer: BlockWriter, is_streamed: bool
+    ) -> GenerateReply:
+        """Gives the writer each reply, sends its events if asked to, and returns the last reply."""
+        async with aclosing(replies):
+            async for reply in replies:
+                events = writer.events(reply)
+                if is_streamed:
+                    await self.send(b"".join(map(named_event, events)))
+        return reply
 
     @asynccontextmanager
     async def reporting(self, as_event: Callable[[ShoalError], bytes]) -> AsyncIterator[None]:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -16,6 +16,8 @@ from shoal.services.infra.errors import InvalidRequestError, nearest, quoted, sh
 T = TypeVar("T")
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 """A list that is refused at its first fault, and not after a million."""
+
+ANY_OBJECT = '{"type": "object"}'
 
 # These only hint, label, or tune what another provider does, so no answer depends on them.
 _HINTS = {
@@ -42,6 +44,32 @@ Integer = Annotated[int, BeforeValidator(_as_integer)]
 def as_text(value: Any) -> str | None:
     """Writes as JSON a schema, or a call's arguments, unless the client already has."""
     return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+
+
+def template_variables(given: dict[str, Any] | None) -> str | None:
+    """Returns `chat_template_kwargs` as JSON text. One that is null is left out."""
+    return as_text(
+        {name: value for name, value in (given or {}).items() if value is not None} or None
+    )
+
+
+def text_as_one_part(content: Any) -> Any:
+    """Lets a string stand for a list of parts."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def only_tools_of_type(kind: str) -> Callable[[Any], Any]:
+    """Returns a validator that refuses by name a tool which the provider itself would run."""
+
+    def check(tool: Any) -> Any:
+        if isinstance(tool, dict) and tool.get("type") not in (kind, None):
+            raise ValueError(
+                f"a tool of the type {quoted(str(tool['type']))} is not supported; Shoal hosts no "
+                "tools, and takes only functions with a JSON schema"
+            )
+        return tool
+
+    return check
 
 
 class BodyObject(BaseModel):
@@ -103,3 +131,26 @@ class Body(BaseModel):
             raise type(error)(
                 self.field_names().get(field, field) + message[len(field) :]
             ) from error
+
+
+class OneAnswerBody(Body):
+    """What the Responses and Messages APIs share, and the extra fields of ours that both take."""
+
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Integer | None = None
+    seed: Integer | None = None
+    priority: Integer | None = None
+    recipe: str | None = None
+    cache_salt: str | None = None
+    deterministic: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def common_fields(self) -> dict[str, Any]:
+        """Returns these as gRPC fields. Agents ask for long answers after any prompt."""
+        fields = {
+            name: getattr(self, name) for name in OneAnswerBody.model_fields if name != "stream"
+        }
+        variables = template_variables(self.chat_template_kwargs)
+        return fields | {"chat_template_kwargs": variables, "fit_max_tokens": True}

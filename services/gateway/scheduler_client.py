@@ -81,6 +81,17 @@ class SchedulerClient:
             report: pb.TrafficReport = await stub.Traffic(request, timeout=_STATUS_TIMEOUT_S)
         return report
 
+    async def store_response(self, stored: pb.StoredResponse) -> None:
+        async with self._stub() as stub:
+            await stub.StoreResponse(stored, timeout=_STATUS_TIMEOUT_S)
+
+    async def load_response(self, key: pb.ResponseKey, and_delete: bool) -> pb.StoredResponse:
+        """Returns a stored response, which is empty if there is none."""
+        async with self._stub() as stub:
+            method = stub.DeleteResponse if and_delete else stub.LoadResponse
+            stored: pb.StoredResponse = await method(key, timeout=_STATUS_TIMEOUT_S)
+        return stored
+
     @asynccontextmanager
     async def reserve(self, attempts: Attempts, call: ApiCall) -> AsyncIterator[Reservation]:
         """Has the request's next attempt placed, waiting out a restart of the scheduler."""

@@ -24,8 +24,10 @@ from shoal.services.gateway.http_calls import HttpCalls
 from shoal.services.gateway.inputs.limits import BODY_BYTES
 from shoal.services.gateway.inputs.offload import Offload
 from shoal.services.gateway.inputs.processor import InputProcessor
+from shoal.services.gateway.messages_api.routes import MessagesApi
 from shoal.services.gateway.openai_api.routes import OpenAiApi
 from shoal.services.gateway.relay import Relay
+from shoal.services.gateway.responses_api.routes import ResponsesApi
 from shoal.services.gateway.scheduler_client import SchedulerClient
 from shoal.services.gateway.tokenizing import TokenizerApi
 from shoal.services.infra import rpc
@@ -100,6 +102,8 @@ async def serve_gateway(
         calls = HttpCalls(served, scope, offload)
         calls.add_to(application)
         OpenAiApi(served, tokenizer, calls, frontend, tokenizer_api).add_to(application)
+        ResponsesApi(served, calls, frontend, scheduler).add_to(application)
+        MessagesApi(served, calls, frontend, tokenizer_api).add_to(application)
         url = await enter(
             serve_http(application, host, listeners.http_port, tls.for_http if tls else None)
         )

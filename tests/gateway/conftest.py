@@ -3,6 +3,8 @@ from functools import cache
 import pytest
 
 from shoal.services.engine.weights.checkpoint import open_checkpoint
+from shoal.services.gateway.outputs.answers import AnswerStream
+from shoal.services.infra.errors import UnavailableError
 from support.chats import FAMILIES, ChatModel, save_reciter
 from support.models import SHALLOW
 from support.services import LocalService, openai_client
@@ -38,6 +40,19 @@ def reciter(reciter_checkpoint):
 def model_of(tiny, tmp_path_factory):
     """Returns a function that gives a family's tokenizer and chat format."""
     return cache(lambda name: ChatModel(tmp_path_factory.mktemp("chat"), tiny, FAMILIES[name]))
+
+
+@pytest.fixture
+def failing_streams(monkeypatch):
+    """Makes every answer fail after its first token."""
+    reply_to = AnswerStream.reply_to
+
+    def fail_later(stream, token):
+        if stream.tokens:
+            raise UnavailableError("the worker has gone")
+        return reply_to(stream, token)
+
+    monkeypatch.setattr(AnswerStream, "reply_to", fail_later)
 
 
 @pytest.fixture

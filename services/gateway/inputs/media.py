@@ -60,8 +60,10 @@ def _marked(field: str, message: Message, marker: str) -> Message:
     """Returns the message with each of its media written as the marker and then its kind."""
     if not message.media:
         return message
-    if message.role != "user":
-        raise InvalidRequestError(f"{field}.media: only a user's message can have these")
+    if message.role not in ("user", "tool"):
+        raise InvalidRequestError(
+            f"{field}.media: only a user's message or a tool's can have these"
+        )
     offsets = [0, *(item.at for item in message.media), len(message.content)]
     if offsets != sorted(offsets):
         raise InvalidRequestError(
@@ -69,4 +71,9 @@ def _marked(field: str, message: Message, marker: str) -> Message:
         )
     kinds = [f"{marker}{item.WhichOneof('source')}" for item in message.media]
     pieces = map(str.__add__, texts_of(message), [*kinds, ""])
-    return Message(role="user", name=message.name, content="".join(pieces))
+    return Message(
+        role=message.role,
+        name=message.name,
+        tool_call_id=message.tool_call_id,
+        content="".join(pieces),
+    )

@@ -7,7 +7,13 @@ from pydantic import BaseModel, Field, field_validator
 
 from shoal.proto.inference_pb2 import DetokenizeRequest, GenerateRequest, Prompt, TokenizeRequest
 from shoal.services.gateway.inputs import limits
-from shoal.services.gateway.json_bodies import Body, FailFastList, Integer, as_text
+from shoal.services.gateway.json_bodies import (
+    Body,
+    FailFastList,
+    Integer,
+    as_text,
+    template_variables,
+)
 from shoal.services.gateway.openai_api.parts import (
     ChatMessage,
     NamedTool,
@@ -61,13 +67,6 @@ class TemplateFields(BaseModel):
     def template_fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in TemplateFields.model_fields}
         return fields | {"chat_template_kwargs": template_variables(self.chat_template_kwargs)}
-
-
-def template_variables(given: dict[str, Any] | None) -> str | None:
-    """Returns `chat_template_kwargs` as JSON text. One that is null is left out."""
-    return as_text(
-        {name: value for name, value in (given or {}).items() if value is not None} or None
-    )
 
 
 class GenerationBody(Body):

@@ -6,9 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from shoal.proto.inference_pb2 import Media, Message, Tool, ToolCall
 from shoal.services.gateway.content import joined_content
-from shoal.services.gateway.json_bodies import BodyObject, FailFastList, as_text
-
-ANY_OBJECT = '{"type": "object"}'
+from shoal.services.gateway.json_bodies import ANY_OBJECT, BodyObject, FailFastList, as_text
 
 
 class StreamOptions(BodyObject):

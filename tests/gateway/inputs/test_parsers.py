@@ -15,6 +15,7 @@ from shoal.services.config.plan import plan_service
 from shoal.services.config.settings import Settings
 from shoal.services.gateway.inputs import limits
 from shoal.services.gateway.inputs.validation import check_options
+from shoal.services.gateway.messages_api.bodies import MessagesBody
 from shoal.services.gateway.openai_api.bodies import (
     ChatBody,
     CompletionBody,
@@ -22,6 +23,7 @@ from shoal.services.gateway.openai_api.bodies import (
     TokenizeBody,
 )
 from shoal.services.gateway.planner import RequestPlanner
+from shoal.services.gateway.responses_api.bodies import ResponsesBody
 from shoal.services.infra.errors import InvalidRequestError, UnknownModelError
 from support.models import SHALLOW, TINY_VOCABULARY
 
@@ -59,6 +61,8 @@ SOUND = {
     ChatBody: {"messages": [{"role": "user", "content": "a"}]},
     TokenizeBody: {"prompt": "a"},
     DetokenizeBody: {"tokens": [1]},
+    ResponsesBody: {"input": "a"},
+    MessagesBody: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
 }
 
 
@@ -116,9 +120,11 @@ def test_any_values_in_a_body(plan, form):
             send(changes)
 
     def send(changes):
-        request = form.parse(json.dumps(SOUND[form] | changes).encode()).request()
-        if isinstance(request, GenerateRequest):
-            plan(request)
+        body = form.parse(json.dumps(SOUND[form] | changes).encode())
+        with body.renaming_errors():
+            request = body.request()[0] if form is ResponsesBody else body.request()
+            if isinstance(request, GenerateRequest):
+                plan(request)
 
     send({})
     send_known_fields()

@@ -6,7 +6,9 @@ from shoal.loadtest.fuzz.growth import case_of
 from shoal.loadtest.fuzz.run import fuzz
 from shoal.loadtest.fuzz.samples import ROUTES
 from shoal.proto import inference_pb2 as pb
+from shoal.services.gateway.messages_api.bodies import CountTokensBody, MessagesBody
 from shoal.services.gateway.openai_api import bodies
+from shoal.services.gateway.responses_api.bodies import ResponsesBody
 from shoal.services.gateway.tokenizing import TokenizerApi
 from support.models import SHALLOW
 from support.services import LocalService
@@ -17,6 +19,9 @@ BODIES = {
     "/v1/chat/completions": bodies.ChatBody,
     "/v1/tokenize": bodies.TokenizeBody,
     "/v1/detokenize": bodies.DetokenizeBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountTokensBody,
 }
 
 

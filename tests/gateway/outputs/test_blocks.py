@@ -1,0 +1,34 @@
+"""A call that proves malformed after it has begun to stream."""
+
+from types import SimpleNamespace
+
+from shoal.proto.inference_pb2 import Tool, Usage
+from shoal.services.gateway.chat.thoughts import ThoughtState
+from shoal.services.gateway.messages_api.bodies import MessagesBody
+from shoal.services.gateway.messages_api.replies import MessageWriter
+from shoal.services.gateway.responses_api.bodies import ResponsesBody
+from shoal.services.gateway.responses_api.replies import ResponseWriter
+
+BROKEN = '<tool_call>{"name": "f", "arguments": {"a": oops}}</tool_call>'
+SOUND = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+
+
+def test_its_block_is_closed_and_the_whole_answer_has_it_as_text(model_of):
+    model, call = model_of("qwen2_5"), SimpleNamespace(usage=Usage(), cached_tokens=0)
+    tokens = model.tokenizer.encode(BROKEN + SOUND)
+    replies, _ = model.replies(tokens, ThoughtState.NONE, tools=[Tool(name="f")])
+
+    writer = ResponseWriter("model", ResponsesBody(), call)
+    events = [event for reply in replies for event in writer.events(reply)]
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert [item["status"] for item in done] == ["incomplete", "completed", "completed"]
+    assert writer.response(replies[-1])["output"] == done[1:]
+    assert (done[1]["content"][0]["text"], done[2]["arguments"]) == (BROKEN, '{"a": 1}')
+
+    body = MessagesBody(messages=[{"role": "user", "content": "a"}], max_tokens=99)
+    writer = MessageWriter("model", body, call)
+    events = [event for reply in replies for event in writer.events(reply)]
+    indexes = [event["index"] for event in events[1:]]
+    assert (indexes, indexes[-1]) == (sorted(indexes), 2)
+    text, use = writer.message(replies[-1])["content"]
+    assert (text["text"], use["input"]) == (BROKEN, {"a": 1})
