@@ -11,6 +11,7 @@ import grpc
 
 from shoal.admin import authorization
 from shoal.loadtest.generator.outcomes import PHASES, Outcome
+from shoal.loadtest.traffic.prompts import Message
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.proto.inference_pb2_grpc import InferenceStub
 from shoal.services.infra import rpc
@@ -20,8 +21,8 @@ from shoal.services.infra.tls import Tls, async_channel
 _MOST_ERROR_BYTES = 4096
 _LONGEST_EVENT_BYTES = 2**20
 
-Prompt = str | list[int]
-"""A prompt is text or token ids. The chat route takes only text."""
+Prompt = str | list[int] | tuple[Message, ...]
+"""A prompt is text, token ids or a conversation. The chat route takes no token ids."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,11 @@ class Caller(Protocol):
 
     async def ask(
         self, prompt: Prompt, tokens: int, outcome: Outcome, on_token: Callable[[], None]
-    ) -> None:
-        """Calls `on_token` at each token, and records the server's report. Raises ShoalError."""
+    ) -> str:
+        """Returns the answer's text, or raises ShoalError.
+
+        It calls `on_token` at each token, and records the server's report.
+        """
 
 
 class GrpcCaller:
@@ -60,8 +64,8 @@ class GrpcCaller:
 
     async def ask(
         self, prompt: Prompt, tokens: int, outcome: Outcome, on_token: Callable[[], None]
-    ) -> None:
-        options = self._options
+    ) -> str:
+        options, pieces = self._options, []
         request = GenerateRequest(
             model=options.model,
             recipe=options.recipe,
@@ -72,6 +76,8 @@ class GrpcCaller:
         )
         if isinstance(prompt, str):
             request.prompt = prompt
+        elif isinstance(prompt, tuple):
+            request.MergeFrom(GenerateRequest(messages=prompt))
         else:
             request.token_ids.extend(prompt)
         metadata = tuple(options.headers(outcome.tenant).items())
@@ -79,9 +85,11 @@ class GrpcCaller:
         with rpc.stream_to(f"the service at {self._address}", call):
             async for reply in call:
                 on_token()
+                pieces.append(reply.text)
                 if reply.finish_reason:
                     _record_usage(outcome, rpc.as_dict(reply.usage))
                     _record_report(outcome, rpc.as_dict(reply.report))
+        return "".join(pieces)
 
 
 class OpenAiCaller:
@@ -89,15 +97,17 @@ class OpenAiCaller:
 
     def __init__(self, session: aiohttp.ClientSession, url: str, options: CallOptions) -> None:
         self._session = session
-        self._url = f"{url}/v1/chat/completions" if options.chat else f"{url}/v1/completions"
+        self._url = url
         self._options = options
 
     async def ask(
         self, prompt: Prompt, tokens: int, outcome: Outcome, on_token: Callable[[], None]
-    ) -> None:
+    ) -> str:
         options = self._options
-        messages = [{"role": "user", "content": prompt}]
-        prompt_field = {"messages": messages} if options.chat else {"prompt": prompt}
+        is_chat = options.chat or isinstance(prompt, tuple)
+        url = f"{self._url}/v1/chat/completions" if is_chat else f"{self._url}/v1/completions"
+        messages = prompt if isinstance(prompt, tuple) else [{"role": "user", "content": prompt}]
+        prompt_field = {"messages": messages} if is_chat else {"prompt": prompt}
         extras = {
             "model": options.model,
             "recipe": options.recipe,
@@ -115,27 +125,27 @@ class OpenAiCaller:
         headers = options.headers(outcome.tenant)
         try:
             async with self._session.post(
-                self._url, json=body, headers=headers, allow_redirects=False
+                url, json=body, headers=headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
                     raise await _error_of(response)
                 if response.content_type == "application/json":
-                    raise ShoalError(f"{self._url} sent its answer whole, not as a stream")
-                await _read_events(response, outcome, on_token)
+                    raise ShoalError(f"{url} sent its answer whole, not as a stream")
+                return await _read_events(response, outcome, on_token)
         except aiohttp.ClientError as error:
-            raise UnavailableError(f"{self._url}: {first_line(error)}") from error
+            raise UnavailableError(f"{url}: {first_line(error)}") from error
         except (ValueError, TypeError, AttributeError, aiohttp.http.HttpProcessingError) as error:
-            raise ShoalError(f"{self._url} does not stream as OpenAI's API does") from error
+            raise ShoalError(f"{url} does not stream as OpenAI's API does") from error
 
 
 async def _read_events(
     response: aiohttp.ClientResponse, outcome: Outcome, on_token: Callable[[], None]
-) -> None:
-    """Reads a stream of server-sent events.
+) -> str:
+    """Reads a stream of server-sent events, and returns the answer's text.
 
     A chunk with only a role, which some servers send at once, is not the first token.
     """
-    finished = False
+    finished, pieces = False, []
     usage: Mapping[str, Any] = {}
     async for line in response.content:
         name, _, data = line.strip().partition(b":")
@@ -153,6 +163,7 @@ async def _read_events(
             )
             if any(texts) or (ending and outcome.ttft_s is None):
                 on_token()
+            pieces.append(str(texts[0] or texts[1] or ""))
             finished |= ending
         usage = event.get("usage") or usage
         if "shoal" in event:
@@ -163,6 +174,7 @@ async def _read_events(
         outcome.output_tokens, outcome.ttft_s = 0, None
         raise ShoalError("the answer was empty")
     _record_usage(outcome, usage)
+    return "".join(pieces)
 
 
 async def _error_of(response: aiohttp.ClientResponse) -> ShoalError:

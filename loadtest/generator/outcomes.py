@@ -30,6 +30,7 @@ class Outcome:
     total_s: float = 0.0
     tbt_s: float | None = None  # the mean
     output_tokens: int = 0
+    turn: int | None = None  # in its conversation, from 1
     # These come only from servers that report them.
     cached_tokens: int | None = None
     recipe: str = ""

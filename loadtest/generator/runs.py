@@ -67,6 +67,7 @@ class LoadRun:
     pools: PoolUse | None
     verdict: Verdict | None
     tenants: dict[str, Summary]
+    turns: dict[int, Summary] = field(default_factory=dict)  # of conversations, by their numbers
     notes: list[str]
     warnings: list[str]
     sweep: Sweep | None = None  # of which this run is the best step
@@ -126,8 +127,9 @@ async def run_load(trial: Trial, progress: Progress, stop: asyncio.Event) -> Loa
         pools=pools,
         verdict=verdict,
         tenants=_by_tenant(outcomes, targets, summary.duration_s),
+        turns=_by_turn(outcomes, targets, summary.duration_s),
         notes=[*load.notes, *notes],
-        warnings=_warnings(load.requests, outcomes, summary),
+        warnings=_warnings(outcomes, summary, generator.short_answers),
         requests=outcomes,
     )
 
@@ -208,9 +210,17 @@ def _by_tenant(
     return {name: summarise(groups[name], targets, span_s) for name in busiest if len(groups) > 1}
 
 
-def _warnings(
-    planned: Sequence[PlannedCall], outcomes: Sequence[Outcome], summary: Summary
-) -> list[str]:
+def _by_turn(
+    outcomes: Sequence[Outcome], targets: LatencyTargets, span_s: float
+) -> dict[int, Summary]:
+    numbers = sorted({outcome.turn for outcome in outcomes if outcome.turn})
+    return {
+        number: summarise([one for one in outcomes if one.turn == number], targets, span_s)
+        for number in numbers
+    }
+
+
+def _warnings(outcomes: Sequence[Outcome], summary: Summary, short_answers: int) -> list[str]:
     warnings = []
     allowed_s = max(_LAG_S, _LAG_SHARE * summary.ttft_s.p50 if summary.ttft_s else 0)
     lags_s = [outcome.lag_s for outcome in outcomes if outcome.lag_s > allowed_s]
@@ -219,10 +229,8 @@ def _warnings(
             f"the generator fell behind: it sent {len(lags_s):,} requests late, by up to "
             f"{seconds(max(lags_s))}, which counts in their latency; give it a core of its own"
         )
-    pairs = zip(planned, outcomes, strict=False)
-    if short := sum(
-        outcome.status == "ok" and outcome.output_tokens < call.output_tokens
-        for call, outcome in pairs
-    ):
-        warnings.append(f"{short:,} answers ended early, so the load was lighter than planned")
+    if short_answers:
+        warnings.append(
+            f"{short_answers:,} answers ended early, so the load was lighter than planned"
+        )
     return warnings

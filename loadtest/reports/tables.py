@@ -58,6 +58,7 @@ def figures(run: LoadRun) -> dict[str, str]:
         "Cache hits": ""
         if summary.hit_rate is None
         else f"{summary.hit_rate:.1%} of prompt tokens",
+        **{f"Turn {number}": _turn(of_turn) for number, of_turn in run.turns.items()},
         "Recipes": ", ".join(f"{name} {count:,}" for name, count in summary.recipes.items()),
         "Pools": str(run.pools or ""),
         "Verdict": run.verdict.advice if run.verdict else "",
@@ -106,6 +107,12 @@ def sweep_steps(sweep: Sweep) -> Table:
             [rate(step.rate), *_summary_cells(step.summary), "passed" if step.passed else cause]
         )
     return Table(["rate", *_SUMMARY_HEADER, "result"], rows)
+
+
+def _turn(summary: Summary) -> str:
+    first_token = f"first token p50 {seconds(summary.ttft_s.p50)}" if summary.ttft_s else ""
+    hits = "" if summary.hit_rate is None else f"{summary.hit_rate:.1%} cached"
+    return ", ".join(filter(None, [f"{summary.ok:,} answered", first_token, hits]))
 
 
 def _highest_rate(sweep: Sweep) -> str:

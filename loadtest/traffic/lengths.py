@@ -38,6 +38,11 @@ def fitted(load: Load, room: int, skip: bool) -> Load:
         )
         return replace(request, prompt_tokens=room - output, output_tokens=output)
 
+    outgrown = [one for one in load.requests if one.turn and one.turn.number > 1 and not fits(one)]
+    if outgrown:  # such a turn holds all the earlier ones, so it cannot be shortened
+        note = f"{len(outgrown):,} later turns would outgrow {room:,} tokens, and were left out"
+        left_out = set(outgrown)
+        load = load.with_requests([one for one in load.requests if one not in left_out], note)
     count, total = sum(not fits(request) for request in load.requests), len(load.requests)
     if not count:
         return load

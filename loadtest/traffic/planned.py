@@ -6,6 +6,16 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
+class Turn:
+    """Places a request in a conversation, whose prompts hold the server's own earlier answers."""
+
+    conversation: int
+    number: int  # from 1
+    pause_s: float  # the least time from the last answer's end, as while a tool runs
+    system_pieces: int  # so many of the request's pieces are the system prompt
+
+
+@dataclass(frozen=True, slots=True)
 class PlannedCall:
     """Represents one request of a load.
 
@@ -18,6 +28,7 @@ class PlannedCall:
     tenant: str = ""
     pieces: tuple[int, ...] = ()  # equal numbers stand for equal text
     piece_tokens: float = 0
+    turn: Turn | None = None
 
     def piece_ends(self) -> list[int]:
         """Returns the token position at which each piece ends."""

@@ -16,6 +16,8 @@ interest death experience effect class control care field role effort rate heart
 voice wife mind price report decision son view town road arm value building action model season
 """.split()  # noqa: SIM905
 
+Message = dict[str, str]
+
 
 class PromptWriter:
     """Writes one run's prompts.
@@ -35,3 +37,14 @@ class PromptWriter:
                 words += Random(f"{self._run} {piece}").choices(WORDS, k=end - len(words))
         words += self._rng.choices(WORDS, k=request.prompt_tokens - len(words))
         return " " + " ".join(words)
+
+    def opening(self, request: PlannedCall, system_pieces: int) -> list[Message]:
+        """Returns a conversation's first messages: the shared system prompt, and a task."""
+        words, ends = self.text(request).split(), [0, *request.piece_ends()]
+        end = ends[system_pieces]
+        system, task = " ".join(words[:end]), " ".join(words[end:] or WORDS[:1])
+        return [{"role": "system", "content": system}, {"role": "user", "content": task}]
+
+    def result(self, tokens: int) -> Message:
+        """Returns a tool's result. It is the user's message, which every template writes alike."""
+        return {"role": "user", "content": " ".join(self._rng.choices(WORDS, k=max(tokens, 1)))}

@@ -6,12 +6,13 @@ from dataclasses import replace
 from itertools import count, islice
 from random import Random
 
-from shoal.loadtest.traffic.planned import Load, PlannedCall, piece_of
+from shoal.loadtest.traffic.planned import Load, PlannedCall, Turn, piece_of
 
 _PIECE_TOKENS = 128
 _DOCUMENTS = 32
 _SESSIONS = 8  # at once
 _MOST_TURNS = 8
+_SYSTEM_TOKENS = 2048  # of an agent in a loop
 
 
 def _length(rng: Random, median: int, spread: float) -> int:
@@ -53,6 +54,27 @@ def _agents(rng: Random) -> Iterator[PlannedCall]:
             yield replace(history, pieces=tools.pieces + history.pieces)
             tokens += answer
 
+    return _interleaved(session)
+
+
+def _tool_loops(rng: Random) -> Iterator[PlannedCall]:
+    """Yields conversations in which each turn waits for the last answer, and then for a tool."""
+    system, names = _request("agent", _SYSTEM_TOKENS, 0, 0), count()
+
+    def session() -> Iterator[PlannedCall]:
+        name, tokens = next(names), _length(rng, 100, 0.5)
+        for number in range(1, rng.randint(3, _MOST_TURNS) + 1):
+            answer, pause_s = _length(rng, 60, 0.6), _length(rng, 1000, 1) / 1000
+            history = _request(f"loop {name}", tokens, _SYSTEM_TOKENS, answer)
+            turn = Turn(name, number, pause_s, len(system.pieces))
+            yield replace(history, pieces=system.pieces + history.pieces, turn=turn)
+            tokens += answer + _length(rng, 300, 0.7)
+
+    return _interleaved(session)
+
+
+def _interleaved(session: Callable[[], Iterator[PlannedCall]]) -> Iterator[PlannedCall]:
+    """Takes a turn of each of several sessions in rotation, and replaces any that has ended."""
     sessions = [session() for _ in range(_SESSIONS)]
     for turn in count():
         if (request := next(sessions[turn % _SESSIONS], None)) is None:
@@ -77,6 +99,7 @@ WORKLOADS: dict[str, Callable[[Random], Iterator[PlannedCall]]] = {
     "chat": _chat,
     "retrieval": _retrieval,
     "agents": _agents,
+    "tool-loops": _tool_loops,
     "documents": _documents,
     "tenants": _tenants,
 }

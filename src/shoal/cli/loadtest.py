@@ -149,7 +149,8 @@ def _trial(arguments: Namespace) -> "Trial":
 def _paced(load: Load, arguments: Namespace, server: "TargetServer") -> Load:
     """Fits the load to the server's context, and gives its requests their times."""
     if context := flags.some_settings(arguments, ["max_context"]).max_context or server.context:
-        load = traffic.fit(load, arguments, context - _TEMPLATE_TOKENS[arguments.chat])
+        is_chat = arguments.chat or load.requests[0].turn is not None
+        load = traffic.fit(load, arguments, context - _TEMPLATE_TOKENS[is_chat])
     else:
         load = replace(
             load, notes=[*load.notes, "the server's context is unknown; see --max-context"]

@@ -60,3 +60,10 @@ def test_arrivals_have_their_rate_and_shape(kind, variation, in_first_half):
     assert load.rate == pytest.approx(10)
     assert fmean(at_s < 1000 for at_s in times) == pytest.approx(in_first_half, abs=0.03)
     assert variation is None or pstdev(gaps) / fmean(gaps) == pytest.approx(variation, rel=0.1)
+
+
+def test_a_conversation_that_outgrows_the_context_ends_there():
+    load = workload("tool-loops", 40, 0)
+    kept = fitted(load, 3000, skip=False)
+    assert kept.requests == [r for r in load.requests if r.prompt_tokens + r.output_tokens <= 3000]
+    assert "later turns would outgrow 3,000 tokens" in kept.notes[0]
