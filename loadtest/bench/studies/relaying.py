@@ -59,9 +59,14 @@ def gateway(
     plan = plan_service(settings, bench.checkpoint, Profile({"exact": EXACT}), [Node(1, 0)])
     text, rows = bench.prompt(1024, seed=0), {}
     prompt = bench.tokenizer.decode(text[-_PROMPT_TOKENS:])
+    clients: dict[str, tuple[str, Callable[..., Any]]] = {
+        "HTTP": ("HTTP", _over_http),
+        "HTTP with tools": ("HTTP", partial(_over_http, has_tools=True)),
+        "gRPC": ("gRPC", _over_grpc),
+    }
     allow_many_connections()
     settle_collector()
-    with bench.stage("Relaying", 2 * len(offered)) as advance:
+    with bench.stage("Relaying", len(clients) * len(offered)) as advance:
         for rate in offered:
             cluster = partial(instant_cluster, plan, _WORKERS, text, streams / rate)
             with (
@@ -69,11 +74,11 @@ def gateway(
                 in_child(partial(_serve, plan, bench.checkpoint.folder, scheduler)) as served,
             ):
                 addresses, process = served
-                for api, client in (("HTTP", _over_http), ("gRPC", _over_grpc)):
+                for name, (api, client) in clients.items():
                     load = _measure(
                         partial(client, addresses[api]), streams, prompt, process, load_s
                     )
-                    rows[f"{api}, {rate} offered"] = asyncio.run(load)
+                    rows[f"{name}, {rate} offered"] = asyncio.run(load)
                     advance(1)
     return Figures(f"One gateway, {streams} streams, and workers that answer at once", rows)
 
@@ -123,6 +128,7 @@ async def _measure(
             "open streams": fmean(open_streams),
             "tokens/s": tokens / took_s,
             "gateway cores": cpu_s / took_s,
+            "CPU us a token": 1e6 * cpu_s / max(tokens, 1),
             "MiB, second fifth": fmean(mib[:_SAMPLES]),
             "MiB, last fifth": fmean(mib[-_SAMPLES:]),
         }
@@ -139,11 +145,19 @@ async def _measure(
 
 
 @asynccontextmanager
-async def _over_http(url: str, received: _Received) -> AsyncIterator[SendRequest]:
+async def _over_http(
+    url: str, received: _Received, has_tools: bool = False
+) -> AsyncIterator[SendRequest]:
+    """With tools it sends chats, whose answers the gateway has to search for calls."""
+    url += "/v1/chat/completions" if has_tools else "/v1/completions"
+
     async def send(fields: dict[str, Any]) -> None:
+        if has_tools:
+            messages = [{"role": "user", "content": fields.pop("prompt")}]
+            fields |= {"messages": messages, "tools": [{"function": {"name": "look"}}]}
         body, streamed = json.dumps(fields | {"stream": True}), 0
         try:
-            async with session.post(f"{url}/v1/completions", data=body) as response:
+            async with session.post(url, data=body) as response:
                 response.raise_for_status()
                 received.open += 1
                 async for data, _ in response.content.iter_chunks():

@@ -29,8 +29,8 @@ def test_a_gateway_relays_every_token_of_many_streams_on_both_apis(checkpoint, t
     bench = BenchContext(
         Settings(model=checkpoint.name), checkpoint, None, tokenizer, silently, 0, 1, ()
     )
-    rows = relaying.gateway(bench, load_s=2, streams=50, offered=[5000]).rows
-    assert list(rows) == ["HTTP, 5000 offered", "gRPC, 5000 offered"]
+    rows = relaying.gateway(bench, load_s=1.5, streams=50, offered=[5000]).rows
+    assert list(rows) == [f"{api}, 5000 offered" for api in ("HTTP", "HTTP with tools", "gRPC")]
     assert all(row["open streams"] > 0 < row["tokens/s"] for row in rows.values())
 
 
