@@ -4,9 +4,10 @@ import hashlib
 import re
 import secrets
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -80,10 +81,9 @@ class Tokenizer:
             for token, added in self._added.items()
             if added.special or added.content.startswith(("<", "["))
         }
-        names = "|".join(re.escape(added.content) for added in self._control_tokens.values())
-        normalised = any(added.normalized for added in self._control_tokens.values())
-        # Where a normaliser may make a control token of other characters, any text may hold one.
-        self._control_pattern = re.compile("" if normalised and self._backend.normalizer else names)
+        controls = self._control_tokens.values()
+        self._control_pattern = self._pattern_of(controls)
+        self._special_pattern = self._pattern_of([added for added in controls if added.special])
         self._wants_parts = hasattr(loaded, "image_token")
         self._separator = secrets.token_hex(16)
         self._verbatim_mark = secrets.token_hex(16)
@@ -130,7 +130,7 @@ class Tokenizer:
         """Renders and encodes a conversation. `rewrite` may change the text in between."""
         options = {**(options or {}), **({} if thinking is None else {"enable_thinking": thinking})}
         pieces = self.render_chat(messages, tools, options, rewrite).split(self._separator)
-        segments = [part for piece in pieces for part in self._segment_starts.split(piece) if part]
+        segments = [segment for piece in pieces for segment in self._segments(piece)]
         digests = [hashlib.sha256(segment.encode()).digest() for segment in segments]
         memo = memo or SegmentMemo()
         pairs = zip(digests, segments, strict=True)
@@ -230,6 +230,17 @@ class Tokenizer:
         parts = self._backend.encode_batch_fast(texts, add_special_tokens=whole)
         return [part.ids for part in parts]
 
+    def _pattern_of(self, added_tokens: Collection[Any]) -> re.Pattern[str]:
+        """Matches within any text that may hold one of these tokens."""
+        # Where a normaliser may make such a token of other characters, that is any text.
+        if self._backend.normalizer and any(added.normalized for added in added_tokens):
+            return re.compile("")
+        return re.compile("|".join(re.escape(added.content) for added in added_tokens) or "(?!)")
+
+    def _segments(self, text: str) -> list[str]:
+        cuts = [0, *(match.start() for match in self._segment_starts.finditer(text)), len(text)]
+        return [text[start:end] for start, end in pairwise(cuts) if end > start]
+
     def _template(self, has_tools: bool) -> str:
         if isinstance(named := self._templates, str):
             return named
@@ -248,7 +259,8 @@ class Tokenizer:
             return dict(self._escape_controls(list(pair), only_special) for pair in value.items())
         if isinstance(value, list):
             return [self._escape_controls(item, only_special) for item in value]
-        if not isinstance(value, str) or not self._control_pattern.search(value):
+        pattern = self._special_pattern if only_special else self._control_pattern
+        if not isinstance(value, str) or not pattern.search(value):
             return value
         [encoded] = self._backend.encode_batch([value], add_special_tokens=False)
         cuts = [
@@ -262,9 +274,9 @@ class Tokenizer:
 
 
 def _segment_starts(added_tokens: Iterable[Any]) -> re.Pattern[str]:
-    """Matches the places where a text can be cut with no change to its tokens.
+    """Matches the tokens before which a text can be cut, with no change to how it is tokenised.
 
-    Those are before a special token, unless it depends on its neighbours or is part of another.
+    Those are the special ones, except any that depends on its neighbours or is part of another.
     """
     added_tokens = list(added_tokens)
     every_text = "\0".join(added.content for added in added_tokens)
@@ -275,7 +287,7 @@ def _segment_starts(added_tokens: Iterable[Any]) -> re.Pattern[str]:
         and not (added.lstrip or added.normalized or added.single_word)
         and every_text.count(added.content) == 1
     ]
-    return re.compile(f"(?={'|'.join(texts)})" if texts else "(?!)")
+    return re.compile("|".join(texts) or "(?!)")
 
 
 def _bytes_by_character(backend: Any) -> dict[str, bytes]:

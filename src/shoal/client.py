@@ -230,7 +230,7 @@ def _message(given: Any) -> Any:
     """Returns a message's fields for `Message`, from those or from OpenAI's."""
     if not isinstance(given, Mapping):
         return given
-    fields = {name: value for name, value in given.items() if value is not None}
+    fields = {name: value for name, value in given.items() if value not in (None, [])}
     if fields.get("role") == "developer":
         fields["role"] = "system"
     if "reasoning_content" in fields:

@@ -95,7 +95,7 @@ def test_tools_calls_and_content_parts_may_be_in_openais_shape(service):
     messages = [
         {"role": "developer", "content": parts},
         {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "So"},
-        {"role": "tool", "tool_call_id": "1", "content": "Done"},
+        {"role": "tool", "tool_call_id": "1", "content": "Done", "annotations": []},
     ]
     tools = [
         {"type": "function", "function": {"name": name, "parameters": {"const": {}}}}

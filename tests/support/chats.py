@@ -92,6 +92,12 @@ FAMILIES = {
         [],
         ["[TOOL_CALLS]"],
     ),
+    "granite": Family(
+        "{{ tools | tojson if tools }} Call with a JSON list, after <|tool_call|>"
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}",
+        [],
+        ["<|tool_call|>"],
+    ),
     "mistral": Family(
         _own_template("[TOOL_CALLS]" + _NAME + "[CALL_ID]{{ c.id }}[ARGS]" + _ARGUMENTS),
         [],

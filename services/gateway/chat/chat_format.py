@@ -1,11 +1,11 @@
 """Finds out from a model's chat template how it thinks, calls tools, and takes a conversation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.chat.thoughts import ThoughtTags, thought_tags_of
-from shoal.services.gateway.tools.dialects import ToolDialect, dialect_of
+from shoal.services.gateway.tools.dialects import HERMES, ToolDialect, dialect_of
 from shoal.services.gateway.tools.schemas import Json, to_json
 from shoal.services.infra.errors import InvalidRequestError
 
@@ -21,7 +21,7 @@ class TemplateAbilities:
     results: bool  # of tools, and with the role "tool"
     thoughts: bool
     later_system_messages: bool
-    repeated_roles: bool  # two of the user's messages in a row
+    repeated_roles: bool  # it does not refuse two of the user's messages in a row
     effort: bool
 
 
@@ -36,11 +36,13 @@ class ChatFormat:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "ChatFormat":
-        dialect = dialect_of(tokenizer.chat_template)
+        dialect, writes = dialect_of(tokenizer.chat_template), _abilities(tokenizer)
+        if dialect is None:  # so the template must not ask for calls in a form that we cannot read
+            dialect, writes = HERMES, replace(writes, tools=False, calls=False, results=False)
         thought = thought_tags_of(tokenizer.chat_template, dialect)
         tags = dialect.tags | (thought.tags if thought else set())
         tokens = {tag: token for tag in tags if (token := tokenizer.added_token(tag)) is not None}
-        return cls(dialect, thought, tokens, _abilities(tokenizer))
+        return cls(dialect, thought, tokens, writes)
 
 
 def _abilities(tokenizer: Tokenizer) -> TemplateAbilities:
@@ -71,17 +73,14 @@ def _abilities(tokenizer: Tokenizer) -> TemplateAbilities:
     as_object = shows("probe_value", exchange(arguments), tools)
     as_text = not as_object and shows("probe_value", exchange(to_json(arguments)), tools)
     one, two = (to_json(arguments), to_json(other)) if as_text else (arguments, other)
-    lists_tools = shows("probe_description", [user], tools)
     return TemplateAbilities(
-        tools=lists_tools,
+        tools=shows("probe_description", [user], tools),
         calls=as_object or as_text,
         parallel_calls=shows("probe_other", exchange(one, two), tools),
         wants_arguments_as_text=as_text,
-        # A template that knows nothing of tools may print any role, which the model never saw.
-        results=(lists_tools or as_object or as_text)
-        and shows("probe_result", exchange(one), tools),
+        results=shows("probe_result", exchange(one), tools),
         thoughts=shows("probe_thought", exchange(one, thought="probe_thought"), tools),
         later_system_messages=shows("probe_system", [user, answer, system, user]),
-        repeated_roles=shows("probe_user", [user, user | {"content": "probe_user"}]),
+        repeated_roles=shows("", [user, user]),
         effort="reasoning_effort" in tokenizer.chat_template,
     )

@@ -86,7 +86,7 @@ class ConversationWriter:
             options.setdefault("enable_thinking", effort != "none")
         if request.HasField("enable_thinking"):
             options["enable_thinking"] = request.enable_thinking
-        if "enable_thinking" in options:  # by the name that DeepSeek's template has for it
+        if self._chat.thought and "enable_thinking" in options:  # by DeepSeek's name for it
             options.setdefault("thinking", options["enable_thinking"])
         if request.continue_final_message and request.add_generation_prompt:
             raise InvalidRequestError(

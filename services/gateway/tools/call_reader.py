@@ -15,6 +15,7 @@ from shoal.services.gateway.tools.schemas import ValueType, to_json
 _NAME = re.compile(r"[\w.:/-]*")
 _ARGUMENTS_KEYS = ("arguments", "parameters")  # models mix them up
 _OTHER_KEYS = ("id", "type")
+_MOST_LISTED = 256  # values of an enum that tell its type, since this runs on the event loop
 _LONGEST_NULL = 8  # characters, with blank space around it
 
 
@@ -118,7 +119,8 @@ class CallReader:
             key = (yield from scanner.read_until(tags.after_key[:1])).strip()
             yield from self._expect(tags.after_key)
             self._emit(f"{separator}{to_json(key)}: ")
-            yield from self._read_value(ValueType.of(key, self._parameters_of(name)), tags)
+            kind = ValueType.of(key, self._parameters_of(name), _MOST_LISTED)
+            yield from self._read_value(kind, tags)
             tag, separator = (yield from scanner.expect(tags.before_key, closing)), ", "
         self._emit("}")
         self._complete()

@@ -113,20 +113,23 @@ class CallRules:
 
     def _value(self, key: str, root: Json, is_strict: bool) -> Expression | None:
         """Returns the expression for a parameter's value, or None if any text will do."""
+        properties = root.get("properties")
+        schema = properties.get(key) if isinstance(properties, dict) else None
+        schema = schema if isinstance(schema, dict) else {}
+        if '"$ref"' in json.dumps(schema):
+            schema = self._with_definitions(schema, root)
         kind = ValueType.of(key, root)
         if kind.is_any_text or (not is_strict and (kind.is_some_text or kind.is_unknown)):
             return None
         if not (kind.is_other or kind.is_some_text) and (kind.listed_texts or kind.is_nullable):
             texts = [*kind.listed_texts, *(["null"] if kind.is_nullable else [])]
             return self._lark.rule(" | ".join(map(to_json, texts)), is_terminal=True)
-        properties = root.get("properties")
-        schema = properties.get(key) if isinstance(properties, dict) else None
-        schema = schema if isinstance(schema, dict) else {}
-        if '"$ref"' in json.dumps(schema):
-            both = json.dumps(schema | {"$defs": {"root": root}})
-            self._schema_chars += len(both)
-            limits.require_at_most(
-                "tools", self._schema_chars, _MOST_SCHEMA_CHARS, "characters with references copied"
-            )
-            schema = json.loads(both.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return json_of(schema, lenient=not is_strict)
+
+    def _with_definitions(self, schema: Json, root: Json) -> Json:
+        """Returns a parameter's schema with a copy of all that its references may lead to."""
+        both = json.dumps(schema | {"$defs": {"root": root}})
+        self._schema_chars += len(both)
+        what = "characters, with a copy of its tool's schema for each parameter that has a $ref"
+        limits.require_at_most("tools", self._schema_chars, _MOST_SCHEMA_CHARS, what)
+        return dict(json.loads(both.replace('"$ref": "#', '"$ref": "#/$defs/root')))

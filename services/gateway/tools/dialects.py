@@ -90,6 +90,9 @@ MISTRAL_LIST = ToolDialect(
     after=("]",),
     has_short_ids=True,
 )
+GRANITE = ToolDialect(
+    "Granite", (Slot.OBJECT,), before=("<|tool_call|>", " ", "["), between=(",", " "), after=("]",)
+)
 MISTRAL = ToolDialect(
     "Mistral", ("[TOOL_CALLS]", Slot.NAME, Slot.ID, "[ARGS]", Slot.JSON), has_short_ids=True
 )
@@ -134,6 +137,7 @@ _BY_MARKS = (
     (DEEPSEEK_V3_1, (_CALLS_BEGIN,)),
     (MISTRAL, ("[TOOL_CALLS]", "[ARGS]")),
     (MISTRAL_LIST, ("[TOOL_CALLS]",)),
+    (GRANITE, ("<|tool_call|>", "JSON list")),
     (GLM, ("<tool_call>", "<arg_key>")),
     (QWEN_XML, ("<tool_call>", "<function=")),
     (HERMES, ("<tool_call>",)),
@@ -141,7 +145,7 @@ _BY_MARKS = (
 )
 
 
-def dialect_of(template: str) -> ToolDialect:
-    """Infers the dialect from a chat template. A model that has none is taught Hermes's."""
+def dialect_of(template: str) -> ToolDialect | None:
+    """Infers the dialect from a chat template. It may be none that we know."""
     found = (dialect for dialect, marks in _BY_MARKS if all(mark in template for mark in marks))
-    return next(found, HERMES)
+    return next(found, None)

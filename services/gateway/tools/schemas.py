@@ -13,6 +13,7 @@ Json = dict[str, Any]
 Request = GenerateRequest | TokenizeRequest
 
 _MOST_ALTERNATIVES = 64  # that are followed, since references can multiply them without end
+_ANYTHING: Json = {}
 _OF_A_STRING = ("pattern", "format", "minLength", "maxLength")
 _AS_IN_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 
@@ -46,7 +47,8 @@ class ValueType:
     is_unknown: bool = False  # the schema names no type
 
     @classmethod
-    def of(cls, key: str, parameters: Json) -> "ValueType":
+    def of(cls, key: str, parameters: Json, most_listed: int | None = None) -> "ValueType":
+        """Reads one parameter's schema. With `most_listed`, the time that takes is bounded."""
         properties = parameters.get("properties")
         schema = properties.get(key) if isinstance(properties, dict) else None
         listed: list[Any] = []
@@ -54,11 +56,11 @@ class ValueType:
         for option in _alternatives(schema, parameters):
             values = [option["const"]] if "const" in option else option.get("enum")
             if isinstance(values, list):
-                listed += values
+                listed += values[:most_listed]
                 continue
             named = option.get("type")
             is_narrowed = any(keyword in option for keyword in _OF_A_STRING)
-            for kind in named if isinstance(named, list) else [named]:
+            for kind in named[:_MOST_ALTERNATIVES] if isinstance(named, list) else [named]:
                 kinds.append("some text" if kind == "string" and is_narrowed else kind)
         return cls(
             is_any_text="string" in kinds,
@@ -85,24 +87,27 @@ class ValueType:
 
 def _alternatives(schema: Any, root: Json) -> list[Json]:
     """Flattens a schema's references and unions. Anything unclear becomes the empty schema."""
-    found, waiting = list[Json](), [schema]
+    found, waiting, seen = list[Json](), [schema], set[int]()
     for _ in range(_MOST_ALTERNATIVES):
         if not waiting:
-            return found
+            return found or [_ANYTHING]
         option = waiting.pop()
-        option = option if isinstance(option, dict) else {}
+        option = option if isinstance(option, dict) else _ANYTHING
         union = option.get("anyOf") or option.get("oneOf")
+        if id(option) in seen:
+            continue
+        seen.add(id(option))
         if isinstance(option.get("$ref"), str):
             waiting.append(_referred_to(option["$ref"], root))
         elif isinstance(union, list) and "type" not in option:
-            waiting += union
+            waiting += union[:_MOST_ALTERNATIVES]
         else:
             found.append(option)
-    return [*found, {}] if waiting else found
+    return [*found, _ANYTHING] if waiting else found
 
 
 def _referred_to(pointer: str, root: Json) -> Any:
     target: Any = root
-    for key in pointer.split("/")[1:]:
+    for key in pointer.split("/", _MOST_ALTERNATIVES)[1:]:
         target = target.get(key) if isinstance(target, dict) else None
     return target

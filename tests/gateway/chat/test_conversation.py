@@ -50,6 +50,12 @@ def test_a_template_that_lists_tools_and_drops_calls_has_them_written_for_it(tin
     ]
 
 
+def test_a_template_whose_calls_cannot_be_read_is_not_given_the_tools(tiny, tmp_path):
+    template = "{{ 'Call in Python: ' ~ tools if tools }}{{ messages[0].content }}"
+    text = ChatModel(tmp_path, tiny, Family(template, [], [])).text([USER], tools=TOOLS)
+    assert ("Python" in text, "<tool_call>" in text) == (False, True)
+
+
 def test_mistral_is_given_ids_of_nine_characters_that_still_match(model_of):
     text = model_of("mistral").text([USER, *calling("{}")], tools=TOOLS)
     short = text.partition("[CALL_ID]")[2].partition("[ARGS]")[0]

@@ -176,6 +176,14 @@ def test_a_schema_binds_after_the_thought_and_a_budget_ends_that(model_of, name)
     assert accepts(model, *call, tools=TOOLS[1:], thinking_token_budget=9)
 
 
+def test_parameters_that_each_copy_a_large_schema_are_refused(model_of):
+    properties = {f"p{at}": {"$ref": "#/$defs/many"} for at in range(500)}
+    schema = {"properties": properties, "$defs": {"many": {"enum": [*map(str, range(3000))]}}}
+    tools = [Tool(name="f", parameters=json.dumps(schema), strict=True)]
+    with pytest.raises(InvalidRequestError, match=r"^tools: \d+ characters, with a copy"):
+        accepts(model_of("glm"), ThoughtState.NONE, [], tools=tools)
+
+
 def test_a_strict_string_between_tags_keeps_its_pattern_by_being_quoted(model_of):
     model = model_of("qwen3_5")
     code = {"properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}}}
