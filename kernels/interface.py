@@ -3,6 +3,8 @@
 One layer's cache, called `pages`, has the shape [blocks, block_size, 2, kv_heads, head_dim]. The
 axis of length 2 holds keys, then values. Slots that no token has written may hold anything, NaN
 included, so a kernel must never read past a sequence's last position.
+
+Pages have the queries' dtype, or are fp8, which is written unscaled and saturates.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.packed import PackedWeight
-from shoal.kernels.paging import Paging
+from shoal.kernels.paging import RecordedRows
 from shoal.kernels.reference import delta
 from shoal.kernels.reference import pages as reference_pages
 
@@ -61,6 +63,9 @@ MakeLinear = Callable[[Projection], Linear]
 
 GroupedLinear = Callable[[Tensor, Tensor], Tensor]
 """A grouped matmul. It takes rows sorted by group, and the groups' offsets [groups + 1]."""
+
+MakeGroupedLinear = Callable[[Sequence[Projection]], GroupedLinear]
+"""Prepares a projection for each group."""
 
 
 @dataclass(frozen=True)
@@ -131,8 +136,15 @@ class PlainAttention(Protocol):
     ) -> Tensor: ...
 
 
-PlanSingles = Callable[[Paging, int, Tensor], PlainAttention]
-"""Plans one row for each sequence without a host sync, so that a CUDA graph can capture it."""
+class RecordedAttention(PlainAttention, Protocol):
+    """Attention that reads its rows only on the device, so that a CUDA graph can capture it."""
+
+    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
+        """Does as in `PagedAttention`, for `weight_rows`, right after `attend` with no window."""
+
+
+PlanRecorded = Callable[[RecordedRows, int, Tensor], RecordedAttention]
+"""Plans a recorded step's rows, given what `PlanAttention` is."""
 
 Noise = Callable[[Tensor, int], Tensor]
 """Draws exponentially distributed noise [rows, width], given a seed for each row."""
@@ -162,12 +174,20 @@ class Kernels:
     delta_rule: DeltaRule = delta.delta_rule
     fp8_linear: MakeLinear | None = None  # without it, fp8 is simulated
     # Without it, each group has a Linear of its own, and the host reads the offsets.
-    grouped_linear: Callable[[Sequence[Projection]], GroupedLinear] | None = None
     # Without these two, a quantised weight is unpacked by torch at every call.
     packed_linear: Callable[[PackedProjection], Linear] | None = None
     packed_grouped_linear: Callable[[Sequence[PackedProjection]], GroupedLinear] | None = None
-    plan_singles: PlanSingles | None = None  # with it, decode runs ahead in CUDA graphs
+    grouped_linear: MakeGroupedLinear | None = None
+    grouped_int8_linear: MakeGroupedLinear | None = None
+    grouped_fp8_linear: MakeGroupedLinear | None = None
+    plan_recorded: PlanRecorded | None = None  # with it, steps run ahead, and in CUDA graphs
     exponential_noise: Noise | None = None  # with it, a batch is sampled at once
+
+    def grouped(self, make: MakeLinear) -> MakeGroupedLinear | None:
+        """Returns the grouped matmul in the precision of `make`, or failing that unquantised."""
+        if make is self.int8_linear:
+            return self.grouped_int8_linear
+        return self.grouped_fp8_linear if make is self.fp8_linear else self.grouped_linear
 
 
 def stretches_of(batch: Sequence[SequenceSlice]) -> list[int]:

@@ -19,6 +19,19 @@ class Paging:
     tables: Tensor  # the sequences' block tables, end to end
 
 
+@dataclass(frozen=True)
+class RecordedRows:
+    """The rows of a recorded step, in int32 tensors whose shapes stay the same between steps.
+
+    Some of the first rows attend singly, which suits a decode row. The others attend in tiles.
+    """
+
+    paging: Paging
+    single_lengths: Tensor  # [the most single rows]: the row's length if it is single, or else 0
+    weight_rows: Tensor  # likewise: where a single row's key weights go, or -1 if it has none
+    tiles: Tensor  # [tiles, 2]: the first and end row of up to `STRETCH` of one sequence, or 0, 0
+
+
 def pack(
     batch: Iterable[tuple[Sequence[int], Sequence[int]]], block_size: int, max_rows: int
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Host-to-device copies that do not synchronise with the device.
+"""Copies to and from a device that do not synchronise with it.
 
 `torch.tensor(numbers, device=gpu)` and indexing by a list both wait until the GPU is idle. A copy
 from pinned memory is only queued, and torch keeps that memory until the copy has run.
@@ -29,3 +29,8 @@ def upload(
 ) -> Tensor:
     """Makes a tensor of these numbers on the device, without blocking."""
     return sent(torch.tensor(numbers, dtype=dtype), device)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Queues a copy to the host, which must not be read until the device has come that far."""
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)

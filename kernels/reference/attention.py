@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of, stretches_of
+from shoal.kernels.reference.fp8 import FP8, FP8_LIMIT
 
 
 def gather(pages: Tensor, blocks: Sequence[int], end: int, start: int = 0) -> Tensor:
@@ -36,6 +37,9 @@ class ReferenceAttention:
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
         rotated = torch.stack([self.rotate(kv[:, 0]), kv[:, 1]], dim=1)
+        if pages.dtype == FP8:  # which torch can copy by index only as bytes
+            rotated = rotated.clamp_(-FP8_LIMIT, FP8_LIMIT).to(FP8).view(torch.uint8)
+            pages = pages.view(torch.uint8)
         pages.flatten(0, 1).index_copy_(0, self._slots, rotated)
 
     def fill(self, kv: Tensor, layers: Tensor) -> None:

@@ -14,13 +14,14 @@ from torch.nn import functional
 from shoal.kernels.interface import Linear, Projection
 from shoal.kernels.reference.matmul import Stepwise
 
+FP8 = torch.float8_e4m3fn
 FP8_LIMIT = 448.0
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
     """Quantises to fp8 and back. Each row has its own scale, so it does not depend on the batch."""
     scales = x.abs().amax(1, keepdim=True).float().clamp_min_(1e-20) / FP8_LIMIT
-    return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+    return ((x / scales).to(FP8).float() * scales).to(x.dtype)
 
 
 class SimulatedFp8Matmul:

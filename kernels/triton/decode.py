@@ -31,7 +31,6 @@ def decode_attention(
     partial_out,  # written: float32 [seqs, HEADS, parts, HEAD_DIM], for parts that have keys
     partial_lse,  # written: [seqs, HEADS, parts]: the base-2 log of the softmax's sum
     pages,  # [blocks, BLOCK_SIZE, 2, KV_HEADS, HEAD_DIM], contiguous
-    scales,  # [blocks, BLOCK_SIZE, 2, KV_HEADS] if the pages are int8, or None
     lengths,  # these three are a Paging
     starts,
     tables,
@@ -66,7 +65,6 @@ def decode_attention(
             new_softmax(PADDED_GROUP, PADDED_DIM),
             q.to(queries.dtype.element_ty),
             pages + kv_head * HEAD_DIM,
-            None if scales is None else scales + kv_head,
             tables + tl.load(starts + row),
             start, tl.minimum(start + part_keys, length), None, None, None,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
@@ -81,6 +79,7 @@ def merge_parts(
     partial_out,  # as written by decode_attention
     partial_lse,
     out,  # [rows, HEADS, HEAD_DIM], contiguous
+    merged_lse,  # written: [seqs, HEADS], in base 2 and without the sinks
     lengths,
     decode_rows,
     window,
@@ -106,6 +105,7 @@ def merge_parts(
     top = tl.max(lse, 0)
     weights = tl.exp2(lse - top)
     total = tl.sum(weights, 0)
+    tl.store(merged_lse + sequence * HEADS + head, top + tl.log2(total))
     if sinks is not None:
         total = sum_with_sink(top, total, sinks + head)
     mask = used[:, None] & (dims < HEAD_DIM)[None, :]

@@ -22,7 +22,6 @@ def attend_keys(
     softmax,  # the state so far, as from `new_softmax`
     queries,  # [rows, PADDED_DIM], in registers
     pages,  # offset to one KV head
-    scales,  # likewise, if the pages are int8; or None
     table,  # the sequence's block table
     start,
     stop,
@@ -47,8 +46,6 @@ def attend_keys(
         ptrs = pages + slots[:, None] * (2 * KV_HEADS * HEAD_DIM) + dims
         keys = load_heads(ptrs, HEAD_DIM).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if scales is not None:
-            scores *= tl.load(scales + slots * (2 * KV_HEADS))[None, :]
         if not WHOLE_TILES:
             visible = (key_pos < stop)[None, :]
             if positions is not None:
@@ -65,8 +62,6 @@ def attend_keys(
         row_sum = row_sum * alpha + tl.sum(weights, 1)
         row_max = new_max
         values = load_heads(ptrs + KV_HEADS * HEAD_DIM, HEAD_DIM).to(queries.dtype)
-        if scales is not None:
-            weights *= tl.load(scales + slots * (2 * KV_HEADS) + KV_HEADS)[None, :]
         out = tl.dot(weights.to(values.dtype), values, out * alpha[:, None], input_precision="ieee")
     return out, row_max, row_sum
 

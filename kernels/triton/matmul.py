@@ -1,6 +1,7 @@
 """Projections on a GPU: in the model's dtype, in int8 and in fp8."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,13 +9,15 @@ from torch.nn import functional
 from triton import cdiv
 
 from shoal.kernels.interface import Linear, Projection
+from shoal.kernels.reference.fp8 import FP8
 from shoal.kernels.triton.rows import GROUP, gate, normalise, quantise
 from shoal.kernels.triton.scaled_matmul import scaled_matmul
 from shoal.kernels.triton.tiling import Tile
+from shoal.kernels.triton.tuning import Tuner
 
-FP8 = torch.float8_e4m3fn
 _TILE_INPUTS = 128
 _SCALED_MM_ALIGNMENT = 16
+_TRIAL_ROWS = 4096
 
 
 class CublasLinear:
@@ -34,28 +37,29 @@ class CublasLinear:
 
 
 class EightBitLinear:
-    """Runs two kernels: the norm with quantisation, then the matmul with its epilogue.
+    """Runs two kernels: the norm with quantisation, then the matmul with its epilogue."""
 
-    For int8, inputs and weights are rotated as in `kernels/int8.py`. Fp8 has enough range not to
-    need that.
-    """
-
-    def __init__(self, projection: Projection, *, dtype: torch.dtype, tile: Tile) -> None:
+    def __init__(self, projection: Projection, *, dtype: torch.dtype, tuner: Tuner) -> None:
         weight, bias = projection.weight, projection.bias
         if projection.gated:
             weight, bias = _interleave(weight), None if bias is None else _interleave(bias)
-        width = math.gcd(weight.shape[1], GROUP) if dtype == torch.int8 else 1
-        self._rotation = _hadamard_signs(width).to(weight) if width > 1 else None
-        self._weight, scales = quantise(weight, dtype, rotation=self._rotation)
-        self._scales = scales / width  # the unnormalised rotations scale the result by `width`
+        self._weight, self._scales, self._rotation = quantise_weight(weight, dtype)
         self._bias = bias
         self._norm = projection.norm
         self._gated = projection.gated
-        self._tile = tile
+        self._tile = tuner.product(
+            f"{dtype} {tuple(weight.shape)}",
+            lambda: partial(
+                self._run, weight.new_empty((_TRIAL_ROWS, weight.shape[1])).normal_(), None
+            ),
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._run(x, residual, self._tile)
+
+    def _run(self, x: Tensor, residual: Tensor | None, tile: Tile) -> Tensor:
         quantised, scales = quantise(x, self._weight.dtype, self._norm, self._rotation)
-        rows, (outputs, inputs), tile = len(x), self._weight.shape, self._tile
+        rows, (outputs, inputs) = len(x), self._weight.shape
         out = x.new_empty((rows, outputs // 2 if self._gated else outputs))
         scaled_matmul[(cdiv(rows, tile.rows) * cdiv(outputs, tile.columns),)](
             quantised, scales, self._weight, self._scales, self._bias,
@@ -88,13 +92,25 @@ class TorchFp8Linear:
         return _epilogue(out, self._gated, residual)
 
 
-def fp8_linear(projection: Projection, *, capability: int, tile: Tile) -> Linear:
+def fp8_linear(projection: Projection, *, tuner: Tuner) -> Linear:
     """Uses torch's fp8 matmul on Hopper, for the dtype and shapes that it takes, or else ours."""
     weight = projection.weight
     aligned = not any(size % _SCALED_MM_ALIGNMENT for size in weight.shape)
-    if capability == 90 and weight.dtype == torch.bfloat16 and aligned:
+    if tuner.capability == 90 and weight.dtype == torch.bfloat16 and aligned:
         return TorchFp8Linear(projection)
-    return EightBitLinear(projection, dtype=FP8, tile=tile)
+    return EightBitLinear(projection, dtype=FP8, tuner=tuner)
+
+
+def quantise_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the weight in 8 bits, each output's scale, and the rotation that inputs then need.
+
+    For int8, inputs and weights are rotated as in `kernels/int8.py`. Fp8 has enough range not to
+    need that.
+    """
+    width = math.gcd(weight.shape[1], GROUP) if dtype == torch.int8 else 1
+    rotation = _hadamard_signs(width).to(weight) if width > 1 else None
+    numbers, scales = quantise(weight, dtype, rotation=rotation)
+    return numbers, scales / width, rotation  # two unnormalised rotations multiply by `width`
 
 
 def _epilogue(out: Tensor, gated: bool, residual: Tensor | None) -> Tensor:

@@ -32,7 +32,7 @@ def max_key_weights(
     slots = tl.load(table + clamped // BLOCK_SIZE).to(tl.int64) * BLOCK_SIZE + clamped % BLOCK_SIZE
     dims = tl.arange(0, PADDED_DIM)[None, :]
     key_heads = slots[:, None] * (2 * KV_HEADS) + head // (HEADS // KV_HEADS)
-    keys = load_heads(pages + key_heads * HEAD_DIM + dims, HEAD_DIM)
+    keys = load_heads(pages + key_heads * HEAD_DIM + dims, HEAD_DIM).to(queries.dtype.element_ty)
     best = tl.full([TILE_KEYS], float("-inf"), tl.float32)
     for first in range(0, row_count, TILE_ROWS):
         rows = tl.minimum(first + tl.arange(0, TILE_ROWS), row_count - 1)

@@ -61,11 +61,10 @@ def prefill_attention(
     queries,  # [rows, HEADS, HEAD_DIM], contiguous, after RoPE
     out,  # like queries
     pages,  # [blocks, BLOCK_SIZE, 2, KV_HEADS, HEAD_DIM], contiguous
-    scales,  # [blocks, BLOCK_SIZE, 2, KV_HEADS] if the pages are int8, or None
     lengths,  # these three are a Paging
     starts,
     tables,
-    tiles,  # [tiles, 2]: first row and end row, up to TILE_ROWS of one sequence
+    tiles,  # [tiles, 2]: first row and end row, up to TILE_ROWS of one sequence; may be empty
     window,  # or None
     sinks,  # float32 [HEADS], or None
     kept,  # these four as for build_sparse_tables, or None
@@ -87,6 +86,8 @@ def prefill_attention(
     """
     head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     first_row, end_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    if first_row == end_row:
+        return
     first, last = tl.load(lengths + first_row) - 1, tl.load(lengths + end_row - 1) - 1
     table = tables + tl.load(starts + first_row)
     rows = tl.minimum(tl.arange(0, TILE_ROWS), end_row - first_row - 1)
@@ -94,14 +95,12 @@ def prefill_attention(
     origin = (first_row.to(tl.int64) * HEADS + head) * HEAD_DIM
     q = load_heads(queries + origin + rows[:, None] * (HEADS * HEAD_DIM) + dims, HEAD_DIM)
     pages += head // (HEADS // KV_HEADS) * HEAD_DIM
-    if scales is not None:
-        scales += head // (HEADS // KV_HEADS)
 
     softmax = new_softmax(TILE_ROWS, PADDED_DIM)
     start, stop = _inner_keys(first, last, window, TILE_KEYS if kept is None else STRETCH)
     if kept is None:
         softmax = attend_keys(
-            softmax, q, pages, scales, table, start, stop, None, None, None,
+            softmax, q, pages, table, start, stop, None, None, None,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, True,
         )  # fmt: skip
     else:
@@ -110,18 +109,18 @@ def prefill_attention(
         kept_table = kept_tables + program * key_blocks * (STRETCH // RUN)
         count = tl.load(kept_counts + program)
         softmax = attend_keys(
-            softmax, q, pages, scales, kept_table, 0, count, None, None, None,
+            softmax, q, pages, kept_table, 0, count, None, None, None,
             KV_HEADS, HEAD_DIM, RUN, TILE_KEYS, True,
         )  # fmt: skip
     positions = tl.load(lengths + first_row + rows) - 1
     if window is not None:
         edge = tl.maximum(first - window + 1, 0)
         softmax = attend_keys(
-            softmax, q, pages, scales, table, edge, start, positions, window, kept,
+            softmax, q, pages, table, edge, start, positions, window, kept,
             KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
         )  # fmt: skip
     result, row_max, row_sum = attend_keys(
-        softmax, q, pages, scales, table, stop, last + 1, positions, window, None,
+        softmax, q, pages, table, stop, last + 1, positions, window, None,
         KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_KEYS, False,
     )  # fmt: skip
     if sinks is not None:

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from shoal.kernels.reference import fp8
+
+FP8_LIMIT = tl.constexpr(fp8.FP8_LIMIT)
+
 
 @triton.jit
 def load_rotated(
@@ -50,7 +54,6 @@ def write_kv(
     starts,
     tables,
     pages,  # [layers, layer_slots, 2, KV_HEADS, HEAD_DIM], contiguous
-    scales,  # [layers, layer_slots, 2, KV_HEADS] if the pages are int8, or None
     layer_slots,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -69,18 +72,13 @@ def write_kv(
         source = kv + row * row_stride + (layer * 2 * KV_HEADS + heads) * HEAD_DIM
         keys = load_rotated(source, mask, cos_sin + row * HEAD_DIM, HEAD_DIM)
         values = tl.load(source + KV_HEADS * HEAD_DIM + dims, mask=mask, other=0.0)
-        key_heads = slot * 2 * KV_HEADS + heads
-        _store_heads(keys, pages, scales, key_heads, heads < KV_HEADS, HEAD_DIM)
-        _store_heads(values, pages, scales, key_heads + KV_HEADS, heads < KV_HEADS, HEAD_DIM)
+        target = pages + (slot * 2 * KV_HEADS + heads) * HEAD_DIM + dims
+        _store_heads(target, keys, mask)
+        _store_heads(target + KV_HEADS * HEAD_DIM, values, mask)
 
 
 @triton.jit
-def _store_heads(numbers, pages, scales, heads, head_mask, HEAD_DIM: tl.constexpr) -> None:
-    if scales is not None:
-        numbers = numbers.to(tl.float32)
-        scale = tl.maximum(tl.max(tl.abs(numbers), 1, keep_dims=True), 1e-20) / 127
-        tl.store(scales + heads, scale, mask=head_mask)
-        numbers = tl.floor(numbers / scale + 0.5)
-    dims = tl.arange(0, numbers.shape[1])[None, :]
-    mask = head_mask & (dims < HEAD_DIM)
-    tl.store(pages + heads * HEAD_DIM + dims, numbers.to(pages.dtype.element_ty), mask=mask)
+def _store_heads(pointers, numbers, mask) -> None:
+    if pointers.dtype.element_ty == tl.float8e4nv:
+        numbers = tl.minimum(tl.maximum(numbers.to(tl.float32), -FP8_LIMIT), FP8_LIMIT)
+    tl.store(pointers, numbers.to(pointers.dtype.element_ty), mask=mask)

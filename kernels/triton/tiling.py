@@ -1,10 +1,10 @@
 """The tile sizes of each kernel on each kind of GPU.
 
-None of these has been timed. They are large tiles that fit their GPUs' shared memory and, for
-Llama-3.1-8B's shape in 16 bits, compile without spilling registers.
+The usual ones are large tiles that fit their GPUs' shared memory and, for Llama-3.1-8B's shape in
+16 bits, compile without spilling registers. `tuning.py` times the alternatives against them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton import knobs
 
@@ -24,13 +24,16 @@ class Tile:
     def launch(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} w{self.warps} s{self.stages}"
+
 
 @dataclass(frozen=True)
 class Tiling:
     """The tile of each kernel, for one kind of GPU."""
 
     dense: Tile
-    sparse: Tile
+    sparse: Tile  # also for the chunks of a recorded step
     decode: Tile
     peaks: Tile
     product: Tile
@@ -57,10 +60,20 @@ _SMALL = Tiling(  # for float32, which tensor cores cannot take, and for very wi
     peaks=Tile(32, 32, 4, 1),
     product=_OTHER.product,
 )
+ALTERNATIVES = {
+    "dense": (Tile(128, 128, 8, 5), Tile(128, 64, 8, 5), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3)),
+    "sparse": (Tile(STRETCH, STRETCH, 4, 5), Tile(STRETCH, 32, 4, 5)),
+    "decode": (Tile(16, 128, 4, 3), Tile(16, 32, 4, 5), Tile(16, 64, 4, 1)),
+    "product": (Tile(128, 256, 8, 3), Tile(256, 128, 8, 3), Tile(128, 128, 8, 4)),
+}
 
 
-def tiling_for(capability: int, head_dim: int = 128, itemsize: int = 2) -> Tiling:
+def tiling_for(
+    capability: int, head_dim: int = 128, itemsize: int = 2, has_fp8_pages: bool = False
+) -> Tiling:
     """Chooses the tiles for a GPU. The interpreter tests the usual ones in float32 too."""
     if head_dim * itemsize > 256 or (itemsize > 2 and not knobs.runtime.interpret):
         return _SMALL
+    if capability == 90 and has_fp8_pages:  # whose keys take registers while they are widened
+        return replace(_HOPPER, dense=_OTHER.dense)
     return _HOPPER if capability == 90 else _OTHER

@@ -38,6 +38,11 @@ class SequenceChunk:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def logit_rows(self) -> int:
+        """How many of the last rows return logits."""
+        return self.sampled_rows if self.sampling else 0
+
     def band_of(self, layers: range) -> Band:
         """Returns the band that holds these layers, which by default uses the chunk's blocks."""
         matching = (band for band in self.bands if layers.start in band.layers)
@@ -81,20 +86,22 @@ class Decoder:
         draws = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling is not None]
         logits = self.forward(chunks, watch).logits
         noise = self.model.device.kernels.exponential_noise
-        return [] if logits is None else sample_batch(logits, draws, noise).tolist()
+        if logits is None:
+            self.model.device.synchronize()
+            return []
+        return sample_batch(logits, draws, noise).tolist()
 
     @torch.inference_mode()
     def forward(
         self, chunks: Sequence[SequenceChunk], watch: LayerHook | None = None
     ) -> ModelOutput:
-        """Runs the chunks through every layer."""
+        """Queues the chunks' run through every layer, and does not wait for the device."""
         model, device = self.model, self.model.device
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
         rows = [
             row
             for chunk, end in zip(chunks, ends, strict=True)
-            if chunk.sampling
-            for row in range(end - chunk.sampled_rows, end)
+            for row in range(end - chunk.logit_rows, end)
         ]
         is_plain = self._can_replay and watch is None and not any(chunk.bands for chunk in chunks)
         if is_plain and len(rows) == ends[-1]:
@@ -108,7 +115,6 @@ class Decoder:
                 for index, part in enumerate(chunk_hidden.split(_LOGIT_ROWS_AT_ONCE)):
                     chunk.show(chunk.start + index * _LOGIT_ROWS_AT_ONCE, self.head(part))
         if not rows:
-            device.synchronize()
             return ModelOutput()
         return ModelOutput(self.head(hidden.index_select(0, upload(rows, device.place))), weights)
 

@@ -1,111 +1,203 @@
-"""Captures decode steps as CUDA graphs, which cost the host one launch for all layers.
+"""Captures a decode worker's steps as CUDA graphs, which cost the host one launch for all layers.
 
 A graph has fixed shapes and addresses. So a batch is padded to the next captured size, and its
-description is copied into one buffer that every graph reads.
+description is copied into one buffer that every graph reads. There are three kinds: for rows that
+are all sampled, for those together with short prompt chunks, and for repairs.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.paging import pack, packed_size, unpack
-from shoal.kernels.upload import staged
-from shoal.services.engine.decoder import Decoder
-from shoal.services.engine.hardware.streams import Download, GraphRecorder
-from shoal.services.engine.key_weights import WatchedQueries, watched_layers
-from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
+from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of
+from shoal.services.engine.decoder import SequenceChunk
+from shoal.services.engine.graph_inputs import GraphBatch, GraphInputs, GraphShape
+from shoal.services.engine.hardware.streams import GraphRecorder
+from shoal.services.engine.key_weights import WeighingAttention
+from shoal.services.engine.model import Model
+from shoal.services.engine.state_slots import StateSlots
+
+_DRAFT_ROWS = 32  # so that even a full batch has room for a few drafts
 
 
 @dataclass(frozen=True)
-class Sampled:
-    """Stands for the token sampled in a row of the latest launch, which is still on the device."""
+class GraphLimits:
+    """The largest steps that are recorded."""
 
-    row: int
+    max_batch: int
+    context: int
+    prompt_rows: int  # beside a full batch; a longer chunk keeps the device busy without a graph
 
 
 @dataclass(frozen=True)
-class DecodeInput:
-    """One token of a sequence whose earlier tokens are cached."""
+class Repairs:
+    """What graphs need in order to check and repair."""
 
-    token: int | Sampled
-    position: int
-    blocks: Sequence[int]
-    sampling: SamplingParams
+    model: Model  # which under OverFill is not the one that answers
+    splits: Collection[int]
+    read_seams: Callable[[Tensor], Tensor]  # at these slots of the cache
 
 
-def capture_sizes(max_batch: int) -> list[int]:
-    """Returns the batch sizes for which a graph is captured, in ascending order."""
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_batch, 32)]
-    return [*(size for size in sizes if size < max_batch), max_batch]
+@dataclass(frozen=True)
+class Replay:
+    """All that another rank must be told on the host. The batch reaches it on the device."""
+
+    graph: int
+    words: int  # of the input buffer
+    checked_rows: int = 0
+    keys: int = 0
+
+
+def capture_sizes(most_rows: int) -> list[int]:
+    """Returns the batch sizes for which a graph of sampled rows is captured, in ascending order."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, most_rows, 32)]
+    return [*(size for size in sizes if size < most_rows), most_rows]
+
+
+def _tiled_sizes(most_rows: int) -> list[int]:
+    sizes = [32, 64, 128, 192, *range(256, most_rows, 128)]
+    return [*(size for size in sizes if size < most_rows), most_rows]
 
 
 class DecodeGraphs:
-    """Runs decode steps of one token for each sequence by replaying captured graphs."""
+    """Runs steps by replaying captured graphs. No method waits for the device."""
 
     @torch.inference_mode()
-    def __init__(self, decoder: Decoder, max_batch: int, context: int) -> None:
-        """Captures the graphs. That runs only padding rows, so it leaves the cache unchanged."""
-        self._decoder = decoder
-        model, place = decoder.model, decoder.model.device.place
-        self._padded_rows = padded = max_batch + -max_batch % 4  # so that each part is aligned
-        blocks = max_batch * -(-context // model.cache.block_size)
-        # The buffer holds the tokens last sampled, the tokens given by the host, the index of each
-        # row's token among those two, and then the paging.
-        size = 3 * padded + packed_size(padded, blocks)
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=place)
-        shape = max_batch, model.spec.vocabulary
-        self._logits = torch.empty(shape, dtype=model.device.dtype, device=place)
-        self.most_rows = max_batch
-        spec = model.spec
-        # The watched layers' queries, for checked decoding. The next step overwrites them.
-        self.queries = [
-            self._logits.new_empty(max_batch, spec.heads, spec.head_dim)
-            for _ in watched_layers(spec)
-        ]
-        self._sizes = capture_sizes(max_batch)
+    def __init__(
+        self,
+        model: Model,
+        limits: GraphLimits,
+        repairs: Repairs | None = None,
+        announce: Callable[[Replay], None] = lambda replay: None,
+    ) -> None:
+        """Captures the graphs. That runs only padding rows, so it leaves the cache unchanged.
+
+        Every rank must do so at once. The leader then calls `announce` before each replay.
+        """
+        spec, place, size = model.spec, model.device.place, model.cache.block_size
+        self._model, self._repairs, self._announce = model, repairs, announce
+        self._states = StateSlots(model, limits.max_batch) if spec.recurrence else None
+        singles = limits.max_batch + (0 if self._states else _DRAFT_ROWS)
+        self._shapes = [GraphShape(rows, rows, False) for rows in capture_sizes(singles)]
+        if self._states is None:  # a chunk's scan has as many shapes as the chunk has lengths
+            sizes = _tiled_sizes(singles + max(limits.prompt_rows, STRETCH))
+            self._shapes += [GraphShape(rows, min(rows, singles), True) for rows in sizes]
+        self._largest = self._shapes[-1]
+        for split in sorted(repairs.splits) if repairs else ():
+            self._shapes += [GraphShape(rows, 0, True, split) for rows in sizes]
+        table_blocks = (limits.max_batch + self._largest.tiles) * -(-limits.context // size)
+        self._inputs = GraphInputs(self._largest, size, table_blocks, place)
+        self._hidden = torch.empty(singles, spec.hidden, dtype=model.device.dtype, device=place)
+        self._key_weights = torch.empty(singles if repairs else 0, limits.context, device=place)
         recorder = GraphRecorder(place)
-        # The largest goes first, so that the others fit in its memory.
-        self._replays = {n: recorder.record(partial(self._run, n)) for n in reversed(self._sizes)}
+        # The largest go first, so that the others fit in their memory.
+        by_size = sorted(self._shapes, key=lambda shape: -shape.rows)
+        self._replays = {shape: recorder.record(partial(self._run, shape)) for shape in by_size}
+
+    def fitting(self, chunks: Sequence[SequenceChunk]) -> list[int]:
+        """Returns the indexes of the chunks that one graph takes. Decode rows always fit."""
+        chosen, rows, singles, tiles = [], 0, 0, 0
+        by_length = sorted(enumerate(chunks), key=lambda pair: len(pair[1].tokens))
+        for index, chunk in sorted(by_length, key=lambda pair: not pair[1].logit_rows):
+            tiled = len(chunk.tokens) - chunk.logit_rows
+            more = rows + len(chunk.tokens), singles + chunk.logit_rows, tiles - (-tiled // STRETCH)
+            if self._largest.holds(*more):
+                chosen.append(index)
+                rows, singles, tiles = more
+        return sorted(chosen)
 
     @torch.inference_mode()
-    def launch(self, batch: Sequence[DecodeInput]) -> Download:
-        """Queues a step, and returns its tokens without waiting for them."""
-        draws = [(item.sampling, item.position + 1) for item in batch]
-        noise = self._decoder.model.device.kernels.exponential_noise
-        tokens = sample_batch(self.next_logits(batch), draws, noise)
-        self._buffer[: len(batch)].copy_(tokens)
-        return Download(tokens)
+    def forward(
+        self, chunks: Sequence[SequenceChunk], follows: Mapping[int, int]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Queues a step. Returns the sampled rows' hidden states and the checked rows' weights.
+
+        The next step overwrites both. `follows` maps a chunk of one row to the index of its token
+        among those last given to `keep_sampled`.
+        """
+        sampled: list[int] = []
+        others: list[int] = []
+        checked: list[int] = []
+        singles, tiled, sources, keys = [], [], {}, 0
+        for index, chunk in enumerate(chunks):
+            cut = len(chunk.tokens) - chunk.logit_rows
+            if index in follows:
+                sources[len(sampled)] = follows[index]
+            if chunk.is_checked:
+                checked += range(len(sampled), len(sampled) + chunk.logit_rows)
+                keys = max(keys, chunk.end)
+            sampled += chunk.tokens[cut:]
+            others += chunk.tokens[:cut]
+            if chunk.logit_rows:
+                singles.append(SequenceSlice(range(chunk.start + cut, chunk.end), chunk.blocks))
+            if cut:
+                tiled.append(SequenceSlice(range(chunk.start, chunk.start + cut), chunk.blocks))
+        state_rows = self._states.rows_of(chunks) if self._states else ()
+        batch = GraphBatch(sampled + others, singles, tiled, sources, checked, state_rows)
+        return self._hidden[: len(sampled)], self._launch(batch, 0, keys)
 
     @torch.inference_mode()
-    def next_logits(self, batch: Sequence[DecodeInput]) -> Tensor:
-        """Queues a step and returns its logits, which the next step overwrites."""
-        padded, model = self._padded_rows, self._decoder.model
-        given, sources = [0] * padded, list(range(padded, 2 * padded))
-        for row, item in enumerate(batch):
-            if isinstance(item.token, Sampled):
-                sources[row] = item.token.row
-            else:
-                given[row] = item.token
-        paging = pack(
-            [([item.position], item.blocks) for item in batch], model.cache.block_size, padded
+    def repair(self, split: int, batch: Sequence[SequenceSlice]) -> None:
+        """Queues these rows' run from their seams through the layers from `split` up."""
+        for pieces in self._in_pieces(batch):
+            slots = slots_of(pieces, self._model.cache.block_size)
+            self._launch(GraphBatch(slots, (), pieces), split)
+
+    @torch.inference_mode()
+    def keep_sampled(self, tokens: Tensor) -> None:
+        """Keeps a step's tokens on the device, for the rows of the next that follow them."""
+        self._inputs.keep_sampled(tokens)
+
+    @torch.inference_mode()
+    def replay(self, replay: Replay) -> Tensor | None:
+        """Does what every rank does for a step, and returns its key weights if it has any."""
+        group = self._model.device.group
+        group.broadcast_on_device(self._inputs.buffer[: replay.words])
+        weights = self._key_weights[: replay.checked_rows, : replay.keys]
+        if replay.checked_rows:
+            weights.zero_()
+        self._replays[self._shapes[replay.graph]]()
+        return group.all_reduce(weights.contiguous()) if replay.checked_rows else None
+
+    def _launch(self, batch: GraphBatch, first_layer: int, keys: int = 0) -> Tensor | None:
+        needs = len(batch.inputs), batch.single_rows, len(batch.tiles)
+        graph = next(
+            index
+            for index, shape in enumerate(self._shapes)
+            if shape.first_layer == first_layer and shape.holds(*needs)
         )
-        inputs = torch.cat([torch.tensor(given + sources, dtype=torch.int32), paging])
-        target = self._buffer[padded : padded + len(inputs)]
-        target.copy_(staged(inputs, target.device), non_blocking=True)
+        replay = Replay(graph, self._inputs.send(batch), len(batch.checked), keys)
+        self._announce(replay)
+        return self.replay(replay)
 
-        self._replays[self._sizes[bisect_left(self._sizes, len(batch))]]()
-        return self._logits[: len(batch)]
+    def _in_pieces(self, batch: Sequence[SequenceSlice]) -> Iterator[list[SequenceSlice]]:
+        """Cuts rows into tiles, and yields as many at a time as a graph holds, in order."""
+        pieces: list[SequenceSlice] = []
+        rows = 0
+        for own in batch:
+            for start in range(0, len(own.positions), STRETCH):
+                positions = own.positions[start : start + STRETCH]
+                if not self._largest.holds(rows + len(positions), 0, len(pieces) + 1):
+                    yield pieces
+                    pieces, rows = [], 0
+                pieces.append(SequenceSlice(positions, own.blocks))
+                rows += len(positions)
+        yield pieces
 
-    def _run(self, rows: int) -> None:
-        padded, model = self._padded_rows, self._decoder.model
-        tokens = self._buffer.index_select(0, self._buffer[2 * padded : 2 * padded + rows])
-        batch = model.plan_singles(unpack(self._buffer[3 * padded :], padded, rows))
-        watched = WatchedQueries(model.spec)
-        hidden = model.run(model.look_up(tokens), batch, range(model.spec.layers), watch=watched)
-        for buffer, queries in zip(self.queries, watched.queries, strict=True):
-            buffer[:rows].copy_(queries)
-        self._logits[:rows].copy_(self._decoder.head(hidden))
+    def _run(self, shape: GraphShape) -> None:
+        model, repairs, inputs = self._model, self._repairs, self._inputs.inputs(shape)
+        rows, layers = self._inputs.rows(shape), range(shape.first_layer, model.spec.layers)
+        if repairs and shape.first_layer:
+            seams, batch = repairs.read_seams(inputs), repairs.model.plan_recorded(rows)
+            repairs.model.run(seams, batch, layers, cache_only=True)
+            return
+        batch = model.plan_recorded(rows)
+        weighing = WeighingAttention(model.spec, batch, self._key_weights) if repairs else None
+        scan = self._states.scan(self._inputs.state_rows(shape)) if self._states else None
+        hidden = model.run(
+            model.look_up(inputs), weighing or batch, layers, scan=scan, watch=weighing
+        )
+        self._hidden[: shape.singles].copy_(hidden[: shape.singles])

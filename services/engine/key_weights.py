@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import SequenceSlice
+from shoal.kernels.interface import RecordedAttention, SequenceSlice
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import LayerView, Model
 from shoal.services.engine.spec import ModelSpec
@@ -33,6 +33,33 @@ class WatchedQueries:
     def __call__(self, view: LayerView) -> None:
         if view.index in self._layers:
             self.queries.append(view.queries)
+
+
+class WeighingAttention:
+    """Wraps a recorded step's attention, and adds to `out` the key weights of the watched layers.
+
+    It is also the step's layer hook, by which it knows the layer.
+    """
+
+    def __init__(self, spec: ModelSpec, batch: RecordedAttention, out: Tensor) -> None:
+        self._layers = watched_layers(spec)
+        self._batch = batch
+        self._out = out
+        self._is_watched = False
+
+    def __call__(self, view: LayerView) -> None:
+        self._is_watched = view.index in self._layers
+
+    def write(self, kv: Tensor, pages: Tensor) -> None:
+        self._batch.write(kv, pages)
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
+    ) -> Tensor:
+        attended = self._batch.attend(queries, pages, window, sinks=sinks)
+        if self._is_watched:
+            self._batch.add_key_weights(queries, pages, self._out)
+        return attended
 
 
 @dataclass(frozen=True)

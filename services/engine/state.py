@@ -83,9 +83,14 @@ class StatefulScan:
         return outputs
 
 
+def flat_state(memories: Mapping[int, LayerState]) -> Tensor:
+    """Returns all of a sequence's state end to end, from the lowest layer up."""
+    return torch.cat([part.flatten() for index in sorted(memories) for part in memories[index]])
+
+
 def packed_state(memories: Mapping[int, LayerState], pages: int, page_bytes: int) -> Tensor:
     """Packs a sequence's state into cache pages, in 64-bit words: [pages, page_words]."""
-    flat = torch.cat([part.flatten() for index in sorted(memories) for part in memories[index]])
+    flat = flat_state(memories)
     padding = pages * page_bytes // flat.itemsize - len(flat)
     return pad(flat, (0, padding)).view(pages, -1).view(torch.int64)
 

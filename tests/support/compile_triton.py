@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import tempfile
+from functools import partial
 
 import torch
 import triton
@@ -20,10 +21,10 @@ from triton.runtime.jit import JITFunction
 
 from shoal.kernels.interface import Norm, PackedProjection, Projection, SequenceSlice
 from shoal.kernels.packed import PackedWeight
-from shoal.kernels.reference.pages import Int8Pages
+from shoal.kernels.reference.fp8 import FP8
 from shoal.kernels.triton.backend import cuda_kernels
-from shoal.kernels.triton.matmul import FP8, EightBitLinear
-from shoal.kernels.triton.tiling import tiling_for
+from shoal.kernels.triton.matmul import EightBitLinear
+from shoal.kernels.triton.tuning import Tuner
 
 EIGHT_B = 32, 8, 128, 4096, 14336
 
@@ -65,10 +66,10 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
     batch.peaks(queries, pages)
     batch.add_key_weights(queries, pages, empty(21, 20, dtype=torch.float32))
     yield "probe"
-    single = kernels.plan_attention(rows[1:], 16, empty(head_dim // 2, dtype=torch.float32))
-    batch.write(kv, Int8Pages.of(pages))
-    single.attend(queries[:1], Int8Pages.of(pages))
-    yield "int8 cache"
+    if kernels.fp8_linear:
+        batch.write(kv, pages.to(FP8))
+        batch.attend(queries, pages.to(FP8), sinks=empty(heads, dtype=torch.float32))
+        yield "fp8 cache and sinks"
     pool, ids = empty(4, pages[0].nbytes // 8, dtype=torch.int64), empty(2, dtype=torch.int64)
     kernels.scatter_pages(pool, ids, kernels.gather_pages(pool, ids))
     kernels.exponential_noise(ids, 128256)
@@ -76,8 +77,8 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
 
     up = Projection(empty(2 * intermediate, hidden), norm=Norm(empty(hidden), 1e-5), gated=True)
     down, x = Projection(empty(hidden, intermediate)), empty(21, hidden)
-    for rows in (21, 4096):  # 128 experts of Qwen3-30B-A3B's shape
-        experts = kernels.grouped_linear([Projection(empty(1536, 2048))] * 128)
+    for make, rows in ((kernels.linear, 21), (kernels.linear, 4096), (kernels.int8_linear, 4096)):
+        experts = kernels.grouped(make)([Projection(empty(1536, 2048))] * 128)  # as Qwen3-30B-A3B
         experts(empty(rows, 2048), empty(129, dtype=torch.int64))
     yield "experts"
     for element, scale_type, zeros in (
@@ -94,8 +95,9 @@ def launches(capability, dtype, heads, kv_heads, head_dim, hidden, intermediate)
     yield "packed"
     linears = {"full": kernels.linear, "int8": kernels.int8_linear}
     if kernels.fp8_linear:
-        tile = tiling_for(capability).product
-        linears["fp8"] = lambda projection: EightBitLinear(projection, dtype=FP8, tile=tile)
+        linears["fp8"] = partial(EightBitLinear, dtype=FP8, tuner=Tuner(capability))
+        experts = kernels.grouped_fp8_linear([Projection(empty(1536, 2048))] * 128)
+        experts(empty(21, 2048), empty(129, dtype=torch.int64))
     for name, make in linears.items():
         make(down)(make(up)(x), x)
         yield name

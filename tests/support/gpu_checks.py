@@ -12,15 +12,16 @@ import torch
 from shoal.kernels.int8 import Int8Linear
 from shoal.kernels.interface import Norm, Projection, SequenceSlice
 from shoal.kernels.reference import noise
-from shoal.kernels.reference.fp8 import simulated_fp8_linear
+from shoal.kernels.reference.fp8 import FP8, FP8_LIMIT, simulated_fp8_linear
 from shoal.kernels.reference.matmul import EachGroup, Stepwise, TorchInt8Matmul, TorchLinear
-from shoal.kernels.reference.pages import Int8Pages
 from shoal.loadtest.bench.gpu.models import TINY, random_engine
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
+from shoal.services.engine.graphs import DecodeGraphs, GraphLimits, Repairs
 from shoal.services.engine.hardware.streams import CopyStream
 from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
+from shoal.services.recipes.checking import Repair
+from shoal.services.recipes.seams import run_repairs, seams_at
 from support import attention, packed
 
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
@@ -40,18 +41,19 @@ def check_attention(device, case, **changes):
     case((device.kernels.plan_attention, device.place), dtype=dtype, **changes)
 
 
-def check_int8_cache(device):
+def check_fp8_cache(device):
+    if device.kernels.fp8_linear is None:
+        return
     backend = device.kernels.plan_attention, device.place
-    scene = attention.Scene(backend, [[600], range(70, 140), [0]], heads=(4, 2), dtype=device.dtype)
-    small = Int8Pages.of(scene.pages)
+    scene = attention.Scene(backend, [[300], range(70, 140), [0]], heads=(4, 2), dtype=device.dtype)
+    small, twin_small = scene.pages.to(FP8), scene.pages.to(FP8)
+    scene.kv[-1, 1, 0, 0] = -3 * FP8_LIMIT
     scene.kernel.write(scene.kv, small)
-    scene.twin.write(scene.kv, scene.pages)
-    written = scene.pages.isfinite()
-    exactly(small.widened().isfinite(), written)
-    slack = 127 * torch.finfo(device.dtype).eps + 0.501  # in steps
-    assert ((small.widened() - scene.pages).abs() / small.scales[..., None])[written].max() < slack
-    assert (small.numbers.abs().amax(-1) == 127)[written[..., 0]].all()
-    expected = scene.twin.attend(scene.queries, small.widened())
+    scene.twin.write(scene.kv, twin_small)
+    assert small.float().nan_to_num().min() == -FP8_LIMIT
+    one_step = {"rtol": 1 / 8, "atol": 2**-9, "equal_nan": True}  # keys are rounded once or twice
+    torch.testing.assert_close(small.float(), twin_small.float(), **one_step)
+    expected = scene.twin.attend(scene.queries, small.to(device.dtype))
     scene.assert_close(scene.kernel.attend(scene.queries, small), expected)
 
 
@@ -85,15 +87,21 @@ def check_projection(device, kind, rows, inputs, outputs, *, norm, bias, gated, 
     assert (error := (actual - expected).norm() / expected.norm()) < most, error
 
 
-def check_grouped(device, counts, gated):
+def check_grouped(device, counts, gated, kind="linear"):
+    if (make := getattr(device.kernels, kind)) is None:
+        return
     torch.manual_seed(0)
-    randn = partial(torch.randn, dtype=device.dtype, device=device.place)
-    projections = [Projection(randn(72, 88) / 9, gated=gated) for _ in counts]
-    x, edges = randn(sum(counts), 88), torch.tensor([0, *counts], device=device.place).cumsum(0)
-    expected = EachGroup([*map(TWINS["linear"], projections)])(x, edges)
-    tolerance = attention.TOLERANCES[device.dtype]
-    actual = device.kernels.grouped_linear(projections)(x, edges)
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    weights = torch.randn(len(counts), 72, 88, dtype=device.dtype) / 9
+    x, edges = (
+        torch.randn(sum(counts), 88, dtype=device.dtype),
+        torch.tensor([0, *counts]).cumsum(0),
+    )
+    expected = EachGroup([TWINS[kind](Projection(one, gated=gated)) for one in weights])(x, edges)
+    projections = [Projection(one, gated=gated) for one in weights.to(device.place)]
+    actual = device.kernels.grouped(make)(projections)(x.to(device.place), edges.to(device.place))
+    errors = (actual.cpu() - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    is_exact = kind == "linear" and device.dtype == torch.float32
+    assert errors.max() < (1e-5 if is_exact else 2 * _FROM_TWIN[device.dtype]), errors.max()
 
 
 def check_packed_linear(device, kind):
@@ -116,43 +124,50 @@ def check_noise(device):
     torch.testing.assert_close(drawn, noise.exponential_noise(keys, 1500))
 
 
+@torch.inference_mode()
 def check_graphs(device):
-    """Batches of changing size, each queued before the last is read, against plain steps."""
-    decoders = [random_engine(TINY, 12, device)[1] for _ in range(2)]
-    tables, prompts = [[0, 5], [7, 2], [3, 9], [11]], [[1] * 15, [2, 3] * 9, [4], [5, 6]]
-    for decoder in decoders:
+    """Prompts, drafts, checks, a repair and rows that follow others, against plain steps."""
+    plain, recorded = (random_engine(TINY, 12, device)[1] for _ in range(2))
+    seams = torch.randn_like(plain.model.cache.spare)
+    for decoder in (plain, recorded):
         decoder.model.cache.layers.fill_(torch.nan)
-        decoder.step(
-            [SequenceChunk(own, 0, table) for own, table in zip(prompts, tables, strict=True)]
-        )
-    plain, recorded = decoders
-    graphs = DecodeGraphs(recorded, 5, 32)
-    samplings = [
-        SamplingParams(),
-        SamplingParams(1.0, seed=1),
-        SamplingParams(0.8, 0.7, 2),
-        SamplingParams(),
-    ]
-    texts, last, downloads, expected = [[*own, 9] for own in prompts], [], [], []
-    # The rows that pad the second batch held a live sequence in the first.
-    for members in ([0, 1, 2, 3], [2, 1, 0], [3, 2]):
-        feeds = [
-            SequenceChunk(texts[m][-1:], len(texts[m]) - 1, tables[m], samplings[m])
-            for m in members
-        ]
-        tokens = [Sampled(last.index(m)) if m in last else texts[m][-1] for m in members]
-        batch = [
-            DecodeInput(token, feed.start, feed.blocks, feed.sampling)
-            for token, feed in zip(tokens, feeds, strict=True)
-        ]
+        decoder.model.cache.spare.copy_(seams)
+    model, draw = recorded.model, SamplingParams()
+    graphs = DecodeGraphs(
+        model, GraphLimits(3, 32, 0), Repairs(model, [1], partial(seams_at, model))
+    )
+    close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+    def step(chunks, follows):
+        expected = plain.forward(chunks)
+        hiding = [replace(c, tokens=[0]) if i in follows else c for i, c in enumerate(chunks)]
         with never_waiting(device):
-            downloads.append(graphs.launch(batch))
-        expected.append(plain.step(feeds))
-        for member, token in zip(last := members, expected[-1], strict=True):
-            texts[member].append(token)
-    assert [download.wait() for download in downloads] == expected
-    caches = [decoder.model.cache.layers for decoder in decoders]
-    torch.testing.assert_close(*caches, rtol=1e-4, atol=1e-4, equal_nan=True)
+            hidden, key_weights = graphs.forward(hiding, follows)
+            graphs.keep_sampled((logits := recorded.head(hidden)).argmax(1))
+        close((logits, key_weights), (expected.logits, expected.key_weights))
+        return logits.argmax(1).tolist()
+
+    first, second, third = [0, 5], [7, 2], [11]
+    tokens = step(
+        [
+            SequenceChunk([1, 2] * 9, 0, first, draw, sampled_rows=2, is_checked=True),
+            SequenceChunk([3, 4, 5], 0, second),
+            SequenceChunk([6], 0, third, draw),
+        ],
+        {},
+    )
+    run_repairs(plain.model, [Repair(1, [2, 3, 17], first)])
+    graphs.repair(1, [SequenceSlice([2, 3, 17], first)])
+    # The rows that pad this batch were in use in the last.
+    step(
+        [
+            SequenceChunk(tokens[2:], 1, third, draw),
+            SequenceChunk(tokens[1:2], 18, first, draw, is_checked=True),
+            SequenceChunk([8, 9, 10], 3, second, draw, sampled_rows=3),
+        ],
+        {0: 2, 1: 1},
+    )
+    close(model.cache.layers, plain.model.cache.layers)
 
 
 @contextmanager
@@ -206,7 +221,7 @@ _WIDE = {"heads": (8, 2), "dim": 128}
 _LONG = [[20000], range(17000, 17100), [5]]
 ATTENTION = {name: partial(check_attention, case=case) for name, case in attention.CASES.items()}
 OTHERS = {
-    "an 8-bit cache": check_int8_cache,
+    "an fp8 cache": check_fp8_cache,
     **{
         f"{kind}: {name}": partial(check, kind=kind)
         for name, check in _PROJECTIONS.items()
@@ -217,6 +232,10 @@ OTHERS = {
     **{f"packed {kind}": partial(check_packed_linear, kind=kind) for kind in packed.KINDS},
     "packed experts of few rows": partial(packed.check_packed_experts, counts=[0, 17, 1, 0, 16, 0]),
     "packed experts of many rows": partial(packed.check_packed_experts, counts=[65, 0, 1]),
+    **{
+        f"groups in {kind}": partial(check_grouped, counts=[3, 0, 18], gated=True, kind=kind)
+        for kind in ("int8_linear", "fp8_linear")
+    },
     "gather and scatter": check_pages,
     "sampling noise": check_noise,
     "graphs": lambda device: check_graphs(replace(device, dtype=torch.float32)),

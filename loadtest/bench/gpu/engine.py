@@ -9,9 +9,10 @@ from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, timed
 from shoal.loadtest.bench.gpu.models import BLOCK_SIZE, random_engine, random_fill
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
+from shoal.services.engine.graphs import DecodeGraphs, GraphLimits
 from shoal.services.engine.hardware.device import Device
-from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.hardware.streams import Fence
+from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.loading import load_prefiller
@@ -76,9 +77,12 @@ def _operations(spec: ModelSpec, tokens: int) -> float:
 def _decode(decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
     spec, device = sizes.spec, decoder.model.device
     decoder.model.cache.layers.normal_()
-    graphs = DecodeGraphs(decoder, max(streams for streams, _ in sizes.decodes), spec.context)
+    most_streams = max(streams for streams, _ in sizes.decodes)
+    graphs = DecodeGraphs(decoder.model, GraphLimits(most_streams, spec.context, 0))
     for streams, context in sizes.decodes:
-        steps = partial(_run_ahead, graphs, streams, range(context - sizes.repeats, context))
+        steps = partial(
+            _run_ahead, decoder, graphs, streams, range(context - sizes.repeats, context)
+        )
         numbers = spec.layer_parameters + spec.vocabulary * spec.hidden
         numbers += streams * context * spec.layers * spec.kv_width
         timing, read = timed(steps, device, sizes, sizes.repeats), numbers * device.dtype.itemsize
@@ -87,17 +91,19 @@ def _decode(decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
         )
 
 
-def _run_ahead(graphs: DecodeGraphs, streams: int, positions: range) -> None:
+def _run_ahead(decoder: Decoder, graphs: DecodeGraphs, streams: int, positions: range) -> None:
     """Decodes as a worker does, queueing each step before the last one's tokens are read."""
-    blocks_each, running = positions.stop // BLOCK_SIZE, None
+    blocks_each, device, draw = (
+        positions.stop // BLOCK_SIZE,
+        decoder.model.device,
+        SamplingParams(1.0),
+    )
     tables = [range(row * blocks_each, (row + 1) * blocks_each) for row in range(streams)]
+    running, follows = Fence(device.place), {row: row for row in range(streams)}
     for position in positions:
-        batch = [
-            DecodeInput(
-                Sampled(row) if running else 0, position, table, SamplingParams(1.0, seed=row)
-            )
-            for row, table in enumerate(tables)
-        ]
-        earlier, running = running, graphs.launch(batch)
-        if earlier is not None:
-            earlier.wait()
+        chunks = [SequenceChunk([0], position, table, draw) for table in tables]
+        logits = decoder.head(graphs.forward(chunks, follows)[0])
+        running.wait()
+        draws = [(draw, position + 1)] * streams
+        graphs.keep_sampled(sample_batch(logits, draws, device.kernels.exponential_noise))
+        running = Fence(device.place)

@@ -6,12 +6,15 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.interface import STRETCH, Norm, Projection, SequenceSlice
-from shoal.kernels.triton.attention import TritonAttention
+from shoal.kernels.interface import STRETCH, Norm, PagedAttention, Projection, SequenceSlice
+from shoal.kernels.reference.fp8 import FP8
+from shoal.kernels.triton.attention import AttentionChoice, TritonAttention
 from shoal.kernels.triton.backend import capability_of
-from shoal.kernels.triton.matmul import FP8, EightBitLinear
+from shoal.kernels.triton.libraries import installed_libraries
+from shoal.kernels.triton.matmul import EightBitLinear
 from shoal.kernels.triton.rows import GROUP, gate, normalise, quantise
 from shoal.kernels.triton.tiling import tiling_for
+from shoal.kernels.triton.tuning import Tuner
 from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, timed_kernel
 from shoal.loadtest.bench.gpu.models import BLOCK_SIZE
 from shoal.services.engine.hardware.device import Device
@@ -38,10 +41,8 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
     rope_frequencies = frequencies(spec).to(device.place)
     operations_per_pair = 4 * spec.heads * spec.head_dim
 
-    def plan(batch: Sequence[SequenceSlice]) -> tuple[TritonAttention, torch.Tensor]:
-        attention = TritonAttention(
-            batch, BLOCK_SIZE, rope_frequencies, capability=capability_of(device.place)
-        )
+    def plan(batch: Sequence[SequenceSlice]) -> tuple[PagedAttention, torch.Tensor]:
+        attention = device.kernels.plan_attention(batch, BLOCK_SIZE, rope_frequencies)
         return attention, randn(
             sum(len(rows.positions) for rows in batch), spec.heads, spec.head_dim
         )
@@ -52,18 +53,15 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
         partial(batch.attend, queries, pages),
         operations_per_pair * (sum(chunk) + len(chunk)),
     )
-    yield "prefill attention, dense", attend, dense, "full"
-    served = device.kernels.plan_attention(
-        [SequenceSlice(chunk, blocks)], BLOCK_SIZE, rope_frequencies
-    )
-    if type(served) is not TritonAttention:
-        served.attend(queries, pages)
-        yield (
-            "  or FlashAttention, if it won",
-            partial(served.attend, queries, pages),
-            dense,
-            "full",
+    yield "prefill attention, dense, as served", attend, dense, "full"
+    tiling = tiling_for(capability_of(device.place))
+    for library in (None, *installed_libraries()):
+        choose = partial(_always, AttentionChoice(tiling, library))
+        one = TritonAttention(
+            [SequenceSlice(chunk, blocks)], BLOCK_SIZE, rope_frequencies, choose=choose
         )
+        name = library.name if library else "our kernel, untuned"
+        yield f"  by {name}", partial(one.attend, queries, pages), dense, "full"
     window = length // 8
     yield (
         f"  window of {window}",
@@ -100,6 +98,13 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
             streams * blocks_each * pages[0].nbytes,
         )
         yield name, partial(decode_batch.attend, row_queries, pages), read, "memory"
+        if device.kernels.fp8_linear is not None:
+            in_fp8 = partial(decode_batch.attend, row_queries, pages.to(FP8))
+            yield "  on an fp8 cache", in_fp8, read / pages.itemsize, "memory"
+
+
+def _always(choice: AttentionChoice, queries: torch.Tensor, pages: torch.Tensor) -> AttentionChoice:
+    return choice
 
 
 def _rows_and_pages(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
@@ -142,9 +147,9 @@ def _matmuls(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
     x, inner = randn(sizes.kernel_rows, spec.hidden), randn(sizes.kernel_rows, spec.intermediate)
     makers = {"full": kernels.linear, "int8": kernels.int8_linear}
     if kernels.fp8_linear is not None:
-        tile = tiling_for(capability_of(device.place)).product
+        tuner = Tuner(capability_of(device.place))
         makers["fp8"] = kernels.fp8_linear
-        makers["fp8 in Triton"] = partial(EightBitLinear, dtype=FP8, tile=tile)
+        makers["fp8 in Triton"] = partial(EightBitLinear, dtype=FP8, tuner=tuner)
     work = 2 * len(x) * down.weight.numel()
     for name, make in makers.items():
         limit = name.split()[0]

@@ -13,6 +13,7 @@ from shoal.services.engine.spec import Llama3Scaling, ModelSpec
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.engine.weights.tensors import Weights
 from shoal.services.recipes.fill import FillMap
+from shoal.services.recipes.seams import seam_pages
 
 BLOCK_SIZE = 16
 LLAMA_8B = ModelSpec(
@@ -69,7 +70,7 @@ class RandomWeights(Weights):
 def random_engine(spec: ModelSpec, blocks: int, device: Device) -> tuple[ModelLoader, Decoder]:
     """Returns a loader and a decoder of random weights, with a cache of so many blocks."""
     loader = ModelLoader(RandomWeights(device.place, device.dtype), spec, device)
-    cache = PagedCache(spec, blocks, BLOCK_SIZE, device)
+    cache = PagedCache(spec, blocks, BLOCK_SIZE, device, seam_pages(spec))
     return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
 
 

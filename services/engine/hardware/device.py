@@ -23,6 +23,11 @@ class Device:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    @property
+    def records_graphs(self) -> bool:
+        """Whether the device works apart from the host, so steps are recorded and run ahead."""
+        return self.kernels.plan_recorded is not None
+
     def synchronize(self) -> None:
         """Waits until queued work has reached memory, where a peer may read it."""
         if self.place.type == "cuda":

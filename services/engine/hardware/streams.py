@@ -4,20 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 
-class Download:
-    """An asynchronous copy of a small tensor to the host. Work queued later does not delay it."""
+class Fence:
+    """Marks the work queued so far. Work queued later does not delay a wait for it."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True, copy=True)
-        self._arrived = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+    def __init__(self, place: torch.device) -> None:
+        self._event = torch.cuda.current_stream().record_event() if place.type == "cuda" else None
 
-    def wait(self) -> list[int]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._host.tolist()
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
 
 
 class CopyStream:

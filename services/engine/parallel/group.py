@@ -38,6 +38,16 @@ class ProcessGroup:
             self.on_device.allreduce([x]).wait()
         return x
 
+    def broadcast_on_device(self, x: Tensor) -> None:
+        """Overwrites `x` with rank 0's. On a GPU that is only queued."""
+        if self.size > 1:
+            self.on_device.broadcast(x, 0).wait()
+
+    def catch_up(self, place: torch.device) -> None:
+        """Makes whatever this rank queues next wait for all that every rank has queued so far."""
+        if self.size > 1:
+            self.all_reduce(torch.zeros(1, device=place))
+
     def all_reduce_min(self, number: int) -> int:
         minimum = torch.tensor([number])
         if self.size > 1:

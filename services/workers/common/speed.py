@@ -1,8 +1,7 @@
 """Measures how fast a worker computes prompts: by a trial at its start, then by real steps."""
 
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 import torch
 
@@ -48,14 +47,11 @@ class Speedometer:
     def speed(self) -> PrefillSpeed:
         return self.measured.scaled(self._pace)
 
-    @contextmanager
-    def timing(self, spans: Collection[range], layers: int, other_s: float = 0) -> Iterator[None]:
-        """Times a step that runs these rows through so many layers, besides `other_s` of work."""
-        started_s = time.perf_counter()
-        yield
+    def note(self, spans: Collection[range], layers: int, duration_s: float) -> None:
+        """Records how long these rows took through so many layers."""
         if rows := sum(map(len, spans)):
             expected_s = layers * sum(self.measured.span_s(span.start, span.stop) for span in spans)
-            pace = (time.perf_counter() - started_s - other_s) / expected_s
+            pace = duration_s / expected_s
             limit = self._pace * (_MOST_CHANGE if rows >= _FEWEST_ROWS else 1)
             pace = min(max(pace, self._pace / _MOST_CHANGE), limit)
             self._pace += _STEP_SHARE * (pace - self._pace)

@@ -19,19 +19,19 @@ class StepTimer:
         self._stand_in = stand_in or {}
         self._lock = threading.Lock()
         self._stats = StepStats()
-        self._last_s = time.perf_counter()
+        self.last_s = time.perf_counter()  # when the last step ended
 
     def wake(self) -> None:
         """Restarts the clock after the worker has been idle."""
-        self._last_s = time.perf_counter()
+        self.last_s = time.perf_counter()
 
     def did(self, kind: str, size: StepSize) -> None:
         """Records a step that has just ended."""
         if cost := self._stand_in.get(kind):
-            time.sleep(max(self._last_s + cost.seconds(size) - time.perf_counter(), 0))
-        started_s, self._last_s = self._last_s, time.perf_counter()
+            time.sleep(max(self.last_s + cost.seconds(size) - time.perf_counter(), 0))
+        started_s, self.last_s = self.last_s, time.perf_counter()
         with self._lock:
-            self._stats.count(kind, size, self._last_s - started_s)
+            self._stats.count(kind, size, self.last_s - started_s)
 
     def news(self) -> dict[str, list[float]]:
         """Returns the statistics of the steps since the last call, by kind."""

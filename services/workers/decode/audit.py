@@ -30,9 +30,7 @@ from shoal.services.infra.waiting import cancel_all
 from shoal.services.kv_cache.blocks import blocks_for
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.decode.caching import DecodeCache
-from shoal.services.workers.decode.job import DecodeJob
-
-AUDITED_TOKENS = 64  # at the start of an answer
+from shoal.services.workers.decode.job import AUDITED_TOKENS, DecodeJob
 
 _MOST_WAITING = 16  # samples; a new one pushes out the oldest
 _KEPT_S = 600  # a sample that has not been replayed by then is dropped
@@ -58,7 +56,7 @@ class Replayer:
         self.block_size = full.model.cache.block_size
 
     def prefill(self, chunk: SequenceChunk) -> None:
-        self._full.forward([chunk])
+        self._full.step([chunk])
 
     @torch.inference_mode()
     def compare(self, chunk: SequenceChunk, preferred: Sequence[int]) -> Flips:
@@ -103,7 +101,7 @@ class Auditor:
             yield
             return
         if request.temperature or request.HasField("penalties") or request.HasField("grammar"):
-            job.preferred, sequence.shows_logits_to = [], start + AUDITED_TOKENS
+            job.preferred = []
         try:
             yield
         finally:  # a stop string ends an answer by cancelling it

@@ -3,9 +3,12 @@
 A sequence may have any number of rows in a step, and keeps those up to the first that fails. A row
 fails if it follows a rejected draft token, or if it attends to filled rows that must be repaired
 first. The output is therefore the same as with one row in each step.
+
+A step that runs ahead is planned as if all the rows of the running one will be kept. Where one then
+fails, that sequence's rows in the later step are dropped. They wrote only past its final rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from shoal.services.recipes.checking import CHECKED_ROWS, Repair
@@ -55,38 +58,41 @@ class DecodeCore:
         sequences: Sequence[DecodeSequence],
         speed: PrefillSpeed,
         running: DecodePlan | None = None,
+        late: Collection[int] = (),
     ) -> DecodePlan:
         """Plans a step for the sequences, which come oldest first.
 
-        While another step is `running`, the plan either runs ahead of it or is empty.
+        While another step is `running`, the plan either runs ahead of it or is empty. `late` names
+        the sequences for which that step is known to draw no token.
         """
         self._sequences = {sequence.id: sequence for sequence in sequences}
-        batch = sequences[: self._max_batch]
+        batch = [sequence for sequence in sequences[: self._max_batch] if sequence.id not in late]
         streams = [sequence for sequence in batch if sequence.remaining == 1]
-        prompts = [sequence for sequence in batch if sequence.remaining > 1]
         drafts = {sequence: self._draft(sequence, len(streams)) for sequence in streams}
-        if self._can_run_ahead and not any(drafts.values()) and all(map(_is_plain, batch)):
-            return _plan_ahead(batch, running)
-        if running is not None:
+        is_ready = self._can_run_ahead and not any(drafts.values())
+        runs_ahead = is_ready and all(sequence.can_run_ahead for sequence in batch)
+        if running is not None and not runs_ahead:
             return DecodePlan()
-        budget = self._prompt_budget(streams, prompts, speed)
-        chunks = plan_chunks([sequence.remaining for sequence in prompts], budget)
-        counts = dict.fromkeys(batch, 1) | dict(zip(prompts, chunks, strict=True))
-        scheduled = [sequence for sequence in batch if counts[sequence]]
-        return DecodePlan(
-            [
-                _plan_rows(sequence, counts[sequence], drafts.get(sequence, ()))
-                for sequence in scheduled
-            ],
-            [
-                Repair(sequence.checker.split, sequence.repair, sequence.blocks, sequence.copies)
-                for sequence in scheduled
-                if sequence.checker and sequence.repair
-            ],
-        )
+        earlier = {
+            rows.id: (row, rows.end)
+            for row, rows in enumerate(running.sequences if running else ())
+            if self._continues(rows)
+        }
+        starts = {one: earlier[one.id][1] if one.id in earlier else one.computed for one in batch}
+        plans, repairs = [], []
+        for sequence, count in self._row_counts(starts, speed).items():
+            rows = _plan_rows(sequence, starts[sequence], count, drafts.get(sequence, ()))
+            if sequence.id in earlier:
+                follows_row = None if rows.tokens else earlier[sequence.id][0]
+                rows = replace(rows, opening=0, follows_row=follows_row)
+            elif sequence.checker and sequence.repair:
+                split = sequence.checker.split
+                repairs.append(Repair(split, sequence.repair, sequence.blocks, sequence.copies))
+            plans.append(rows)
+        return DecodePlan(plans, repairs, runs_ahead)
 
     def apply(self, result: DecodeResult) -> list[SequenceEvent]:
-        """Returns an event for each planned sequence that has not been withdrawn since."""
+        """Returns an event for each planned sequence whose rows are not to be dropped."""
         plan = result.plan
         if all(rows.is_stream for rows in plan.sequences) and not plan.repairs:
             drafted = sum(len(rows.draft) for rows in plan.sequences)
@@ -95,8 +101,26 @@ class DecodeCore:
         return [
             self._apply(self._sequences[rows.id], rows, outcome)
             for rows, outcome in zip(plan.sequences, result.sequences, strict=True)
-            if rows.id in self._sequences
+            if self._continues(rows)
         ]
+
+    def _continues(self, rows: SequencePlan) -> bool:
+        """Returns whether the rows' sequence is still here, and has kept all earlier rows."""
+        return rows.id in self._sequences and self._sequences[rows.id].computed == rows.start
+
+    def _row_counts(
+        self, starts: Mapping[DecodeSequence, int], speed: PrefillSpeed
+    ) -> dict[DecodeSequence, int]:
+        """Returns the rows to run of each sequence that has any, given where each has come to."""
+        known = {sequence: len(sequence.tokens) - start for sequence, start in starts.items()}
+        # With no known token it follows the running step, and wastes a row if it ends there.
+        counts = {one: 1 for one, count in known.items() if count or one.spare_tokens > 0}
+        if prompts := [sequence for sequence, count in known.items() if count > 1]:
+            streams = [sequence for sequence in counts if known[sequence] <= 1]
+            budget = self._prompt_budget(streams, prompts, speed)
+            chunks = plan_chunks([known[sequence] for sequence in prompts], budget)
+            counts.update(zip(prompts, chunks, strict=True))
+        return {sequence: count for sequence, count in counts.items() if count}
 
     def _apply(
         self, sequence: DecodeSequence, rows: SequencePlan, outcome: SequenceResult
@@ -148,7 +172,7 @@ class DecodeCore:
     ) -> int:
         """Returns how many prompt tokens a step may run within the streams' latency targets."""
         targets_s = [sequence.tbt_target_s for sequence in streams if sequence.tbt_target_s]
-        if not targets_s or not prompts:
+        if not targets_s:
             is_scoring = any(sequence.scores_prompt for sequence in prompts)
             share = _SCORING_SHARE if is_scoring and streams else 1
             return max(int(share * self._chunk_tokens), 1)
@@ -157,9 +181,11 @@ class DecodeCore:
         return paced_budget(self._chunk_tokens, min(targets_s), self.stream_step_s, token_s)
 
 
-def _plan_rows(sequence: DecodeSequence, count: int, draft: Sequence[int]) -> SequencePlan:
+def _plan_rows(
+    sequence: DecodeSequence, start: int, count: int, draft: Sequence[int]
+) -> SequencePlan:
     """Plans at most `count` of the sequence's known tokens, and the draft that follows them."""
-    start, end, checked = sequence.computed, sequence.computed + count, 0
+    end, checked = start + count, 0
     if start < sequence.narrow_from:
         end = min(end, sequence.narrow_from)
     if (checker := sequence.checker) and checker.has_filled_rows:
@@ -172,33 +198,11 @@ def _plan_rows(sequence: DecodeSequence, count: int, draft: Sequence[int]) -> Se
         sequence.tokens[start:end],
         sequence.blocks,
         draft,
-        drawn_rows=1 + len(draft) if end == len(sequence.tokens) else 0,
+        drawn_rows=1 + len(draft) if end >= len(sequence.tokens) else 0,
         checked_rows=checked,
         opening=sequence.opening,
         is_narrow=start >= sequence.narrow_from,
     )
-
-
-def _is_plain(sequence: DecodeSequence) -> bool:
-    """Returns whether the sequence's next step can be planned before this token is known."""
-    is_checked = sequence.repair or (sequence.checker and sequence.checker.has_filled_rows)
-    is_stream = sequence.remaining == 1 and not sequence.opening
-    needs_logits = len(sequence.tokens) < sequence.shows_logits_to
-    return is_stream and sequence.can_run_ahead and not is_checked and not needs_logits
-
-
-def _plan_ahead(batch: Sequence[DecodeSequence], running: DecodePlan | None) -> DecodePlan:
-    """Plans the step after `running`. A sequence that ends in that wastes one token."""
-    rows = {planned.id: row for row, planned in enumerate(running.sequences)} if running else {}
-    plans = []
-    for sequence in batch:
-        plan = _plan_rows(sequence, 1, ())
-        if sequence.id not in rows:
-            plans.append(plan)
-        elif sequence.spare_tokens > 0:
-            row = rows[sequence.id]
-            plans.append(replace(plan, start=plan.start + 1, tokens=(), follows_row=row))
-    return DecodePlan(plans, runs_ahead=True)
 
 
 def _append(sequence: DecodeSequence, token: int) -> str:

@@ -9,6 +9,8 @@ from shoal.services.engine.state import RecurrentState
 from shoal.services.workers.decode.logits_processor import LogitsProcessor
 from shoal.services.workers.decode.sequence import DecodeSequence
 
+AUDITED_TOKENS = 64  # at the start of an answer
+
 
 @dataclass(eq=False)
 class DecodeJob:
@@ -22,3 +24,13 @@ class DecodeJob:
     state: RecurrentState = field(default_factory=RecurrentState)  # after the computed tokens
     started_s: float | None = None
     preferred: list[int] | None = None  # for the audit: the likeliest token at each position
+
+    @property
+    def is_audited(self) -> bool:
+        """Whether `preferred` lacks tokens."""
+        return self.preferred is not None and len(self.preferred) < AUDITED_TOKENS
+
+    @property
+    def top_logprobs(self) -> int | None:
+        """How many of the likeliest tokens to report, or None for no log-probabilities at all."""
+        return self.processor.top_logprobs if self.processor else None

@@ -1,5 +1,6 @@
 """Applies a request's penalties and grammar to its logits, and reports log-probabilities."""
 
+import time
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -7,10 +8,12 @@ from torch import Tensor
 from shoal.kernels.upload import upload
 from shoal.proto import worker_pb2 as pb
 from shoal.proto.inference_pb2 import Candidate, TokenLogprobs
+from shoal.services.engine.hardware.streams import Fence
+from shoal.services.engine.sampling.logprobs import BatchLogprobs, RowLogprobs
 from shoal.services.engine.sampling.penalties import LogitEdits, Penalties, PenaltyState
 from shoal.services.workers.decode.grammar import GrammarMatcher
 
-_MASK_TIMEOUT_S = 0.001  # beyond the forward pass, during which the mask is computed
+_MASK_TIMEOUT_S = 0.001  # at least; a mask is computed during the forward pass
 
 
 class LogitsProcessor:
@@ -20,6 +23,8 @@ class LogitsProcessor:
         self, request: pb.DecodeRequest, matcher: GrammarMatcher | None, vocabulary: int
     ) -> None:
         self.guide = matcher
+        self.edits_logits = matcher is not None or request.HasField("penalties")
+        self.top_logprobs = request.logprobs if request.HasField("logprobs") else None
         self._request = request
         penalties = Penalties(
             request.penalties.presence_penalty,
@@ -55,45 +60,39 @@ class LogitsProcessor:
         """Records the prompt's log-probabilities, from the logits of the rows at `position` on."""
         following = self._request.tokens[position + 1 : position + 1 + len(logits)]
         if following:
-            scored = _logprobs_of(
-                logits[: len(following)], following, self._request.prompt_logprobs
-            )
-            self._prompt_logprobs[position + 1 :] = scored
+            top, tokens = self._request.prompt_logprobs, upload(following, logits.device)
+            scored = BatchLogprobs(logits[: len(following)], tokens, top)
+            Fence(logits.device).wait()
+            self._prompt_logprobs[position + 1 :] = [_message(row, top) for row in scored.read()]
 
-    def edits(self, tokens: Sequence[int], draft: Sequence[int]) -> list[LogitEdits] | None:
+    def edits(
+        self, tokens: Sequence[int], draft: Sequence[int], mask_due_s: float
+    ) -> list[LogitEdits] | None:
         """Returns the edits of the rows after `tokens` and after each draft token.
 
         It returns None if the grammar has yet to say what may follow.
         """
-        mask = None
-        if self.guide is not None and (mask := self.guide.allowed(_MASK_TIMEOUT_S)) is None:
+        mask, timeout_s = None, max(mask_due_s - time.monotonic(), _MASK_TIMEOUT_S)
+        if self.guide is not None and (mask := self.guide.allowed(timeout_s)) is None:
             return None
         return [self._penalties.edits(tokens, draft[:row], mask) for row in range(len(draft) + 1)]
 
-    def chose(self, token: pb.Token, logits: Tensor) -> None:
-        """Advances the grammar by a sampled token, and adds log-probabilities from raw logits."""
+    def chose(self, token: pb.Token, logprobs: RowLogprobs | None) -> None:
+        """Advances the grammar by a sampled token, and adds the log-probabilities to it."""
         if self.guide is not None and not token.finish_reason:
             self.guide.advance([token.id])
-        if self._request.HasField("logprobs"):
-            token.logprobs.CopyFrom(
-                _logprobs_of(logits[None], [token.id], self._request.logprobs)[0]
-            )
+        if logprobs is not None:
+            token.logprobs.CopyFrom(_message(logprobs, self._request.logprobs))
         token.prompt_logprobs.extend(self._prompt_logprobs)
         self._prompt_logprobs = []
 
 
-def _logprobs_of(logits: Tensor, chosen: Sequence[int], top: int) -> list[TokenLogprobs]:
-    logprobs = logits.float().log_softmax(1)
-    of_chosen = logprobs.gather(1, upload(list(chosen), logits.device)[:, None])
-    ranks, chosen_values = (1 + (logprobs > of_chosen).sum(1)).tolist(), of_chosen[:, 0].tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(top))
-    return [
-        TokenLogprobs(
-            chosen=Candidate(token_id=token, logprob=chosen_values[row], rank=ranks[row]),
-            top=[
-                Candidate(token_id=other, logprob=values[row][index], rank=index + 1)
-                for index, other in enumerate(ids[row])
-            ],
-        )
-        for row, token in enumerate(chosen)
-    ]
+def _message(row: RowLogprobs, top: int) -> TokenLogprobs:
+    likeliest = enumerate(zip(row.top_tokens[:top], row.top_logprobs, strict=False), 1)
+    return TokenLogprobs(
+        chosen=Candidate(token_id=row.token, logprob=row.logprob, rank=row.rank),
+        top=[
+            Candidate(token_id=token, logprob=value, rank=rank)
+            for rank, (token, value) in likeliest
+        ],
+    )

@@ -22,8 +22,7 @@ class DecodeSequence:
     opening: int = 0  # first rows that a thin prefill has left to this worker
     narrow_from: int = 0  # under OverFill, the tokens before this are the full model's
     scores_prompt: bool = False
-    can_run_ahead: bool = True  # False where the host must see each step's logits
-    shows_logits_to: int = 0  # the host also needs the logits until the sequence is this long
+    can_run_ahead: bool = True  # False where no graph can run it, so the host must see each token
     drafter: Drafter | None = None  # None where no drafts are to be made
     checker: Checker | None = None  # None where no row can be repaired
     shared: Collection[int] = ()  # indexes into `blocks` of those that must not be written to

@@ -24,7 +24,7 @@ _Extent = tuple[Sequence[int], str, int]
 
 @dataclass(frozen=True)
 class Announcer:
-    """Makes a job's announcements, on the step thread."""
+    """Makes a job's announcements, on the step thread. They hold once the device has caught up."""
 
     setup: WorkerSetup
     prefiller: Prefiller
@@ -93,7 +93,6 @@ class Announcer:
                 if part.is_packed:
                     blocks = [prompt.blocks[index] for index in indexes]
                     cache.write(blocks, part.sent, packer.pack(cache.read(blocks, part.pages)))
-            layout.model.device.synchronize()
 
     def _write_seams(self, prompt: Prompt, layout: HandoffLayout, indexes: Sequence[int]) -> None:
         """Writes the seams of these blocks, which must be consecutive in the table."""
@@ -110,5 +109,4 @@ def _write_state(prompt: Prompt, layout: HandoffLayout) -> Sequence[int]:
     layers = range(len(cache.layers))
     pages = packed_state(prompt.final_memories, len(blocks) * len(layers), cache.page_bytes)
     cache.write(blocks, layers, pages.view(len(blocks), len(layers), -1))
-    layout.model.device.synchronize()
     return blocks

@@ -30,7 +30,7 @@ from shoal.services.workers.prefill.runner import Executed, PrefillRunner
 
 
 class SharedRunner:
-    """Runs a step on every rank. It ends only when all have, so any of them can then be read."""
+    """Runs a step on every rank. Once the leader has waited for it, any of them can be read."""
 
     def __init__(
         self, runner: PrefillRunner, group: ProcessGroup, recipes: Sequence[Recipe]
@@ -50,7 +50,7 @@ class SharedRunner:
         ]
         step = pb.PrefillStep(jobs=jobs, new=new, action=plan.action, rows=rows)
         self._group.broadcast(step.SerializeToString())
-        return self._execute(plan, jobs)
+        return self._runner.execute(plan, jobs)
 
     def follow(self, message: bytes) -> None:
         step = pb.PrefillStep.FromString(message)
@@ -59,12 +59,7 @@ class SharedRunner:
         rows = tuple(
             PrefillRows(part.job, to_range(part.lower), to_range(part.upper)) for part in step.rows
         )
-        self._execute(PrefillPlan(cast("Action", step.action), rows), self._jobs)
-
-    def _execute(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
-        executed = self._runner.execute(plan, jobs)
-        self._group.wait_for_all()
-        return executed
+        self._runner.execute(PrefillPlan(cast("Action", step.action), rows), self._jobs)
 
     def _to_message(self, job: PrefillJob) -> pb.PrefillJob:
         prompt = job.prompt

@@ -1,13 +1,18 @@
 """Executes a prefill worker's plans. Every rank has a runner, and is given the same plans."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from shoal.proto import worker_pb2 as pb
 from shoal.services.capacity.steps import StepSize, finish_size, kind_of, size_of
+from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.hardware.streams import Fence
 from shoal.services.recipes.prefill import Prefiller
+from shoal.services.recipes.recipe import Recipe
 from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.prefill.announcing import Announcer
@@ -15,8 +20,19 @@ from shoal.services.workers.prefill.caching import PromptCache
 from shoal.services.workers.prefill.core import Position, PrefillPlan, PrefillResult, PrefillRows
 from shoal.services.workers.prefill.job import PrefillJob
 
-Executed = tuple[PrefillResult, dict[PrefillJob, pb.Announcement]]
-"""A step's result, with the announcements of what it has made ready for decode workers to read."""
+
+@dataclass(frozen=True)
+class Executed:
+    """A step's result, with the announcements of what decode workers may read after `wait`."""
+
+    result: PrefillResult
+    announcements: Mapping[PrefillJob, pb.Announcement]
+    waits: Sequence[Callable[[], None]]
+
+    def wait(self) -> None:
+        """Returns once every rank's device has ended the step."""
+        for wait in self.waits:
+            wait()
 
 
 @dataclass(frozen=True)
@@ -29,11 +45,14 @@ class PrefillRunner:
     meters: Mapping[str, Speedometer]  # by pace
     timer: StepTimer
 
+    @property
+    def device(self) -> Device:
+        return next(iter(self.prefiller.models.values())).device
+
     @torch.inference_mode()
     def execute(self, plan: PrefillPlan, jobs: Mapping[int, PrefillJob]) -> Executed:
         work = {jobs[rows.job]: rows for rows in plan.rows}
-        if plan.action == "chunk":
-            self._advance(work)
+        waits = self._advance(work) if plan.action == "chunk" else []
         announcements = {}
         for job, rows in work.items():
             if plan.action == "restore":
@@ -44,17 +63,33 @@ class PrefillRunner:
             if announcement is not None:
                 announcements[job] = announcement
         positions = (Position(r.job, job.prompt.done, job.prompt.deep) for job, r in work.items())
-        return PrefillResult(plan.action, tuple(positions)), announcements
+        self.device.group.catch_up(self.device.place)
+        waits.append(Fence(self.device.place).wait)
+        return Executed(PrefillResult(plan.action, tuple(positions)), announcements, waits)
 
-    def _advance(self, work: Mapping[PrefillJob, PrefillRows]) -> None:
+    def _advance(self, work: Mapping[PrefillJob, PrefillRows]) -> list[Callable[[], None]]:
+        """Runs a batch for each recipe. Returns the calls that time those which are only queued."""
+        timings: list[Callable[[], None]] = []
         for recipe in dict.fromkeys(job.prompt.recipe for job in work):
             spans = {job.prompt: r.lower for job, r in work.items() if job.prompt.recipe == recipe}
             for prompt, span in spans.items():
                 self.prefiller.encode(prompt, span)  # now, so that the meter times only the layers
-            depth = recipe.split or self.prefiller.models[recipe.precision].spec.layers
-            with self.meters[recipe.pace].timing(spans.values(), depth):
-                self.prefiller.advance({prompt: len(span) for prompt, span in spans.items()})
-                self.timer.did(kind_of("chunk", recipe), size_of(spans.values()))
+            queued_s = time.perf_counter()
+            self.prefiller.advance({prompt: len(span) for prompt, span in spans.items()})
+            fence = Fence(self.device.place)
+            timings.append(partial(self._time, fence, recipe, spans.values(), queued_s))
+            if not self.device.records_graphs:
+                timings.pop()()
+        return timings
+
+    def _time(
+        self, fence: Fence, recipe: Recipe, spans: Collection[range], queued_s: float
+    ) -> None:
+        started_s = max(queued_s, self.timer.last_s)
+        fence.wait()
+        self.timer.did(kind_of("chunk", recipe), size_of(spans))
+        depth = recipe.split or self.prefiller.models[recipe.precision].spec.layers
+        self.meters[recipe.pace].note(spans, depth, self.timer.last_s - started_s)
 
     def _restore(self, job: PrefillJob, rows: PrefillRows) -> None:
         gained = rows.lower.stop - job.prompt.done

@@ -71,6 +71,6 @@ def _step_loop(
         is_recurrent=setup.spec.recurrence is not None,
     )
     shared = SharedRunner(runner, ranks.group, list(setup.profile.recipes.values()))
-    step = PrefillStep(core, shared.lead if ranks.followers else runner.execute)
-    device = next(iter(runner.prefiller.models.values())).device
-    return StepLoop(step, partial(ranks.check, device.synchronize), runner.timer)
+    execute, device = shared.lead if ranks.followers else runner.execute, runner.device
+    step = PrefillStep(core, execute, runs_ahead=device.records_graphs)
+    return StepLoop(step, partial(ranks.check, device.synchronize), runner.timer, step.running)

@@ -1,7 +1,7 @@
 """One step of a prefill worker, as the step loop calls it: plan, execute, apply."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -16,25 +16,42 @@ Execute = Callable[[PrefillPlan, Mapping[int, PrefillJob]], Executed]
 
 
 class PrefillStep:
-    """Numbers the step loop's jobs for the core, and turns its results into announcements."""
+    """Numbers the step loop's jobs for the core, and turns its results into announcements.
 
-    def __init__(self, core: PrefillCore, execute: Execute) -> None:
+    With `runs_ahead`, a chunk is announced by the next call, which first queues the chunk after it.
+    """
+
+    def __init__(self, core: PrefillCore, execute: Execute, runs_ahead: bool = False) -> None:
         self._core = core
         self._execute = execute
         self._numbers: WeakKeyDictionary[PrefillJob, int] = WeakKeyDictionary()
         self._next_number = count()
+        self._runs_ahead = runs_ahead
+        self._queued: Executed | None = None
+        self._running: Collection[PrefillJob] = ()
+
+    def running(self) -> Collection[PrefillJob]:
+        """Returns the jobs of the last call whose blocks the device may still write."""
+        return self._running
 
     def __call__(self, jobs: Sequence[PrefillJob]) -> dict[PrefillJob, Progress[pb.Announcement]]:
         numbered = self._sync_jobs(jobs)
-        plan = self._core.plan(time.monotonic())
-        result, announcements = self._execute(plan, numbered)
-        updates = {
-            job: Progress(announcement, last=False) for job, announcement in announcements.items()
-        }
-        for ending in self._core.apply(result):
+        earlier, self._queued, self._running = self._queued, None, ()
+        plan = self._core.plan(time.monotonic()) if jobs else None
+        # Any other step waits for the device itself, and the last chunk is to move meanwhile.
+        if plan is None or (earlier is not None and plan.action != "chunk"):
+            return _progress(earlier, jobs)
+        executed = self._execute(plan, numbered)
+        endings = self._core.apply(executed.result)
+        if self._runs_ahead and plan.action == "chunk":  # which ends no prompt
+            updates = _progress(earlier, jobs)
+            self._queued, self._running = executed, [numbered[rows.job] for rows in plan.rows]
+            return updates
+        updates = _progress(executed, jobs)
+        for ending in endings:
             job = numbered[ending.job]
             job.hot_tokens = ending.hot_tokens
-            announcement = announcements.get(job, pb.Announcement())
+            announcement = executed.announcements.get(job, pb.Announcement())
             announcement.summary.MergeFrom(_report(job, ending))
             updates[job] = Progress(announcement, last=True)
         return updates
@@ -49,6 +66,17 @@ class PrefillStep:
         for number in set(self._core.jobs).difference(numbered):
             self._core.remove(number)
         return numbered
+
+
+def _progress(
+    executed: Executed | None, jobs: Sequence[PrefillJob]
+) -> dict[PrefillJob, Progress[pb.Announcement]]:
+    """Waits for a step, and returns its announcements for the jobs that have not left since."""
+    if executed is None:
+        return {}
+    executed.wait()
+    announced = executed.announcements
+    return {job: Progress(announced[job], last=False) for job in jobs if job in announced}
 
 
 def _report(job: PrefillJob, ending: Ending) -> Report:

@@ -6,20 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
-from shoal.kernels.triton.backend import cuda_kernels
-from shoal.kernels.triton.noise import draw_noise
+from functools import partial
+
+from shoal.kernels.interface import SequenceSlice
 from shoal.loadtest.bench.gpu.models import TINY, random_engine, random_fill
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.graphs import DecodeGraphs, DecodeInput, Sampled
-from shoal.services.engine.hardware.device import Device
-from shoal.services.engine.hardware.streams import CopyStream
+from shoal.services.engine.graphs import DecodeGraphs, GraphLimits, Repairs
+from shoal.services.engine.hardware.streams import CopyStream, GraphRecorder
 from shoal.services.engine.sampling.sampler import SamplingParams
-from shoal.services.engine.spec import ExpertSpec
+from shoal.services.engine.spec import ExpertSpec, RecurrenceSpec
 from shoal.services.kv_cache.block_manager import Owner
 from shoal.services.kv_cache.catalog import KeyCatalog
 from shoal.services.kv_cache.keys import chain
@@ -27,53 +25,19 @@ from shoal.services.kv_cache.store import PageStore
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
+from shoal.services.recipes.seams import seams_at
 from shoal.services.workers.prefill.caching import PromptCache
 from shoal.services.workers.prefill.job import PrefillJob
+from support.meta import META, Waits, meta_device
 
-META = torch.device("meta")
 DRAW = SamplingParams(0.7, 0.9, seed=1)
 EXPERTS = ExpertSpec(frozenset({0, 3}), count=4, chosen=2, intermediate=32, normalised=True)
 EVERY_FEATURE = {"head_norms": True, "window": 150, "experts": EXPERTS}
 
 
-class Waits(TorchFunctionMode):
-    """Notes each call that would wait for a GPU. Reading any other value raises by itself."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_function__(self, function, types, arguments=(), named=None):
-        named, name = named or {}, function.__name__
-        tensors = [x for x in tree_leaves((arguments, named)) if isinstance(x, torch.Tensor)]
-        on_device = any(x.is_meta for x in tensors)
-        if on_device and name == "tolist":
-            self.calls.append(name)
-            return list(range(len(tensors[0])))
-        if on_device and name == "to" and str(arguments[1]) == "cpu":
-            self.calls += [] if named.get("non_blocking") else [name]
-            return torch.zeros(tensors[0].shape, dtype=tensors[0].dtype)
-        result = function(*arguments, **named)
-        if on_device and name in ("__getitem__", "__setitem__"):
-            index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
-            self.calls += [name] * any(isinstance(part, list | range) for part in index)
-        from_host = name == "tensor" or any(x.is_cpu and x.dim() for x in tensors)
-        if from_host and (on_device or getattr(result, "is_meta", False)):
-            assert name in ("tensor", "to", "copy_"), f"{name} mixes the host with the device"
-            self.calls += [] if named.get("non_blocking") else [name]
-        return result
-
-
 @pytest.fixture(params=[{}, EVERY_FEATURE], ids=["llama", "every feature"])
 def engine(monkeypatch, request):
-    def launch(kernel, *arguments, grid, warmup, **named):
-        assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor)), kernel
-
-    monkeypatch.setattr(type(draw_noise), "run", launch)
-    monkeypatch.setattr(
-        torch, "Generator", lambda place: SimpleNamespace(manual_seed=lambda _: None)
-    )
-    device = Device(META, torch.bfloat16, cuda_kernels(90))
+    device = meta_device(monkeypatch, [])
     return random_engine(replace(TINY, layers=4, **request.param), 40, device)
 
 
@@ -95,11 +59,18 @@ def test_a_mixed_step_waits_only_for_its_tokens(engine):
     assert waits.calls == ["tolist"]
 
 
-def test_recorded_steps_never_wait(engine):
-    graphs = DecodeGraphs(engine[1], 3, 64)
+@pytest.mark.parametrize("recurrence", [None, RecurrenceSpec(frozenset({0}), 1, 2, 16, 16, 4)])
+def test_what_graphs_record_never_waits(monkeypatch, recurrence):
+    spec = replace(TINY, experts=EXPERTS, recurrence=recurrence)
+    model = random_engine(spec, 4, meta_device(monkeypatch, []))[1].model
+    monkeypatch.setattr(GraphRecorder, "record", lambda recorder, work: work)
+    repairs = None if recurrence else Repairs(model, [1], partial(seams_at, model))
+    graphs = DecodeGraphs(model, GraphLimits(3, 64, 0), repairs)
     with Waits() as waits:
-        graphs.launch([DecodeInput(7, 20, [0, 1], DRAW), DecodeInput(8, 3, [2], SamplingParams())])
-        assert len(graphs.launch([DecodeInput(Sampled(1), 4, [2], SamplingParams())]).wait()) == 1
+        graphs.forward([SequenceChunk([7], 0, [0], DRAW)], {})
+        if repairs:
+            graphs.forward([SequenceChunk([7] * 20, 0, [0, 1], DRAW, is_checked=True)], {})
+            graphs.repair(1, [SequenceSlice([2, 9], [0])])
     assert waits.calls == []
 
 

@@ -49,12 +49,13 @@ def one_at_a_time(prompt, count):
     return tokens[PROMPT:], model.repaired
 
 
-def execute(plan, models, duration_s):
+def execute(plan, models, duration_s, running=None):
     for repair in plan.repairs:
         models[repair.blocks[0]].repaired += repair.positions
     results = []
     for rows in plan.sequences:
-        inputs = enumerate([*rows.tokens, *rows.draft], rows.start)
+        tokens = rows.tokens or running.sequences[rows.follows_row].drawn
+        inputs = enumerate([*tokens, *rows.draft], rows.start)
         outputs = [models[rows.blocks[0]].row(*row) for row in inputs]
         drawn, checked = (
             outputs[len(outputs) - rows.drawn_rows :],
@@ -79,9 +80,13 @@ def sequence_of(block, known, count):
 def run(core, sequences, models, duration_s=lambda plan: 0.01):
     """Returns each sequence's events."""
     events, unfinished = {sequence.id: [] for sequence in sequences}, [*sequences]
+    running = None
     while unfinished:
-        plan = core.plan(unfinished, SPEED)
-        for event in core.apply(execute(plan, models, duration_s(plan))):
+        plan = core.plan(unfinished, SPEED, running and running.plan)
+        result = execute(plan, models, duration_s(plan), running) if plan.sequences else None
+        result, running = running or (None if plan.runs_ahead else result), result
+        running = running if plan.runs_ahead else None
+        for event in core.apply(result) if result else ():
             events[event.id].append(event)
             unfinished = [
                 sequence
@@ -96,10 +101,11 @@ def run(core, sequences, models, duration_s=lambda plan: 0.01):
     requests=st.lists(REQUESTS, min_size=1, max_size=4),
     chunk_tokens=st.integers(1, 40),
     max_batch=st.integers(1, 4),
-    speculative_tokens=st.integers(0, 8),
+    speculative_tokens=st.sampled_from([0, 0, 1, 3, 8]),
+    runs_ahead=st.booleans(),
 )
-def test_batching_drafts_and_resuming_change_neither_tokens_nor_repairs(
-    requests, chunk_tokens, max_batch, speculative_tokens
+def test_batching_drafts_running_ahead_and_resuming_change_neither_tokens_nor_repairs(
+    requests, chunk_tokens, max_batch, speculative_tokens, runs_ahead
 ):
     models, sequences, expected = [], [], []
     for block, (seed, count, resumed_share) in enumerate(requests):
@@ -108,7 +114,7 @@ def test_batching_drafts_and_resuming_change_neither_tokens_nor_repairs(
         models.append(ToyModel(prompt_of(seed)))
         sequences.append(sequence_of(block, prompt_of(seed) + answer[:sent], count))
         expected.append((answer[sent:], repaired))
-    core = DecodeCore(2, 16, chunk_tokens, max_batch, speculative_tokens)
+    core = DecodeCore(2, 16, chunk_tokens, max_batch, speculative_tokens, runs_ahead)
     for model, events, (rest, repaired) in zip(
         models, run(core, sequences, models), expected, strict=True
     ):

@@ -4,18 +4,12 @@ import asyncio
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from shoal.kernels.interface import SequenceSlice
-from shoal.kernels.reference.attention import ReferenceAttention
 from shoal.services.engine.decoder import SequenceChunk
-from shoal.services.engine.graphs import DecodeGraphs, Sampled
-from shoal.services.engine.hardware.device import open_device
-from shoal.services.engine.hardware.streams import Download
+from shoal.services.engine.graphs import DecodeGraphs, GraphLimits
+from shoal.services.engine.hardware.streams import Fence
 from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
@@ -25,55 +19,41 @@ from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.decode.core import DecodeCore
+from shoal.services.workers.decode.grammar import GrammarMatcher
 from shoal.services.workers.decode.job import DecodeJob
 from shoal.services.workers.decode.runner import DecodeRunner
 from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.steps import DecodeStep
-from support.models import BLOCKS, SHALLOW, TOKENS, load_engine
+from support.methods import CHECKED, METHODS, profile_of
+from support.models import BLOCKS, TOKENS, load_engine
+from support.recorded import device_with_graphs, use_graphs
 from support.services import LocalService, wait_until
-
-
-def plan_singles(paging, block_size, frequencies):
-    """The twin of the Triton kernels for single rows. Padding rows come last."""
-    tables, starts = paging.tables.tolist(), paging.starts.tolist()
-    lengths = [length for length in paging.lengths.tolist() if length]
-    batch = [
-        SequenceSlice([n - 1], tables[start:]) for n, start in zip(lengths, starts, strict=False)
-    ]
-    if not batch:
-        return SimpleNamespace(write=lambda kv, pages: None, attend=lambda q, pages: torch.nan * q)
-    live, twin = len(batch), ReferenceAttention(batch, block_size, frequencies)
-    return SimpleNamespace(
-        write=lambda kv, pages: twin.write(kv[:live], pages),
-        attend=lambda q, pages, window: torch.cat(
-            [twin.attend(q[:live], pages, window), torch.nan * q[live:]]
-        ),
-    )
-
-
-def device_with_graphs(kind="cpu", dtype="float32"):
-    device = open_device(kind, dtype)
-    return replace(device, kernels=replace(device.kernels, plan_singles=plan_singles))
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    batches, real = [], DecodeGraphs.launch
+    """The plans that were launched."""
+    plans, real = [], DecodeRunner.launch
 
-    def noted(graphs, batch):
-        batches.append(batch)
-        return real(graphs, batch)
+    def noted(runner, plan, jobs):
+        plans.append(plan)
+        return real(runner, plan, jobs)
 
-    monkeypatch.setattr(DecodeGraphs, "launch", noted)
-    return batches
+    monkeypatch.setattr(DecodeRunner, "launch", noted)
+    return plans
+
+
+def following(plan):
+    return sum(rows.follows_row is not None for rows in plan.sequences)
 
 
 @pytest.fixture
 def step(tiny):
-    decoder = load_engine(tiny, device_with_graphs())[1]
+    decoder = load_engine(tiny, device_with_graphs(dtype="float32"))[1]
     meter = Speedometer(decoder.model, 16, 64)
     core = DecodeCore(tiny.spec.layers, 16, 16, 4, 0, can_run_ahead=True)
-    runner = DecodeRunner(decoder, decoder, run_repairs, DecodeGraphs(decoder, 4, 64))
+    graphs = DecodeGraphs(decoder.model, GraphLimits(4, 64, 0))
+    runner = DecodeRunner(decoder, decoder, run_repairs, graphs)
     return DecodeStep(core, runner, meter, StepTimer())
 
 
@@ -102,17 +82,18 @@ def test_jobs_that_come_and_go_get_the_tokens_of_plain_steps(step, expected, lau
                 jobs.remove(job)
     assert list(sent.values()) == [answers[0], answers[1][:5], answers[2][:1], answers[3][:5]]
     assert not step.running()
-    assert max(sum(isinstance(row.token, Sampled) for row in batch) for batch in launched) == 3
+    assert max(map(following, launched)) >= 2
+    assert all(plan.runs_ahead for plan in launched)
 
 
 def test_blocks_stay_pinned_until_the_step_that_ran_ahead_has_ended(step, expected, monkeypatch):
-    end_token, waits, real = expected([5], 3)[-1], itertools.count(1), Download.wait
+    end_token, waits, real = expected([5], 3)[-1], itertools.count(1), Fence.wait
     pool, collected = BlockPool(BlockManager(2, 1, lambda key, change: None)), threading.Event()
 
-    def wait(download):
+    def wait(fence):
         if next(waits) == 4:  # the end token was the third, so this one is to be dropped
             collected.wait(30)
-        return real(download)
+        return real(fence)
 
     async def scenario():
         loop = StepLoop(step, lambda: None, StepTimer(), step.running)
@@ -125,13 +106,13 @@ def test_blocks_stay_pinned_until_the_step_that_ran_ahead_has_ended(step, expect
         async with asyncio.timeout(30), pool.allocate(AllocationRequest(2)):
             stepping.cancel()
 
-    monkeypatch.setattr(Download, "wait", wait)
+    monkeypatch.setattr(Fence, "wait", wait)
     asyncio.run(scenario())
 
 
 def test_a_service_that_runs_ahead_answers_alike_through_preemption(tiny, launched, monkeypatch):
     """Both fit at first, and then outgrow the pool."""
-    monkeypatch.setattr("shoal.services.workers.common.opening.open_device", device_with_graphs)
+    use_graphs(monkeypatch)
     prompts, options = [TOKENS[:240], TOKENS[300:540]], {"max_context": 1024, "max_batch": 3}
     options["speculative_tokens"] = 0
 
@@ -146,14 +127,58 @@ def test_a_service_that_runs_ahead_answers_alike_through_preemption(tiny, launch
     for prompt, reply in zip(prompts, replies, strict=True):
         logits = plain.logits(SequenceChunk([*prompt, *reply.token_ids[:-1]], 0, BLOCKS))[-300:]
         assert list(reply.token_ids) == logits.argmax(1).tolist()
-    assert len(launched) >= 300
+    assert sum(map(following, launched)) >= 500
 
 
-def test_a_sampled_answer_that_is_audited_runs_ahead_only_after_its_first_64_tokens(
-    tiny, launched, monkeypatch
+REQUESTS = [
+    {"token_ids": TOKENS[:9], "prompt_logprobs": 1},
+    {"token_ids": TOKENS[:50], "repetition_penalty": 2, "presence_penalty": 1, "logprobs": 2},
+    {"token_ids": TOKENS[50:250], "temperature": 1, "seed": 3, "regex": "[a-z ]{200}"},
+    {"token_ids": TOKENS[250:550], "temperature": 1, "seed": 4, "logprobs": 0},
+]
+
+
+def answers(service, recipes):
+    """Sends every request under every recipe, several at once."""
+
+    def ask(recipe, fields):
+        options = {"max_tokens": 12, "ignore_eos": True, "deterministic": True}
+        reply = service.generate(recipe=recipe, **options, **fields)
+        numbers = [one.chosen.logprob for one in (*reply.logprobs, *reply.prompt_logprobs)]
+        return [*reply.token_ids, reply.report.mended_tokens, *numbers]
+
+    with ThreadPoolExecutor(5) as pool:
+        asked = [("exact", REQUESTS[0]), *itertools.product(recipes, REQUESTS[1:])]
+        replies = [*pool.map(ask, *zip(*asked, strict=True))]
+    service.wait_for_rest()
+    return replies
+
+
+@pytest.mark.parametrize(
+    ("family", "recipes", "options"),
+    [
+        ("qwen3", {"checked": CHECKED, "speed": METHODS["speed"]}, {}),
+        ("qwen3", {"checked": CHECKED}, {"prefill_tp": 2, "decode_tp": 2}),
+        ("qwen3_5", {}, {"max_batch": 2}),
+    ],
+    ids=["checked and banded", "split", "hybrid"],
+)
+def test_recorded_steps_that_run_ahead_answer_as_plain_ones(
+    tiny_of, family, recipes, options, launched, monkeypatch
 ):
-    monkeypatch.setattr("shoal.services.workers.common.opening.open_device", device_with_graphs)
-    with LocalService(tiny, SHALLOW, recipe="fast", audit_share=1, speculative_tokens=0) as service:
-        service.generate(token_ids=TOKENS[:200], max_tokens=70, temperature=1, ignore_eos=True)
-        wait_until(lambda: service.status()["audit"]["fast"]["answers"] == 1)
-    assert [batch[0].position for batch in launched] == list(range(263, 269))
+    model, names = tiny_of(family), ["exact", *recipes]
+    profile, common = profile_of(model.spec, recipes), {"chunk_tokens": 128, "audit_share": 1}
+    with LocalService(model, profile, short_prompt_tokens=64, **common) as service:
+        expected = answers(service, names)
+    use_graphs(monkeypatch)
+    real, asked = GrammarMatcher.allowed, itertools.count()
+    monkeypatch.setattr(  # every third mask is late
+        GrammarMatcher, "allowed", lambda *given: real(*given) if next(asked) % 3 else None
+    )
+    with LocalService(model, profile, short_prompt_tokens=64, **common, **options) as service:
+        for reply, plain in zip(answers(service, names), expected, strict=True):
+            assert reply == pytest.approx(plain, abs=1e-3)
+        if recipes:
+            wait_until(lambda: service.status()["audit"]["checked"]["answers"])
+    assert sum(map(following, launched)) > 10
+    assert any(plan.repairs and plan.runs_ahead for plan in launched) == bool(recipes)
