@@ -834,11 +834,27 @@ class Band(_message.Message):
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., dropped: _Optional[int] = ..., first: _Optional[int] = ...) -> None: ...
 
 class DecodeStep(_message.Message):
-    __slots__ = ("chunks", "cache_only", "repairs")
+    __slots__ = ("chunks", "cache_only", "repairs", "record", "replay")
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CACHE_ONLY_FIELD_NUMBER: _ClassVar[int]
     REPAIRS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[SequenceChunk]
     cache_only: bool
     repairs: _containers.RepeatedCompositeFieldContainer[Repair]
-    def __init__(self, chunks: _Optional[_Iterable[_Union[SequenceChunk, _Mapping]]] = ..., cache_only: bool = ..., repairs: _Optional[_Iterable[_Union[Repair, _Mapping]]] = ...) -> None: ...
+    record: bool
+    replay: Replay
+    def __init__(self, chunks: _Optional[_Iterable[_Union[SequenceChunk, _Mapping]]] = ..., cache_only: bool = ..., repairs: _Optional[_Iterable[_Union[Repair, _Mapping]]] = ..., record: bool = ..., replay: _Optional[_Union[Replay, _Mapping]] = ...) -> None: ...
+
+class Replay(_message.Message):
+    __slots__ = ("graph", "words", "checked_rows", "keys")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    WORDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    graph: int
+    words: int
+    checked_rows: int
+    keys: int
+    def __init__(self, graph: _Optional[int] = ..., words: _Optional[int] = ..., checked_rows: _Optional[int] = ..., keys: _Optional[int] = ...) -> None: ...

@@ -307,7 +307,9 @@ class DecodeProcess(WorkerProcess):
         sequence, labels = job.sequence, self._check_lower_layers(job)
         pairs = zip(labels, job.filled, strict=False)
         labels[: len(job.filled)] = [~label if is_filled else label for label, is_filled in pairs]
-        for row in sequence.repair:  # the checker has cleared their flags already
-            labels[row] = ~labels[row]
+        launched = self._launched.plan.repairs if self._launched else ()
+        if not any(repair.positions is sequence.repair for repair in launched):
+            for row in sequence.repair:  # the checker has cleared their flags already
+                labels[row] = ~labels[row]
         is_right = self.upper.read(sequence.blocks, range(sequence.computed)) == labels
         require(is_right, "a row is filled exactly where its sequence takes it to be")

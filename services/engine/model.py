@@ -7,11 +7,17 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from shoal.kernels.interface import MakeLinear, PagedAttention, PlainAttention, SequenceSlice
-from shoal.kernels.paging import Paging
+from shoal.kernels.interface import (
+    MakeLinear,
+    PagedAttention,
+    PlainAttention,
+    RecordedAttention,
+    SequenceSlice,
+)
+from shoal.kernels.paging import RecordedRows
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
-from shoal.services.engine.layers.mixed_attention import MixedAttention, MixedPlainAttention
+from shoal.services.engine.layers.mixed_attention import MixedAttention, MixedRecordedAttention
 from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import frequencies
 from shoal.services.engine.state import Scan
@@ -82,12 +88,12 @@ class Model:
         plans = self._for_each_layer(plan)
         return MixedAttention(plans, self.cache.layers) if len(plans) > 1 else plans[0]
 
-    def plan_singles(self, paging: Paging) -> PlainAttention:
-        """Prepares attention for one row of each sequence, on a device that captures graphs."""
-        assert self.device.kernels.plan_singles is not None
-        plan = partial(self.device.kernels.plan_singles, paging, self.cache.block_size)
+    def plan_recorded(self, rows: RecordedRows) -> RecordedAttention:
+        """Prepares attention for a recorded step, on a device that captures graphs."""
+        assert self.device.kernels.plan_recorded is not None
+        plan = partial(self.device.kernels.plan_recorded, rows, self.cache.block_size)
         plans = self._for_each_layer(plan)
-        return MixedPlainAttention(plans, self.cache.layers) if len(plans) > 1 else plans[0]
+        return MixedRecordedAttention(plans, self.cache.layers) if len(plans) > 1 else plans[0]
 
     def _for_each_layer(self, plan: Callable[[Tensor], _Plan]) -> list[_Plan]:
         """Plans once for each RoPE. Returns every layer's plan, or the only one."""

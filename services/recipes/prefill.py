@@ -49,7 +49,7 @@ class Prefiller:
     def advance(self, counts: Mapping[Prompt, int]) -> None:
         """Runs this many more tokens of each prompt, in one batch for each recipe.
 
-        Each count must be one that `Prompt.chunk` allows.
+        Each count must be one that `Prompt.chunk` allows. This does not wait for the device.
         """
         for recipe in dict.fromkeys(prompt.recipe for prompt in counts):
             self._advance(recipe, {p: count for p, count in counts.items() if p.recipe == recipe})
@@ -115,6 +115,7 @@ class Prefiller:
         """Prefills the rest of one prompt, in a batch of its own."""
         while prompt.remaining:
             self.advance({prompt: prompt.chunk(chunk_tokens)})
+        self._model(prompt).device.synchronize()
         return self.finish(prompt)
 
     def _advance(self, recipe: Recipe, counts: Mapping[Prompt, int]) -> None:
@@ -136,7 +137,6 @@ class Prefiller:
                 self._fill(recipe, recipe.split, seams, batch)
             for prompt, chunk_seams in zip(counts, seams.split(list(counts.values())), strict=True):
                 self.seams_of(prompt)[prompt.done : prompt.done + len(chunk_seams)] = chunk_seams
-        model.device.synchronize()
         for prompt, count in counts.items():
             prompt.done += count
 

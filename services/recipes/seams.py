@@ -6,8 +6,6 @@ worker holds a shard of every seam.
 """
 
 from collections.abc import Sequence
-from itertools import groupby
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -35,8 +33,13 @@ def write_seams(model: Model, rows: SequenceSlice, seams: Tensor) -> None:
 
 def read_seams(model: Model, batch: Sequence[SequenceSlice]) -> Tensor:
     """Returns whole seams [rows, hidden], on every rank."""
+    return seams_at(model, _slots(model, batch))
+
+
+def seams_at(model: Model, slots: Tensor) -> Tensor:
+    """Does the same for slots that are already on the device."""
     group = model.device.group
-    local = _seam_storage(model).index_select(1, _slots(model, batch)).transpose(0, 1)
+    local = _seam_storage(model).index_select(1, slots).transpose(0, 1)
     shards = local.new_zeros(*local.shape[:3], group.size, local.shape[3])
     shards[:, :, :, group.rank] = local
     return group.all_reduce(shards).flatten(1)[:, : model.spec.hidden].contiguous()
@@ -47,11 +50,20 @@ def run_repairs(model: Model, repairs: Sequence[Repair]) -> None:
     """Runs filled rows through the upper layers. Repairs of one split go in one batch."""
     if copies := [copy for repair in repairs for copy in repair.copies]:
         model.cache.copy_blocks(*zip(*copies, strict=True))
-    by_split = attrgetter("split")
-    for split, same_split in groupby(sorted(repairs, key=by_split), by_split):
-        batch = [SequenceSlice(repair.positions, repair.blocks) for repair in same_split]
+    for split, batch in by_split(repairs).items():
         upper = range(split, model.spec.layers)
         model.run(read_seams(model, batch), model.plan(batch), upper, cache_only=True)
+
+
+def by_split(repairs: Sequence[Repair]) -> dict[int, list[SequenceSlice]]:
+    """Returns the rows to repair from each split."""
+    batches: dict[int, list[SequenceSlice]] = {}
+    for repair in repairs:
+        if repair.positions:
+            batches.setdefault(repair.split, []).append(
+                SequenceSlice(repair.positions, repair.blocks)
+            )
+    return batches
 
 
 def _seam_storage(model: Model) -> Tensor:

@@ -5,12 +5,12 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from shoal.kernels.interface import PagedAttention, PlainAttention
+from shoal.kernels.interface import PagedAttention, RecordedAttention
 
-Plan = TypeVar("Plan", bound=PlainAttention)
+Plan = TypeVar("Plan", bound=RecordedAttention)
 
 
-class MixedPlainAttention(Generic[Plan]):
+class MixedRecordedAttention(Generic[Plan]):
     """Passes each call to the plan of the layer whose pages it is given."""
 
     def __init__(self, plans: Sequence[Plan], layers: Tensor) -> None:
@@ -26,11 +26,14 @@ class MixedPlainAttention(Generic[Plan]):
     ) -> Tensor:
         return self._plan_of(pages).attend(queries, pages, window, sinks=sinks)
 
+    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
+        self._plan_of(pages).add_key_weights(queries, pages, out)
+
     def _plan_of(self, pages: Tensor) -> Plan:
         return self._plans[(int(pages.storage_offset()) - self._first) // self._stride]
 
 
-class MixedAttention(MixedPlainAttention[PagedAttention]):
+class MixedAttention(MixedRecordedAttention[PagedAttention]):
     """Does the same for all of `PagedAttention`."""
 
     def fill(self, kv: Tensor, layers: Tensor) -> None:
@@ -50,6 +53,3 @@ class MixedAttention(MixedPlainAttention[PagedAttention]):
 
     def peaks(self, queries: Tensor, pages: Tensor, window: int | None = None) -> Tensor:
         return self._plan_of(pages).peaks(queries, pages, window)
-
-    def add_key_weights(self, queries: Tensor, pages: Tensor, out: Tensor) -> None:
-        self._plan_of(pages).add_key_weights(queries, pages, out)

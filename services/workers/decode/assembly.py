@@ -1,13 +1,11 @@
 """Loads the parts of a decode worker that compute: each rank's model, and the leader's step."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services.engine.decoder import Decoder, SequenceChunk
-from shoal.services.engine.graphs import DecodeGraphs
 from shoal.services.engine.model import Model
 from shoal.services.engine.overfill import load_narrow
 from shoal.services.engine.parallel.group import ProcessGroup
@@ -23,8 +21,14 @@ from shoal.services.workers.common.speed import Speedometer
 from shoal.services.workers.decode.audit import Replayer
 from shoal.services.workers.decode.core import DecodeCore
 from shoal.services.workers.decode.rank_receivers import FollowerReceivers
-from shoal.services.workers.decode.ranks import follow, lead_chunks, lead_repairs
+from shoal.services.workers.decode.ranks import (
+    StepFollower,
+    lead_chunks,
+    lead_recording,
+    lead_repairs,
+)
 from shoal.services.workers.decode.receivers import KvReceivers
+from shoal.services.workers.decode.recording import record_graphs
 from shoal.services.workers.decode.runner import DecodeRunner
 
 
@@ -53,7 +57,7 @@ def prepare_follower(
 ) -> FollowerWork:
     rank = load_rank(setup.agreed_by(group), group, host)
     stubs.add_ReceiversServicer_to_server(FollowerReceivers(rank.receivers, setup.network), server)
-    return FollowerWork(partial(follow, rank.model))
+    return FollowerWork(StepFollower(setup, rank.model))
 
 
 def load_leader(setup: WorkerSetup, rank: DecodeRank) -> tuple[DecodeCore, DecodeRunner, Replayer]:
@@ -66,9 +70,12 @@ def load_leader(setup: WorkerSetup, rank: DecodeRank) -> tuple[DecodeCore, Decod
     # The first step compiles the kernels for single rows.
     answering.step([SequenceChunk([0], 0, [0], SamplingParams(1.0, 0.5))])
     graphs = None
-    # Graphs know nothing of other ranks, or of recurrent state.
-    if model.device.kernels.plan_singles is not None and not (is_split or setup.spec.recurrence):
-        graphs = DecodeGraphs(answering, setup.max_batch, setup.context)
+    if model.device.records_graphs:
+        graphs = (
+            lead_recording(setup, model)
+            if is_split
+            else record_graphs(setup, answering.model, model)
+        )
     core = DecodeCore(
         setup.spec.layers,
         setup.block_size,
