@@ -3,7 +3,9 @@
 They are on one machine, so they rendezvous through a file and talk over loopback.
 """
 
+import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +16,9 @@ from torch import Tensor, distributed
 
 _PATIENCE = timedelta(minutes=30)  # another rank may still be loading
 _NO_TIMEOUT = timedelta(days=3650)
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,23 @@ def join_group(folder: Path, rank: int, size: int, device: str) -> ProcessGroup:
     store = library.FileStore(str(folder / "meeting"), size)
     store.set_timeout(_PATIENCE)
     # Gloo would wait for the others for as long as its operations may take.
-    store.set(f"here {rank}", "yes")
-    store.wait([f"here {other}" for other in range(size)])
+    store.set(f"here {rank}", f"GPU {os.environ.get(_VISIBLE_GPUS, '')}")
+    gpus = [store.get(f"here {other}").decode().removeprefix("GPU ") for other in range(size)]
     host = library.ProcessGroupGloo(library.PrefixStore("host", store), rank, size, _NO_TIMEOUT)
     if device != "cuda":
         return ProcessGroup(rank, size, host, host)
+    show_peers(gpus, rank)
     on_gpu = library.ProcessGroupNCCL(library.PrefixStore("device", store), rank, size)
     return ProcessGroup(rank, size, on_gpu, host)
+
+
+def show_peers(gpus: Sequence[str], rank: int) -> None:
+    """Lets this rank see the others' GPUs, without which NCCL may not use NVLink.
+
+    Ray shows each process only its own. That stays the first, and so every thread's default. CUDA
+    reads the variable once, so this must come before the process first uses it.
+    """
+    os.environ[_VISIBLE_GPUS] = ",".join([*gpus[rank:], *gpus[:rank]])
+    torch.cuda.init()
+    if torch.cuda.device_count() < len(gpus):
+        logger.warning("rank %d cannot see its peers' GPUs, so their sums may be slow", rank)

@@ -17,6 +17,8 @@ def part_of(spec: ModelSpec, ranks: int) -> ModelSpec:
             raise ValueError(f"the model's {count} {what} cannot be shared out among {ranks}")
         return count // ranks
 
+    # With more ranks than key-value heads, neighbouring ranks hold the same one.
+    replicas = 1 if ranks % spec.kv_heads else ranks // spec.kv_heads
     experts = spec.experts and replace(
         spec.experts,
         intermediate=divide(spec.experts.intermediate, "channels in an expert"),
@@ -24,8 +26,9 @@ def part_of(spec: ModelSpec, ranks: int) -> ModelSpec:
     )
     return replace(
         spec,
-        kv_heads=divide(spec.kv_heads, "key-value heads"),
-        heads=spec.heads // ranks,
+        kv_heads=divide(spec.kv_heads * replicas, "key-value heads"),
+        kv_replicas=replicas,
+        heads=divide(spec.heads, "query heads"),
         intermediate=divide(spec.intermediate, "MLP channels"),
         experts=experts,
     )

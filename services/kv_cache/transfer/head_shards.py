@@ -2,9 +2,11 @@
 
 What moves is then a shard: the part of a page for the heads that stay together on both workers.
 Within a page the heads are interleaved, so a sender with several shards in a page lays them end to
-end first, and a receiver with several interleaves them again.
+end first, and a receiver with several interleaves them again. Where a worker has more ranks than
+the model has key-value heads, neighbouring ranks have the same pages.
 """
 
+import sys
 from dataclasses import dataclass
 from math import lcm
 
@@ -20,19 +22,34 @@ class HeadShards:
 
     prefill_ranks: int = 1
     decode_ranks: int = 1
+    kv_heads: int = sys.maxsize
 
     @property
     def in_prefill_page(self) -> int:
-        return lcm(self.prefill_ranks, self.decode_ranks) // self.prefill_ranks
+        return self._shards // self.parts(self.prefill_ranks)
 
     @property
     def in_decode_page(self) -> int:
-        return lcm(self.prefill_ranks, self.decode_ranks) // self.decode_ranks
+        return self._shards // self.parts(self.decode_ranks)
+
+    def parts(self, ranks: int) -> int:
+        """Returns how many different parts of the cache so many ranks hold."""
+        return min(ranks, self.kv_heads)
 
     def sources(self, decode_rank: int) -> list[tuple[int, int]]:
         """Returns the prefill rank and the shard there, for each shard of this rank's pages."""
-        first = decode_rank * self.in_decode_page
-        return [divmod(first + shard, self.in_prefill_page) for shard in range(self.in_decode_page)]
+        first = (
+            decode_rank * self.parts(self.decode_ranks) // self.decode_ranks * self.in_decode_page
+        )
+        replicas = self.prefill_ranks // self.parts(self.prefill_ranks)
+        places = [
+            divmod(first + shard, self.in_prefill_page) for shard in range(self.in_decode_page)
+        ]
+        return [(part * replicas + decode_rank % replicas, shard) for part, shard in places]
+
+    @property
+    def _shards(self) -> int:
+        return lcm(self.parts(self.prefill_ranks), self.parts(self.decode_ranks))
 
 
 def as_shards(cache: PagedCache, in_page: int) -> Tensor:

@@ -39,6 +39,9 @@ class NixlAgent:
     def __init__(self, pool: Tensor, host: str) -> None:
         if ipaddress.ip_address(host).is_loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if pool.is_cuda:
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # reads between GPUs
+            os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         self._pool = pool
         self._thread = ThreadPoolExecutor(1, "nixl")

@@ -138,7 +138,7 @@ class WorkerSetup:
         return top - self.spec.planes
 
     def _held_block_bytes(self, role: Role) -> int:
-        page_bytes = self.block_bytes // (self.spec.planes * self.ranks(role))
+        page_bytes = self.block_bytes // (self.spec.planes * self.cells.parts(self.ranks(role)))
         return (self.spec.planes + self.spare_pages(role)) * page_bytes
 
     @property

@@ -1,6 +1,7 @@
 """Workers of several processes, over gloo, against workers of one."""
 
 import asyncio
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -36,12 +37,18 @@ MODELS = {
     "biases": {"attention_bias": True, "mlp_bias": True},
     "stacked experts": FAMILIES["qwen3_moe"] | {"stacked": True},
     "experts": FAMILIES["qwen3_moe"],
+    "one key head": {"num_key_value_heads": 1},
 }
 
 
 @pytest.mark.parametrize(
     ("prefill_tp", "decode_tp", "transport", "kind"),
-    [(2, 1, "nixl", "biases"), (1, 2, "grpc", "stacked experts"), (2, 2, "nixl", "experts")],
+    [
+        (2, 1, "nixl", "biases"),
+        (1, 2, "grpc", "stacked experts"),
+        (2, 2, "nixl", "experts"),
+        pytest.param(2, 2, "grpc", "one key head", marks=pytest.mark.long),
+    ],
 )
 def test_any_sizes_answer_as_one_process_does(
     checkpoint, tokenizer, tmp_path, prefill_tp, decode_tp, transport, kind
@@ -83,15 +90,18 @@ def test_any_sizes_answer_as_one_process_does(
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
-@pytest.mark.parametrize("ranks", [(1, 6), (6, 2), (2, 3), (3, 3)])
+@pytest.mark.parametrize("ranks", [(1, 6), (6, 2), (2, 3), (3, 3), (12, 2), (3, 12), (18, 12)])
 def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
-    spec, shards = replace(tiny.spec, heads=6, kv_heads=6), HeadShards(*ranks)
+    spec, shards = (
+        replace(tiny.spec, heads=36, kv_heads=6, intermediate=36),
+        HeadShards(*ranks, kv_heads=6),
+    )
     whole = torch.randn(spec.layers, 2, 16, 2, 6, spec.head_dim)
     round_slots(whole, torch.arange(32))
 
     def cache_of(rank, among):
         cache = PagedCache(part_of(spec, among), 2, 16, open_device(dtype="float32"))
-        cache.layers.copy_(whole.chunk(among, dim=4)[rank])
+        cache.layers.copy_(whole.chunk(min(among, 6), dim=4)[rank // max(among // 6, 1)])
         return cache, cache.read([0, 1], range(spec.layers))
 
     sent = []
@@ -110,6 +120,7 @@ def test_each_head_reaches_the_rank_that_has_it(tiny, ranks, is_int8):
     ("model", "changes", "cause"),
     [
         ("qwen2", {"decode_tp": 3}, "decode_tp: the model's 2 key-value heads cannot be shared"),
+        ("qwen2", {"decode_tp": 8}, "decode_tp: the model's 4 query heads cannot be shared"),
         ("qwen3_5", {"prefill_tp": 2}, "prefill_tp: a model with recurrent layers"),
         ("qwen2", {"decode_tp": 2, "decode_model": "m"}, "decode_tp: a decode_model cannot"),
         ("qwen2", {"prefill_tp": 2, "decode_tp": 2}, "each of the 4 ranks needs a GPU .* are 3"),
@@ -138,3 +149,16 @@ def test_a_rank_that_dies_before_it_joins_fails_the_start(tiny, monkeypatch):
     starting = serve_decode(setup, "127.0.0.1", 0, lambda rank, _: launch(rank, sys.exit))
     with pytest.raises(ShoalError, match="rank 1 of a worker died as it started"):
         asyncio.run(starting.__aenter__())
+
+
+@pytest.mark.parametrize("seen", [3, 1])
+def test_a_rank_is_shown_its_own_gpu_and_then_its_peers(monkeypatch, caplog, seen):
+    shown = []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6")
+    monkeypatch.setattr(
+        torch.cuda, "init", lambda: shown.append(os.environ["CUDA_VISIBLE_DEVICES"])
+    )
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: seen)
+    group.show_peers(["4", "6", "1"], 1)
+    assert set(shown) == {"6,1,4"}
+    assert ("cannot see its peers" in caplog.text) == (seen == 1)

@@ -11,6 +11,7 @@ from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.graphs import DecodeGraphs, GraphLimits
 from shoal.services.engine.hardware.streams import Fence
 from shoal.services.engine.sampling.sampler import SamplingParams
+from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.kv_cache.allocation import AllocationRequest
 from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.recipes.seams import run_repairs
@@ -25,7 +26,7 @@ from shoal.services.workers.decode.runner import DecodeRunner
 from shoal.services.workers.decode.sequence import DecodeSequence
 from shoal.services.workers.decode.steps import DecodeStep
 from support.methods import CHECKED, METHODS, profile_of
-from support.models import BLOCKS, TOKENS, load_engine
+from support.models import BLOCKS, TOKENS, load_engine, save_tiny_model
 from support.recorded import device_with_graphs, use_graphs
 from support.services import LocalService, wait_until
 
@@ -142,7 +143,7 @@ def answers(service, recipes):
     """Sends every request under every recipe, several at once."""
 
     def ask(recipe, fields):
-        options = {"max_tokens": 12, "ignore_eos": True, "deterministic": True}
+        options = {"max_tokens": 12, "ignore_eos": "regex" not in fields, "deterministic": True}
         reply = service.generate(recipe=recipe, **options, **fields)
         numbers = [one.chosen.logprob for one in (*reply.logprobs, *reply.prompt_logprobs)]
         return [*reply.token_ids, reply.report.mended_tokens, *numbers]
@@ -154,19 +155,28 @@ def answers(service, recipes):
     return replies
 
 
+@pytest.fixture(scope="module")
+def one_key_head(checkpoint, tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("mqa"), checkpoint, num_key_value_heads=1)
+    return open_checkpoint(str(folder))
+
+
 @pytest.mark.parametrize(
     ("family", "recipes", "options"),
     [
         ("qwen3", {"checked": CHECKED, "speed": METHODS["speed"]}, {}),
-        ("qwen3", {"checked": CHECKED}, {"prefill_tp": 2, "decode_tp": 2}),
+        (None, {"checked": CHECKED}, {"decode_tp": 2}),
+        pytest.param(
+            "qwen3", {"checked": CHECKED}, {"prefill_tp": 4, "decode_tp": 2}, marks=pytest.mark.long
+        ),
         ("qwen3_5", {}, {"max_batch": 2}),
     ],
-    ids=["checked and banded", "split", "hybrid"],
+    ids=["checked and banded", "ranks that share a head", "four ranks and two", "hybrid"],
 )
 def test_recorded_steps_that_run_ahead_answer_as_plain_ones(
-    tiny_of, family, recipes, options, launched, monkeypatch
+    tiny_of, one_key_head, family, recipes, options, launched, monkeypatch
 ):
-    model, names = tiny_of(family), ["exact", *recipes]
+    model, names = tiny_of(family) if family else one_key_head, ["exact", *recipes]
     profile, common = profile_of(model.spec, recipes), {"chunk_tokens": 128, "audit_share": 1}
     with LocalService(model, profile, short_prompt_tokens=64, **common) as service:
         expected = answers(service, names)
