@@ -137,7 +137,7 @@ def plan_service(
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
         decode_model=open_decode_model(decode_model, checkpoint.spec) if decode_model else None,
-        cells=HeadShards(settings.prefill_tp, settings.decode_tp),
+        cells=HeadShards(settings.prefill_tp, settings.decode_tp, checkpoint.spec.kv_heads),
     )
     served, access = _served_model(settings, checkpoint, worker), plan_access(settings, profile)
     policy = _policy(settings, worker, access)

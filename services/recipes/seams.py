@@ -2,7 +2,7 @@
 
 A seam is a token's hidden state at the split. Seams lie in the cache's first spare pages, shaped as
 the keys and values of further layers. So they are handed off as any page is, and each rank of a
-worker holds a shard of every seam.
+worker holds the shard of every seam that goes with its key-value heads.
 """
 
 from collections.abc import Sequence
@@ -20,15 +20,15 @@ from shoal.services.recipes.checking import Repair
 
 def seam_pages(spec: ModelSpec, ranks: int = 1) -> int:
     """Returns how many pages a block's seams take. `spec` describes one rank's shard."""
-    return -(-spec.hidden // (ranks * spec.kv_width))
+    return -(-spec.hidden // (max(ranks // spec.kv_replicas, 1) * spec.kv_width))
 
 
 def write_seams(model: Model, rows: SequenceSlice, seams: Tensor) -> None:
     """Stores this rank's shard of seams [rows, hidden]."""
-    pages, group = _seam_storage(model), model.device.group
-    padding = len(pages) * group.size * model.spec.kv_width - model.spec.hidden
-    shards = pad(seams, (0, padding)).view(len(seams), len(pages), 2, group.size, -1)
-    pages.index_copy_(1, _slots(model, [rows]), shards[:, :, :, group.rank].transpose(0, 1))
+    pages, (own, count) = _seam_storage(model), _shard(model)
+    padding = len(pages) * 2 * count * pages.shape[3] - model.spec.hidden
+    shards = pad(seams, (0, padding)).view(len(seams), len(pages), 2, count, -1)
+    pages.index_copy_(1, _slots(model, [rows]), shards[:, :, :, own].transpose(0, 1))
 
 
 def read_seams(model: Model, batch: Sequence[SequenceSlice]) -> Tensor:
@@ -38,10 +38,11 @@ def read_seams(model: Model, batch: Sequence[SequenceSlice]) -> Tensor:
 
 def seams_at(model: Model, slots: Tensor) -> Tensor:
     """Does the same for slots that are already on the device."""
-    group = model.device.group
+    group, (own, count) = model.device.group, _shard(model)
     local = _seam_storage(model).index_select(1, slots).transpose(0, 1)
-    shards = local.new_zeros(*local.shape[:3], group.size, local.shape[3])
-    shards[:, :, :, group.rank] = local
+    shards = local.new_zeros(*local.shape[:3], count, local.shape[3])
+    if group.rank % model.spec.kv_replicas == 0:
+        shards[:, :, :, own] = local
     return group.all_reduce(shards).flatten(1)[:, : model.spec.hidden].contiguous()
 
 
@@ -64,6 +65,12 @@ def by_split(repairs: Sequence[Repair]) -> dict[int, list[SequenceSlice]]:
                 SequenceSlice(repair.positions, repair.blocks)
             )
     return batches
+
+
+def _shard(model: Model) -> tuple[int, int]:
+    """Returns the index of this rank's shard of a seam, and the number of shards."""
+    group, replicas = model.device.group, model.spec.kv_replicas
+    return group.rank // replicas, group.size // replicas
 
 
 def _seam_storage(model: Model) -> Tensor:
