@@ -25,7 +25,7 @@ class PagedCache:
         self.block_size = block_size
         self._kernels = device.kernels
         shape = (spec.planes + spare_pages, blocks, block_size, 2, spec.kv_heads, spec.head_dim)
-        self._planes = empty_pool(shape, device.dtype, device.place)
+        self._planes = empty_pool(shape, device.cache_dtype, device.place)
         self.layers = self._planes[: spec.planes]
         self.spare = self._planes[spec.planes :]
 

@@ -70,7 +70,9 @@ class RandomWeights(Weights):
 def random_engine(spec: ModelSpec, blocks: int, device: Device) -> tuple[ModelLoader, Decoder]:
     """Returns a loader and a decoder of random weights, with a cache of so many blocks."""
     loader = ModelLoader(RandomWeights(device.place, device.dtype), spec, device)
-    cache = PagedCache(spec, blocks, BLOCK_SIZE, device, seam_pages(spec))
+    cache = PagedCache(
+        spec, blocks, BLOCK_SIZE, device, seam_pages(spec, 1, device.cache_compression)
+    )
     return loader, Decoder(Model(loader, device.kernels.linear, cache), loader.head())
 
 

@@ -1,10 +1,12 @@
 """Chooses the device, the dtype and the kernels for this machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shoal.kernels.interface import Kernels
+from shoal.kernels.reference.attention import ReferenceAttention
+from shoal.kernels.reference.fp8 import FP8
 from shoal.services.engine.hardware.cpu import cpu_tuning, native_kernels
 from shoal.services.engine.parallel.group import ALONE, ProcessGroup
 from shoal.services.infra.errors import ShoalError
@@ -18,6 +20,25 @@ class Device:
     dtype: torch.dtype
     kernels: Kernels
     group: ProcessGroup = ALONE
+    has_fp8_cache: bool = False
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.has_fp8_cache else self.dtype
+
+    @property
+    def cache_compression(self) -> int:
+        """How many of the cache's numbers take the room of one in the model's dtype."""
+        return self.dtype.itemsize // self.cache_dtype.itemsize
+
+    def with_fp8_cache(self) -> "Device":
+        """Returns this device with its KV cache in fp8. On a CPU only plain torch can read that."""
+        kernels = self.kernels
+        if self.place.type == "cpu":
+            kernels = replace(kernels, plan_attention=ReferenceAttention)
+        elif kernels.fp8_linear is None:
+            raise ShoalError("cache_dtype: fp8 needs a GPU from Ada or Hopper on; use auto or int8")
+        return replace(self, kernels=kernels, has_fp8_cache=True)
 
     @property
     def dtype_name(self) -> str:

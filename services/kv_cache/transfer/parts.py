@@ -43,11 +43,14 @@ class BlockParts:
         number_bytes: int,
         head_shards: HeadShards,
         ranks: int = 1,
+        compression: int = 1,
     ) -> "BlockParts":
         """Lays out a recipe's blocks. `spec` is one rank's part of the model, among `ranks`."""
         is_int8 = recipe.cache == "int8"
         split, top = spec.planes_below(recipe.split or spec.layers), spec.planes
-        seams = range(top, top + (seam_pages(spec, ranks) if recipe.decode_repair else 0))
+        seams = range(
+            top, top + (seam_pages(spec, ranks, compression) if recipe.decode_repair else 0)
+        )
         parts, free = [], seams.stop
         # Seams stay in full precision, since a repair is to be better than the fill.
         for pages, in_8_bits in (

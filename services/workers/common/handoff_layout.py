@@ -43,7 +43,9 @@ class HandoffLayout:
     def parts(self) -> BlockParts:
         spec, device = self.model.spec, self.model.device
         number_bytes, ranks = device.dtype.itemsize, device.group.size
-        return BlockParts.of(self.recipe, spec, number_bytes, self.head_shards, ranks)
+        return BlockParts.of(
+            self.recipe, spec, number_bytes, self.head_shards, ranks, device.cache_compression
+        )
 
     # The prefill worker's side.
 

@@ -71,6 +71,7 @@ class WorkerSetup:
     cells: HeadShards = field(default_factory=HeadShards)
     agreed_gpu_bytes: int | None = None
     audit_share: float = 0.0  # of the answers that did not run exactly
+    has_fp8_cache: bool = False
 
     def ranks(self, role: Role) -> int:
         """Returns the tensor-parallel size of a worker of this role."""
@@ -90,6 +91,7 @@ class WorkerSetup:
             "weights": self.fingerprint[:16],
             "profile": self.profile_digest[:16],
             "dtype": self.dtype,
+            "cache_dtype": "fp8" if self.has_fp8_cache else self.dtype,
             "ranks": f"{self.cells.prefill_ranks}:{self.cells.decode_ranks}",
             "block_size": str(self.block_size),
             "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
@@ -108,7 +110,7 @@ class WorkerSetup:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.spec.token_width * self._number_bytes
+        return self.spec.token_width * self._number_bytes // self._cache_compression
 
     @property
     def block_bytes(self) -> int:
@@ -132,7 +134,8 @@ class WorkerSetup:
     def spare_pages(self, role: Role) -> int:
         """Returns the pages that each block needs beyond its layers', for seams and packing."""
         recipes = [EXACT, *self.profile.recipes.values()]
-        blocks = (BlockParts.of(r, self.spec, self._number_bytes, self.cells) for r in recipes)
+        sizes = self._number_bytes, self.cells, 1, self._cache_compression
+        blocks = (BlockParts.of(recipe, self.spec, *sizes) for recipe in recipes)
         parts = [part for block in blocks for part in (block.lower, block.upper, block.seams)]
         top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
         return top - self.spec.planes
@@ -145,6 +148,10 @@ class WorkerSetup:
     def _number_bytes(self) -> int:
         size: int = getattr(torch, self.dtype).itemsize
         return size
+
+    @property
+    def _cache_compression(self) -> int:
+        return self._number_bytes if self.has_fp8_cache else 1
 
     def weight_bytes(self, role: Role) -> int:
         spec = part_of(self.spec, self.ranks(role))

@@ -78,7 +78,9 @@ class PromptCache:
         deep_keys = job.keys(0, prompt.deep // size, deep=True)
         read_upper = partial(self._read, prompt, upper)
         store(deep_keys, packing.pages(len(upper)), job.owner, read_upper, needed).result()
-        pages = packing.pages(len(lower)) + has_seams * seam_pages(self._model(prompt).spec)
+        model = self._model(prompt)
+        seams = has_seams * seam_pages(model.spec, compression=model.device.cache_compression)
+        pages = packing.pages(len(lower)) + seams
         store(needed[: tokens // size], pages, job.owner, read_lower).result()
 
     def _restore_upper(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
