@@ -101,6 +101,9 @@ def plan_service(
 ) -> ServicePlan:
     """Resolves every `auto` and default for this model and these nodes."""
     require_servable(settings, checkpoint)
+    for name, recipe in profile.recipes.items():
+        if settings.cache_dtype == "fp8" and recipe.cache == "int8":
+            raise ShoalError(f"cache_dtype: fp8 cannot hold recipe {name}, whose cache is int8")
     resources, decode_model = share_out(settings, nodes), settings.decode_model
     device = resources.device
     dtype: str = settings.dtype
@@ -137,6 +140,7 @@ def plan_service(
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
         decode_model=open_decode_model(decode_model, checkpoint.spec) if decode_model else None,
+        has_fp8_cache=settings.cache_dtype == "fp8",
         cells=HeadShards(settings.prefill_tp, settings.decode_tp, checkpoint.spec.kv_heads),
     )
     served, access = _served_model(settings, checkpoint, worker), plan_access(settings, profile)

@@ -64,8 +64,8 @@ class Settings(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto: the fastest on this hardware"
     )
-    cache_dtype: Literal["auto", "int8"] = Field(
-        "auto", description="int8: store and send 8 bits, under every recipe but exact"
+    cache_dtype: Literal["auto", "int8", "fp8"] = Field(
+        "auto", description="fp8: the whole cache in 8 bits; int8: only what is stored and sent"
     )
     transport: Literal["auto", "nixl", "grpc"] = Field(
         "auto", description="auto: NIXL where it works"

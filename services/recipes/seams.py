@@ -18,9 +18,13 @@ from shoal.services.engine.spec import ModelSpec
 from shoal.services.recipes.checking import Repair
 
 
-def seam_pages(spec: ModelSpec, ranks: int = 1) -> int:
-    """Returns how many pages a block's seams take. `spec` describes one rank's shard."""
-    return -(-spec.hidden // (max(ranks // spec.kv_replicas, 1) * spec.kv_width))
+def seam_pages(spec: ModelSpec, ranks: int = 1, compression: int = 1) -> int:
+    """Returns how many pages a block's seams take. `spec` describes one rank's shard.
+
+    Seams keep the model's dtype in a cache that has `compression` numbers in the room of one.
+    """
+    shards = max(ranks // spec.kv_replicas, 1)
+    return -(-spec.hidden * compression // (shards * spec.kv_width))
 
 
 def write_seams(model: Model, rows: SequenceSlice, seams: Tensor) -> None:
@@ -75,8 +79,9 @@ def _shard(model: Model) -> tuple[int, int]:
 
 def _seam_storage(model: Model) -> Tensor:
     """Returns a view [pages, slots, 2, width], whose last axis spans this rank's heads."""
-    count = seam_pages(model.spec, model.device.group.size)
-    return model.cache.spare[:count].flatten(4).flatten(1, 2)
+    device = model.device
+    count = seam_pages(model.spec, device.group.size, device.cache_compression)
+    return model.cache.spare[:count].flatten(4).flatten(1, 2).view(device.dtype)
 
 
 def _slots(model: Model, batch: Sequence[SequenceSlice]) -> Tensor:

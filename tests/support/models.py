@@ -202,7 +202,8 @@ def load_engine(checkpoint, device=None):
     """A loader and a decoder whose cache starts full of NaN."""
     device = device or open_device(dtype="float32")
     loader = ModelLoader(Weights(checkpoint.folder), checkpoint.spec, device)
-    paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device, seam_pages(checkpoint.spec))
+    spare = seam_pages(checkpoint.spec, compression=device.cache_compression)
+    paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device, spare)
     paged.layers.fill_(torch.nan)
     paged.spare.fill_(torch.nan)
     return loader, Decoder(Model(loader, device.kernels.linear, paged), loader.head())

@@ -88,6 +88,8 @@ def run(arguments: Namespace) -> None:
         raise ShoalError("--tasks: video cannot be used against a service")
     if settings.decode_model and not is_remote:
         raise ShoalError("decode_model: eval measures only recipes; `shoal slim` measures that")
+    if settings.cache_dtype == "fp8" and not is_remote:
+        raise ShoalError("cache_dtype: eval measures only recipes; scripts/check-gpu measures fp8")
     inputs = [*(arguments.prompts or ()), *(arguments.text or ()), *(arguments.code or ())]
     results.check_outputs(arguments, ["json", "html"], [*inputs, arguments.squad, arguments.config])
     compared = _compared(arguments.compared or settings.recipes)
