@@ -8,6 +8,7 @@ from shoal.kernels.interface import Kernels
 from shoal.kernels.reference.attention import ReferenceAttention
 from shoal.kernels.reference.fp8 import FP8
 from shoal.services.engine.hardware.cpu import cpu_tuning, native_kernels
+from shoal.services.engine.hardware.gpu import gpu_kernels
 from shoal.services.engine.parallel.group import ALONE, ProcessGroup
 from shoal.services.infra.errors import ShoalError
 
@@ -64,10 +65,5 @@ def open_device(kind: str = "auto", dtype: str = "auto") -> Device:
         dtype = tuning.fastest_dtype() if dtype == "auto" else dtype
         kernels = tuning.kernels(dtype, native_kernels().library)
         return Device(torch.device("cpu"), getattr(torch, dtype), kernels)
-    if not torch.cuda.is_available():
-        raise ShoalError(f"device: cuda was asked for, but torch {torch.__version__} finds no GPU")
-    from shoal.kernels.triton.backend import capability_of, cuda_kernels
-
-    dtype = "bfloat16" if dtype == "auto" else dtype
-    place = torch.device("cuda", 0)
-    return Device(place, getattr(torch, dtype), cuda_kernels(capability_of(place)))
+    place, dtype = torch.device("cuda", 0), "bfloat16" if dtype == "auto" else dtype
+    return Device(place, getattr(torch, dtype), gpu_kernels(place))

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from shoal.services.engine.hardware.gpu import require_cuda
 from shoal.services.infra.errors import ShoalError
 
 GIB = 2**30
@@ -27,6 +28,7 @@ def gpu_memory_available(gpu_share: float) -> int:
 
     Workers that share a GPU start together, so each must keep within its own share.
     """
+    require_cuda()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     return min(free_bytes, int(gpu_share * total_bytes))
 

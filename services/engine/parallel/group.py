@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from shoal.services.engine.hardware.gpu import require_cuda
+
 _PATIENCE = timedelta(minutes=30)  # another rank may still be loading
 _NO_TIMEOUT = timedelta(days=3650)
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
@@ -99,6 +101,7 @@ def show_peers(gpus: Sequence[str], rank: int) -> None:
     reads the variable once, so this must come before the process first uses it.
     """
     os.environ[_VISIBLE_GPUS] = ",".join([*gpus[rank:], *gpus[:rank]])
-    torch.cuda.init()
+    require_cuda()
+    torch.cuda.init()  # until which the count would only repeat the variable
     if torch.cuda.device_count() < len(gpus):
         logger.warning("rank %d cannot see its peers' GPUs, so their sums may be slow", rank)

@@ -88,6 +88,7 @@ class Worker:
     presence: Membership
     is_healthy: Callable[[], bool]
     on_roster: Callable[[Sequence[pb.Peer]], None] = lambda prefills: None
+    max_batch: int = 0  # of a decode worker
 
 
 @asynccontextmanager
@@ -147,6 +148,7 @@ async def _send_heartbeats(
             traits=setup.traits,
             recipes=setup.profile.recipes,
             capacity_tokens=worker.capacity_tokens,
+            max_batch=worker.max_batch,
         )
     )
     while worker.is_healthy():

@@ -22,6 +22,7 @@ import grpc
 
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
+from shoal.services.engine.hardware.gpu import explaining_lack_of_memory
 from shoal.services.engine.parallel.group import ALONE, ProcessGroup, join_group
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import ShoalError, first_line
@@ -29,7 +30,7 @@ from shoal.services.infra.files import read_text, write_atomically
 from shoal.services.infra.network import Channel
 from shoal.services.infra.waiting import in_background, until_one_ends
 from shoal.services.scheduler.core.messages import Role
-from shoal.services.workers.common.setup import WorkerSetup
+from shoal.services.workers.common.setup import LESS_GPU_MEMORY, WorkerSetup
 
 Ended = Callable[[], Awaitable[None]]
 """Returns once a rank's process has ended."""
@@ -104,7 +105,8 @@ async def leading(
 ) -> AsyncIterator[Leader]:
     """Launches the worker's other ranks, and forms a process group with them while it is open."""
     if (size := setup.ranks(role)) == 1:
-        yield Leader(setup, ALONE, None)
+        with explaining_lack_of_memory(LESS_GPU_MEMORY):
+            yield Leader(setup, ALONE, None)
         return
     assert launch is not None
     async with AsyncExitStack() as stack:
@@ -117,7 +119,8 @@ async def leading(
         group = await until_one_ends(joining, *(lost() for lost in losses))
         leader = Leader(setup, group, folder)
         try:
-            yield leader
+            with explaining_lack_of_memory(LESS_GPU_MEMORY):
+                yield leader
         except RuntimeError as error:  # all that a lost connection says
             if cause := _failure_in(folder):
                 raise ShoalError(cause) from error
@@ -152,7 +155,8 @@ async def _following(
     group = join_group(folder, rank, size, setup.device)
     try:
         server, address = setup.network.listen(host)
-        follower_work = prepare(setup, group, host, server)
+        with explaining_lack_of_memory(LESS_GPU_MEMORY):
+            follower_work = prepare(setup, group, host, server)
     except Exception as error:
         write_atomically(folder / f"failure {rank}", f"rank {rank}: {first_line(error)}".encode())
         os._exit(1)  # which is what tells the others

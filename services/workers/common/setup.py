@@ -25,8 +25,10 @@ from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, depths
 from shoal.services.scheduler.core.costs import HandoffRule
 from shoal.services.scheduler.core.messages import Role
+from shoal.services.workers.common.step_sizes import batch_for, chunk_for
 
 LESS_MEMORY = "use fewer workers, a lower --max-context or --cache-gib, or a 16-bit --dtype"
+LESS_GPU_MEMORY = "set a lower --cache-gib, --max-batch or --chunk-tokens"
 _CPU_CACHE_BYTES = GIB // 2
 GPU_USE = 0.85  # of what is free for a worker; the rest is for activations and CUDA itself
 # A prefill worker computes in part of its cache, measured in contexts, and stores in the rest.
@@ -72,16 +74,36 @@ class WorkerSetup:
     agreed_gpu_bytes: int | None = None
     audit_share: float = 0.0  # of the answers that did not run exactly
     has_fp8_cache: bool = False
+    fits_batch: bool = False  # whether a worker on a GPU chooses max_batch for itself
+    fits_chunk: bool = False  # likewise for chunk_tokens
 
     def ranks(self, role: Role) -> int:
         """Returns the tensor-parallel size of a worker of this role."""
         return self.cells.prefill_ranks if role == "prefill" else self.cells.decode_ranks
 
-    def agreed_by(self, group: ProcessGroup) -> "WorkerSetup":
-        """Returns the setup with the ranks' least free memory, so their caches are of one size."""
+    def agreed_by(self, group: ProcessGroup, role: Role) -> "WorkerSetup":
+        """Returns the setup for the ranks' least free memory, so that their sizes are the same."""
         if self.device == "cpu":
             return self
-        return replace(self, agreed_gpu_bytes=group.all_reduce_min(self._gpu_bytes))
+        return self.within(group.all_reduce_min(self._gpu_bytes), role)
+
+    def within(self, gpu_bytes: int, role: Role) -> "WorkerSetup":
+        """Returns the setup for so much GPU memory for each rank's weights and cache."""
+        setup, spec = (
+            replace(self, agreed_gpu_bytes=gpu_bytes),
+            part_of(self.spec, self.ranks(role)),
+        )
+        if self.fits_batch:
+            room = gpu_bytes - self.weight_bytes(role)
+            room = room if self.cache_gib is None else min(room, int(self.cache_gib * GIB))
+            token_bytes = self._held_block_bytes(role) // self.block_size
+            setup = replace(
+                setup, max_batch=batch_for(room, token_bytes, spec.state_bytes(spec.layers))
+            )
+        if self.fits_chunk:
+            spare = int(gpu_bytes * (1 / GPU_USE - 1))
+            setup = replace(setup, chunk_tokens=chunk_for(spare, spec, self._number_bytes, role))
+        return setup
 
     @property
     def traits(self) -> dict[str, str]:

@@ -39,7 +39,7 @@ async def serve_decode(
         leading(setup, "decode", prepare_follower, launch) as ranks,
         open_tracer("decode", setup.network.otlp_endpoint) as tracer,
     ):
-        setup, timer = setup.agreed_by(ranks.group), StepTimer(setup.stand_in)
+        setup, timer = setup.agreed_by(ranks.group, "decode"), StepTimer(setup.stand_in)
         rank = load_rank(setup, ranks.group, host)
         ranks.connect_followers()
         model, meter = rank.model, rank.meter
@@ -79,7 +79,15 @@ async def serve_decode(
             async with rpc.running(server, steps.run(), auditor.run(), ranks.watch()) as loops_run:
                 capacity = pool.manager.total * setup.block_size
                 is_healthy = health_check(loops_run, steps, setup)
-                yield Worker("decode", address, capacity, membership, is_healthy, links.pair_with)
+                yield Worker(
+                    "decode",
+                    address,
+                    capacity,
+                    membership,
+                    is_healthy,
+                    links.pair_with,
+                    setup.max_batch,
+                )
         finally:
             grammars.close()
             await links.close()

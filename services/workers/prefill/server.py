@@ -34,7 +34,7 @@ async def serve_prefill(
         leading(setup, "prefill", prepare_follower, launch) as ranks,
         open_tracer("prefill", setup.network.otlp_endpoint) as tracer,
     ):
-        setup, timer = setup.agreed_by(ranks.group), StepTimer(setup.stand_in)
+        setup, timer = setup.agreed_by(ranks.group, "prefill"), StepTimer(setup.stand_in)
         runner = load_runner(setup, ranks.group, timer)
         cache, prefix_cache = runner.prompt_cache.cache, runner.prompt_cache.prefix_cache
         endpoint = open_endpoint(setup, cache, host)
