@@ -52,7 +52,7 @@ class Peer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("peer", "role", "traits", "recipes", "capacity_tokens")
+    __slots__ = ("peer", "role", "traits", "recipes", "capacity_tokens", "max_batch")
     class TraitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -65,12 +65,14 @@ class Member(_message.Message):
     TRAITS_FIELD_NUMBER: _ClassVar[int]
     RECIPES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: str
     traits: _containers.ScalarMap[str, str]
     recipes: _containers.RepeatedScalarFieldContainer[str]
     capacity_tokens: int
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[str] = ..., traits: _Optional[_Mapping[str, str]] = ..., recipes: _Optional[_Iterable[str]] = ..., capacity_tokens: _Optional[int] = ...) -> None: ...
+    max_batch: int
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[str] = ..., traits: _Optional[_Mapping[str, str]] = ..., recipes: _Optional[_Iterable[str]] = ..., capacity_tokens: _Optional[int] = ..., max_batch: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("request", "tokens", "work_s", "size")

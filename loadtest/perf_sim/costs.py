@@ -124,7 +124,11 @@ class Conditions:
     def model(self, chunk_tokens: int) -> CostModel:
         costs, recipes = self.costs, {"exact": EXACT, **self.costs.recipes}
         return CostModel(
-            costs.steps, recipes, chunk_tokens, self.settings.max_batch, costs.decode_tokens
+            costs.steps,
+            recipes,
+            chunk_tokens,
+            self.settings.batch_on(costs.device),
+            costs.decode_tokens,
         )
 
     def shortest_handoff(self) -> int | None:

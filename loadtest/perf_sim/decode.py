@@ -55,7 +55,7 @@ class TimedDecodeWorker:
             costs.layers,
             size,
             context.layout.chunk_tokens,
-            settings.max_batch,
+            context.model.max_batch,
             settings.speculative_tokens,
         )
         self._drafter = None

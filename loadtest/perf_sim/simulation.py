@@ -206,7 +206,7 @@ class Simulation:
             layers=self.conditions.costs.layers,
             chunk_tokens=self.layout.chunk_tokens,
             short_prompt_tokens=settings.short_prompt_tokens,
-            max_batch=settings.max_batch,
+            max_batch=self.model.max_batch,
             max_requests=settings.max_requests,
             has_prefill_pool=False,  # so that nothing waits for workers to join, as none are late
             heartbeat_timeout_s=settings.heartbeat_timeout_s,

@@ -150,7 +150,7 @@ class _Probe:
         self._answer_tokens = min(_ANSWER_TOKENS, status["context"] // 4)
         longest = min(_LONGEST_PROMPT[device], status["context"] - self._answer_tokens)
         self._lengths = [max(round(share * longest), 3 * _SHORT_TOKENS) for share in _LENGTH_SHARES]
-        self._batches = [min(batch, settings.max_batch) for batch in _BATCHES[device]]
+        self._batches = [min(batch, settings.batch_on(device)) for batch in _BATCHES[device]]
 
     async def run(self, recipes: Collection[str], advance: Callable[[int], None]) -> None:
         for _ in range(3):

@@ -16,6 +16,7 @@ from shoal.services.config.tenants import (
     TenantSettings,
     TierSettings,
 )
+from shoal.services.scheduler.core.chunking import MAX_BATCH
 from shoal.services.scheduler.core.messages import Role
 from shoal.services.scheduler.core.tenants import AUTO
 
@@ -100,7 +101,7 @@ class Settings(Section):
     threads: int | None = Field(None, ge=1, le=1024, description="a worker's threads, per rank")
     block_size: Literal[16, 32, 64, 128] = Field(16, description="tokens in a block")
     chunk_tokens: int | None = Field(None, ge=1, description="prompt tokens in one step")
-    max_batch: int = Field(64, ge=1, description="requests in one decode step")
+    max_batch: int | None = Field(None, ge=1, description="requests in one decode step")
     speculative_tokens: int = Field(
         7, ge=0, le=64, description="most tokens drafted for a request in one step; 0: none"
     )
@@ -194,6 +195,10 @@ class Settings(Section):
         if not self.bounds.allow(self.counts):
             raise ValueError(f"prefill {self.prefill} and decode {self.decode}: {self.bounds}")
         return self
+
+    def batch_on(self, device: str) -> int:
+        """Returns the most requests in a decode step. A worker on a small GPU may take fewer."""
+        return self.max_batch or MAX_BATCH[device]
 
     @property
     def counts(self) -> Counts:

@@ -151,6 +151,7 @@ def test_local_workers_borrow_only_cores_that_are_theirs_to_use(
 
 
 def test_workers_that_share_a_gpu_must_each_fit_their_share(monkeypatch):
+    monkeypatch.setattr("torch.cuda.init", lambda: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (47 * GIB, 48 * GIB))
     require_memory("a worker", 38 * GIB, "cuda", "use less")
     with pytest.raises(ShoalError, match=r"would need 38\.0 GiB, and 24\.0 GiB is free"):
@@ -179,6 +180,8 @@ def test_auto_tries_recipes_in_order_of_their_measured_loss():
 
 
 def test_a_gpu_workers_cache_takes_what_was_free_when_it_started(tiny, monkeypatch):
+    monkeypatch.setattr("torch.cuda.init", lambda: None)
+
     def worker(free_gib):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gib * GIB, 80 * GIB))
         settings = Settings(model=tiny.name)

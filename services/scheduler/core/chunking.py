@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+MAX_BATCH = {"cpu": 64, "cuda": 256}  # on a GPU, a worker fits both of these to its memory
 
 TARGET_SHARE = 0.8
 """A step is planned to take this share of a stream's target. At 1, half would overrun it."""

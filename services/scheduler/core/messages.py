@@ -46,6 +46,7 @@ class WorkerInfo:
     traits: Mapping[str, str]
     recipes: frozenset[str]
     capacity_tokens: int
+    max_batch: int = 0  # a decode worker's, which may be under the policy's; 0 takes that
 
 
 @dataclass(frozen=True)

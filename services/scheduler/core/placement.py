@@ -135,8 +135,10 @@ class Placer:
 
     def _lack_of_room(self, ticket: Ticket) -> Wait:
         decodes = self._quarantine.usable(ticket, self._fleet.ready("decode"))
-        has_slot = (len(decode.shares) < self._policy.max_batch for decode in decodes)
-        return Wait.FOR_MEMORY if any(has_slot) else Wait.FOR_DECODE
+        return Wait.FOR_MEMORY if any(map(self._has_slot, decodes)) else Wait.FOR_DECODE
+
+    def _has_slot(self, decode: WorkerState) -> bool:
+        return len(decode.shares) < (decode.member.max_batch or self._policy.max_batch)
 
     def _reusable_forms(self, ticket: Ticket, name: str) -> list[str]:
         """Returns the forms of the blocks from which a decode worker could go on by itself."""
@@ -228,13 +230,13 @@ class Placer:
 
     def _with_room(self, ticket: Ticket, recipe: Recipe, skipped: int = 0) -> list[WorkerState]:
         """Returns the decode workers that have a slot and the memory for the request."""
-        request, most, form = ticket.demand, self._policy.max_batch, recipe.form
+        request, form = ticket.demand, recipe.form
         prompt = held_tokens(recipe, self._policy.layers, request.prompt_tokens)
         tokens = prompt - skipped + request.answer_tokens
         return [
             worker
             for worker in self._fleet.ready("decode")
-            if len(worker.shares) < most
+            if self._has_slot(worker)
             and (
                 (lacking := worker.tokens + tokens - worker.member.capacity_tokens) <= 0
                 or lacking <= ticket.cached(worker.name, form) - skipped

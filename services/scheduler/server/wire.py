@@ -26,6 +26,7 @@ def read_member(member: pb.Member) -> WorkerInfo:
         dict(member.traits),
         frozenset(member.recipes),
         member.capacity_tokens,
+        member.max_batch,
     )
 
 

@@ -55,7 +55,8 @@ def load_rank(setup: WorkerSetup, group: ProcessGroup, host: str) -> DecodeRank:
 def prepare_follower(
     setup: WorkerSetup, group: ProcessGroup, host: str, server: grpc.aio.Server
 ) -> FollowerWork:
-    rank = load_rank(setup.agreed_by(group), group, host)
+    setup = setup.agreed_by(group, "decode")
+    rank = load_rank(setup, group, host)
     stubs.add_ReceiversServicer_to_server(FollowerReceivers(rank.receivers, setup.network), server)
     return FollowerWork(StepFollower(setup, rank.model))
 
