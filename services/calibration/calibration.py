@@ -29,7 +29,7 @@ from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_neede
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting
 from shoal.services.recipes.profile import Profile, Quality
-from shoal.services.recipes.recipe import EXACT, Recipe
+from shoal.services.recipes.recipe import EXACT, Precision, Recipe
 
 _CACHE_BYTES = 2 * GIB
 _CHARS_PER_TOKEN = 8  # an upper estimate
@@ -110,8 +110,10 @@ class _Calibration:
             self._documents = corpus.documents(self._tokenizer, request.text, request.effort.tokens)
         spec = checkpoint.spec
         splits = [*candidate_splits(spec), None] if request.budgets or request.recheck else []
+        self._has_fp8 = device.kernels.fp8_linear is not None
+        precisions: Sequence[Precision] = (*PRECISIONS, "fp8") if self._has_fp8 else PRECISIONS
         self._candidates = [
-            Recipe(split, precision) for split in splits for precision in PRECISIONS
+            Recipe(split, precision) for split in splits for precision in precisions
         ]
         fixed = [
             preset(name, spec.layers) for name in request.presets if name not in _SURVEYED_PRESETS
@@ -256,7 +258,7 @@ class _Calibration:
 
         tokens = sum(document.tokens for document in documents) // len(documents)
         return RecipeSearch(self._checkpoint.spec, tokens, passes).cheapest(
-            self._request.effort.tries
+            self._request.effort.tries, self._has_fp8
         )
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from operator import le, sub
 
@@ -53,10 +54,11 @@ class RecipeSearch:
         points = product(*(range(len(options)) for options in lists))
         self._costs = {point: prefill_cost(self._recipe(point), spec, tokens) for point in points}
 
-    def cheapest(self, tries: int) -> Recipe:
+    def cheapest(self, tries: int, has_fp8: bool = False) -> Recipe:
         """Finds the lowest split that passes, and then tries up to `tries` cheaper recipes.
 
         Each is within a few steps of the best so far. If nothing passes, the result is `exact`.
+        On a device that `has_fp8`, that replaces int8 if it passes too: it needs no rotation.
         """
         best = self._lowest_split()
         for _ in range(tries):
@@ -66,7 +68,9 @@ class RecipeSearch:
                 break
             point = min(untried, key=lambda p: (_distance(p, best), self._costs[p]))
             best = point if self._try(point) else best
-        return self._recipe(best)
+        recipe = self._recipe(best)
+        in_fp8 = replace(recipe, precision="fp8")
+        return in_fp8 if has_fp8 and recipe.precision == "int8" and self._passes(in_fp8) else recipe
 
     def _lowest_split(self) -> Point:
         """Returns the first starting point that passes, at the lowest split at which it does.

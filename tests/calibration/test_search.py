@@ -36,6 +36,15 @@ def test_the_search_stops_at_each_limit_and_tries_nothing_twice(checkpoint):
     assert len(set(tried)) == len(tried) < 40
 
 
+@pytest.mark.parametrize(
+    ("has_fp8", "harmful", "expected"),
+    [(True, "", "fp8"), (True, "fp8", "int8"), (False, "", "int8"), (True, "int8 fp8", "full")],
+)
+def test_fp8_is_taken_where_the_device_has_it_and_it_passes(checkpoint, has_fp8, harmful, expected):
+    search = RecipeSearch(checkpoint.spec, 8192, lambda recipe: recipe.precision not in harmful)
+    assert search.cheapest(3, has_fp8).precision == expected
+
+
 def test_a_model_that_8_bits_would_harm_is_still_split(checkpoint):
     found, _ = cheapest(checkpoint.spec, lambda r: r.precision == "full" and (r.split or 30) >= 20)
     assert (found.split, found.precision) == (20, "full")
