@@ -2,12 +2,18 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, timed
-from shoal.loadtest.bench.gpu.models import BLOCK_SIZE, random_engine, random_fill
+from shoal.loadtest.bench.gpu.models import (
+    BLOCK_SIZE,
+    DENSITY,
+    REPAIR_SHARE,
+    random_engine,
+    random_fill,
+    shallow_recipes,
+)
 from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.graphs import DecodeGraphs, GraphLimits
 from shoal.services.engine.hardware.device import Device
@@ -18,9 +24,7 @@ from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
-from shoal.services.recipes.recipe import BLOCKS, EXACT, Recipe
-
-_REPAIR_SHARE, _DENSITY = 0.1, 0.25
+from shoal.services.recipes.recipe import EXACT, Recipe
 
 
 def time_engine(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
@@ -50,20 +54,18 @@ def _prefill(loader: ModelLoader, decoder: Decoder, sizes: GpuSizes) -> Iterator
 
     exact = first_token(Prefiller({"full": decoder.model}, {}), EXACT)
     work = _operations(sizes.spec, length)
-    yield GpuResult(f"first token of {length}, exact", exact, work, "full", "target: 50%")
+    yield GpuResult(f"first token of {length}, exact", exact, work, "full")
 
-    recipe = Recipe(sizes.split, "fp8", sizes.tail, _REPAIR_SHARE, repair_max=length)
+    recipe, sparse_recipe = shallow_recipes(sizes.spec, sizes.split, sizes.tail, "fp8")
     maps = {("fused", sizes.split): random_fill(loader, sizes.split)}
     shallow = load_prefiller(loader, cache, [recipe], maps)
     fp8 = "fp8" if device.kernels.fp8_linear else "simulated fp8"
     dense = first_token(shallow, recipe)
-    name = f"  split {sizes.split}, {fp8}, {_REPAIR_SHARE:.0%} repair"
+    name = f"  split {sizes.split}, {fp8}, {REPAIR_SHARE:.0%} repair"
     yield GpuResult(name, dense, 0, "full", f"{exact.median / dense.median:.2f}x sooner")
-    patterns = (BLOCKS * sizes.spec.heads,) * sizes.spec.layers
-    sparse_recipe = replace(recipe, sparsity="minference", density=_DENSITY, patterns=patterns)
     sparse = first_token(shallow, sparse_recipe)
-    gain = f"{exact.median / sparse.median:.2f}x sooner; target: 3x"
-    yield GpuResult(f"  and {_DENSITY:.0%} attention density", sparse, 0, "full", gain)
+    gain = f"{exact.median / sparse.median:.2f}x sooner"
+    yield GpuResult(f"  and {DENSITY:.0%} attention density", sparse, 0, "full", gain)
 
 
 def _operations(spec: ModelSpec, tokens: int) -> float:
@@ -86,9 +88,7 @@ def _decode(decoder: Decoder, sizes: GpuSizes) -> Iterator[GpuResult]:
         numbers = spec.layer_parameters + spec.vocabulary * spec.hidden
         numbers += streams * context * spec.layers * spec.kv_width
         timing, read = timed(steps, device, sizes, sizes.repeats), numbers * device.dtype.itemsize
-        yield GpuResult(
-            f"decode step, {streams} x {context}", timing, read, "memory", "target: 70%"
-        )
+        yield GpuResult(f"decode step, {streams} x {context}", timing, read, "memory")
 
 
 def _run_ahead(decoder: Decoder, graphs: DecodeGraphs, streams: int, positions: range) -> None:

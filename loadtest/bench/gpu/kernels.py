@@ -19,16 +19,25 @@ from shoal.loadtest.bench.gpu.measuring import GpuResult, GpuSizes, timed_kernel
 from shoal.loadtest.bench.gpu.models import BLOCK_SIZE
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.layers.rope import frequencies
+from shoal.services.infra.errors import first_line
 from shoal.services.recipes.prompt import PROBE_ROWS
+
+_BY_LIBRARY = "  by the library "
 
 KernelCase = tuple[str, Callable[[], object], float, str]
 """Holds a name, the launch, its operations or bytes, and the peak that limits it."""
 
 
-def time_kernels(device: Device, sizes: GpuSizes) -> Iterator[GpuResult]:
+def time_kernels(device: Device, sizes: GpuSizes) -> Iterator[GpuResult | str]:
     """Yields the timing of every attention, row, page and matmul kernel."""
     for cases in (_attention, _rows_and_pages, _matmuls):
         for name, launch, work, limit in cases(device, sizes):
+            try:
+                if name.startswith(_BY_LIBRARY):
+                    launch()
+            except Exception as error:  # a library that lacks this GPU is no failure of ours
+                yield f"{name}: it does not run here: {first_line(error)}"
+                continue
             yield GpuResult(name, timed_kernel(launch, device, sizes), work, limit)
 
 
@@ -60,8 +69,8 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
         one = TritonAttention(
             [SequenceSlice(chunk, blocks)], BLOCK_SIZE, rope_frequencies, choose=choose
         )
-        name = library.name if library else "our kernel, untuned"
-        yield f"  by {name}", partial(one.attend, queries, pages), dense, "full"
+        name = _BY_LIBRARY + library.name if library else "  by our kernel, untuned"
+        yield name, partial(one.attend, queries, pages), dense, "full"
     window = length // 8
     yield (
         f"  window of {window}",

@@ -1,7 +1,7 @@
 """Defines the sizes of the GPU benchmarks, times work, and measures the device's peak rates."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 
 from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.gpu.models import LLAMA_8B, TINY
+from shoal.loadtest.bench.gpu.results import Figure, Finding
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.hardware.streams import GraphRecorder
 from shoal.services.engine.spec import ModelSpec
@@ -25,6 +26,9 @@ class GpuSizes:
     split: int
     tail: int
     decodes: tuple[tuple[int, int], ...]  # streams, and the context of each
+    streams: int  # in the service's full batch
+    stream_tokens: int  # in one stream's prompt; those of a full batch have half as many
+    answer_tokens: int
     square: int  # the side of the matrices that find the peaks
     rounds: int
     repeats: int  # of a kernel or a decode step, in a round
@@ -32,12 +36,14 @@ class GpuSizes:
 
 
 FULL = GpuSizes(
-    LLAMA_8B, prompt_tokens=32768, chunk_tokens=4096, kernel_rows=4096, split=12, tail=128,
-    decodes=((1, 32768), (1, 2048), (32, 2048)), square=8192, rounds=5, repeats=20, warm_ups=1,
+    LLAMA_8B, prompt_tokens=32768, chunk_tokens=8192, kernel_rows=4096, split=16, tail=128,
+    decodes=((1, 32768), (1, 2048), (32, 2048)), streams=64, stream_tokens=2048,
+    answer_tokens=640, square=8192, rounds=5, repeats=20, warm_ups=1,
 )  # fmt: skip
 SMALLEST = GpuSizes(
     TINY, prompt_tokens=80, chunk_tokens=64, kernel_rows=2, split=1, tail=2,
-    decodes=((2, 32),), square=64, rounds=1, repeats=1, warm_ups=0,
+    decodes=((2, 32),), streams=2, stream_tokens=64, answer_tokens=200,
+    square=64, rounds=1, repeats=1, warm_ups=0,
 )  # fmt: skip
 
 
@@ -49,16 +55,33 @@ class GpuResult:
     timing: RatioSpread  # in seconds
     work: float  # operations or bytes
     limit: str  # a key of the peaks
-    target: str = ""
+    note: str = ""
 
-    def line(self, peaks: Mapping[str, float]) -> str:
-        """Formats the time, and the rate as a share of the peak that limits it."""
+    def figure(self, peaks: Mapping[str, float]) -> Figure:
+        """Returns the time, with the rate as a share of the peak that limits it."""
         rate = self.work / self.timing.median
-        unit = "TB/s" if self.limit == "memory" else "TOP/s"
-        speed = f"{rate / 1e12:8.2f} {unit:5} {rate / peaks[self.limit]:4.0%} of {self.limit} peak"
-        spread = (self.timing.high - self.timing.low) / self.timing.median
-        took = f"{self.timing.median * 1e3:10.3f} ms, spread {spread:3.0%}"
-        return f"{self.name:52}{took}  {speed if self.work else ''}  {self.target}".rstrip()
+        share = f"{rate / peaks[self.limit]:.0%} of {self.limit} peak"
+        speed = f"{rate / 1e12:.2f} {_unit(self.limit)}, {share}"
+        spread = f"spread {(self.timing.high - self.timing.low) / self.timing.median:.0%}"
+        notes = filter(None, [spread, speed if self.work else "", self.note])
+        return Figure(self.name, self.timing.median * 1e3, "ms", "; ".join(notes))
+
+
+def against_peaks(
+    benchmark: Callable[[Device, GpuSizes], Iterator[GpuResult | str]],
+    device: Device,
+    sizes: GpuSizes,
+) -> Iterator[Finding]:
+    """Yields the device's peak rates, and then the benchmark's timings and notes."""
+    peaks = _measure_peaks(device, sizes)
+    for name, rate in peaks.items():
+        yield Figure(f"{name} peak", rate / 1e12, _unit(name))
+    for result in benchmark(device, sizes):
+        yield result if isinstance(result, str) else result.figure(peaks)
+
+
+def _unit(limit: str) -> str:
+    return "TB/s" if limit == "memory" else "TOP/s"
 
 
 def timed(
@@ -85,7 +108,7 @@ def timed_kernel(kernel: Callable[[], object], device: Device, sizes: GpuSizes) 
     return timed(GraphRecorder(device.place).record(repeated), device, sizes, sizes.repeats)
 
 
-def measure_peaks(device: Device, sizes: GpuSizes) -> dict[str, float]:
+def _measure_peaks(device: Device, sizes: GpuSizes) -> dict[str, float]:
     """Returns the operations or bytes a second of torch's best cases. Datasheets claim more."""
     side = sizes.square
     x = torch.randn(side, side, dtype=device.dtype, device=device.place)

@@ -1,6 +1,7 @@
 """Builds models of random weights on the device, so that nothing has to be downloaded."""
 
 import zlib
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from shoal.services.engine.spec import Llama3Scaling, ModelSpec
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.engine.weights.tensors import Weights
 from shoal.services.recipes.fill import FillMap
+from shoal.services.recipes.recipe import BLOCKS, Precision, Recipe
 from shoal.services.recipes.seams import seam_pages
 
 BLOCK_SIZE = 16
+REPAIR_SHARE, DENSITY = 0.1, 0.25
 LLAMA_8B = ModelSpec(
     layers=32,
     hidden=4096,
@@ -81,3 +84,12 @@ def random_fill(loader: ModelLoader, split: int) -> FillMap:
     outputs = (loader.spec.layers - split) * loader.spec.kv_width
     weight = loader.weights.read("fill.weight", outputs, loader.spec.hidden)
     return FillMap(weight, torch.zeros(outputs))
+
+
+def shallow_recipes(
+    spec: ModelSpec, split: int, tail: int, precision: Precision
+) -> tuple[Recipe, Recipe]:
+    """Returns the recipe to time with dense attention, and with a fixed share of sparse blocks."""
+    dense = Recipe(split, precision, tail, REPAIR_SHARE, repair_max=spec.context)
+    patterns = (BLOCKS * spec.heads,) * spec.layers
+    return dense, replace(dense, sparsity="minference", density=DENSITY, patterns=patterns)
