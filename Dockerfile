@@ -9,6 +9,8 @@ RUN python3 -m venv /builder && /builder/bin/pip wheel --no-deps --wheel-dir /wh
 
 FROM ${BASE}
 ARG DEVICE=cuda
+# FlashAttention 4, which a worker uses if it wins its trial. Set this to nothing to leave it out.
+ARG ATTENTION=flash-attn-4[cu13]==4.0.0b43
 # At run time, Shoal compiles its CPU kernels for the node's processor, and Triton a launcher.
 # NIXL finds RDMA devices by ibverbs.
 RUN case "$DEVICE" in \
@@ -24,7 +26,9 @@ RUN python3 -m venv /opt/shoal && \
     PIP_NO_CACHE_DIR=1 /opt/install-torch /opt/shoal/bin/python "$DEVICE"
 COPY --from=wheel /wheel /opt/wheel
 # KubeRay's own containers start login shells, which would drop any folder added to PATH.
-RUN /opt/shoal/bin/pip install --no-cache-dir "$(echo /opt/wheel/*.whl)[hybrid,media]" && \
+RUN if [ "$DEVICE" = cpu ]; then ATTENTION=; fi && \
+    /opt/shoal/bin/pip install --no-cache-dir "$(echo /opt/wheel/*.whl)[hybrid,media]" \
+      ${ATTENTION:+"$ATTENTION"} && \
     ln -s /opt/shoal/bin/shoal /opt/shoal/bin/ray /usr/local/bin/ && \
     useradd --non-unique --uid 1000 --create-home shoal
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
