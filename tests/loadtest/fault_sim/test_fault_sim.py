@@ -182,7 +182,7 @@ BUGS = {
     ),
     "a cancelled read's blocks are reused at once": (
         (decode, "pinned_until_done", lambda allocation, work: asyncio.shield(work)),
-        WRONG_FILL,
+        WRONG_CACHE,
     ),
     "repaired blocks are shared": (
         changed(HandoffState, "announced", repaired_blocks_stay_shareable),
