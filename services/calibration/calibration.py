@@ -7,31 +7,31 @@ from pathlib import Path
 
 import torch
 
-from shoal.services.calibration import corpus, notebook, surveys
+from shoal.services.calibration import corpus, memory, notebook, surveys
 from shoal.services.calibration.fitting import fit_maps
 from shoal.services.calibration.judging import BUDGETS, Budget, FlipJudge, KlJudge, Trials
 from shoal.services.calibration.pricing import shortest_worth_filling
 from shoal.services.calibration.search import PRECISIONS, RecipeSearch, candidate_splits
 from shoal.services.engine.hardware.device import Device
-from shoal.services.engine.hardware.memory import GIB, require_memory
+from shoal.services.engine.hardware.memory import gpu_memory_available, require_memory
+from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.engine.weights.checkpoint import Checkpoint
 from shoal.services.evaluation.evaluator import Evaluator
-from shoal.services.evaluation.local_engine import LocalEngine, bytes_needed, load_decoder
+from shoal.services.evaluation.local_engine import LocalEngine, load_decoder
 from shoal.services.evaluation.needles import split_sentences
 from shoal.services.evaluation.questions import ANSWER_TOKENS, Document, Question
 from shoal.services.evaluation.sources import library_code, library_prose
 from shoal.services.evaluation.trials import everyday_trials, prose_trials, survey_prompts
 from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.stages import Stage
-from shoal.services.recipes.fill import FillMap, MapKey, map_outputs, maps_needed
+from shoal.services.recipes.fill import FillMap, MapKey, maps_needed, maps_of_rank, whole_maps
 from shoal.services.recipes.loading import load_prefiller
 from shoal.services.recipes.presets import preset, require_fitting
 from shoal.services.recipes.profile import Profile, Quality
 from shoal.services.recipes.recipe import EXACT, Precision, Recipe
 
-_CACHE_BYTES = 2 * GIB
 _CHARS_PER_TOKEN = 8  # an upper estimate
 _SURVEYED_PRESETS = ("pop", "minference")  # presets that need a survey, and no map
 _SURVEYED_TEXTS = 2
@@ -84,10 +84,9 @@ def calibrate(
     """Returns `base` with the requested recipes, and any maps and measurements that it lacked.
 
     Unfinished work is kept in `folder` and resumed from there. The kernels take over torch's
-    threads.
+    threads. If the device is one of a group, every rank must make this call.
     """
-    for name in request.presets:
-        require_fitting(name, checkpoint.spec)
+    _require_possible(checkpoint.spec, device, request, base)
     return _Calibration(checkpoint, device, request, base, folder, stage).run()
 
 
@@ -109,21 +108,13 @@ class _Calibration:
         if request.text is not None:
             self._documents = corpus.documents(self._tokenizer, request.text, request.effort.tokens)
         spec = checkpoint.spec
-        splits = [*candidate_splits(spec), None] if request.budgets or request.recheck else []
-        self._has_fp8 = device.kernels.fp8_linear is not None
-        precisions: Sequence[Precision] = (*PRECISIONS, "fp8") if self._has_fp8 else PRECISIONS
-        self._candidates = [
-            Recipe(split, precision) for split in splits for precision in precisions
-        ]
-        fixed = [
-            preset(name, spec.layers) for name in request.presets if name not in _SURVEYED_PRESETS
-        ]
-        fixed += base.recipes.values()
+        self._group, self._has_fp8 = device.group, _can_try_fp8(spec, device, request, base)
+        self._candidates = _candidates(spec, request, self._has_fp8)
+        fixed = _fixed_recipes(spec, request, base)
         self._wanted_maps = {*request.maps, *maps_needed([*self._candidates, *fixed])}
-        cache_tokens = _checked_cache_tokens(
-            spec, device, request, [*self._candidates, *fixed], self._wanted_maps
-        )
-        self._loader, self._decoder = load_decoder(checkpoint, device, cache_tokens)
+        self._shard = shard = replace(checkpoint, spec=part_of(spec, device.group.size))
+        tokens = memory.cache_tokens(shard.spec, device.dtype.itemsize, _longest_tokens(request))
+        self._loader, self._decoder = load_decoder(shard, device, tokens)
         task = checkpoint.fingerprint, base.digest(), device.dtype, request.effort, request.text
         self._scratch = folder / notebook.FOLDER / _digest(task)
 
@@ -172,7 +163,7 @@ class _Calibration:
         kept = {*base.maps, *request.maps, *maps_needed(recipes.values())}
         return Profile(
             recipes,
-            {key: maps[key] for key in kept},
+            whole_maps({key: maps[key] for key in kept}, spec, self._group),
             {**base.quality, **quality},
             base.covered_tokens or request.effort.trial_tokens,
             importance,
@@ -205,12 +196,21 @@ class _Calibration:
         return recipes, quality
 
     def _load_or_fit_maps(self) -> dict[MapKey, FillMap]:
-        maps = {**notebook.saved_maps(self._scratch, self._checkpoint), **self._base.maps}
+        """Returns this rank's shard of each map. Saved ones count only if every rank has them."""
+        group = self._group
+        folder = self._scratch / (f"rank {group.rank} of {group.size}" if group.size > 1 else "")
+        saved = notebook.saved_maps(folder, self._shard)
+        maps = {
+            key: saved[key]
+            for key in sorted(self._wanted_maps)
+            if group.all_reduce_min(int(key in saved))
+        }
+        maps |= maps_of_rank(self._base.maps, self._checkpoint.spec, group)
         if missing := self._wanted_maps - maps.keys():
             documents = self._documents or self._generate_documents()
             parts = self._loader, self._decoder, self._tokenizer
             maps |= fit_maps(*parts, documents, missing, self._threads, self._stage)
-            notebook.save_maps(maps, self._scratch, self._checkpoint)
+            notebook.save_maps(maps, folder, self._shard)
         return maps
 
     def _generate_documents(self) -> list[str]:
@@ -266,29 +266,65 @@ def _digest(task: object) -> str:
     return hashlib.sha256(repr(task).encode()).hexdigest()[:16]
 
 
-def _checked_cache_tokens(
-    spec: ModelSpec,
-    device: Device,
+def needed_bytes(
+    whole: ModelSpec,
+    ranks: int,
+    number_bytes: int,
+    device: str,
     request: CalibrationRequest,
-    recipes: Sequence[Recipe],
-    maps: set[MapKey],
+    base: Profile,
+    has_fp8: bool = False,
 ) -> int:
-    """Returns the tokens of KV cache to allocate, or raises if calibration cannot fit."""
+    """Returns the memory that each of so many ranks needs on its device."""
+    recipes = [*_candidates(whole, request, has_fp8), *_fixed_recipes(whole, request, base)]
+    maps, shard = {*request.maps, *maps_needed(recipes)}, part_of(whole, ranks)
+    return memory.calibration_bytes(
+        shard, number_bytes, device, recipes, maps, _longest_tokens(request)
+    )
+
+
+def _can_try_fp8(
+    spec: ModelSpec, device: Device, request: CalibrationRequest, base: Profile
+) -> bool:
+    """Says whether the device has fp8, and every rank has room for a copy of the layers in it."""
+    if device.kernels.fp8_linear is None:
+        return False
+    if device.place.type != "cuda":
+        return True
+    sizes = device.group.size, device.dtype.itemsize
+    needed = needed_bytes(spec, *sizes, "cuda", request, base, has_fp8=True)
+    return needed <= memory.USABLE_SHARE * device.group.all_reduce_min(gpu_memory_available(1))
+
+
+def _candidates(spec: ModelSpec, request: CalibrationRequest, has_fp8: bool) -> list[Recipe]:
+    """Returns a recipe for each split and precision that the search may try."""
+    splits = [*candidate_splits(spec), None] if request.budgets or request.recheck else []
+    precisions: Sequence[Precision] = (*PRECISIONS, "fp8") if has_fp8 else PRECISIONS
+    return [Recipe(split, precision) for split in splits for precision in precisions]
+
+
+def _fixed_recipes(spec: ModelSpec, request: CalibrationRequest, base: Profile) -> list[Recipe]:
+    presets = [name for name in request.presets if name not in _SURVEYED_PRESETS]
+    return [*(preset(name, spec.layers) for name in presets), *base.recipes.values()]
+
+
+def _longest_tokens(request: CalibrationRequest) -> int:
+    lengths = (len(one.prompt) for questions in request.prompts.values() for one in questions)
+    return max(request.effort.trial_tokens, 0, *lengths) + 2 * ANSWER_TOKENS
+
+
+def _require_possible(
+    spec: ModelSpec, device: Device, request: CalibrationRequest, base: Profile
+) -> None:
     if spec.context < 2 * corpus.DOCUMENT_TOKENS:
         raise ShoalError(
             f"a context of {spec.context} tokens is too short to calibrate; use --recipes exact"
         )
-    prompt_lengths = (
-        len(question.prompt) for questions in request.prompts.values() for question in questions
-    )
-    longest = max(request.effort.trial_tokens, 0, *prompt_lengths) + 2 * ANSWER_TOKENS
-    token_bytes = spec.token_width * device.dtype.itemsize
-    cache_tokens = max(corpus.cache_tokens(_CACHE_BYTES // token_bytes), longest)
-    outputs = [map_outputs(key, spec) for key in maps]
-    # Two sets of sums in float32, and those of the map being solved in float64 too.
-    sums = 2 * spec.hidden * (4 * sum(outputs) + 8 * max(outputs, default=0))
-    needed = bytes_needed(spec, device, recipes, cache_tokens, longest) + sums
-    needed += corpus.WRITERS * spec.state_bytes(spec.layers)
-    remedy = "use a 16-bit --dtype or a lower --max-context"
+    for name in request.presets:
+        require_fitting(name, spec)
+        if name in _SURVEYED_PRESETS and device.group.size > 1:
+            raise ShoalError(f"preset {name}: its survey cannot be spread over several ranks")
+    sizes = device.group.size, device.dtype.itemsize
+    needed = needed_bytes(spec, *sizes, device.place.type, request, base)
+    remedy = "use a 16-bit --dtype, a lower --max-context, or more GPUs"
     require_memory("calibration", needed, device.place.type, remedy)
-    return cache_tokens

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shoal.services.engine.decoder import Decoder, SequenceChunk
 from shoal.services.engine.model import LayerView
+from shoal.services.engine.parallel.group import ALONE, ProcessGroup
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.recipes.fill import (
     FillMap,
@@ -38,20 +39,20 @@ class Moments:
         """Returns coefficients [inputs + 1, targets]. The last row is the unpenalised bias."""
         return self._inverse(penalty) @ self.xy.double()
 
-    def best_penalty(self, held_out: "Moments") -> float:
-        """Returns the penalty with the least held-out squared error.
+    def best_penalty(self, held_out: "Moments", group: ProcessGroup = ALONE) -> float:
+        """Returns the penalty with the least held-out squared error, over all the ranks' targets.
 
         The matmuls that are as wide as the targets are done once, and not for each penalty.
         """
         xy = self.xy.double()
         gram, crossed = xy @ xy.T, held_out.xy.double() @ xy.T
 
-        def error(penalty: float) -> float:
+        def error(penalty: float) -> Tensor:
             """Returns the squared error, less a term that no penalty changes."""
             inverse = self._inverse(penalty)
-            return float((inverse * (held_out.xx @ inverse @ gram - 2 * crossed)).sum())
+            return (inverse * (held_out.xx @ inverse @ gram - 2 * crossed)).sum()
 
-        return min(_PENALTIES, key=error)
+        return _PENALTIES[int(group.all_reduce(torch.stack([*map(error, _PENALTIES)])).argmin())]
 
     def _inverse(self, penalty: float) -> Tensor:
         count, sums = self.xx[-1, -1], self.xx[-1, :-1]
@@ -81,7 +82,7 @@ def collect(
 
 def fit(loader: ModelLoader, key: MapKey, training: Moments, held_out: Moments) -> FillMap:
     """Solves for one map, with the penalty that does best on the held-out sums."""
-    best = training.solve(training.best_penalty(held_out)).float()
+    best = training.solve(training.best_penalty(held_out, loader.device.group)).float()
     # The split's own coefficients are known, since its input is the seam.
     if key[0] == "fused" and not loader.spec.is_recurrent(key[1]):
         known = kv_projection_map(loader, key[1])

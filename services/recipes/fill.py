@@ -72,6 +72,26 @@ def maps_of_rank(
     return {**maps, **shards}
 
 
+def whole_maps(
+    shards: Mapping[MapKey, FillMap], whole: ModelSpec, group: ProcessGroup
+) -> dict[MapKey, FillMap]:
+    """Reverses `maps_of_rank`. Every rank must call it, with the same keys."""
+    parts = min(group.size, whole.kv_heads)
+    part, replica = divmod(group.rank, group.size // parts)
+
+    def join(outputs: Tensor) -> Tensor:
+        own = torch.unflatten(outputs, 0, (-1, whole.kv_heads * whole.head_dim // parts))
+        by_part = own.new_zeros(len(own), parts, *own.shape[1:])
+        if replica == 0:
+            by_part[:, part] = own
+        group.on_host.allreduce([by_part]).wait()
+        return by_part.flatten(0, 2)
+
+    fused = sorted(key for key in shards if key[0] == "fused" and group.size > 1)
+    joined = {key: FillMap(join(shards[key].weight), join(shards[key].bias)) for key in fused}
+    return {**shards, **joined}
+
+
 def normalise(seams: Tensor, eps: float) -> Tensor:
     """Normalises seams for a map. Every layer normalises its input, so their norm says nothing."""
     return rms_norm(seams, (seams.shape[1],), None, eps)

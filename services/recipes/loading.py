@@ -1,7 +1,7 @@
 """Loads only the layers, precisions and maps that a set of recipes use."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from shoal.kernels.interface import Kernels, MakeLinear
 from shoal.kernels.reference.fp4 import simulated_fp4_linear
@@ -12,7 +12,7 @@ from shoal.services.engine.layers.vision_encoder import VisionEncoder
 from shoal.services.engine.model import Model
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.loader import ModelLoader
-from shoal.services.recipes.fill import Fill, FillMap, MapKey
+from shoal.services.recipes.fill import Fill, FillMap, MapKey, map_outputs, maps_needed
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.recipe import Precision, Recipe, depths
 
@@ -64,6 +64,15 @@ def layer_bytes(
 
     copies = sum(count * size(precision) for precision, count in loaded.items())
     return (copies + once * max(loaded.values())) // spec.layers
+
+
+def fill_bytes(spec: ModelSpec, recipes: Iterable[Recipe], number_bytes: int, device: str) -> int:
+    """Returns the size of the fitted maps, each in every precision that it is used in."""
+    used = {(recipe.precision, key) for recipe in recipes for key in maps_needed([recipe])}
+    return sum(
+        spec.hidden * map_outputs(key, spec) * _weight_bytes(precision, number_bytes, device)
+        for precision, key in used
+    )
 
 
 def _weight_bytes(precision: Precision, number_bytes: int, device: str) -> int:

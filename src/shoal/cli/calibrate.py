@@ -51,6 +51,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--thorough", action="store_true", help="use more text and try many more recipes"
     )
+    parser.add_argument(
+        "--tp",
+        type=flags.positive,
+        metavar="N",
+        help="GPUs to share the model among (default: the fewest that hold it)",
+    )
     adding = parser.add_argument_group("to add to a profile, which is made first if there is none")
     adding.add_argument(
         "--recheck", action="store_true", help="try balanced again, and replace it if it fails"
@@ -95,7 +101,7 @@ def _calibrate(arguments: Namespace) -> None:
     text = read_texts(arguments.text) if arguments.text else None
 
     from shoal.services.calibration import notebook
-    from shoal.services.calibration.calibration import calibrate
+    from shoal.services.calibration.ranks import CalibrationJob, calibrate_across, fewest_ranks
     from shoal.services.engine.hardware.device import open_device
     from shoal.services.engine.weights.checkpoint import open_checkpoint
     from shoal.services.recipes.profile import cached_folder, save_profile
@@ -106,7 +112,8 @@ def _calibrate(arguments: Namespace) -> None:
     device = open_device(settings.device, settings.dtype)
     base = _base(arguments, folder, checkpoint)
     request = _request(arguments, checkpoint, base, text, _COVERED_TOKENS[device.place.type])
-    profile = calibrate(checkpoint, device, request, base, folder, stage)
+    job = CalibrationJob(checkpoint, request, base, folder, stage)
+    profile = calibrate_across(arguments.tp or fewest_ranks(job, device), job, device)
     save_profile(profile, folder, checkpoint)
     notebook.discard(folder)
 
