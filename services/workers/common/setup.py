@@ -20,7 +20,7 @@ from shoal.services.kv_cache.transfer.endpoint import Transport
 from shoal.services.kv_cache.transfer.head_shards import HeadShards
 from shoal.services.kv_cache.transfer.parts import BlockParts
 from shoal.services.recipes.fill import map_outputs, maps_needed
-from shoal.services.recipes.loading import layer_bytes
+from shoal.services.recipes.loading import fill_bytes, layer_bytes
 from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT, depths
 from shoal.services.scheduler.core.costs import HandoffRule
@@ -93,8 +93,9 @@ class WorkerSetup:
             replace(self, agreed_gpu_bytes=gpu_bytes),
             part_of(self.spec, self.ranks(role)),
         )
+        setup = setup._with_room_for_prefill() if role == "prefill" else setup
         if self.fits_batch:
-            room = gpu_bytes - self.weight_bytes(role)
+            room = gpu_bytes - setup.weight_bytes(role)
             room = room if self.cache_gib is None else min(room, int(self.cache_gib * GIB))
             token_bytes = self._held_block_bytes(role) // self.block_size
             setup = replace(
@@ -104,6 +105,24 @@ class WorkerSetup:
             spare = int(gpu_bytes * (1 / GPU_USE - 1))
             setup = replace(setup, chunk_tokens=chunk_for(spare, spec, self._number_bytes, role))
         return setup
+
+    def _with_room_for_prefill(self) -> "WorkerSetup":
+        """Leaves `exact` to the decode workers, if its weights would crowd out the cache.
+
+        A prefill worker then holds each layer once, in 8 bits. Only it can read images, though.
+        """
+        others = [name for name in self.profile.recipes if name != "exact"]
+        if self.spec.vision or not others:
+            return self
+        narrowed = replace(self, profile=self.profile.only(others))
+        has_room = self.room_tokens("prefill") >= _LEAST_WORKING * self.context
+        saves = narrowed.weight_bytes("prefill") < self.weight_bytes("prefill")
+        return narrowed if saves and not has_room else self
+
+    def room_tokens(self, role: Role) -> int:
+        """Returns how many tokens of cache a GPU has room for beside the weights."""
+        blocks = (self._gpu_bytes - self._fixed_bytes(role)) // self._held_block_bytes(role)
+        return max(blocks - self.state_blocks, 0) * self.block_size
 
     @property
     def traits(self) -> dict[str, str]:
@@ -185,10 +204,9 @@ class WorkerSetup:
             numbers += sum(spec.hidden * map_outputs(key, spec) for key in maps_needed(checked))
             return layers + numbers * self._number_bytes
         others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
-        loaded = depths(self.profile.recipes.values(), spec.layers)
-        return (
-            layer_bytes(spec, loaded, self._number_bytes, self.device) + others * self._number_bytes
-        )
+        recipes, sizes = self.profile.recipes.values(), (self._number_bytes, self.device)
+        layers = layer_bytes(spec, depths(recipes, spec.layers), *sizes)
+        return layers + fill_bytes(spec, recipes, *sizes) + others * self._number_bytes
 
     def _fixed_bytes(self, role: Role) -> int:
         """Counts weights and recurrent states. A stream with a grammar keeps two states."""

@@ -111,7 +111,8 @@ class _LenderServicer(stubs.LenderServicer):
 def prepare_follower(
     setup: WorkerSetup, group: ProcessGroup, host: str, server: grpc.aio.Server
 ) -> FollowerWork:
-    runner = load_runner(setup.agreed_by(group, "prefill"), group, StepTimer())
+    setup = setup.agreed_by(group, "prefill")
+    runner = load_runner(setup, group, StepTimer())
     endpoint = open_endpoint(setup, runner.prompt_cache.cache, host)
     stubs.add_TransferServicer_to_server(endpoint, server)
     stubs.add_LenderServicer_to_server(_LenderServicer(endpoint), server)
