@@ -78,6 +78,9 @@ POD: dict[str, Schema] = {
     "tolerations": list_of(TOLERATION),
     "affinity": fields(nodeAffinity=OBJECT, podAffinity=OBJECT, podAntiAffinity=OBJECT),
     "podAnnotations": map_of(TEXT),
+    "podLabels": map_of(TEXT),
+    "priorityClassName": NAME,
+    "serviceAccountName": NAME,
 }
 
 
@@ -140,6 +143,9 @@ def values() -> Schema:
     schema = section(
         version={"const": VALUES_VERSION},
         model=TEXT,
+        revision=text("[A-Za-z0-9_./-]*"),
+        extraVolumes=list_of(OBJECT),
+        extraVolumeMounts=list_of(OBJECT),
         image=section(
             repository=text(r"(([^\s/@]+/)*[^\s/:@]+)?"),
             tag=text("[A-Za-z0-9_.:@-]*") | {"type": ["string", "integer"]},
@@ -151,7 +157,7 @@ def values() -> Schema:
         runtimeClassName=NAME,
         prefill=workers(0),
         decode=workers(1),
-        rdma=section(enabled=FLAG, resource=DEVICE),
+        rdma=section(enabled=FLAG, resource=DEVICE, perRank=FLAG),
         head=section(sharedMemory=SIZE, env=VARIABLES, **POD),
         gateway=section(
             replicas=integer(1, 1024), maxUnavailable=integer(0, 1024), env=VARIABLES, **POD
@@ -178,6 +184,8 @@ def values() -> Schema:
             size=SIZE,
         ),
         calibration=section(
+            tensorParallel=integer(0, MOST_RANKS),
+            resources=RESOURCES,
             textConfigMap=NAME,
             maxContext=integer(0, 2**24),
             thorough=FLAG,

@@ -1,8 +1,14 @@
 # See docs/deploy.md. values.schema.json refuses any name that is not here or among the settings.
 version: 1
 
-# Required. A Hugging Face name, or a folder in the image or, with storage.shared, on the volume.
+# Required. A Hugging Face name, or a folder in the image, in extraVolumes or, with storage.shared,
+# on the volume.
 model: ""
+revision: ""  # the hub's commit, so that every pod gets the same weights whenever it starts
+
+# For the head, the workers and calibration, as Kubernetes writes them: weights on the node, say.
+extraVolumes: []
+extraVolumeMounts: []
 
 image:
   repository: ""  # required; built from the Dockerfile
@@ -28,6 +34,9 @@ prefill:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
   env: {}
 decode:
   replicas: 1
@@ -39,12 +48,16 @@ decode:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
   env: {}
 
 # Gives each worker pod a device. docs/deploy.md says what its node needs.
 rdma:
   enabled: false
   resource: rdma/rdma_shared_device_a
+  perRank: false  # a device for each of the pod's GPUs, as exclusive ones such as SR-IOV's need
 
 # Ray's head, the controller and the scheduler.
 head:
@@ -55,6 +68,9 @@ head:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
   env: {}
 
 gateway:
@@ -66,6 +82,9 @@ gateway:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
   env: {}
 
 service:
@@ -102,14 +121,16 @@ storage:
   storageClass: ""
   size: 100Gi
 
-# It runs where decode workers do, with their resources, but in one process on one GPU.
+# It runs where decode workers do, and gives up after four tries.
 calibration:
+  tensorParallel: 0  # its GPUs, which `shoal plan` gives; by default those of the larger worker
+  resources: {}      # by default a decode worker's
   textConfigMap: ""  # whose key `text` holds text like your prompts
   maxContext: 0      # tokens in the prompts that it tries; by default the context that is served
   thorough: false
   revision: ""       # a change of any of these four calibrates again
   priorityClassName: ""  # one above the workers' makes sure that it gets a GPU
-  onCpu: false       # for a model that does not fit one GPU; far slower
+  onCpu: false       # for a model that does not fit a node's GPUs; far slower
 
 # The tenant `default` gets a key. So does each of settings.tenants that has no key_sha256.
 requireApiKey: true
@@ -132,6 +153,9 @@ redis:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
 
 # For Shoal's pods, such as HF_ENDPOINT or HTTPS_PROXY.
 env: {}

@@ -217,11 +217,41 @@ def test_calibration_covers_the_served_context_and_what_the_settings_name(tmp_pa
 
 
 @pytest.mark.parametrize("on_cpu", [False, True])
-def test_a_split_worker_gets_its_gpus_and_calibration_at_most_one(tmp_path, on_cpu):
+def test_a_split_worker_gets_its_gpus_and_calibration_those_of_the_larger(tmp_path, on_cpu):
     sizes = {"prefill": {"tensorParallel": 4}, "decode": {"tensorParallel": 2}}
     manifests = render(MODEL, values=sizes | {"calibration": {"onCpu": on_cpu}})
     assert settings_of(manifests, tmp_path).ranks == {"prefill": 4, "decode": 2}
     pods = {name: pod["spec"]["containers"][0] for name, pod in manifests.pods().items()}
     limits = (pods[name]["resources"].get("limits", {}) for name in (*sizes, "calibration"))
-    assert [int(own.get("nvidia.com/gpu", 0)) for own in limits] == [4, 2, int(not on_cpu)]
+    assert [int(own.get("nvidia.com/gpu", 0)) for own in limits] == [4, 2, 0 if on_cpu else 4]
     assert ("--device=cpu" in pods["calibration"]["command"]) == on_cpu
+
+
+def test_the_pods_take_what_a_platform_asks_for(tmp_path):
+    volume, mount = (
+        {"name": "nvme", "hostPath": {"path": "/m"}},
+        {"name": "nvme", "mountPath": "/m"},
+    )
+    labels = {"team": "search", "app.kubernetes.io/component": "other"}
+    own = {"podLabels": labels, "priorityClassName": "high", "serviceAccountName": "reader"}
+    values = dict.fromkeys(("head", "prefill", "gateway", "redis"), own) | {
+        "decode": own | {"tensorParallel": 4},
+        "rdma": {"enabled": True, "perRank": True},
+        "revision": "abc123",
+        "extraVolumes": [volume],
+        "extraVolumeMounts": [mount],
+    }
+    manifests = render(MODEL, values=values)
+    pods = manifests.pods()
+    for name in ("head", "prefill", "decode", "calibration", "gateway", "redis"):
+        found, spec = pods[name]["metadata"]["labels"], pods[name]["spec"]
+        assert (found["team"], found["app.kubernetes.io/component"]) == ("search", name)
+        assert (spec["priorityClassName"], spec["serviceAccountName"]) == ("high", "reader")
+        opens_the_model = name not in ("gateway", "redis")
+        assert (volume in spec.get("volumes", [])) == opens_the_model
+        assert (mount in spec["containers"][0].get("volumeMounts", [])) == opens_the_model
+    limits = pods["decode"]["spec"]["containers"][0]["resources"]["limits"]
+    assert int(limits["rdma/rdma_shared_device_a"]) == 4
+    model = settings_of(manifests, tmp_path).model
+    assert model.endswith("@abc123")
+    assert pods["calibration"]["spec"]["containers"][0]["command"][-1] == model

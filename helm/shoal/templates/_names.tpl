@@ -28,3 +28,7 @@ labels:
 {{- define "shoal.controllerUrl" -}}
 http://{{ include "shoal.name" . }}-controller:8001
 {{- end }}
+
+{{- define "shoal.model" -}}
+{{ .Values.model }}{{ with .Values.revision }}@{{ . }}{{ end }}
+{{- end }}

@@ -9,10 +9,23 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $name, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
+{{- range $name, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" "serviceAccountName" }}
 {{- if $value }}
 {{ $name }}: {{ toJson $value }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Given a list of the root, a component and its values. The selector's labels cannot be changed. */}}
+{{- define "shoal.podLabels" -}}
+{{- $selector := include "shoal.selector" (slice . 0 2) | fromYaml }}
+{{- merge $selector (last .).podLabels | toYaml }}
+{{- end }}
+
+{{/* The user's own volumes, or their mounts. */}}
+{{- define "shoal.extra" -}}
+{{- range . }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}
 

@@ -37,6 +37,7 @@ RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0"
 - {name: shared-memory, mountPath: /dev/shm}
 - {name: config, mountPath: /etc/shoal, readOnly: true}
 - {name: data, mountPath: /var/lib/shoal}
+{{- include "shoal.extra" .Values.extraVolumeMounts }}
 {{- end }}
 
 {{/* Given a list of the root, the pod's values, and whether the pod has the claim. */}}
@@ -47,6 +48,7 @@ RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0"
 - name: config
   configMap: {name: {{ include "shoal.name" (first .) }}-config}
 {{ include "shoal.dataVolume" (list (first .) (last .)) }}
+{{- include "shoal.extra" (first .).Values.extraVolumes }}
 {{- end }}
 
 {{- define "shoal.headGroup" -}}
@@ -57,7 +59,7 @@ rayStartParams: {{ toJson $parameters }}
 template:
   metadata:
     labels:
-      {{- include "shoal.selector" (list . "head") | nindent 6 }}
+      {{- include "shoal.podLabels" (list . "head" $values.head) | nindent 6 }}
     annotations: {{ mergeOverwrite $annotations $values.head.podAnnotations | toJson }}
   spec:
     {{- include "shoal.pod" (list . $values.head) | nindent 4 }}
@@ -135,7 +137,7 @@ rayStartParams: {{ toJson $parameters }}
 template:
   metadata:
     labels:
-      {{- include "shoal.selector" (list $root $role) | nindent 6 }}
+      {{- include "shoal.podLabels" (list $root $role $own) | nindent 6 }}
     {{- with $own.podAnnotations }}
     annotations: {{ toJson . }}
     {{- end }}
@@ -150,7 +152,7 @@ template:
       - name: {{ $role }}
         {{- include "shoal.image" $root | nindent 8 }}
         {{- include "shoal.confined" . | nindent 8 }}
-        {{- include "shoal.workerResources" (list $root $own (ternary (dict $values.rdma.resource 1) dict $values.rdma.enabled)) | nindent 8 }}
+        {{- include "shoal.workerResources" (list $root $own (ternary (dict $values.rdma.resource (ternary $own.tensorParallel 1 $values.rdma.perRank)) dict $values.rdma.enabled)) | nindent 8 }}
         command: [bash, -c]
         # KubeRay sets RAY_ADDRESS. Waiting here spares a restarted container the back-off.
         args:

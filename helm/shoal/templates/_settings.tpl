@@ -1,7 +1,7 @@
 {{/* The controller's settings file. JSON, because toYaml writes a million as 1e+06. */}}
 {{- define "shoal.settings" -}}
 {{- $values := .Values }}
-{{- $own := dict "version" 1 "model" $values.model "host" "0.0.0.0" "http_port" 8001 }}
+{{- $own := dict "version" 1 "model" (include "shoal.model" .) "host" "0.0.0.0" "http_port" 8001 }}
 {{- $_ := set $own "redis" ($values.redis.url | default (printf "redis://%s-redis:6380" (include "shoal.name" .))) }}
 {{- $_ = set $own "device" (include "shoal.device" .) }}
 {{- $_ = set $own "tenants" (include "shoal.tenants" . | fromJson) }}
@@ -83,7 +83,7 @@ ridgefill ridgefill-published pop speed adept mixquant mixquant-fp8 mixquant-int
 {{- end }}
 
 {{- define "shoal.profileName" -}}
-{{ list .Values.model (include "shoal.calibrationFlags" .) .Values.calibration.textConfigMap .Values.calibration.revision | toJson | sha256sum | trunc 12 }}
+{{ list (include "shoal.model" .) (include "shoal.calibrationFlags" .) .Values.calibration.textConfigMap .Values.calibration.revision | toJson | sha256sum | trunc 12 }}
 {{- end }}
 
 {{/* The least and the most replicas, given a list of the root and a role. */}}

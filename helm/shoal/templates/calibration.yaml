@@ -1,18 +1,17 @@
 {{- define "shoal.calibrationPod" -}}
 {{- $values := .Values }}
 {{- $device := ternary "cpu" (include "shoal.device" .) $values.calibration.onCpu }}
+{{- $resources := $values.calibration.resources | default $values.decode.resources }}
+{{- $gpus := $values.calibration.tensorParallel | default (max $values.prefill.tensorParallel $values.decode.tensorParallel) }}
 {{- $text := $values.calibration.textConfigMap -}}
 metadata:
   labels:
-    {{- include "shoal.selector" (list . "calibration") | nindent 4 }}
+    {{- include "shoal.podLabels" (list . "calibration" $values.decode) | nindent 4 }}
 spec:
-  {{- include "shoal.pod" (list . $values.decode) | nindent 2 }}
+  {{- include "shoal.pod" (list . (merge (pick $values.calibration "priorityClassName") (deepCopy $values.decode))) | nindent 2 }}
   automountServiceAccountToken: false
-  # Helm makes this pod before the workers, and restarting in place keeps the GPU that it got.
-  restartPolicy: OnFailure
-  {{- with $values.calibration.priorityClassName }}
-  priorityClassName: {{ quote . }}
-  {{- end }}
+  # A failed pod is then kept, with the reason in its log and its status.
+  restartPolicy: Never
   {{- if and $values.runtimeClassName (eq "cuda" $device) }}
   runtimeClassName: {{ quote $values.runtimeClassName }}
   {{- end }}
@@ -20,7 +19,8 @@ spec:
     - name: calibration
       {{- include "shoal.image" . | nindent 6 }}
       {{- include "shoal.confined" . | nindent 6 }}
-      {{- include "shoal.workerResources" (list . (dict "resources" $values.decode.resources "tensorParallel" (ternary 1 0 (eq "cuda" $device))) dict) | nindent 6 }}
+      {{- include "shoal.workerResources" (list . (dict "resources" $resources "tensorParallel" (ternary $gpus 0 (eq "cuda" $device))) dict) | nindent 6 }}
+      terminationMessagePolicy: FallbackToLogsOnError
       command:
         - shoal
         - calibrate
@@ -35,22 +35,27 @@ spec:
         - --text=/var/run/shoal/text
         {{- end }}
         - "--"
-        - {{ include "shoal.literal" $values.model }}
+        - {{ include "shoal.literal" (include "shoal.model" .) }}
       env:
         {{- $variables := include "shoal.modelVariables" . | fromYaml }}
-        {{- $_ := set $variables "OMP_NUM_THREADS" (include "shoal.cores" $values.decode.resources) }}
+        {{- $_ := set $variables "OMP_NUM_THREADS" (include "shoal.cores" $resources) }}
         {{- include "shoal.env" (list . $values.decode $variables) | indent 8 }}
         {{- include "shoal.clusterSecret" . | nindent 8 }}
         {{- include "shoal.hubToken" . | nindent 8 }}
       volumeMounts:
         {{- include "shoal.scratchMounts" . | nindent 8 }}
+        - {name: shared-memory, mountPath: /dev/shm}
         - {name: data, mountPath: /var/lib/shoal}
+        {{- include "shoal.extra" $values.extraVolumeMounts | nindent 8 }}
         {{- if $text }}
         - {name: text, mountPath: /var/run/shoal, readOnly: true}
         {{- end }}
   volumes:
     {{- include "shoal.scratchVolumes" . | nindent 4 }}
     {{- include "shoal.dataVolume" (list . $values.storage.shared) | nindent 4 }}
+    - name: shared-memory
+      emptyDir: {medium: Memory, sizeLimit: {{ $values.decode.sharedMemory | quote }}}
+    {{- include "shoal.extra" $values.extraVolumes | nindent 4 }}
     {{- with $text }}
     - name: text
       configMap: {name: {{ quote . }}}
@@ -67,8 +72,7 @@ metadata:
   labels:
     {{- include "shoal.selector" (list . "calibration") | nindent 4 }}
 spec:
-  # To give up would delete the pod's log, and lose its GPU to a worker that waits for the profile.
-  backoffLimit: 10000
+  backoffLimit: 3
   template:
     {{- $pod | nindent 4 }}
 {{- end }}

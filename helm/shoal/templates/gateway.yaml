@@ -19,7 +19,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- $selector | nindent 8 }}
+        {{- include "shoal.podLabels" (list . "gateway" $own) | nindent 8 }}
       {{- with $own.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}

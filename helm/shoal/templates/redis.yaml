@@ -15,7 +15,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- $selector | nindent 8 }}
+        {{- include "shoal.podLabels" (list . "redis" $own) | nindent 8 }}
       {{- with $own.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}

@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_api
 from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.infra.errors import UnknownModelError
 
-NAME, COMMIT = "someone/tiny", "a" * 40
+NAME, COMMIT, OLD = "someone/tiny", "a" * 40, "c" * 40
 
 
 @pytest.fixture
@@ -22,13 +22,17 @@ def files(tiny, tmp_path, monkeypatch):
     class Mirror(BaseHTTPRequestHandler):
         def do_HEAD(self):
             body = held.get(self.path.rpartition("/")[2]) if "/resolve/" in self.path else None
-            if self.path.partition("?")[0] == f"/api/models/{NAME}":
+            if self.path.partition("?")[0].startswith(f"/api/models/{NAME}"):
                 listed = [{"rfilename": name} for name in held]
                 body = json.dumps({"id": NAME, "sha": "b" * 40, "siblings": listed}).encode()
+            if "/resolve/old/" in self.path or f"/resolve/{OLD}/" in self.path:
+                body = body and body.replace(b'"rms_norm_eps": 1e-06', b'"rms_norm_eps": 1e-05')
             self.send_response(404 if body is None else 200)
             self.send_header("Content-Length", str(len(body or b"")))
             self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header(
+                "X-Repo-Commit", OLD if "/old/" in self.path or OLD in self.path else COMMIT
+            )
             self.end_headers()
             return body or b""
 
@@ -57,3 +61,10 @@ def test_a_download_is_taken_up_again_and_then_needs_no_network(files, tiny):
     assert (fetched.folder / "chat_template.jinja").exists()
     files.clear()
     assert open_checkpoint(NAME) == fetched
+
+
+def test_a_pinned_revision_is_fetched_and_cached_apart_from_the_latest(files):
+    latest, pinned = open_checkpoint(NAME), open_checkpoint(f"{NAME}@old")
+    assert (latest.spec.norm_eps, pinned.spec.norm_eps) == (1e-6, 1e-5)
+    files.clear()
+    assert open_checkpoint(pinned.source) == pinned
