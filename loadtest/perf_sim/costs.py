@@ -1,6 +1,6 @@
 """The simulator's inputs: what a model costs on some hardware, and the layout to simulate."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from shoal.services.capacity.bounds import Counts
@@ -102,10 +102,6 @@ class Layout:
     @property
     def counts(self) -> Counts:
         return {"prefill": self.prefill, "decode": self.decode}
-
-    def shifted(self, to_prefill: int) -> "Layout":
-        """Returns the layout with so many decode workers turned into prefill workers."""
-        return replace(self, prefill=self.prefill + to_prefill, decode=self.decode - to_prefill)
 
     def __str__(self) -> str:
         if not self.prefill:

@@ -94,6 +94,11 @@ def conclude(
         needed = colocated.rate < (wanted_rate or 0)
         best = split if needed or split.goodput > PRECISION * colocated.goodput else colocated
     advice = [_main_advice(best, split, colocated, wanted_rate)]
+    if (settings := conditions.settings).most_ranks > 1 and best.goodput:
+        sizes = [
+            f"a {role} worker {n}" for role, n in settings.ranks.items() if best.layout.counts[role]
+        ]
+        advice.append(f"Ranks, each with a GPU: {', '.join(sizes)}.")
     if best is split and best.recipe != "exact":
         advice += [
             _exact_comparison(exact, colocated),

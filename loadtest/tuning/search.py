@@ -36,9 +36,27 @@ class LayoutSearch:
     withheld: Layout | None  # the best split among the recipes that may not be chosen
 
 
+@dataclass(frozen=True)
+class Budget:
+    """A number of workers, or of GPUs together with how many a worker of each role takes."""
+
+    total: int
+    prefill_size: int = 1
+    decode_size: int = 1
+
+    def splits(self, recipe: str, chunk: int) -> list[Layout]:
+        """Returns the split layouts that have no room for another worker, by prefill workers."""
+        counts = range(1, (self.total - self.decode_size) // self.prefill_size + 1)
+        most = {(self.total - n * self.prefill_size) // self.decode_size: n for n in counts}
+        return [Layout(prefill, decode, recipe, chunk) for decode, prefill in most.items()]
+
+    def colocated(self, chunk: int) -> Layout:
+        return Layout(0, self.total // self.decode_size, "exact", chunk)
+
+
 def survey(
     gauge: CapacityGauge,
-    workers: int,
+    workers: int | Budget,
     parallel_map: ParallelMap[Any],
     rate: float = 0,
     known: Layout | None = None,
@@ -49,12 +67,13 @@ def survey(
     `known` is a layout that sustains `rate`, which whatever is chosen must do too.
     """
     chunk, *other_chunks = chunk_sizes(gauge)
-    recipes = list(gauge.conditions.costs.recipes) if workers > 1 else []
-    starts = [Layout(1, workers - 1, recipe, chunk) for recipe in recipes]
-    starts += [Layout(0, workers, "exact", size) for size in (chunk, *other_chunks)]
+    budget = workers if isinstance(workers, Budget) else Budget(workers)
+    recipes = [name for name in gauge.conditions.costs.recipes if budget.splits(name, chunk)]
+    ranges = [budget.splits(recipe, chunk) for recipe in recipes]
+    ranges += [[budget.colocated(size)] for size in (chunk, *other_chunks)]
     estimates: dict[Layout, float] = {}
     readings: dict[Layout, CapacityReading] = {}
-    for estimated, read in parallel_map(partial(_climb, gauge), starts):
+    for estimated, read in parallel_map(partial(_climb, gauge), ranges):
         estimates |= estimated
         readings |= read
     if known is not None and (known not in readings or readings[known].rate < rate):
@@ -152,19 +171,18 @@ def _highest_reading(gauge: CapacityGauge, guessed: tuple[Layout, float]) -> Cap
 
 
 def _climb(
-    gauge: CapacityGauge, start_layout: Layout
+    gauge: CapacityGauge, layouts: Sequence[Layout]
 ) -> tuple[dict[Layout, float], dict[Layout, CapacityReading]]:
     """Climbs over the ratios of one recipe, chunk size and total. Returns estimates, readings."""
-    workers = start_layout.workers
-    shifts = range(0, workers - 1, -(-workers // _MAX_RATIOS)) if start_layout.prefill else [0]
-    rates = {(layout := start_layout.shifted(shift)): gauge.estimate(layout) for shift in shifts}
+    sampled = layouts[:: len(layouts) // _MAX_RATIOS + 1]
+    rates = {layout: gauge.estimate(layout) for layout in sampled}
     best = max(rates, key=rates.__getitem__)
     readings = {best: gauge.highest(best, rates[best])}
-    stride = max(workers // _STRIDES, 1) if start_layout.prefill else 0
+    stride = max((len(layouts) + 1) // _STRIDES, 1)
     while stride and readings[best].sustained:
-        start = best
-        for layout in (start.shifted(stride), start.shifted(-stride)):
-            if layout.prefill > 0 < layout.decode and layout not in readings and best == start:
+        start, at = best, layouts.index(best)
+        for layout in (layouts[i] for i in (at + stride, at - stride) if 0 <= i < len(layouts)):
+            if layout not in readings and best == start:
                 expected_gain = gauge.estimate(layout) / (gauge.estimate(start) or 1) or 1
                 readings[layout] = gauge.highest(layout, readings[start].rate * expected_gain)
                 best = max(start, layout, key=lambda layout: readings[layout].goodput)

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,7 +16,9 @@ from shoal.loadtest.tuning.probe import measure_costs, on_local_gpu, probe_setti
 from shoal.services.config.settings import Settings
 from shoal.services.config.tenancy import most_exact_first
 from shoal.services.engine.hardware.cpu import native_kernels, processor_name
+from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.checkpoint import Checkpoint, open_checkpoint, read_spec
+from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import cache_folder, require_writable
 from shoal.services.infra.stages import Stage
 from shoal.services.recipes.profile import Profile, Quality, load_profile
@@ -45,17 +49,39 @@ def measured(
     return costs
 
 
-def estimated(settings: Settings, gpu: str, link_gbit_s: float) -> Costs:
-    """Returns estimated costs. The model's weights are needed only to check a profile."""
-    spec = read_spec(settings.model)
-    recipes = usual_recipes(spec)
-    quality = {
-        name: "has an assumed split, and unknown quality" for name in recipes if name != "exact"
-    }
-    if settings.profile is not None:
-        checkpoint = open_checkpoint(settings.model)
-        recipes, quality = _describe(load_profile(settings.profile.expanduser(), checkpoint))
-    return estimate_costs(settings, spec, recipes, quality, gpu, link_gbit_s)
+@dataclass(frozen=True)
+class Estimator:
+    """Estimates one model's costs on one kind of GPU."""
+
+    spec: ModelSpec
+    recipes: Mapping[str, Recipe]
+    quality: Mapping[str, str]
+    gpu: str
+    link_gbit_s: float
+
+    @classmethod
+    def of(cls, settings: Settings, gpu: str, link_gbit_s: float) -> "Estimator":
+        """Reads the model's shape. Its weights are needed only to check a profile."""
+        spec = read_spec(settings.model)
+        recipes = usual_recipes(spec)
+        assumed = "has an assumed split, and unknown quality"
+        quality = {name: assumed for name in recipes if name != "exact"}
+        if settings.profile is not None:
+            checkpoint = open_checkpoint(settings.model)
+            recipes, quality = _describe(load_profile(settings.profile.expanduser(), checkpoint))
+        return cls(spec, only_offered(recipes, settings), quality, gpu, link_gbit_s)
+
+    def costs(self, settings: Settings) -> Costs:
+        parts = self.spec, self.recipes, self.quality, self.gpu, self.link_gbit_s
+        return estimate_costs(settings, *parts)
+
+
+def only_offered(recipes: Mapping[str, Recipe], settings: Settings) -> dict[str, Recipe]:
+    """Returns those of the recipes that the settings offer, all of which must be among them."""
+    for name in settings.recipes or ():
+        if name not in recipes:
+            raise ShoalError(f"recipes: no costs for {name!r}; there are {', '.join(recipes)}")
+    return {name: one for name, one in recipes.items() if name in (settings.recipes or recipes)}
 
 
 def _describe(profile: Profile) -> tuple[dict[str, Recipe], dict[str, str]]:

@@ -20,6 +20,7 @@ from shoal.cli import (
     gateway,
     generate,
     loadtest,
+    plan,
     report,
     scale,
     serve,
@@ -32,8 +33,8 @@ from shoal.services.infra.errors import ShoalError, nearest
 from shoal.services.infra.logs import tell
 
 _COMMANDS = (
-    serve, generate, status, scale, calibrate, eval, slim, loadtest, tune, report, bench, demo,
-    controller, gateway,
+    serve, generate, status, scale, plan, calibrate, eval, slim, loadtest, tune, report, bench,
+    demo, controller, gateway,
 )  # fmt: skip
 _VLLM_FLAGS = {
     "--port": "--http-port",

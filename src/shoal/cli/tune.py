@@ -1,6 +1,7 @@
 """Find the best numbers of prefill and decode workers, recipe and chunk size for some traffic."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from shoal.loadtest.perf_sim.costs import Costs
     from shoal.loadtest.tuning.capacity import CapacityGauge
     from shoal.loadtest.tuning.results import Tuning
+    from shoal.loadtest.tuning.search import Budget
 
 _WORKLOAD_REQUESTS = 2000
 _TRACE_REQUESTS = 5000
@@ -35,6 +37,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     goal = parser.add_mutually_exclusive_group(required=True)
     goal.add_argument("--workers", type=flags.positive, metavar="N", help="find the most goodput")
     goal.add_argument("--rate", type=flags.above_zero, metavar="R", help="find the fewest workers")
+    goal.add_argument(
+        "--gpus",
+        type=flags.positive,
+        metavar="N",
+        help="with --hardware: find the most goodput, and the GPUs for each worker",
+    )
     flags.add_targets(parser)
     parser.add_argument(
         "--attainment",
@@ -73,8 +81,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if (arguments.workers or 0) > MOST_WORKERS:
-        raise ShoalError(f"--workers: the limit is {MOST_WORKERS}")
+    for name in ("workers", "gpus"):
+        if (getattr(arguments, name) or 0) > MOST_WORKERS:
+            raise ShoalError(f"--{name}: the limit is {MOST_WORKERS}")
+    if arguments.gpus and not arguments.hardware:
+        raise ShoalError("--gpus needs --hardware; to measure, give --workers and their sizes")
     if arguments.hardware and (arguments.measure or arguments.costs):
         raise ShoalError("--hardware estimates the costs, so it takes no --measure or --costs")
     if arguments.link_gbit_s and not arguments.hardware:
@@ -86,30 +97,33 @@ def run(arguments: Namespace) -> None:
     settings = _settings(arguments)
     load = traffic.load_from(arguments, _WORKLOAD_REQUESTS, _TRACE_REQUESTS)
 
-    from shoal.loadtest.tuning import search
+    from shoal.loadtest.tuning import memory, parallelism
     from shoal.loadtest.tuning.capacity import gauge_for
-    from shoal.loadtest.tuning.results import conclude
+    from shoal.loadtest.tuning.sources import Estimator, only_offered
 
-    costs = _only_offered(_costs(arguments, settings), settings)
+    estimator, options = None, [settings]
+    if arguments.hardware:
+        estimator = Estimator.of(settings, arguments.hardware, arguments.link_gbit_s or LINK_GBIT_S)
+        if arguments.gpus:
+            options = parallelism.fitting_settings(settings, estimator, arguments.gpus)
+        settings, costs = options[0], estimator.costs(options[0])
+    else:
+        costs = _measured_costs(arguments, settings)
+        costs = replace(costs, recipes=only_offered(costs.recipes, settings))
     load = traffic.fit(load, arguments, min(costs.context, settings.max_context or costs.context))
     if len(load.requests) < 2:
         raise ShoalError("tuning needs at least two requests")
     gauge, notes = gauge_for(
         costs, settings, traffic.timed(load, arguments, None), arguments.attainment
     )
-    allowed, rate = _allowed(arguments, costs), arguments.rate
-    total = search.most_searches(gauge, allowed, has_rate=rate is not None)
-    with (
-        stage(f"Running {total} searches", total) as advance,
-        search.on_every_core(advance) as each,
-    ):
-        if rate is None:
-            found = search.survey(gauge, arguments.workers, each, allowed=allowed)
-        else:
-            known = search.fewest_workers(gauge, rate, each, allowed)
-            found = search.survey(gauge, known.workers, each, rate, known, allowed)
-        advance(total)  # some may have proved needless
-        tuning = conclude(gauge, found, arguments.rate, notes)
+    allowed = _allowed(arguments, list(estimator.recipes if estimator else costs.recipes))
+    contenders = [(gauge, arguments.workers)]
+    if estimator and arguments.gpus:
+        contenders = parallelism.finalists(gauge, options, estimator, arguments.gpus, allowed)
+    gauge, tuning = _best(contenders, allowed, arguments.rate, notes)
+    if estimator:
+        parts = gauge.conditions.settings, estimator.spec, estimator.recipes, estimator.gpu
+        tuning = replace(tuning, values=memory.sized_values(tuning.values, *parts))
     try:
         if arguments.confirm_s and costs.source == "measured" and tuning.best.goodput:
             tuning = _confirmed(tuning, gauge, arguments.confirm_s)
@@ -122,6 +136,34 @@ def run(arguments: Namespace) -> None:
             results.deliver(tuning, arguments.json, arguments.html)
     if not tuning.best.goodput:
         raise ShoalError("no layout meets the targets")
+
+
+def _best(
+    contenders: Sequence[tuple["CapacityGauge", "int | Budget"]],
+    allowed: list[str],
+    rate: float | None,
+    notes: list[str],
+) -> tuple["CapacityGauge", "Tuning"]:
+    """Searches each contender's layouts, and returns the one with the most goodput."""
+    from shoal.loadtest.tuning import search
+    from shoal.loadtest.tuning.results import conclude
+
+    total = sum(search.most_searches(gauge, allowed, rate is not None) for gauge, _ in contenders)
+    tunings = {}
+    with (
+        stage(f"Running {total} searches", total) as advance,
+        search.on_every_core(advance) as each,
+    ):
+        for gauge, budget in contenders:
+            usable = [name for name in allowed if name in gauge.conditions.costs.recipes]
+            if rate is None:
+                found = search.survey(gauge, budget, each, allowed=usable)
+            else:
+                known = search.fewest_workers(gauge, rate, each, usable)
+                found = search.survey(gauge, known.workers, each, rate, known, usable)
+            tunings[gauge] = conclude(gauge, found, rate, notes)
+        advance(total)  # some may have proved needless
+    return max(tunings.items(), key=lambda entry: entry[1].best.goodput)
 
 
 def _settings(arguments: Namespace) -> Settings:
@@ -139,24 +181,24 @@ def _settings(arguments: Namespace) -> Settings:
     return flags.settings_from(arguments, recipe=AUTO, threads=threads)
 
 
-def _allowed(arguments: Namespace, costs: "Costs") -> list[str]:
+def _allowed(arguments: Namespace, offered: list[str]) -> list[str]:
     """Returns the recipes that may be advised: `exact` and the default, unless others are named."""
     if arguments.recipes:
-        return list(costs.recipes)
+        return offered
     try:
         default = flags.settings_from(arguments).recipe
     except ShoalError:  # the settings offer only other recipes, and so ask for them
-        return list(costs.recipes)
+        return offered
     faithful = ("exact", Settings.model_fields["recipe"].default if default == AUTO else default)
-    return [name for name in costs.recipes if name in faithful] or list(costs.recipes)[:1]
+    return [name for name in offered if name in faithful] or offered[:1]
 
 
 def _has_costs(arguments: Namespace) -> bool:
     return arguments.costs is not None and arguments.costs.exists() and not arguments.measure
 
 
-def _costs(arguments: Namespace, settings: Settings) -> "Costs":
-    """Returns the workers' costs: from --costs, estimated for --hardware, or else measured."""
+def _measured_costs(arguments: Namespace, settings: Settings) -> "Costs":
+    """Returns the workers' costs: from --costs, from the cache, or measured now."""
     from shoal.loadtest.perf_sim.costs import Costs
     from shoal.loadtest.records import read_record
 
@@ -172,25 +214,11 @@ def _costs(arguments: Namespace, settings: Settings) -> "Costs":
     from shoal.services.config.plan import context_of
     from shoal.services.engine.weights.checkpoint import open_checkpoint
 
-    if arguments.hardware:
-        return sources.estimated(settings, arguments.hardware, arguments.link_gbit_s or LINK_GBIT_S)
     checkpoint = open_checkpoint(settings.model)
     context_of(settings, checkpoint.spec)
     profile = profile_for(probe_settings(settings), checkpoint)
     return sources.measured(
         settings, checkpoint, profile, stage, arguments.costs, arguments.measure
-    )
-
-
-def _only_offered(costs: "Costs", settings: Settings) -> "Costs":
-    for name in settings.recipes or ():
-        if name not in costs.recipes:
-            raise ShoalError(
-                f"recipes: no costs for {name!r}; there are {', '.join(costs.recipes)}"
-            )
-    offered = settings.recipes or costs.recipes
-    return replace(
-        costs, recipes={n: recipe for n, recipe in costs.recipes.items() if n in offered}
     )
 
 

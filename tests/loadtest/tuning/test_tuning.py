@@ -167,9 +167,20 @@ def test_a_model_too_large_for_the_gpu_is_refused():
         estimate("L40S", replace(EIGHT_B, layers=96))
 
 
-def test_a_split_worker_gets_no_estimate_for_one_gpu():
-    with pytest.raises(ShoalError, match="no estimate for prefill_tp, decode_tp"):
-        estimate("H100", decode_tp=2)
+def test_each_role_gains_from_its_own_ranks_less_than_in_proportion():
+    def times_s(**ranks):
+        model = replace(conditions(), costs=estimate("H100", **ranks)).model(4096)
+        return model.prefill_s("balanced", 4096), model.step_s(1, 1)
+
+    alone, prefilling, decoding = times_s(), times_s(prefill_tp=4), times_s(decode_tp=4)
+    assert 1 < alone[0] / prefilling[0] < 4
+    assert 1 < alone[1] / decoding[1] < 4
+    assert prefilling[1] == alone[1]
+
+
+def test_a_budget_of_gpus_leaves_no_room_for_another_worker():
+    splits = search.Budget(16, prefill_size=2, decode_size=4).splits("exact", 512)
+    assert [(layout.prefill, layout.decode) for layout in splits] == [(2, 3), (4, 2), (6, 1)]
 
 
 def test_the_values_keep_the_ranks_and_a_custom_recipe():
