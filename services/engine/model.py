@@ -17,6 +17,7 @@ from shoal.kernels.interface import (
 from shoal.kernels.paging import RecordedRows
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
+from shoal.services.engine.layers.lora import NO_ADAPTER
 from shoal.services.engine.layers.mixed_attention import MixedAttention, MixedRecordedAttention
 from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import frequencies
@@ -82,6 +83,12 @@ class Model:
         rows, scale = self._embedding.index_select(0, tokens), self.spec.embedding_scale
         return (rows if scale == 1 else rows.float() * scale).to(self.device.dtype)
 
+    def adapters_of(self, runs: Sequence[tuple[int, int]]) -> Tensor | None:
+        """Returns each row's LoRA adapter if any has one, given an adapter for so many rows each."""
+        if all(adapter == NO_ADAPTER for adapter, _ in runs):
+            return None
+        return upload([adapter for adapter, rows in runs for _ in range(rows)], self.device.place)
+
     def plan(self, rows: Sequence[SequenceSlice]) -> PagedAttention:
         """Prepares paged attention for a batch. The result serves every layer."""
         plan = partial(self.device.kernels.plan_attention, rows, self.cache.block_size)
@@ -109,11 +116,13 @@ class Model:
         scan: Scan | None = None,
         watch: LayerHook | None = None,
         cache_only: bool = False,
+        adapters: Tensor | None = None,
     ) -> Tensor:
         """Writes the rows' KV cache in these layers, and returns the last layer's output.
 
         With `cache_only` the last layer stops once it has cached, and its input is returned.
-        Recurrent layers need `scan`. The model's last layer is never one.
+        Recurrent layers need `scan`. The model's last layer is never one. `adapters` is from
+        `adapters_of`.
         """
         for index in layers:
             layer, pages = self.layers[index], self._pages[index]
@@ -123,12 +132,12 @@ class Model:
                     watch(LayerView(index, hidden, hidden[:, :0], hidden[:, :0]))
                 hidden = layer.mix(hidden, scan(index, layer, hidden))
                 continue
-            queries, kv = layer.project(hidden)
+            queries, kv = layer.project(hidden, adapters)
             batch.write(kv, pages)
             if watch is not None:
                 watch(LayerView(index, hidden, queries, kv))
             if cache_only and index == layers[-1]:
                 break
             attended = batch.attend(queries, pages, self._windows[index], sinks=layer.sinks)
-            hidden = layer.mix(hidden, attended)
+            hidden = layer.mix(hidden, attended, adapters)
         return hidden

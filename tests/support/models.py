@@ -194,14 +194,14 @@ class Oracle:
     def _generate(self, prompt, count):
         ids = torch.tensor([prompt])
         options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-        out = self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        out = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
         return out[0, len(prompt) :].tolist()
 
 
-def load_engine(checkpoint, device=None):
+def load_engine(checkpoint, device=None, adapters=()):
     """A loader and a decoder whose cache starts full of NaN."""
     device = device or open_device(dtype="float32")
-    loader = ModelLoader(Weights(checkpoint.folder), checkpoint.spec, device)
+    loader = ModelLoader(Weights(checkpoint.folder), checkpoint.spec, device, adapters)
     spare = seam_pages(checkpoint.spec, compression=device.cache_compression)
     paged = PagedCache(checkpoint.spec, len(BLOCKS), 16, device, spare)
     paged.layers.fill_(torch.nan)
@@ -209,15 +209,16 @@ def load_engine(checkpoint, device=None):
     return loader, Decoder(Model(loader, device.kernels.linear, paged), loader.head())
 
 
-def logits_across_ranks(checkpoint, tokens, folder, ranks=2):
+def logits_across_ranks(checkpoint, tokens, folder, ranks=2, adapters=()):
     """Runs each tensor-parallel rank in a thread, on torch's own kernels."""
     kernels = Kernels(ReferenceAttention, partial(Stepwise, product=TorchLinear), None)
     shard = replace(checkpoint, spec=part_of(checkpoint.spec, ranks))
 
     def run(rank):
         group = join_group(folder, rank, ranks, "cpu")
-        _, decoder = load_engine(shard, Device(torch.device("cpu"), torch.float32, kernels, group))
-        return decoder.logits(SequenceChunk(tokens, 0, BLOCKS))
+        device = Device(torch.device("cpu"), torch.float32, kernels, group)
+        _, decoder = load_engine(shard, device, adapters)
+        return decoder.logits(SequenceChunk(tokens, 0, BLOCKS, adapter=len(adapters)))
 
     with ThreadPoolExecutor(ranks) as pool:
         return [*pool.map(run, range(ranks))][-1]

@@ -1,7 +1,7 @@
 """A transformer layer's forward pass, in two halves: before attention and after it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,11 +9,18 @@ from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear
 from shoal.services.engine.layers.activations import Gate
+from shoal.services.engine.layers.lora import LowRank, with_update
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.spec import ModelSpec
 
-Mlp = Callable[[Tensor, Tensor | None], Tensor]
-"""An MLP takes its input, and a residual to add its output to."""
+
+class Mlp(Protocol):
+    """The second half of a layer."""
+
+    def __call__(
+        self, hidden: Tensor, residual: Tensor | None, adapters: Tensor | None = None
+    ) -> Tensor:
+        """Adds its output to `residual`. `adapters` gives each row's LoRA adapter."""
 
 
 @dataclass(frozen=True)
@@ -29,30 +36,37 @@ class DecoderLayer:
     mlp: Mlp
     post_norms: Tensor | None = None  # for attention's output and the MLP's: [2, hidden]
     sinks: Tensor | None = None  # each head's sink logit, in float32
+    qkv_update: LowRank | None = None
+    output_update: LowRank | None = None
 
-    def project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def project(self, hidden: Tensor, adapters: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns queries [rows, heads, head_dim] and kv [rows, 2, kv_heads, head_dim].
 
         RoPE has not been applied to either.
         """
         spec = self.spec
-        heads = self.qkv(hidden).unflatten(1, (-1, spec.head_dim))
+        projected = self.qkv(hidden, with_update(self.qkv_update, hidden, adapters))
+        heads = torch.unflatten(projected, 1, (-1, spec.head_dim))
         if self.head_norms is not None:
             normed = norm_heads(heads[:, : -spec.kv_heads], self.head_norms, spec.norm_eps)
             heads = torch.cat([normed, heads[:, -spec.kv_heads :]], dim=1)
         return heads[:, : spec.heads], heads[:, spec.heads :].unflatten(1, (2, spec.kv_heads))
 
-    def mix(self, hidden: Tensor, attended: Tensor) -> Tensor:
+    def mix(self, hidden: Tensor, attended: Tensor, adapters: Tensor | None = None) -> Tensor:
         """Applies the output projection and the MLP, and returns the next layer's input."""
         attended = attended.flatten(1)
         if self.gate is not None:
             attended = attended * self.gate(hidden).sigmoid()
         group, eps = self.group, self.spec.norm_eps
-        if (norms := self.post_norms) is not None:
-            hidden = hidden + norm_heads(group.all_reduce(self.output(attended)), norms[0], eps)
-            return hidden + norm_heads(group.all_reduce(self.mlp(hidden, None)), norms[1], eps)
-        hidden = group.all_reduce(self.output(attended, group.once(hidden)))
-        return group.all_reduce(self.mlp(hidden, group.once(hidden)))
+        residual = group.once(hidden) if self.post_norms is None else None
+        residual = with_update(self.output_update, attended, adapters, residual)
+        output = group.all_reduce(self.output(attended, residual))
+        if (norms := self.post_norms) is None:
+            return group.all_reduce(self.mlp(output, group.once(output), adapters))
+        hidden = hidden + norm_heads(output, norms[0], eps)
+        return hidden + norm_heads(
+            group.all_reduce(self.mlp(hidden, None, adapters)), norms[1], eps
+        )
 
 
 @dataclass(frozen=True)
@@ -62,9 +76,14 @@ class DenseMlp:
     up: Linear  # the gate and up projections, with the norm before them fused in
     gate: Gate
     down: Linear
+    up_update: LowRank | None = None
+    down_update: LowRank | None = None
 
-    def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
-        return self.down(self.gate(self.up(hidden)), residual)
+    def __call__(
+        self, hidden: Tensor, residual: Tensor | None, adapters: Tensor | None = None
+    ) -> Tensor:
+        inner = self.gate(self.up(hidden, with_update(self.up_update, hidden, adapters)))
+        return self.down(inner, with_update(self.down_update, inner, adapters, residual))
 
 
 def norm_heads(heads: Tensor, weights: Tensor, eps: float) -> Tensor:

@@ -84,8 +84,13 @@ class MoeMlp:
     experts: Experts
     shared: SharedExpert | None
 
-    def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
-        """Makes no host sync, so a CUDA graph can capture it if the grouped matmuls make none."""
+    def __call__(
+        self, hidden: Tensor, residual: Tensor | None, adapters: Tensor | None = None
+    ) -> Tensor:
+        """Makes no host sync, so a CUDA graph can capture it if the grouped matmuls make none.
+
+        No adapter changes the experts.
+        """
         spec = self.router.spec
         x = rms_norm(hidden, hidden.shape[1:], self.norm.weight, self.norm.eps)
         weights, chosen = self.router(x)

@@ -81,7 +81,7 @@ def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     names = ["model.safetensors"]
     if index.exists():
-        shards = _read_json(index).get("weight_map")
+        shards = read_json(index).get("weight_map")
         if not shards or not isinstance(shards, dict):
             raise ShoalError(f"{index} has no weight_map from tensors to files")
         names = sorted(set(map(str, shards.values())))
@@ -94,7 +94,7 @@ def weight_files(folder: Path) -> list[Path]:
 def fingerprint(folder: Path, spec: ModelSpec) -> str:
     """Hashes every weight file's bytes, and the settings that change what they compute."""
     with ThreadPoolExecutor() as pool:
-        digests = list(pool.map(_file_digest, weight_files(folder)))
+        digests = list(pool.map(file_digest, weight_files(folder)))
     # Stored profiles are found by this value, so what is hashed for an existing model must never
     # change. That is why a setting counts only in the models that use it.
     scaling = spec.rope_scaling and [float(value) for value in astuple(spec.rope_scaling)]
@@ -116,7 +116,8 @@ def fingerprint(folder: Path, spec: ModelSpec) -> str:
     return hashlib.sha256(json.dumps([digests, settings]).encode()).hexdigest()
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
+    """Returns the SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -148,7 +149,8 @@ def _is_complete(folder: Path, with_weights: bool) -> bool:
         return False
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold a JSON object."""
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -162,8 +164,8 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
     if not (folder / "config.json").exists():
         raise UnknownModelError(f"unknown model {name!r}: there is no config.json in {folder}")
     path, preprocessor = folder / "config.json", folder / "preprocessor_config.json"
-    config = _read_json(path)
-    spec = spec_of(name, path, config, lambda: _read_json(preprocessor))
+    config = read_json(path)
+    spec = spec_of(name, path, config, lambda: read_json(preprocessor))
     files = {file: _read_optional(folder / file) for file in quantisation_config.FILES}
     try:
         return replace(spec, weight_format=quantisation_config.read_weight_format(config, files))
@@ -172,7 +174,7 @@ def _read_spec(name: str, folder: Path) -> ModelSpec:
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
-    return _read_json(path) if path.exists() else {}
+    return read_json(path) if path.exists() else {}
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:

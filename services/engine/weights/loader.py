@@ -1,19 +1,23 @@
 """Builds a model's layers from its weights, which every supported family names alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import Linear, MakeLinear
+from shoal.kernels.interface import Linear, MakeLinear, Norm
 from shoal.services.engine.hardware.device import Device
 from shoal.services.engine.layers.decoder_layer import DecoderLayer
+from shoal.services.engine.layers.lora import LowRank
 from shoal.services.engine.layers.recurrent import RecurrentLayer
 from shoal.services.engine.layers.rope import channel_order, query_scales
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.adapter_loader import AdapterLoader
+from shoal.services.engine.weights.adapters import Adapter
 from shoal.services.engine.weights.mlp_loader import MlpLoader
-from shoal.services.engine.weights.projections import ProjectionReader
+from shoal.services.engine.weights.projections import ProjectionReader, Shard
 from shoal.services.engine.weights.recurrent_loader import load_recurrent
 from shoal.services.engine.weights.stored import StoredProjection, fuse
 from shoal.services.engine.weights.tensors import Weights
@@ -26,6 +30,7 @@ class ModelLoader:
     weights: Weights
     spec: ModelSpec
     device: Device
+    adapters: Sequence[Adapter] = ()
 
     @cached_property
     def embedding(self) -> Tensor:
@@ -54,7 +59,7 @@ class ModelLoader:
 
     def attention_layer(self, index: int, make: MakeLinear) -> DecoderLayer:
         spec, name = self.spec, f"model.layers.{index}"
-        qkv, gate = self.qkv(index)
+        (qkv, gate), adapters = self.qkv(index), self._adapters.for_precision(make)
         q_width = spec.heads * spec.head_dim
         output = self._reader.row_parallel(f"{name}.self_attn.o_proj", spec.hidden, q_width)
         layer = DecoderLayer(
@@ -67,28 +72,45 @@ class ModelLoader:
             mlp=self._mlps.mlp(index, make),
             post_norms=self._post_norms(name) if spec.post_norms else None,
             sinks=self._sinks(name) if spec.attention(index).sinks else None,
+            qkv_update=self._qkv_update(adapters, index, qkv.norm),
+            output_update=adapters.row_parallel(f"{name}.self_attn.o_proj", q_width),
         )
         self.weights.require_all_read(f"{name}.")
         return layer
 
     def qkv(self, index: int) -> tuple[StoredProjection, StoredProjection]:
-        """Returns a layer's fused QKV projection, and that of its output gates, which may be empty.
+        """Returns a layer's fused QKV projection, and that of its output gates, which may be empty."""
+        reader = self._reader
+        parts = [
+            reader.projection(name, outputs, self.spec.hidden, shard)
+            for name, (outputs, shard) in self._qkv_parts(index).items()
+        ]
+        norm = reader.norm(f"model.layers.{index}.input_layernorm")
+        return self._arranged(index, replace(fuse(parts, self.device.dtype), norm=norm))
+
+    def _qkv_update(self, adapters: AdapterLoader, index: int, norm: Norm | None) -> LowRank | None:
+        update = adapters.column_parallel(self._qkv_parts(index), norm)
+        if update is None:
+            return None
+        arranged, _ = self._arranged(index, StoredProjection(update.b))
+        return replace(update, b=arranged.unpacked(self.device.dtype).weight)
+
+    def _qkv_parts(self, index: int) -> dict[str, tuple[int, Shard]]:
+        """Returns the query, key and value projections' names, each with its outputs and shard."""
+        spec, name = self.spec, f"model.layers.{index}.self_attn"
+        queries = spec.heads * spec.head_dim * (1 + spec.gated_attention), self._reader.shard
+        keys = spec.kv_heads * spec.head_dim, self._reader.kv_shard
+        return {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+
+    def _arranged(
+        self, index: int, stored: StoredProjection
+    ) -> tuple[StoredProjection, StoredProjection]:
+        """Orders and scales the outputs as attention takes them, and sets the gates apart.
 
         A checkpoint stores each head's gate after its query.
         """
-        spec, name = self.spec, f"model.layers.{index}"
-        q_width, k_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = {"q": q_width * (1 + spec.gated_attention), "k": k_width, "v": k_width}
-        reader = self._reader
-        shards = {"q": reader.shard, "k": reader.kv_shard, "v": reader.kv_shard}
-        parts = [
-            reader.projection(f"{name}.self_attn.{part}_proj", width, spec.hidden, shards[part])
-            for part, width in widths.items()
-        ]
-        stored = replace(
-            fuse(parts, self.device.dtype), norm=reader.norm(f"{name}.input_layernorm")
-        )
-        q, k, v = torch.arange(len(stored.weight)).split(list(widths.values()))
+        spec, widths = self.spec, [outputs for outputs, _ in self._qkv_parts(index).values()]
+        q, k, v = torch.arange(len(stored.weight)).split(widths)
         q, k, order = q.view(spec.heads, -1), k.view(spec.kv_heads, -1), channel_order(spec)
         qkv = stored.select_outputs(torch.cat([q[:, order].flatten(), k[:, order].flatten(), v]))
         if not spec.head_norms:
@@ -120,4 +142,8 @@ class ModelLoader:
 
     @cached_property
     def _mlps(self) -> MlpLoader:
-        return MlpLoader(self._reader)
+        return MlpLoader(self._reader, self._adapters)
+
+    @cached_property
+    def _adapters(self) -> AdapterLoader:
+        return AdapterLoader(self._reader, self.adapters)

@@ -9,6 +9,7 @@ from shoal.services.engine.layers.activations import gate_for
 from shoal.services.engine.layers.decoder_layer import DenseMlp
 from shoal.services.engine.layers.moe import Experts, MoeMlp, Router, SharedExpert
 from shoal.services.engine.spec import ExpertSpec
+from shoal.services.engine.weights.adapter_loader import AdapterLoader
 from shoal.services.engine.weights.expert_layouts import read_expert, read_mlp
 from shoal.services.engine.weights.projections import ProjectionReader
 from shoal.services.engine.weights.stored import prepare_experts
@@ -19,6 +20,7 @@ class MlpLoader:
     """Loads each layer's MLP, dense or with experts."""
 
     reader: ProjectionReader
+    adapters: AdapterLoader
     # A device's grouped matmuls take the weights as they are, so every precision shares these.
     _moe_by_layer: dict[int, MoeMlp] = field(default_factory=dict, init=False)
 
@@ -37,9 +39,18 @@ class MlpLoader:
 
     def _dense(self, name: str, inner: int, norm: Norm | None, make: MakeLinear) -> DenseMlp:
         up, down = read_mlp(self.reader, name, inner)
-        up = replace(up, norm=norm, gated=self._is_gate_fused)
-        gate, device = gate_for(self.reader.spec.activation), self.reader.device
-        return DenseMlp(up.prepare(make, device), gate, down.prepare(make, device))
+        device, halves = self.reader.device, (f"{name}.gate_proj", f"{name}.up_proj")
+        parts = dict.fromkeys(halves, (inner, self.reader.shard))
+        adapters = self.adapters.for_precision(make)
+        up_update = adapters.column_parallel(parts, norm)
+        is_fused = self._is_gate_fused and up_update is None  # an update comes before the gate
+        return DenseMlp(
+            replace(up, norm=norm, gated=is_fused).prepare(make, device),
+            gate_for(self.reader.spec.activation, is_fused),
+            down.prepare(make, device),
+            up_update,
+            adapters.row_parallel(f"{name}.down_proj", inner),
+        )
 
     def _moe(self, name: str, spec: ExpertSpec, norm: Norm, make: MakeLinear) -> MoeMlp:
         reader, kernels, shared = self.reader, self.reader.device.kernels, None
@@ -71,7 +82,7 @@ class MlpLoader:
         device, gated = self.reader.device, self._is_gate_fused
         return Experts(
             prepare_experts([replace(up, bias=None, gated=gated) for up in ups], make, device),
-            gate_for(self.reader.spec.activation),
+            gate_for(self.reader.spec.activation, gated),
             prepare_experts([replace(down, bias=None) for down in downs], make, device),
             biases,
         )

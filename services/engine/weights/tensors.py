@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors by name, from one safetensors file or several."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ _UNNEEDED = re.compile(
 _ALIASES = {
     re.compile(pattern): name
     for pattern, name in {
+        r"^base_model\.model\.": "",  # in adapters
         r"^model\.(language|text)_model\.": "model.",  # in vision-language models
         r"^language_model\.": "",
         r"\.block_sparse_moe\.": ".mlp.",
@@ -35,13 +36,14 @@ _ALIASES = {
 class Weights:
     """A checkpoint's tensors. It checks their shapes, and notes which have been read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
+        """Opens a model's weights, or else these files of the folder."""
         from safetensors import SafetensorError, safe_open  # the engine itself needs only torch
 
         self._folder = folder
         self._files: dict[str, tuple[Path, str]] = {}  # with the name in that file
         self._used: set[str] = set()
-        for path in weight_files(folder):
+        for path in files or weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
@@ -88,14 +90,18 @@ class Weights:
         self._used.add(name)
         return tensor
 
+    def unread(self, prefix: str = "") -> list[str]:
+        """Returns the tensors under this prefix that have not been read, and that would matter."""
+        names = (name for name in self._files if name.startswith(prefix) and name not in self._used)
+        return [name for name in names if not _UNNEEDED.search(name)]
+
     def require_all_read(self, prefix: str) -> None:
         """Raises ShoalError for an unread tensor: it is of a feature that the engine lacks."""
-        for name in self._files:
-            if name.startswith(prefix) and name not in self._used and not _UNNEEDED.search(name):
-                raise ShoalError(
-                    f"the weights in {self._folder} hold {name}, which is no part of the "
-                    "architecture that config.json names"
-                )
+        for name in self.unread(prefix):
+            raise ShoalError(
+                f"the weights in {self._folder} hold {name}, which is no part of the "
+                "architecture that config.json names"
+            )
 
 
 def _usual_name(name: str) -> str:

@@ -15,6 +15,7 @@ from shoal.services.engine.hardware.memory import require_memory
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.adapters import require_unchanged
 from shoal.services.engine.weights.checkpoint import find_weights, fingerprint, weight_files
 from shoal.services.engine.weights.loader import ModelLoader
 from shoal.services.engine.weights.tensors import Weights
@@ -40,10 +41,11 @@ def open_engine(
     needed = setup.memory_bytes(role)
     require_memory(f"a {role} worker", needed, setup.device, LESS_MEMORY, setup.gpu_share)
     folder = checked_weights(setup.model, setup.spec, setup.fingerprint, role)
+    require_unchanged(setup.adapters)
     blocks = setup.working_blocks(role) + spare_blocks
     spec = part_of(setup.spec, group.size)
     cache = PagedCache(spec, blocks, setup.block_size, device, setup.spare_pages(role))
-    return ModelLoader(Weights(folder), spec, device), cache
+    return ModelLoader(Weights(folder), spec, device, setup.adapters), cache
 
 
 def open_prefix_cache(setup: WorkerSetup, role: Role, cache: PagedCache) -> PrefixCache:
