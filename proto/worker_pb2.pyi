@@ -450,14 +450,16 @@ class WorkerStatus(_message.Message):
     def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ..., borrowed_threads: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scope(_message.Message):
-    __slots__ = ("root", "owner", "cap_bytes")
+    __slots__ = ("root", "owner", "cap_bytes", "adapter")
     ROOT_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     CAP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     root: bytes
     owner: str
     cap_bytes: int
-    def __init__(self, root: _Optional[bytes] = ..., owner: _Optional[str] = ..., cap_bytes: _Optional[int] = ...) -> None: ...
+    adapter: int
+    def __init__(self, root: _Optional[bytes] = ..., owner: _Optional[str] = ..., cap_bytes: _Optional[int] = ..., adapter: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("worker", "tokens", "recipe", "scope", "deep_tokens", "share", "trial_blocks", "renew", "trace", "keep", "tiles")
@@ -760,7 +762,7 @@ class PrefillRows(_message.Message):
     def __init__(self, job: _Optional[int] = ..., lower: _Optional[_Union[_inference_pb2.TokenSpan, _Mapping]] = ..., upper: _Optional[_Union[_inference_pb2.TokenSpan, _Mapping]] = ...) -> None: ...
 
 class PrefillJob(_message.Message):
-    __slots__ = ("tokens", "blocks", "recipe", "keep", "digests", "owner", "deep_tokens", "only_deepens", "tiles")
+    __slots__ = ("tokens", "blocks", "recipe", "keep", "digests", "owner", "deep_tokens", "only_deepens", "tiles", "adapter")
     class TilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -777,6 +779,7 @@ class PrefillJob(_message.Message):
     DEEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ONLY_DEEPENS_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     recipe: int
@@ -786,21 +789,24 @@ class PrefillJob(_message.Message):
     deep_tokens: int
     only_deepens: bool
     tiles: _containers.ScalarMap[int, bytes]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ..., tiles: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    adapter: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., recipe: _Optional[int] = ..., keep: _Optional[_Iterable[_Union[_inference_pb2.TokenSpan, _Mapping]]] = ..., digests: _Optional[_Iterable[bytes]] = ..., owner: _Optional[_Union[Scope, _Mapping]] = ..., deep_tokens: _Optional[int] = ..., only_deepens: bool = ..., tiles: _Optional[_Mapping[int, bytes]] = ..., adapter: _Optional[int] = ...) -> None: ...
 
 class SequenceChunk(_message.Message):
-    __slots__ = ("tokens", "start", "blocks", "bands", "checked_rows")
+    __slots__ = ("tokens", "start", "blocks", "bands", "checked_rows", "adapter")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BANDS_FIELD_NUMBER: _ClassVar[int]
     CHECKED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     start: int
     blocks: _containers.RepeatedScalarFieldContainer[int]
     bands: _containers.RepeatedCompositeFieldContainer[Band]
     checked_rows: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., bands: _Optional[_Iterable[_Union[Band, _Mapping]]] = ..., checked_rows: _Optional[int] = ...) -> None: ...
+    adapter: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., bands: _Optional[_Iterable[_Union[Band, _Mapping]]] = ..., checked_rows: _Optional[int] = ..., adapter: _Optional[int] = ...) -> None: ...
 
 class Repair(_message.Message):
     __slots__ = ("split", "positions", "blocks", "copies")

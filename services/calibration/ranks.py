@@ -81,7 +81,7 @@ def calibrate_across(ranks: int, job: CalibrationJob, device: Device) -> Profile
         (meeting := Path(name) / "job").write_bytes(pickle.dumps(job))
         arguments = ranks, meeting.parent, device.place.type, device.dtype_name, threads
         try:
-            start_processes(_run_rank, arguments, ranks)  # type: ignore[no-untyped-call]
+            start_processes(_run_rank, arguments, ranks)
         except ProcessException as error:
             reasons = [path.read_text() for path in sorted(meeting.parent.glob("error *"))]
             last_line = str(error).strip().splitlines()[-1]

@@ -14,6 +14,7 @@ from shoal.services.engine.overfill import open_decode_model, require_fitting_de
 from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.tokenizer import template_problem
+from shoal.services.engine.weights.adapters import open_adapters
 from shoal.services.engine.weights.checkpoint import Checkpoint
 from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import read_text
@@ -94,6 +95,7 @@ def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
         raise ShoalError("decode_tp: a decode_model cannot be split")
     if settings.decode_model:
         require_fitting_decode_model(settings.decode_model, checkpoint.spec)
+    open_adapters(settings.adapter_folders, checkpoint.spec)
 
 
 def plan_service(
@@ -142,6 +144,7 @@ def plan_service(
         drain_timeout_s=settings.drain_timeout_s,
         end_tokens=checkpoint.end_tokens,
         decode_model=open_decode_model(decode_model, checkpoint.spec) if decode_model else None,
+        adapters=open_adapters(settings.adapter_folders, checkpoint.spec),
         has_fp8_cache=settings.cache_dtype == "fp8",
         cells=HeadShards(settings.prefill_tp, settings.decode_tp, checkpoint.spec.kv_heads),
     )
@@ -154,8 +157,13 @@ def plan_service(
 
 def _served_model(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetup) -> ServedModel:
     dropping = {name: recipe for name, recipe in worker.profile.recipes.items() if recipe.drops}
+    is_folder = checkpoint.folder == Path(checkpoint.source)
+    unpinned = checkpoint.name if is_folder else checkpoint.name.partition("@")[0]
+    name, *aliases = dict.fromkeys([*(settings.served_name or ()), unpinned])
     return ServedModel(
-        model=checkpoint.name,
+        model=name,
+        aliases=tuple(aliases),
+        adapters=tuple(adapter.name for adapter in worker.adapters),
         context=worker.context,
         vocabulary=checkpoint.spec.vocabulary,
         end_tokens=checkpoint.end_tokens,

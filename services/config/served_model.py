@@ -35,15 +35,30 @@ class ServedModel:
     media_origins: tuple[str, ...] = ()
     decode_model: str | None = None
     chat_template: str | None = None  # in place of the model's own
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters, in the workers' order
 
     @property
     def patience_s(self) -> float:
         """Returns how long to wait for a slow client, which should still hear of its deadline."""
         return self.timeout_s + _LAST_WRITE_S
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Returns all that a request may give as its model."""
+        return self.model, *self.aliases, *self.adapters
+
     def require_model(self, name: str) -> None:
         """Raises UnknownModelError if a request names another model."""
-        if name and name != self.model:
+        if name and name not in self.names:
             raise UnknownModelError(
-                f"model: unknown model {quoted(name)}; this service has {self.model}"
+                f"model: unknown model {quoted(name)}; this service has {', '.join(self.names)}"
             )
+
+    def adapter_number(self, name: str | None) -> int:
+        """Returns the number of the adapter that a request names, or 0 for the base model."""
+        return self.adapters.index(name) + 1 if name in self.adapters else 0
+
+    def reply_name(self, name: str | None) -> str:
+        """Returns the model that a reply is to name."""
+        return name if name and name in self.adapters else self.model

@@ -25,10 +25,12 @@ MOST_WORKERS = 1024  # of each role
 MOST_RANKS = 16  # of one worker
 OF_TENANCY = ("tiers", "tenants")
 FILE_ONLY = ("custom_recipes", *OF_TENANCY)
-LISTS = ("recipes", "media_origins", "admin_key_sha256")  # with commas, in a flag or a variable
+# These have commas, in a flag or a variable.
+LISTS = ("recipes", "media_origins", "admin_key_sha256", "lora", "served_name")
 OF_LISTENERS = ("host", "grpc_port", "http_port", "tls_cert", "tls_key", "tls_client_ca")
 SET_BY_THE_CHART = (
     "model",
+    "revision",
     "prefill",
     "decode",
     "prefill_tp",
@@ -44,6 +46,13 @@ class Settings(Section):
     """Holds a service's validated settings. Each field's description is its flag's help."""
 
     model: str = Field(min_length=1, description="a Hugging Face name or a folder")
+    revision: str | None = Field(None, min_length=1, description="the hub's commit, tag or branch")
+    served_name: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(
+        None, min_length=1, description="further names for the model; replies carry the first"
+    )
+    lora: Annotated[list[str] | None, ONE_OR_SEVERAL] = Field(
+        None, description="NAME=FOLDER of each LoRA adapter, which a request names as its model"
+    )
     prefill: int = Field(1, ge=0, le=MOST_WORKERS, description="prefill workers")
     decode: int = Field(1, ge=1, le=MOST_WORKERS, description="decode workers")
     prefill_tp: int = Field(1, ge=1, le=MOST_RANKS, description="GPUs for each prefill worker")
@@ -146,6 +155,30 @@ class Settings(Section):
             return {"recipe": offered[0], **values}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _model_names_its_revision(cls, values: dict[str, Any]) -> dict[str, Any]:
+        model, revision = values.get("model"), values.get("revision")
+        if not (revision and isinstance(model, str)) or model.endswith(f"@{revision}"):
+            return values
+        return values | {"model": f"{model}@{revision}"}
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        names = {self.model, self.model.partition("@")[0], *(self.served_name or ())}
+        if "" in (self.served_name or ()):
+            raise ValueError("served_name: a name is empty")
+        for entry in self.lora or ():
+            name, _, folder = entry.partition("=")
+            if not (name and folder):
+                raise ValueError(f"lora: {entry!r} is not like NAME=FOLDER")
+            if name in names:
+                raise ValueError(f"lora: {name!r} already names the model or another adapter")
+            names.add(name)
+        if self.lora and self.decode_model:
+            raise ValueError("lora: adapters cannot be used with a decode_model")
+        return self
+
     @field_validator("otlp_endpoint")
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
@@ -199,6 +232,12 @@ class Settings(Section):
     def batch_on(self, device: str) -> int:
         """Returns the most requests in a decode step. A worker on a small GPU may take fewer."""
         return self.max_batch or MAX_BATCH[device]
+
+    @property
+    def adapter_folders(self) -> dict[str, Path]:
+        """Returns the folder of each LoRA adapter, by its name."""
+        entries = (entry.partition("=") for entry in self.lora or ())
+        return {name: Path(folder) for name, _, folder in entries}
 
     @property
     def counts(self) -> Counts:

@@ -11,6 +11,7 @@ from shoal.kernels.interface import Linear, PagedAttention, PlainAttention, Sequ
 from shoal.kernels.upload import upload
 from shoal.services.engine.bands import Band
 from shoal.services.engine.key_weights import CheckedRows, WatchedQueries, key_weights
+from shoal.services.engine.layers.lora import NO_ADAPTER
 from shoal.services.engine.layers.rope import RotatedAttention, Rotation
 from shoal.services.engine.model import LayerHook, Model
 from shoal.services.engine.sampling.sampler import SamplingParams, sample_batch
@@ -33,6 +34,7 @@ class SequenceChunk:
     state: RecurrentState = field(default_factory=RecurrentState)  # at `start`; a run advances it
     sampled_rows: int = 1  # with `sampling`, this many of the last rows return logits
     is_checked: bool = False  # whether those rows also return their key weights
+    adapter: int = NO_ADAPTER
 
     @property
     def end(self) -> int:
@@ -103,7 +105,8 @@ class Decoder:
             for chunk, end in zip(chunks, ends, strict=True)
             for row in range(end - chunk.logit_rows, end)
         ]
-        is_plain = self._can_replay and watch is None and not any(chunk.bands for chunk in chunks)
+        is_special = any(chunk.bands or chunk.adapter for chunk in chunks)
+        is_plain = self._can_replay and watch is None and not is_special
         if is_plain and len(rows) == ends[-1]:
             logits, *queries = self._all_logits(_embed(model, chunks), _plan(model, chunks))
             return ModelOutput(logits, weigh_checked(model, chunks, queries))
@@ -135,10 +138,13 @@ def run_chunks(
     if any(chunk.is_checked for chunk in chunks):
         assert watch is None
         watch = watched
+    adapters = model.adapters_of([(chunk.adapter, len(chunk.tokens)) for chunk in chunks])
     for layers in starmap(range, pairwise(edges)):
         batch = _plan(model, chunks) if len(edges) == 2 else _plan_bands(model, chunks, layers)
         last = cache_only and layers.stop == top
-        hidden = model.run(hidden, batch, layers, scan=scan, watch=watch, cache_only=last)
+        hidden = model.run(
+            hidden, batch, layers, scan=scan, watch=watch, cache_only=last, adapters=adapters
+        )
     return hidden, weigh_checked(model, chunks, watched.queries)
 
 

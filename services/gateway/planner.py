@@ -92,7 +92,7 @@ class RequestPlanner:
                 sibling_tokens=samples * sum(reserved) - own,
                 fingerprint=_fingerprint(decode, recipes),
             )
-            first_attempt, note = self._within_calibration(first_attempt)
+            first_attempt, note = self._within_calibration(first_attempt, common.scope.adapter)
             for sample in range(samples):
                 seeded = deepcopy(decode)
                 seeded.seed = (common.seed + sample + 2**63) % 2**64 - 2**63
@@ -121,17 +121,23 @@ class RequestPlanner:
         known = (ids for ids in spellings if ids and max(ids) < self._served.vocabulary)
         return [pb.BadWord(tokens=ids) for ids in known]
 
-    def _within_calibration(self, request: PlacementRequest) -> tuple[PlacementRequest, str]:
+    def _within_calibration(
+        self, request: PlacementRequest, adapter: int
+    ) -> tuple[PlacementRequest, str]:
         """Keeps to the recipes that calibration trusts with the prompt. A note says if none is."""
         recipes, tokens, longest = (
             request.recipes,
             request.prompt_tokens,
             self._served.trusted_tokens,
         )
+        is_local = "exact" not in self._served.recipes
+        if adapter:
+            note = "calibration shows nothing of an adapter, so this took the recipe exact"
+            exact = replace(request, recipes=("exact",), local=request.local or is_local)
+            return exact, "" if recipes[0] == "exact" else note
         # The list goes from the most exact down, and a lossier recipe must not take one's place.
         if trusted := tuple(takewhile(lambda name: tokens <= longest.get(name, tokens), recipes)):
             return replace(request, recipes=trusted), ""
-        is_local = "exact" not in self._served.recipes
         if request.has_images and is_local:
             # Only a prefill worker reads images, and it has nothing safer.
             note = f"the prompt is longer than calibration trusts {recipes[0]} with"
@@ -184,7 +190,9 @@ class RequestPlanner:
             bad_words=self._bad_words(request),
         )
         sharers = {"group": tenant.cache_group} if tenant.cache_group else {"tenant": tenant.name}
-        root = keys.root_digest({**served.cache_traits, **sharers, "salt": request.cache_salt})
+        adapter = served.adapter_number(request.model)
+        own = {"salt": request.cache_salt, "adapter": str(adapter)}
+        root = keys.root_digest({**served.cache_traits, **sharers, **own})
         is_scored = request.HasField("prompt_logprobs")
         return pb.DecodeRequest(
             temperature=sampling["temperature"],
@@ -196,7 +204,9 @@ class RequestPlanner:
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             prompt_logprobs=request.prompt_logprobs if is_scored else None,
             end_tokens=self._end_tokens(request),
-            scope=pb.Scope(root=root, owner=tenant.name, cap_bytes=tier.cache_bytes),
+            scope=pb.Scope(
+                root=root, owner=tenant.name, cap_bytes=tier.cache_bytes, adapter=adapter
+            ),
             deterministic=request.deterministic or served.deterministic,
             priority=tier.priority - (request.priority > 0),  # a client may only lower its own
             tbt_target_s=tier.tbt_target_s,

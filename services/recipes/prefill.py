@@ -130,7 +130,9 @@ class Prefiller:
         hidden = torch.cat([self._embed(prompt, span) for prompt, span in spans.items()])
         scan = StatefulScan([(prompt.state, span) for prompt, span in spans.items()])
         if recipe.split is None:
-            model.run(hidden, batch, range(model.spec.layers), scan=scan, cache_only=True)
+            adapters = model.adapters_of([(prompt.adapter, n) for prompt, n in counts.items()])
+            layers = range(model.spec.layers)
+            model.run(hidden, batch, layers, scan=scan, cache_only=True, adapters=adapters)
         else:
             seams = model.run(hidden, batch, range(recipe.split), scan=scan)
             if any(recipe.skips_layers(len(prompt.tokens)) for prompt in counts):

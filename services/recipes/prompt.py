@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from shoal.services.engine.layers.lora import NO_ADAPTER
 from shoal.services.engine.layers.vision_encoder import PromptImages
 from shoal.services.engine.state import Memories, RecurrentState
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
@@ -27,6 +28,7 @@ class Prompt:
     key_means: dict[int, Tensor] = field(default_factory=dict)  # by layer, for sparse attention
     state: RecurrentState = field(default_factory=RecurrentState)  # the lower layers', at `done`
     pictures: PromptImages = field(default_factory=PromptImages)
+    adapter: int = NO_ADAPTER  # only under `exact`
 
     def __post_init__(self) -> None:
         self.state.marks[len(self.tokens) - 1] = {}

@@ -56,6 +56,7 @@ def test_a_prefill_worker_holds_each_layer_once_where_twice_would_not_fit(
     assert ranks * fit.weight_bytes == pytest.approx(copies * 2 * spec.layer_parameters, rel=0.1)
 
 
+@pytest.mark.long
 def test_tuning_for_a_number_of_gpus_writes_values_that_fit(tmp_path):
     folder, path = save_shape("Llama-3.3-70B", tmp_path), tmp_path / "values.yaml"
     options = "--hardware=h100 --gpus=8 --max-context=32768 --recipes=balanced --chunk-tokens=4096"

@@ -36,7 +36,7 @@ class MessagesApi:
             self._calls.with_body(http, MessagesBody) as (body, call),
         ):
             request = await self._calls.offload(call, body.request, http.content.total_bytes)
-            writer = MessageWriter(self._served.model, body, call)
+            writer = MessageWriter(self._served.reply_name(body.model), body, call)
             with suppress(ConnectionError):  # the client left
                 replies = self._frontend.stream(request, call)
                 last = await events.relay(replies, writer, bool(body.stream))

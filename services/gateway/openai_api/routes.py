@@ -56,9 +56,13 @@ class OpenAiApi:
         self._calls.authenticate(http)
         served, name = self._served, http.match_info.get("name", "")
         served.require_model(name)
-        model = {"id": served.model, "object": "model", "created": self._started}
-        model |= {"owned_by": "shoal", "max_model_len": served.context}
-        return json_response(model if name else {"object": "list", "data": [model]})
+        shared = {"object": "model", "created": self._started, "owned_by": "shoal"}
+        models = {
+            one: {"id": one, **shared, "max_model_len": served.context} for one in served.names
+        }
+        return json_response(
+            models[name] if name else {"object": "list", "data": [*models.values()]}
+        )
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         async with self._calls.with_body(http, TokenizeBody) as (body, call):
@@ -99,7 +103,7 @@ class OpenAiApi:
         return events.response
 
     def _writer(self, body: GenerationBody, call: ApiCall) -> ReplyWriter:
-        model, tokenizer = self._served.model, self._tokenizer
+        model, tokenizer = self._served.reply_name(body.model), self._tokenizer
         if isinstance(body, CompletionBody):
             return CompletionWriter(model, body, call, tokenizer)
         assert isinstance(body, ChatBody)

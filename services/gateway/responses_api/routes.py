@@ -58,7 +58,7 @@ class ResponsesApi:
             request, conversation = await self._calls.offload(
                 call, partial(body.request, earlier), size
             )
-            writer = ResponseWriter(self._served.model, body, call)
+            writer = ResponseWriter(self._served.reply_name(body.model), body, call)
             with suppress(ConnectionError):  # the client left
                 replies = self._frontend.stream(request, call)
                 response = writer.response(await events.relay(replies, writer, bool(body.stream)))

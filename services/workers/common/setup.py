@@ -13,6 +13,7 @@ from shoal.services.engine.overfill import DecodeModel
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
+from shoal.services.engine.weights.adapters import Adapter, adapter_parameters
 from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.network import Network
 from shoal.services.kv_cache.blocks import blocks_for
@@ -72,6 +73,7 @@ class WorkerSetup:
     decode_model: DecodeModel | None = None
     cells: HeadShards = field(default_factory=HeadShards)
     agreed_gpu_bytes: int | None = None
+    adapters: tuple[Adapter, ...] = ()
     audit_share: float = 0.0  # of the answers that did not run exactly
     has_fp8_cache: bool = False
     fits_batch: bool = False  # whether a worker on a GPU chooses max_batch for itself
@@ -136,6 +138,7 @@ class WorkerSetup:
             "ranks": f"{self.cells.prefill_ranks}:{self.cells.decode_ranks}",
             "block_size": str(self.block_size),
             "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
+            "lora": " ".join(adapter.fingerprint[:16] for adapter in self.adapters) or "none",
         }
 
     @property
@@ -196,14 +199,17 @@ class WorkerSetup:
 
     def weight_bytes(self, role: Role) -> int:
         spec = part_of(self.spec, self.ranks(role))
+        adapted = adapter_parameters(self.adapters, self.spec)  # at most, since ranks share some
         if role == "decode":
             specs = [spec, self.decode_model.spec] if self.decode_model else [spec]
             layers = sum(sum(each.stored_bytes(self._number_bytes)) for each in specs)
-            numbers = sum(2 * each.vocabulary * each.hidden for each in specs)
+            numbers = adapted + sum(2 * each.vocabulary * each.hidden for each in specs)
             checked = [recipe for recipe in self.profile.recipes.values() if recipe.decode_repair]
             numbers += sum(spec.hidden * map_outputs(key, spec) for key in maps_needed(checked))
             return layers + numbers * self._number_bytes
-        others = spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
+        others = (
+            adapted + spec.vocabulary * spec.hidden + (spec.vision.parameters if spec.vision else 0)
+        )
         recipes, sizes = self.profile.recipes.values(), (self._number_bytes, self.device)
         layers = layer_bytes(spec, depths(recipes, spec.layers), *sizes)
         return layers + fill_bytes(spec, recipes, *sizes) + others * self._number_bytes

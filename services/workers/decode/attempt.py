@@ -87,7 +87,7 @@ def make_job(
         opening=prefilled.opening_rows,
         narrow_from=layout.answer_model_start,
         scores_prompt=request.HasField("prompt_logprobs"),
-        can_run_ahead=layout.has_one_table,
+        can_run_ahead=layout.has_one_table and not request.scope.adapter,
         drafter=attempt.drafter,
         checker=Checker(layout.recipe, prefix.filled) if layout.recipe.decode_repair else None,
     )
@@ -95,7 +95,9 @@ def make_job(
         request.temperature, request.top_p, request.seed, request.top_k, request.min_p
     )
     bands = layout.bands(blocks, prefilled.report)
-    return DecodeJob(sequence, sampling, processor, bands, prefilled.state_blocks)
+    return DecodeJob(
+        sequence, sampling, processor, bands, prefilled.state_blocks, adapter=request.scope.adapter
+    )
 
 
 def _order(request: pb.DecodeRequest) -> pb.Order:

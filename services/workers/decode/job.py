@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shoal.services.engine.bands import Band
+from shoal.services.engine.layers.lora import NO_ADAPTER
 from shoal.services.engine.sampling.sampler import SamplingParams
 from shoal.services.engine.state import RecurrentState
 from shoal.services.workers.decode.logits_processor import LogitsProcessor
@@ -22,6 +23,7 @@ class DecodeJob:
     bands: Sequence[Band] = ()
     state_blocks: Sequence[int] = ()  # hold a handed-off recurrent state until the first step
     state: RecurrentState = field(default_factory=RecurrentState)  # after the computed tokens
+    adapter: int = NO_ADAPTER
     started_s: float | None = None
     preferred: list[int] | None = None  # for the audit: the likeliest token at each position
 

@@ -31,6 +31,7 @@ def lead_chunks(
     for chunk in chunks:
         message = step.chunks.add(tokens=chunk.tokens, start=chunk.start, blocks=chunk.blocks)
         message.checked_rows = chunk.sampled_rows if chunk.is_checked else 0
+        message.adapter = chunk.adapter
         for band in chunk.bands:
             message.bands.add(
                 start=band.layers.start,
@@ -102,6 +103,7 @@ def _chunk_of(chunk: pb.SequenceChunk) -> SequenceChunk:
         bands=[Band(range(b.start, b.stop), [*b.blocks], b.dropped, b.first) for b in chunk.bands],
         sampled_rows=chunk.checked_rows,
         is_checked=chunk.checked_rows > 0,
+        adapter=chunk.adapter,
     )
 
 

@@ -140,6 +140,7 @@ def _chunk(rows: SequencePlan, job: DecodeJob) -> SequenceChunk:
         job.state,
         sampled_rows,
         is_checked=rows.checked_rows > 0,
+        adapter=job.adapter,
     )
 
 

@@ -73,13 +73,21 @@ class SharedRunner:
             deep_tokens=job.deep_tokens,
             only_deepens=job.only_deepens,
             tiles=prompt.pictures.tiles,
+            adapter=prompt.adapter,
         )
 
     def _from_message(self, job: pb.PrefillJob) -> PrefillJob:
         keep = [to_range(span) for span in job.keep]
         recipe, images = self._recipes[job.recipe], PromptImages(dict(job.tiles))
         return PrefillJob(
-            Prompt(list(job.tokens), list(job.blocks), recipe, keep, pictures=images),
+            Prompt(
+                list(job.tokens),
+                list(job.blocks),
+                recipe,
+                keep,
+                pictures=images,
+                adapter=job.adapter,
+            ),
             list(job.digests),
             owner_of(job.owner),
             job.deep_tokens if job.HasField("deep_tokens") else None,

@@ -107,7 +107,9 @@ class PrefillServicer(stubs.PrefillServicer):
         state = RecurrentState(marks={position: {} for position in snapshots})
         keep = [to_range(span) for span in order.keep]
         images = PromptImages({start: tile.pixels for tile in order.tiles for start in tile.starts})
-        prompt = Prompt(tokens, blocks, recipe, keep, state=state, pictures=images)
+        prompt = Prompt(
+            tokens, blocks, recipe, keep, state=state, pictures=images, adapter=order.scope.adapter
+        )
         return PrefillJob(
             prompt,
             under(recipe, chain(order.scope.root, tokens, size), len(tokens), size),

@@ -77,7 +77,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--controller", metavar="URL", help="for the Helm chart: send it there, if it is wanted"
     )
-    flags.add_settings(parser, ["device", "dtype"])
+    flags.add_settings(parser, ["revision", "device", "dtype"])
 
 
 def run(arguments: Namespace) -> None:

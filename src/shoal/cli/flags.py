@@ -63,7 +63,7 @@ def add_settings(parser: Any, names: Collection[str] | None = None) -> None:
         elif kind is bool:
             options = {"action": BooleanOptionalAction}
         elif name in LISTS:
-            options["type"] = listed
+            options |= {"type": listed, "action": "extend"}
         parser.add_argument(f"--{name.replace('_', '-')}", help=_help(name), **options)
 
 

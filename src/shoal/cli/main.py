@@ -39,6 +39,8 @@ _COMMANDS = (
 _VLLM_FLAGS = {
     "--port": "--http-port",
     "--max-model-len": "--max-context",
+    "--served-model-name": "--served-name",
+    "--lora-modules": "--lora",
     "--max-num-seqs": "--max-batch",
     "--max-num-batched-tokens": "--chunk-tokens",
     "--ssl-certfile": "--tls-cert",

@@ -20,7 +20,7 @@ _FEWEST_USEFUL_TOKENS = 2048
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("--gpu", type=str.upper, choices=SHEETS, required=True, help="its kind")
-    flags.add_settings(parser, ["max_context", "recipes", "cache_dtype"])
+    flags.add_settings(parser, ["revision", "max_context", "recipes", "cache_dtype"])
 
 
 def run(arguments: Namespace) -> None:
