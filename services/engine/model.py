@@ -15,6 +15,7 @@ from shoal.kernels.interface import (
     SequenceSlice,
 )
 from shoal.kernels.paging import RecordedRows
+from shoal.kernels.reference.latent import LatentAttention
 from shoal.kernels.upload import upload
 from shoal.services.engine.cache import PagedCache
 from shoal.services.engine.layers.lora import NO_ADAPTER
@@ -84,13 +85,15 @@ class Model:
         return (rows if scale == 1 else rows.float() * scale).to(self.device.dtype)
 
     def adapters_of(self, runs: Sequence[tuple[int, int]]) -> Tensor | None:
-        """Returns each row's LoRA adapter if any has one, given an adapter for so many rows each."""
+        """Returns each row's LoRA adapter if any has one, given pairs of an adapter and rows."""
         if all(adapter == NO_ADAPTER for adapter, _ in runs):
             return None
         return upload([adapter for adapter, rows in runs for _ in range(rows)], self.device.place)
 
     def plan(self, rows: Sequence[SequenceSlice]) -> PagedAttention:
         """Prepares paged attention for a batch. The result serves every layer."""
+        if self.spec.latent:
+            return LatentAttention(rows, self.cache.block_size, self.frequencies)
         plan = partial(self.device.kernels.plan_attention, rows, self.cache.block_size)
         plans = self._for_each_layer(plan)
         return MixedAttention(plans, self.cache.layers) if len(plans) > 1 else plans[0]

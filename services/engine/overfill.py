@@ -15,7 +15,7 @@ from shoal.services.infra.errors import ShoalError
 
 _MUST_MATCH = (
     "layers", "heads", "kv_heads", "head_dim", "vocabulary", "context", "rope_theta",
-    "rope_scaling", "window", "recurrence", "unrotated_dim", "layer_attention",
+    "rope_scaling", "window", "recurrence", "unrotated_dim", "layer_attention", "latent",
 )  # fmt: skip
 
 

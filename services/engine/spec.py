@@ -111,6 +111,30 @@ class RecurrenceSpec:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """The shape of multi-head latent attention, which caches one short vector for all the heads.
+
+    The model then has one KV head, and `head_dim` is half of that vector.
+    """
+
+    query_rank: int | None  # None where queries come straight from the hidden state
+    kv_rank: int
+    plain_dim: int  # of a head's query and key, the channels without RoPE
+    rope_dim: int
+    value_dim: int
+    rope_interleaved: bool  # whether the checkpoint stores each pair of channels side by side
+
+    def parameters(self, hidden: int, heads: int) -> int:
+        """Counts one layer's attention weights."""
+        queries = heads * (self.plain_dim + self.rope_dim)
+        queries = (hidden + queries) * self.query_rank if self.query_rank else hidden * queries
+        expansion = self.kv_rank * heads * (self.plain_dim + self.value_dim)
+        return (
+            queries + expansion + hidden * (self.kv_rank + self.rope_dim + heads * self.value_dim)
+        )
+
+
+@dataclass(frozen=True)
 class VisionSpec:
     """The vision encoder's shape. It takes square tiles: one for a frame, several for an image."""
 
@@ -173,6 +197,7 @@ class ModelSpec:
     query_scale: float = 1.0  # multiplies attention scores, on top of 1 / sqrt(head_dim)
     logit_scale: float = 1.0
     weight_format: WeightFormat | None = None  # None for unquantised weights
+    latent: LatentSpec | None = None
     kv_replicas: int = 1  # in a rank's shape, how many neighbouring ranks hold the same KV heads
 
     def attention(self, layer: int) -> AttentionSpec:
@@ -215,14 +240,17 @@ class ModelSpec:
     def layer_parameters(self) -> int:
         """The number of weights in all the layers' matmuls."""
         by_head = (2 + self.gated_attention) * self.heads * self.head_dim
-        outputs = self.planes * by_head + self.token_width + self.layers * 3 * self.intermediate
+        attention = self.hidden * (by_head + self.kv_width)
+        if self.latent:
+            attention = self.latent.parameters(self.hidden, self.heads)
+        outputs = self.layers * 3 * self.intermediate
         if recurrence := self.recurrence:
             width = recurrence.channels + 2 * recurrence.value_width + 2 * recurrence.value_heads
             outputs += len(recurrence.layers) * width
         if experts := self.experts:
             shared = 3 * experts.shared_intermediate + experts.shared_gate
             outputs += len(experts.layers) * (experts.count + shared - 3 * self.intermediate)
-        return self.hidden * outputs + self.expert_parameters
+        return self.planes * attention + self.hidden * outputs + self.expert_parameters
 
     @property
     def expert_parameters(self) -> int:

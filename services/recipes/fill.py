@@ -14,6 +14,7 @@ from torch.nn.functional import rms_norm
 
 from shoal.kernels.interface import Linear, Norm, Projection
 from shoal.services.engine.layers.decoder_layer import norm_heads
+from shoal.services.engine.layers.latent import LATENT_NORM_EPS
 from shoal.services.engine.model import Model
 from shoal.services.engine.parallel.group import ProcessGroup
 from shoal.services.engine.spec import ModelSpec
@@ -99,13 +100,11 @@ def normalise(seams: Tensor, eps: float) -> Tensor:
 
 def kv_projection_map(loader: ModelLoader, index: int) -> FillMap:
     """Returns a layer's key and value projections as a map, before any QK-norm."""
-    qkv, width = loader.qkv(index)[0].unpacked(torch.float32), loader.spec.kv_width
-    assert qkv.norm is not None
-    assert qkv.norm.weight is not None
-    weight = qkv.weight[-width:].float() * qkv.norm.weight
-    return FillMap(
-        weight, weight.new_zeros(width) if qkv.bias is None else qkv.bias[-width:].float()
-    )
+    kv = loader.kv_projection(index).unpacked(torch.float32)
+    assert kv.norm is not None
+    assert kv.norm.weight is not None
+    weight = kv.weight.float() * kv.norm.weight
+    return FillMap(weight, weight.new_zeros(len(weight)) if kv.bias is None else kv.bias.float())
 
 
 def identity_map(loader: ModelLoader, layers: Sequence[int]) -> FillMap:
@@ -128,17 +127,18 @@ class FusedFill:
         """
         self._spec = spec = model.spec
         self._linear = _as_linear(fill_map, model)
-        head_norms = map(loader.head_norms, unfitted_layers)
-        norms = [norm[spec.heads :] for norm in head_norms if norm is not None]
+        norms = [norm for norm in map(loader.key_norms, unfitted_layers) if norm is not None]
         self._key_norms = torch.stack(norms) if norms else None
+        self._eps = LATENT_NORM_EPS if spec.latent else spec.norm_eps
 
     def __call__(self, seams: Tensor) -> Tensor:
         spec = self._spec
-        kv = torch.unflatten(self._linear(seams), 1, (-1, 2, spec.kv_heads, spec.head_dim))
+        kv = torch.unflatten(self._linear(seams), 1, (-1, spec.kv_width))
         if self._key_norms is not None:
-            keys = kv[:, : len(self._key_norms), 0]
-            keys.copy_(norm_heads(keys, self._key_norms, spec.norm_eps))
-        return kv
+            layers, count, width = self._key_norms.shape
+            keys = torch.unflatten(kv[:, :layers, : count * width], 2, (count, width))
+            keys.copy_(norm_heads(keys, self._key_norms, self._eps))
+        return torch.unflatten(kv, 2, (2, spec.kv_heads, spec.head_dim))
 
 
 class Fill:

@@ -73,8 +73,8 @@ def _require_possible(
         raise ShoalError(f"{model.name} is a hybrid, which cannot be made narrower")
     if spec.weight_format:
         raise ShoalError(f"{model.name} is quantised, so it cannot be trained; use the original")
-    if spec.post_norms:
-        raise ShoalError(f"{model.name} has a norm after each MLP, so it cannot be made narrower")
+    if spec.post_norms or spec.latent:
+        raise ShoalError(f"{model.name} has norms inside its layers, so it cannot be made narrower")
     if spec.vision:
         raise ShoalError(f"{model.name} reads pictures, so it cannot be made narrower")
     if spec.context < SEQUENCE_TOKENS:

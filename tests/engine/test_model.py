@@ -68,6 +68,13 @@ VARIANTS = {
     "granite's experts as transformers holds them": MORE_FAMILIES["granitemoe"] | {"stacked": True},
     "a gemma with one key head and only windows": MORE_FAMILIES["gemma3"]
     | {"num_key_value_heads": 1, "layer_types": ["sliding_attention"] * 4},
+    "a deepseek with full-rank queries, biases and plain rope": MORE_FAMILIES["deepseek_v3"]
+    | {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "attention_bias": True,
+        "rope_parameters": None,
+    },
     "a glm with one group, two shared experts and no qk-norm": MORE_FAMILIES["glm4_moe"]
     | {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "use_qk_norm": False},
 }

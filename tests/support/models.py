@@ -100,6 +100,18 @@ MORE_FAMILIES = {
         "use_qk_norm": True,
         **SIGMOID_EXPERTS,
     },
+    "deepseek_v3": {
+        "family": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 24,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "rms_norm_eps": 0.1,
+        "rope_parameters": YARN | {"mscale": 1.3, "mscale_all_dim": 0.7},
+        **SIGMOID_EXPERTS,
+    },
     "gpt_oss": {
         "family": "gpt_oss",
         "head_dim": 32,

@@ -12,7 +12,7 @@ NO_ADAPTER = 0  # adapters are numbered from 1
 
 @dataclass(frozen=True)
 class LowRank:
-    """Every adapter's update of one projection, side by side, so that two matmuls serve them all."""
+    """Every adapter's update of one projection, side by side, so two matmuls serve them all."""
 
     a: Tensor  # [total rank, inputs]
     b: Tensor  # [outputs, total rank], with each adapter's scale

@@ -14,7 +14,7 @@ from shoal.services.engine.spec import LinearScaling, ModelSpec, YarnScaling
 
 def frequencies(spec: ModelSpec, layer: int = 0) -> Tensor:
     """Returns radians per position for each pair of channels. A pair lies half a head apart."""
-    return pad(_rotary_frequencies(spec, layer), (0, spec.unrotated_dim // 2))
+    return pad(_rotary_frequencies(spec, layer), (0, 0 if spec.latent else spec.unrotated_dim // 2))
 
 
 def channel_order(spec: ModelSpec) -> Tensor:
@@ -29,10 +29,14 @@ def query_scales(spec: ModelSpec, layer: int) -> Tensor:
 
     The loader folds it into the last weights that queries pass through, so no kernel has to know.
     """
-    scaling = spec.attention(layer).rope_scaling
-    scale = scaling.score_scale if isinstance(scaling, YarnScaling) else 1.0
     is_rotated = channel_order(spec) < spec.head_dim - spec.unrotated_dim
-    return spec.query_scale * torch.where(is_rotated, scale, 1.0)
+    return spec.query_scale * torch.where(is_rotated, yarn_scale(spec, layer), 1.0)
+
+
+def yarn_scale(spec: ModelSpec, layer: int) -> float:
+    """Returns YaRN's factor for the part of a score that comes from channels with RoPE."""
+    scaling = spec.attention(layer).rope_scaling
+    return scaling.score_scale if isinstance(scaling, YarnScaling) else 1.0
 
 
 def _rotary_frequencies(spec: ModelSpec, layer: int) -> Tensor:

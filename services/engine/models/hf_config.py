@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.services.engine.models import (
+    deepseek_v3,
     gemma3,
     glm4_moe,
     gpt_oss,
@@ -32,7 +33,7 @@ from shoal.services.infra.errors import ShoalError
 
 FAMILIES = (
     llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, smollm3, smolvlm, granite, gemma3,
-    glm4_moe, gpt_oss,
+    glm4_moe, gpt_oss, deepseek_v3,
 )  # fmt: skip
 
 # Settings of other models that are saved under these architectures, and the values that do nothing.

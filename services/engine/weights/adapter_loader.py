@@ -20,7 +20,7 @@ class AdapterLoader:
         self._adapters = [(adapter, adapter.weights()) for adapter in adapters]
 
     def for_precision(self, make: MakeLinear) -> "AdapterLoader":
-        """Returns a loader of no adapters unless `make` is full precision, in which they all run."""
+        """Returns a loader of none unless `make` is full precision, in which adapters run."""
         return (
             self if make is self._reader.device.kernels.linear else AdapterLoader(self._reader, ())
         )

@@ -52,8 +52,10 @@ def open_adapters(folders: Mapping[str, Path], spec: ModelSpec) -> tuple[Adapter
         raise ShoalError(
             f"lora: {len(folders)} adapters are more than the limit of {MOST_ADAPTERS}"
         )
-    if folders and (spec.recurrence or spec.vision or spec.gated_attention):
-        raise ShoalError("lora: a hybrid, or a model that reads pictures, takes no adapters")
+    if folders and (spec.recurrence or spec.gated_attention or spec.latent or spec.vision):
+        raise ShoalError(
+            "lora: a model with recurrent layers, a latent cache or pictures takes none"
+        )
     adapters = []
     for name, folder in folders.items():
         try:
@@ -118,7 +120,8 @@ def _open(name: str, folder: Path, spec: ModelSpec) -> Adapter:
 
 def _module_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
     """Returns the outputs and inputs of every projection that an adapter may change."""
-    hidden, inner, shapes = spec.hidden, spec.intermediate, {}
+    hidden, inner = spec.hidden, spec.intermediate
+    shapes: dict[str, tuple[int, int]] = {}
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     attention = {
         "q": (queries, hidden),

@@ -23,7 +23,14 @@ _SMALL_FILES = [
 ]  # fmt: skip
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # The fields of a ModelSpec that its fingerprint includes unless they have their defaults.
-_OPTIONAL = ("layer_attention", "activation", "embedding_scale", "query_scale", "logit_scale")
+_OPTIONAL = (
+    "layer_attention",
+    "activation",
+    "embedding_scale",
+    "query_scale",
+    "logit_scale",
+    "latent",
+)
 # The settings that are read from generation_config.json, each with its minimum and maximum.
 _GENERATION_RANGES = {
     "temperature": (0, math.inf),

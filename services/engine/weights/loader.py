@@ -16,6 +16,7 @@ from shoal.services.engine.layers.rope import channel_order, query_scales
 from shoal.services.engine.spec import ModelSpec
 from shoal.services.engine.weights.adapter_loader import AdapterLoader
 from shoal.services.engine.weights.adapters import Adapter
+from shoal.services.engine.weights.latent_loader import LatentLoader
 from shoal.services.engine.weights.mlp_loader import MlpLoader
 from shoal.services.engine.weights.projections import ProjectionReader, Shard
 from shoal.services.engine.weights.recurrent_loader import load_recurrent
@@ -50,23 +51,43 @@ class ModelLoader:
         return projection.prepare(make or self.device.kernels.linear, self.device)
 
     def layer(self, index: int, make: MakeLinear) -> DecoderLayer | RecurrentLayer:
-        if not self.spec.is_recurrent(index):
-            return self.attention_layer(index, make)
         name = f"model.layers.{index}"
-        layer = load_recurrent(self._reader, name, make, self._mlps.mlp(index, make))
+        layer: DecoderLayer | RecurrentLayer
+        if self.spec.is_recurrent(index):
+            layer = load_recurrent(self._reader, name, make, self._mlps.mlp(index, make))
+        elif self.spec.latent:
+            attention = LatentLoader(self._reader, self.spec.latent, index)
+            layer = attention.layer(make, self._mlps.mlp(index, make))
+        else:
+            layer = self.attention_layer(index, make)
         self.weights.require_all_read(f"{name}.")
         return layer
+
+    def kv_projection(self, index: int) -> StoredProjection:
+        """Returns the projection to what a layer caches, before any `key_norms` and RoPE."""
+        if self.spec.latent:
+            fused = LatentLoader(self._reader, self.spec.latent, index).input_projection()
+        else:
+            fused, _ = self.qkv(index)
+        return fused.select_outputs(torch.arange(len(fused.weight))[-self.spec.kv_width :])
+
+    def key_norms(self, index: int) -> Tensor | None:
+        """Returns the weights [norms, width] of any RMSNorms on the start of a cached row."""
+        if self.spec.latent:
+            return LatentLoader(self._reader, self.spec.latent, index).latent_norm()[None]
+        norms = self._head_norms(index)
+        return None if norms is None else norms[self.spec.heads :]
 
     def attention_layer(self, index: int, make: MakeLinear) -> DecoderLayer:
         spec, name = self.spec, f"model.layers.{index}"
         (qkv, gate), adapters = self.qkv(index), self._adapters.for_precision(make)
         q_width = spec.heads * spec.head_dim
         output = self._reader.row_parallel(f"{name}.self_attn.o_proj", spec.hidden, q_width)
-        layer = DecoderLayer(
+        return DecoderLayer(
             spec,
             self.device.group,
             qkv=qkv.prepare(make, self.device),
-            head_norms=self.head_norms(index),
+            head_norms=self._head_norms(index),
             gate=gate.prepare(make, self.device) if spec.gated_attention else None,
             output=output.prepare(make, self.device),
             mlp=self._mlps.mlp(index, make),
@@ -75,11 +96,9 @@ class ModelLoader:
             qkv_update=self._qkv_update(adapters, index, qkv.norm),
             output_update=adapters.row_parallel(f"{name}.self_attn.o_proj", q_width),
         )
-        self.weights.require_all_read(f"{name}.")
-        return layer
 
     def qkv(self, index: int) -> tuple[StoredProjection, StoredProjection]:
-        """Returns a layer's fused QKV projection, and that of its output gates, which may be empty."""
+        """Returns a layer's fused QKV projection, and that of any output gates."""
         reader = self._reader
         parts = [
             reader.projection(name, outputs, self.spec.hidden, shard)
@@ -117,7 +136,7 @@ class ModelLoader:
             qkv.scale_outputs(query_scales(spec, index).repeat(spec.heads).to(self.device.place))
         return qkv, stored.select_outputs(q[:, spec.head_dim :].flatten())
 
-    def head_norms(self, index: int) -> Tensor | None:
+    def _head_norms(self, index: int) -> Tensor | None:
         """Returns a layer's QK-norm weights [heads + kv_heads, head_dim], if the model has them."""
         spec, name, place = self.spec, f"model.layers.{index}.self_attn", self.device.place
         if not spec.head_norms:

@@ -37,6 +37,8 @@ def open_engine(
     """Returns a loader for this rank's part of the model, and the paged cache to compute in."""
     device = replace(open_device(setup.device, setup.dtype), group=group)
     device = device.with_fp8_cache() if setup.has_fp8_cache else device
+    if setup.spec.latent:  # its attention is in torch, which no graph can record
+        device = replace(device, kernels=replace(device.kernels, plan_recorded=None))
     device.kernels.use_threads(setup.threads, setup.borrowed_threads)
     needed = setup.memory_bytes(role)
     require_memory(f"a {role} worker", needed, setup.device, LESS_MEMORY, setup.gpu_share)

@@ -71,6 +71,7 @@ def test_each_format_gives_the_logits_of_its_weights(tiny_of, tmp_path, name):
     [
         ("gpt_oss", mxfp4, ["self_attn"]),
         ("glm4_moe", awq, ["k_proj", "shared_experts"]),
+        ("deepseek_v3", FORMATS["fp8 by block"], []),
         ("qwen3_5", FORMATS["compressed fp8 by channel"], ["in_proj_a", "in_proj_b"]),
     ],
 )
@@ -81,7 +82,7 @@ def test_experts_and_projections_that_were_left_unquantised(
     model = open_checkpoint(str(quantised))
     logits = load_engine(model)[1].logits(SequenceChunk(PROMPT, 0, BLOCKS))
     assert_stands_for(logits.cpu(), plain)
-    if not model.spec.recurrence:
+    if not (model.spec.recurrence or model.spec.latent):
         assert_stands_for(logits_across_ranks(model, PROMPT, tmp_path), plain)
 
 

@@ -18,6 +18,7 @@ from support.services import LocalService
 
 FIRST, SECOND = TOKENS[:401], TOKENS[:340] + TOKENS[-70:]
 EVERYWHERE = ("published", "pop", "combined", "flashprefill")
+WITH_A_LATENT_CACHE = ("published", "pop", "thin", "adept", "int8-cache")
 WITHOUT_A_WINDOW = ("adept", "prune", "speed", "minference")
 
 
@@ -26,9 +27,9 @@ WITHOUT_A_WINDOW = ("adept", "prune", "speed", "minference")
 )
 def test_a_service_answers_as_transformers_or_as_the_recipe_does_alone(tiny_of, tokenizer, name):
     model = tiny_of(name)
-    methods = EVERYWHERE + (
-        () if model.spec.window or model.spec.layer_attention else WITHOUT_A_WINDOW
-    )
+    is_plain = not (model.spec.window or model.spec.layer_attention)
+    methods = EVERYWHERE + (WITHOUT_A_WINDOW if is_plain else ())
+    methods = WITH_A_LATENT_CACHE if model.spec.latent else methods
     profile = profile_of(model.spec, {method: METHODS[method] for method in methods})
     engine, oracle = lab_of(model, profile), Oracle(model.folder)
     with LocalService(model, profile, chunk_tokens=128, deepen_after_hits=0) as service:
