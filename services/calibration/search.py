@@ -46,6 +46,7 @@ class RecipeSearch:
         """Recipes are priced for prompts of `tokens`."""
         self._passes = passes
         self._can_check = not (spec.window or spec.recurrence)
+        self._can_be_sparse = not spec.latent
         self._attention_layers = spec.planes
         self._failed: list[Point] = []
         self._splits = [*candidate_splits(spec), None]
@@ -106,7 +107,7 @@ class RecipeSearch:
             changes |= {"split": self._splits[split], "tail": _TAILS[tail], "repair_min": 128}
             changes["repair_share"] = _REPAIR_SHARES[share]
             changes["decode_repair"] = _DECODE_REPAIR if self._can_check else 0
-        if sparse := _SPARSITIES[sparsity]:
+        if (sparse := _SPARSITIES[sparsity]) and self._can_be_sparse:
             changes |= {"sparsity": "flashprefill", "threshold": sparse[0]}
             changes["dense_layers"] = round(sparse[1] * self._attention_layers)
         return EXACT.changed(changes)

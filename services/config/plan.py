@@ -91,6 +91,8 @@ def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
             part_of(checkpoint.spec, ranks)
         except ValueError as error:
             raise ShoalError(f"{role}_tp: {error}") from error
+    if settings.cache_dtype == "fp8" and checkpoint.spec.latent:
+        raise ShoalError("cache_dtype: a latent cache cannot be kept in fp8")
     if settings.decode_tp > 1 and settings.decode_model:
         raise ShoalError("decode_tp: a decode_model cannot be split")
     if settings.decode_model:

@@ -49,6 +49,8 @@ def preset(
 
 def require_fitting(name: str, spec: ModelSpec) -> None:
     """Raises ShoalError if a preset cannot run on this model, before anything is measured."""
+    if name == "pop" and spec.latent:
+        raise ShoalError("preset pop: its survey cannot be run on a model with a latent cache")
     patterns = [WINDOW * spec.heads] * spec.layers
     try:
         preset(name, spec.layers, [1] * spec.layers, patterns).check_fit(spec)

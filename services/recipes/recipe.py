@@ -95,6 +95,11 @@ class Recipe:
         limits = (
             (spec.window, "a sliding window", unfit_for_window),
             (spec.recurrence, "recurrent layers", unfit_for_recurrence),
+            (
+                spec.latent,
+                "a latent cache",
+                {"fill none": self.drops, "sparsity": self.sparsity != "none"},
+            ),
             (spec.layer_attention, "layers of several kinds", {"fill none": self.drops}),
             (
                 any(layer.window for layer in spec.layer_attention),

@@ -29,7 +29,7 @@ def test_recipes_that_skip_nothing_write_the_exact_cache(tiny_of, name):
         torch.testing.assert_close(engine.pages(320), exact, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", sorted(MORE_FAMILIES.keys() - {"deepseek_v3"}))
+@pytest.mark.parametrize("name", MORE_FAMILIES)
 def test_two_ranks_give_the_logits_of_transformers(tiny_of, name, tmp_path):
     model, tokens = tiny_of(name), TOKENS[:130]
     logits = logits_across_ranks(model, tokens, tmp_path)
