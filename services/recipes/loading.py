@@ -50,11 +50,11 @@ def layer_bytes(
 ) -> int:
     """Returns the size of the weights of so many layers in each precision.
 
-    A GPU holds the experts only once, as they are stored.
+    A GPU holds a quantised checkpoint's experts only once, as they are stored.
     """
     experts, others = spec.stored_bytes(number_bytes)
     once, converted = 0, spec.layer_parameters
-    if device == "cuda":
+    if device == "cuda" and spec.weight_format:
         once, experts, converted = experts, 0, converted - spec.expert_parameters
 
     def size(precision: Precision) -> int:

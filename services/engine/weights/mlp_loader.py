@@ -21,21 +21,16 @@ class MlpLoader:
 
     reader: ProjectionReader
     adapters: AdapterLoader
-    # A device's grouped matmuls take the weights as they are, so every precision shares these.
-    _moe_by_layer: dict[int, MoeMlp] = field(default_factory=dict, init=False)
+    # A GPU multiplies by a quantised checkpoint's experts as they are, so precisions share them.
+    _packed_experts: dict[str, Experts] = field(default_factory=dict, init=False)
 
     def mlp(self, index: int, make: MakeLinear) -> DenseMlp | MoeMlp:
-        if index in self._moe_by_layer:
-            return self._moe_by_layer[index]
         spec, layer = self.reader.spec, f"model.layers.{index}"
         norm_name = "pre_feedforward_layernorm" if spec.post_norms else "post_attention_layernorm"
         norm = self.reader.norm(f"{layer}.{norm_name}")
         if not (spec.experts and index in spec.experts.layers):
             return self._dense(f"{layer}.mlp", spec.intermediate, norm, make)
-        moe = self._moe(f"{layer}.mlp", spec.experts, norm, make)
-        if self.reader.device.kernels.grouped_linear:
-            self._moe_by_layer[index] = moe
-        return moe
+        return self._moe(f"{layer}.mlp", spec.experts, norm, make)
 
     def _dense(self, name: str, inner: int, norm: Norm | None, make: MakeLinear) -> DenseMlp:
         up, down = read_mlp(self.reader, name, inner)
@@ -55,12 +50,17 @@ class MlpLoader:
     def _moe(self, name: str, spec: ExpertSpec, norm: Norm, make: MakeLinear) -> MoeMlp:
         reader, kernels, shared = self.reader, self.reader.device.kernels, None
         if spec.shared_intermediate:
-            linear = kernels.linear if kernels.grouped_linear else make
-            mlp = self._dense(f"{name}.shared_expert", spec.shared_intermediate, None, linear)
+            mlp = self._dense(f"{name}.shared_expert", spec.shared_intermediate, None, make)
             gate_name, hidden = f"{name}.shared_expert_gate.weight", reader.spec.hidden
             gate = reader.read(gate_name, 1, hidden) if spec.shared_gate else None
             shared = SharedExpert(mlp, gate)
-        experts = self._experts(f"{name}.experts", spec, make)
+        if not (kernels.grouped_linear and reader.spec.weight_format):
+            experts = self._experts(f"{name}.experts", spec, make)
+        elif name in self._packed_experts:
+            experts = self._packed_experts[name]
+        else:
+            experts = self._experts(f"{name}.experts", spec, kernels.linear)
+            self._packed_experts[name] = experts
         return MoeMlp(norm, self._router(f"{name}.gate", spec), experts, shared)
 
     def _router(self, name: str, spec: ExpertSpec) -> Router:

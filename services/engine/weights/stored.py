@@ -90,13 +90,13 @@ def prepare_experts(
 ) -> GroupedLinear:
     """Prepares one projection of every expert. They must have no bias and no norm."""
     kernels = device.kernels
-    if kernels.grouped_linear is None:
+    if (grouped := kernels.grouped(make)) is None:
         return EachGroup([expert.prepare(make, device) for expert in experts])
     packed, gated = _packed_alike(experts), experts[0].gated
     if packed and packed[0].input_order is None and kernels.packed_grouped_linear:
         projections = [PackedProjection(weight, device.dtype, gated=gated) for weight in packed]
         return kernels.packed_grouped_linear(projections)
-    return kernels.grouped_linear([expert.unpacked(device.dtype) for expert in experts])
+    return grouped([expert.unpacked(device.dtype) for expert in experts])
 
 
 def _packed_alike(parts: Sequence[StoredProjection]) -> list[PackedWeight]:

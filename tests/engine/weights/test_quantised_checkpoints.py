@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from shoal.kernels.packed import PackedWeight
 from shoal.services.engine.decoder import SequenceChunk
+from shoal.services.engine.hardware.device import open_device
 from shoal.services.engine.models.quantisation_config import read_weight_format
 from shoal.services.engine.weights import hub
 from shoal.services.engine.weights.checkpoint import open_checkpoint, read_spec
@@ -82,8 +83,22 @@ def test_experts_and_projections_that_were_left_unquantised(
     model = open_checkpoint(str(quantised))
     logits = load_engine(model)[1].logits(SequenceChunk(PROMPT, 0, BLOCKS))
     assert_stands_for(logits.cpu(), plain)
-    if not (model.spec.recurrence or model.spec.latent):
+    if not model.spec.recurrence:
         assert_stands_for(logits_across_ranks(model, PROMPT, tmp_path), plain)
+
+
+def test_every_precision_shares_packed_experts_on_the_cuda_kernels(tiny_of, tmp_path):
+    pytest.importorskip("triton")
+    from support.gpu import triton_device
+
+    source, device = tiny_of("gpt_oss").folder, triton_device()
+    quantised, _ = save_quantised(source, tmp_path, *mxfp4(), ["self_attn"])
+    loader, decoder = load_engine(open_checkpoint(str(quantised)), device)
+    mlp, x = decoder.model.layers[0].mlp, torch.randn(3, 64)
+    assert loader.layer(0, device.kernels.int8_linear).mlp.experts is mlp.experts
+    _, twin = load_engine(open_checkpoint(str(quantised)), open_device("cpu", "float32"))
+    expected = twin.model.layers[0].mlp(x, None)
+    torch.testing.assert_close(mlp(x.to(device.place), None).cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_recipes_answer_as_they_do_on_the_unpacked_weights(tiny, tmp_path):
