@@ -23,6 +23,7 @@ class GraphShape:
     singles: int  # of those rows, the ones that may attend singly
     has_tiles: bool
     first_layer: int = 0  # above 0 it is a repair, whose inputs are slots of seams
+    has_adapters: bool = False  # whether rows may have LoRA adapters, which cost every row time
 
     @property
     def tiles(self) -> int:
@@ -42,6 +43,7 @@ class GraphBatch:
     follows: Mapping[int, int] = field(default_factory=dict)  # rows that take a sampled token
     checked: Sequence[int] = ()  # rows whose key weights are wanted
     state_rows: Sequence[tuple[int, int]] = ()  # where each row reads and writes recurrent state
+    adapters: Sequence[int] = ()  # of each row, if any has one
 
     @property
     def single_rows(self) -> int:
@@ -68,6 +70,7 @@ class GraphInputs:
             "sampled": singles,  # the tokens of the last step, which the host has not seen
             "given": rows,
             "sources": rows,  # the index of each row's input among those two
+            "adapters": rows,
             "single_lengths": singles,
             "weight_rows": singles,
             "state_rows": 2 * singles,
@@ -95,6 +98,7 @@ class GraphInputs:
         parts["weight_rows"][list(batch.checked)] = np.arange(len(batch.checked))
         for name, numbers in {
             "given": batch.inputs,
+            "adapters": batch.adapters,
             "single_lengths": [at + 1 for rows in batch.singles for at in rows.positions],
             "state_rows": [row for pair in batch.state_rows for row in pair],
             "tiles": [row for tile in batch.tiles for row in tile],
@@ -119,6 +123,9 @@ class GraphInputs:
             self._part("weight_rows", shape.singles),
             self._part("tiles", 2 * shape.tiles).view(shape.tiles, 2),
         )
+
+    def adapters(self, shape: GraphShape) -> Tensor | None:
+        return self._part("adapters", shape.rows) if shape.has_adapters else None
 
     def state_rows(self, shape: GraphShape) -> Tensor:
         return self._part("state_rows", 2 * shape.rows).view(-1, 2).long()

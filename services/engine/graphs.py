@@ -6,7 +6,7 @@ are all sampled, for those together with short prompt chunks, and for repairs.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -30,6 +30,7 @@ class GraphLimits:
     max_batch: int
     context: int
     prompt_rows: int  # beside a full batch; a longer chunk keeps the device busy without a graph
+    has_adapters: bool = False  # then each step is recorded with LoRA's matmuls and without
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class DecodeGraphs:
             sizes = _tiled_sizes(singles + max(limits.prompt_rows, STRETCH))
             self._shapes += [GraphShape(rows, min(rows, singles), True) for rows in sizes]
         self._largest = self._shapes[-1]
+        if limits.has_adapters:
+            self._shapes += [replace(shape, has_adapters=True) for shape in self._shapes]
         for split in sorted(repairs.splits) if repairs else ():
             self._shapes += [GraphShape(rows, 0, True, split) for rows in sizes]
         table_blocks = (limits.max_batch + self._largest.tiles) * -(-limits.context // size)
@@ -136,7 +139,8 @@ class DecodeGraphs:
             if cut:
                 tiled.append(SequenceSlice(range(chunk.start, chunk.start + cut), chunk.blocks))
         state_rows = self._states.rows_of(chunks) if self._states else ()
-        batch = GraphBatch(sampled + others, singles, tiled, sources, checked, state_rows)
+        inputs, adapters = sampled + others, _adapters(chunks)
+        batch = GraphBatch(inputs, singles, tiled, sources, checked, state_rows, adapters)
         return self._hidden[: len(sampled)], self._launch(batch, 0, keys)
 
     @torch.inference_mode()
@@ -164,10 +168,11 @@ class DecodeGraphs:
 
     def _launch(self, batch: GraphBatch, first_layer: int, keys: int = 0) -> Tensor | None:
         needs = len(batch.inputs), batch.single_rows, len(batch.tiles)
+        kind = first_layer, bool(batch.adapters)
         graph = next(
             index
             for index, shape in enumerate(self._shapes)
-            if shape.first_layer == first_layer and shape.holds(*needs)
+            if (shape.first_layer, shape.has_adapters) == kind and shape.holds(*needs)
         )
         replay = Replay(graph, self._inputs.send(batch), len(batch.checked), keys)
         self._announce(replay)
@@ -197,7 +202,16 @@ class DecodeGraphs:
         batch = model.plan_recorded(rows)
         weighing = WeighingAttention(model.spec, batch, self._key_weights) if repairs else None
         scan = self._states.scan(self._inputs.state_rows(shape)) if self._states else None
+        hidden, adapters = model.look_up(inputs), self._inputs.adapters(shape)
         hidden = model.run(
-            model.look_up(inputs), weighing or batch, layers, scan=scan, watch=weighing
+            hidden, weighing or batch, layers, scan=scan, watch=weighing, adapters=adapters
         )
         self._hidden[: shape.singles].copy_(hidden[: shape.singles])
+
+
+def _adapters(chunks: Sequence[SequenceChunk]) -> list[int]:
+    """Returns each row's adapter, with the sampled rows first, or nothing if no row has one."""
+    if not any(chunk.adapter for chunk in chunks):
+        return []
+    sampled = [chunk.adapter for chunk in chunks for _ in range(chunk.logit_rows)]
+    return sampled + [chunk.adapter for chunk in chunks for _ in chunk.tokens[chunk.logit_rows :]]

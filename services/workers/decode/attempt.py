@@ -87,7 +87,7 @@ def make_job(
         opening=prefilled.opening_rows,
         narrow_from=layout.answer_model_start,
         scores_prompt=request.HasField("prompt_logprobs"),
-        can_run_ahead=layout.has_one_table and not request.scope.adapter,
+        can_run_ahead=layout.has_one_table,
         drafter=attempt.drafter,
         checker=Checker(layout.recipe, prefix.filled) if layout.recipe.decode_repair else None,
     )

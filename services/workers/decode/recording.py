@@ -24,6 +24,5 @@ def record_graphs(
     splits = {recipe.split for recipe in recipes if recipe.split and recipe.decode_repair}
     repairs = Repairs(full, splits, partial(seams_at, full)) if splits else None
     prompt_rows = setup.chunk_tokens // _CHUNKS_PER_RECORDED_CHUNK
-    return DecodeGraphs(
-        answering, GraphLimits(setup.max_batch, setup.context, prompt_rows), repairs, announce
-    )
+    limits = GraphLimits(setup.max_batch, setup.context, prompt_rows, bool(setup.adapters))
+    return DecodeGraphs(answering, limits, repairs, announce)

@@ -6,15 +6,24 @@ import pytest
 
 from shoal.services.config.loading import load_settings
 from shoal.services.infra.errors import ShoalError
+from shoal.services.workers.decode.runner import DecodeRunner
 from support.adapters import ADAPTERS, save_adapter
 from support.models import ANSWER, SHALLOW, TOKENS, Oracle
+from support.recorded import use_graphs
 from support.services import LocalService, failure_of, openai_client
 
 PROMPT = TOKENS[:150]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_a_request_gets_the_adapter_that_it_names_and_no_others_blocks(tiny, tmp_path, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "has_graphs"), [(1, False), (1, True), pytest.param(2, False, marks=pytest.mark.long)]
+)
+def test_a_request_gets_the_adapter_that_it_names_and_no_others_blocks(
+    tiny, tmp_path, monkeypatch, ranks, has_graphs
+):
+    if has_graphs:
+        use_graphs(monkeypatch)
+        monkeypatch.delattr(DecodeRunner, "_forward")  # so that every step must be recorded
     oracles = {name: save_adapter(tmp_path / name, tiny, **ADAPTERS[name]) for name in ADAPTERS}
     oracles["short"] = Oracle(tiny.folder)
     lora = [f"{name}={tmp_path / name}" for name in ADAPTERS]
