@@ -15,7 +15,7 @@ GROWTH_TOKENS = 256
 """A decode worker reserves room for an answer this much at a time."""
 
 OPEN_ENDED_TOKENS = 1024
-"""An answer that may run to the context's end is expected to need so many more."""
+"""An answer that may run to the context's end reserves its tenant's quota this much at a time."""
 
 MAX_FAILURES_IN_A_ROW = 4  # with no new token between them
 MAX_FAILURES = 12
@@ -37,7 +37,7 @@ class Attempts:
         self.deep_tokens = 0 if deterministic else None
         self._first = first
         self._max_tokens = max_tokens
-        self._is_open_ended = is_open_ended
+        self.is_open_ended = is_open_ended
         self._deterministic = deterministic
         self._recipes: Sequence[str] = first.recipes
         self.was_preempted = False
@@ -55,15 +55,16 @@ class Attempts:
     def _expected_tokens(self) -> int:
         """The length to provide for. A client that set no limit has not asked for the context."""
         likely = 2 * len(self.answer) + OPEN_ENDED_TOKENS
-        return min(likely, self._max_tokens) if self._is_open_ended else self._max_tokens
+        return min(likely, self._max_tokens) if self.is_open_ended else self._max_tokens
 
     def demand(self, timeout_s: float) -> PlacementRequest:
         """Returns the request to the scheduler for the next attempt."""
+        left = self._max_tokens - len(self.answer)
         same_recipe = self._deterministic or bool(self.answer)
         return replace(
             self._first,
             answer_tokens=self.answer_tokens,
-            max_tokens=self._expected_tokens - len(self.answer),
+            max_tokens=min(left, OPEN_ENDED_TOKENS) if self.is_open_ended else left,
             recipes=self._recipes,
             timeout_s=timeout_s,
             retry=self.retries > 0,

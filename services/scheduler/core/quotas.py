@@ -83,6 +83,12 @@ class TenantQuota:
                     self._first_of_batch.popitem(last=False)
         self._reserved_tokens += self._reserved[name]
 
+    def extend(self, name: str, tokens: int, now_s: float) -> None:
+        """Reserves more output for an open attempt, or raises as it would for a new request."""
+        self._outputs.require(now_s, self._reserved_tokens)
+        self._reserved[name] += tokens
+        self._reserved_tokens += tokens
+
     def charge_output(self, name: str, tokens: int, now_s: float) -> None:
         self._outputs.spend(tokens, now_s)
         self._release(name, tokens)

@@ -153,6 +153,11 @@ class Scheduler:
             ticket.answered_tokens += tokens
             self._prefilled(ticket, now_s)
 
+    def extend(self, name: str, tokens: int, now_s: float) -> None:
+        """Lets an answer run so many tokens longer, or raises OverloadedError."""
+        if ticket := self.tickets.get(name):
+            self._quotas[ticket.demand.tenant].extend(name, tokens, now_s)
+
     def ended(self, name: str, now_s: float) -> None:
         """Forgets an attempt, however it ended, and whether or not it was placed."""
         self._decisions.pop(name, None)

@@ -15,7 +15,7 @@ from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services.capacity.usage import traffic_of
 from shoal.services.infra import rpc
-from shoal.services.infra.errors import ShoalError, UnavailableError
+from shoal.services.infra.errors import OverloadedError, ShoalError, UnavailableError
 from shoal.services.infra.network import Channels, Network
 from shoal.services.infra.tracing import Tracer, open_tracer
 from shoal.services.scheduler.core.messages import SchedulerPolicy
@@ -91,6 +91,8 @@ class SchedulerServicer(stubs.SchedulerServicer):
             async for progress in messages:
                 self._core.answered(name, progress.answered_tokens, time.monotonic())
                 self._decide()
+                if progress.max_tokens:
+                    await context.write(self._extend(name, progress.max_tokens))
 
     async def Health(self, request: pb.Empty, context: rpc.Context) -> pb.Empty:
         decodes = [self._members[worker.name] for worker in self._core.fleet.ready("decode")]
@@ -179,6 +181,13 @@ class SchedulerServicer(stubs.SchedulerServicer):
         if isinstance(placement := await decision, ShoalError):
             raise placement
         return placement
+
+    def _extend(self, name: str, tokens: int) -> pb.Placement:
+        try:
+            self._core.extend(name, tokens, time.monotonic())
+        except OverloadedError as refusal:
+            return pb.Placement(note=str(refusal))
+        return pb.Placement()
 
     def _end(self, name: str) -> None:
         self._undecided.pop(name, None)

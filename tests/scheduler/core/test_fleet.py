@@ -94,4 +94,4 @@ def test_an_answer_with_no_limit_never_reserves_the_context():
     for _ in range(500):
         attempts.heard(5, "exact", 0)
     attempts.preempted()
-    assert (attempts.answer_tokens, attempts.demand(1).max_tokens) == (2024, 1524)
+    assert (attempts.answer_tokens, attempts.demand(1).max_tokens) == (2024, 1024)
