@@ -64,8 +64,10 @@ class RequestPlanner:
         if any(prompt.tiles for prompt in prompts):
             recipes = self._recipes_for_images(recipes, is_scored)
         keeps = self._protected(request, [prompt.tokens for prompt in prompts], recipes)
-        is_open_ended = not request.max_tokens and all(p.thought is not None for p in prompts)
-        default = _longest_scored(request, served.context) if is_open_ended else default_max_tokens
+        is_unlimited = not request.max_tokens and all(p.thought is not None for p in prompts)
+        default = _longest_scored(request, served.context) if is_unlimited else default_max_tokens
+        # One that is made to go on has as good as asked for all its room.
+        is_open_ended = is_unlimited and not (request.ignore_eos or request.min_tokens)
         lengths = [self._max_tokens(request, len(prompt.tokens), default) for prompt in prompts]
         reserved = [min(n, OPEN_ENDED_TOKENS) if is_open_ended else n for n in lengths]
         grammar_after = cache(partial(self._grammar, request, max(lengths)))

@@ -86,6 +86,9 @@ class Relay:
             request.plan.attempts.heard(token.id, token.report.recipe, token.report.deepened_tokens)
             request.timer.on_token(token, placement)
             is_report_due = reservation.count_token()
+            if reservation.is_spent and not token.finish_reason:
+                token.finish_reason, request.timer.note = "length", reservation.refusal
+                cancel()
             if token.finish_reason:
                 events.put_nowait(token)
                 return
@@ -97,6 +100,7 @@ class Relay:
         try:
             while (last := await events.get()) is None:
                 await reservation.report_progress()
+                await reservation.extend_if_due()
         finally:
             cancel()
         return last

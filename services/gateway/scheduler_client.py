@@ -13,7 +13,7 @@ from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import LostError
 from shoal.services.infra.network import Channels, Locate
-from shoal.services.scheduler.core.attempts import Attempts
+from shoal.services.scheduler.core.attempts import OPEN_ENDED_TOKENS, Attempts
 from shoal.services.scheduler.server.wire import write_placement_request
 
 _STATUS_TIMEOUT_S = 5
@@ -28,11 +28,19 @@ class Reservation:
     If the scheduler has gone since the placement, nothing here fails or waits long.
     """
 
-    def __init__(self, stream: Any, placement: pb.Placement) -> None:
+    def __init__(self, stream: Any, placement: pb.Placement, quota_tokens: int | None) -> None:
+        """`quota_tokens` is what is reserved for an answer that has to ask before it uses more."""
         self.placement = placement
+        self.refusal = ""  # why it may have no more of its tenant's quota
+        self._quota_tokens = quota_tokens
         self._stream = stream
         self._tokens = 0
         self._reported_tokens = 0
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the answer has used all that it is allowed."""
+        return bool(self.refusal) and self._tokens >= (self._quota_tokens or 0)
 
     def count_token(self) -> bool:
         """Counts a token, and says whether to `report_progress`, as is due after the first."""
@@ -55,6 +63,19 @@ class Reservation:
         count, self._reported_tokens = self._tokens - self._reported_tokens, self._tokens
         if count:
             await rpc.send(self._stream, pb.PlacementRequest(answered_tokens=count))
+
+    async def extend_if_due(self) -> None:
+        """Asks for more of the quota, shortly before what is reserved runs out."""
+        reserved = self._quota_tokens
+        if reserved is None or self.refusal or reserved - self._tokens > _REPORT_EVERY_TOKENS:
+            return
+        with suppress(LostError, TimeoutError), rpc.calling("the scheduler"):
+            async with asyncio.timeout(_STATUS_TIMEOUT_S):
+                asking = pb.PlacementRequest(max_tokens=OPEN_ENDED_TOKENS)
+                if not self._stream.done():
+                    self.refusal = (await rpc.exchange(self._stream, asking)).note
+        if not self.refusal:
+            self._quota_tokens = reserved + OPEN_ENDED_TOKENS
 
 
 class SchedulerClient:
@@ -116,7 +137,9 @@ class SchedulerClient:
             stream = stub.Place(timeout=request.timeout_s)
             stack.callback(stream.cancel)
             message = write_placement_request(request, call.tenant.tier.name, call.trace)
-            return Reservation(stream, await rpc.exchange(stream, message))
+            is_metered = attempts.is_open_ended and call.tenant.tier.output_tokens_per_minute
+            quota_tokens = request.max_tokens if is_metered else None
+            return Reservation(stream, await rpc.exchange(stream, message), quota_tokens)
 
     @asynccontextmanager
     async def _stub(self, outer: AsyncExitStack | None = None) -> AsyncIterator[Any]:
