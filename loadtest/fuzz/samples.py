@@ -164,7 +164,15 @@ _COUNT_TOKENS = _ONE_ANSWER | {
         {"role": "user", "content": [_TOOL_RESULT, _TEXT]},
     ],
     "system": [_TEXT | {"cache_control": {"type": "ephemeral"}}],
-    "tools": [{"name": "f", "description": "a", "input_schema": _SCHEMA, "strict": True}],
+    "tools": [
+        {
+            "name": "f",
+            "description": "a",
+            "input_schema": _SCHEMA,
+            "strict": True,
+            "eager_input_streaming": True,
+        }
+    ],
     "tool_choice": {"type": "tool", "name": "f"},
     "thinking": {"type": "enabled", "budget_tokens": 1},
     "output_config": {"effort": "low", "format": _FORMAT},

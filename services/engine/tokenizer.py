@@ -110,6 +110,10 @@ class Tokenizer:
         changed._templates = template
         return changed
 
+    def escaped(self, text: str) -> str:
+        """Returns text whose control tokens stay plain text, even in the assistant's content."""
+        return str(self._escape_controls(text, only_special=False))
+
     def verbatim(self, text: str) -> str:
         """Returns a stand-in for our own text in a message, whose control tokens stay tokens."""
         return f"{self._verbatim_mark}{text.encode().hex()}{self._verbatim_mark}"

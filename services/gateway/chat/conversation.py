@@ -47,7 +47,7 @@ class Conversation:
 
 
 class ConversationWriter:
-    """Makes up for what a template cannot write, so that no part of a request is lost."""
+    """Makes up for what a template would refuse, or has no place for."""
 
     def __init__(self, chat: ChatFormat, tokenizer: Tokenizer) -> None:
         self._chat = chat
@@ -56,6 +56,8 @@ class ConversationWriter:
     def write(self, messages: Sequence[Message], request: Request) -> Conversation:
         writes, tools = self._chat.writes, tools_on_offer(request)
         functions = [_function(index, tool) for index, tool in enumerate(tools)]
+        for function in functions if self._chat.dialect == HARMONY else ():
+            _write_defaults_as_text(function["parameters"])
         turns = [*map(self._turn, messages)]
         if writes.calls or tools or any(message.tool_calls for message in messages):
             turns = [*self._with_writable_results(turns)]
@@ -65,7 +67,7 @@ class ConversationWriter:
             turns = _joined(turns, "system")
             turns[1:] = (t | {"role": "user"} if t["role"] == "system" else t for t in turns[1:])
         if not writes.repeated_roles:
-            turns = _joined(turns, "user")
+            turns = _with_users_text_in_results(_joined(_joined(turns, "user"), "assistant"))
         if functions and not writes.tools:
             turns, functions = self._with_instructions(turns, functions), []
         listed = [{"type": "function", "function": function} for function in functions]
@@ -102,13 +104,16 @@ class ConversationWriter:
         chat, content, thought = self._chat, message.content, message.reasoning
         calls = [*map(self._call, message.tool_calls)]
         if calls and not (chat.writes.calls and all(calls)):
-            written = self._calls_as_text(message.tool_calls)
+            written = self._tokenizer.escaped(self._calls_as_text(message.tool_calls))
             content, calls = "\n".join(filter(None, [content, written])), []
         if calls and chat.dialect == HARMONY:  # whose template takes one or the other
             content, thought = "", "\n\n".join(filter(None, [thought, content]))
         if thought and chat.thought and not chat.writes.thoughts:
             opening, closing = chat.thought.opening[0], chat.thought.closing[0]
-            content, thought = f"{opening}\n{thought}\n{closing}\n{content}", ""
+            content, thought = (
+                f"{opening}\n{self._tokenizer.escaped(thought)}\n{closing}\n{content}",
+                "",
+            )
         extras = {
             "name": message.name,
             "tool_call_id": self._id(message.tool_call_id) if message.role == "tool" else "",
@@ -197,6 +202,15 @@ def _function(index: int, tool: Tool) -> Json:
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
+def _write_defaults_as_text(parameters: Json) -> None:
+    """Suits gpt-oss's template, which joins the default of an enum or a union to a string."""
+    properties = parameters.get("properties")
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_joined = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if is_joined and not isinstance(schema.get("default", ""), str):
+            schema["default"] = to_json(schema["default"])
+
+
 def _arguments_of(call: ToolCall) -> Json | None:
     try:
         return json_object("arguments", call.arguments or "{}")
@@ -225,10 +239,21 @@ def _with_one_call_each(turns: list[Json]) -> Iterator[Json]:
             yield from unclaimed
 
 
+def _with_users_text_in_results(turns: list[Json]) -> list[Json]:
+    """Adds to a result what the user says after it, since Mistral's template awaits an answer."""
+    folded: list[Json] = []
+    for turn in turns:
+        if turn["role"] == "user" and folded and folded[-1]["role"] == "tool":
+            folded[-1] = folded[-1] | {"content": f"{folded[-1]['content']}\n\n{turn['content']}"}
+        else:
+            folded.append(turn)
+    return folded
+
+
 def _joined(turns: list[Json], role: str) -> list[Json]:
-    """Makes one message of each run of this role's messages."""
+    """Makes one message of each run of this role's messages that call no tool."""
     joined = []
-    for has_role, group in groupby(turns, lambda turn: turn["role"] == role):
+    for has_role, group in groupby(turns, lambda t: t["role"] == role and "tool_calls" not in t):
         run = list(group)
         if has_role:
             run = [run[0] | {"content": "\n\n".join(turn["content"] for turn in run)}]

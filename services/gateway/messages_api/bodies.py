@@ -25,12 +25,13 @@ _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "req
 
 
 class ToolDefinition(BodyObject):
-    hints = ("eager_input_streaming", "defer_loading", "allowed_callers", "input_examples")
+    hints = ("defer_loading", "allowed_callers", "input_examples")
 
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool | None = None
+    eager_input_streaming: bool | None = None
 
     def proto(self) -> Tool:
         parameters, strict = as_text(self.input_schema), bool(self.strict)

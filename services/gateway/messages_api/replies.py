@@ -3,7 +3,7 @@
 import json
 import secrets
 
-from shoal.proto.inference_pb2 import GenerateReply
+from shoal.proto.inference_pb2 import GenerateReply, ToolCallDelta
 from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.gateway.messages_api.bodies import MessagesBody
 from shoal.services.gateway.outputs.blocks import Block, BlockWriter, Json
@@ -24,12 +24,37 @@ class MessageWriter(BlockWriter):
         super().__init__(shows_thoughts=body.asks_for_thinking)
         self._api_call = call
         self._max_tokens = body.max_tokens
+        self._eager_tools = {tool.name for tool in body.tools or () if tool.eager_input_streaming}
+        self._eager_calls: set[int] = set()  # by their indexes
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
             "model": model,
         }
+
+    def events(self, reply: GenerateReply) -> list[Json]:
+        """Holds a call until it is complete, unless its tool asks for `eager_input_streaming`.
+
+        This API's clients complete partial JSON, so they would run a call that broke off.
+        """
+        if not (deltas := [*reply.tool_call_deltas]):
+            return super().events(reply)
+        self._eager_calls |= {delta.index for delta in deltas if delta.name in self._eager_tools}
+        eager = [delta for delta in deltas if delta.index in self._eager_calls]
+        whole = [
+            ToolCallDelta(id=call.id, name=call.name, arguments=call.arguments)
+            for call in reply.tool_calls
+            if call.name not in self._eager_tools
+        ]
+        sent = GenerateReply(
+            text=reply.text,
+            reasoning=reply.reasoning,
+            finish_reason=reply.finish_reason,
+            tool_calls=reply.tool_calls,
+            tool_call_deltas=[*(d for d in eager if not d.id), *whole, *(d for d in eager if d.id)],
+        )
+        return super().events(sent) or [{"type": "ping"}]
 
     def message(self, last: GenerateReply) -> Json:
         """Returns the whole message, once the last reply has come."""

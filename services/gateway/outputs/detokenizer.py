@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 CONTEXT_TOKENS = 4
+_MOST_HELD_TOKENS = 64  # or bytes that never make a character would be decoded again and again
 _INCOMPLETE = "\ufffd"
 
 
@@ -24,7 +25,8 @@ class Detokenizer:
             self._window.append(token)
         before = self._decode(self._window[: self._emitted])
         text = self._decode(self._window)
-        if not last and (len(text) <= len(before) or text.endswith(_INCOMPLETE)):
+        may_wait = not last and len(self._window) - self._emitted < _MOST_HELD_TOKENS
+        if may_wait and (len(text) <= len(before) or text.endswith(_INCOMPLETE)):
             return ""
         self._window = self._window[self._emitted :]
         self._emitted = len(self._window)

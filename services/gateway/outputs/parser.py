@@ -23,6 +23,8 @@ class _Output:
         self.ready = ""
         self.held_chars = 0
         self._space: list[str] = []
+        self._has_text = False
+        self._separator = ""
 
     def add(self, piece: str) -> None:
         if visible := piece.rstrip():
@@ -36,7 +38,14 @@ class _Output:
         if self._space:
             piece = "".join(self._space) + piece
             self.drop_space()
-        self.ready += piece
+        if piece:
+            self.ready += self._separator + piece
+            self._has_text, self._separator = True, ""
+
+    def end_passage(self) -> None:
+        """Has any more text begin on a new line, as it does after a call."""
+        self.drop_space()
+        self._separator = "\n" * self._has_text
 
     def drop_space(self) -> None:
         self._space, self.held_chars = [], 0
@@ -116,7 +125,7 @@ class AnswerParser:
             yield from self._calls.read_calls()
             self.scanner.record()
         if self._calls.count > count:
-            self._text.drop_space()
+            self._text.end_passage()
         self._text.add(self.scanner.stop_recording())
 
     def _read_channels(self, state: ThoughtState) -> Reading[None]:
@@ -153,3 +162,4 @@ class AnswerParser:
         output = self._thought if self.is_thinking else self._text
         if (yield from scanner.copy_until((_END, _START), output.add_now)):
             self.is_thinking = False
+            output.end_passage()

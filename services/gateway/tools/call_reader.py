@@ -103,7 +103,9 @@ class CallReader:
                 break
         is_closed = yield from scanner.accept("}")
         if self.count == count:
-            if not is_closed or early_arguments[:1] not in ([], ["{"]):
+            # With no tag before it, an object that has only a name is just an answer in JSON.
+            allowed = [["{"], []] if self._dialect.opening else [["{"]]
+            if not is_closed or early_arguments[:1] not in allowed:
                 raise MalformedError
             self._begin(name or "")
             self._emit("".join(early_arguments) or "{}")

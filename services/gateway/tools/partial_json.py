@@ -34,15 +34,15 @@ def read_string(scanner: Scanner) -> Reading[str]:
     return str(json.loads("".join(pieces)))
 
 
-def is_json(text: str) -> bool:
-    """Says whether the text is one value that `copy_value` takes as an argument."""
-    scanner = Scanner(())
+def as_argument(text: str) -> str | None:
+    """Returns the text as `copy_value` writes it, or None unless it is just one sound value."""
+    scanner, pieces = Scanner(()), list[str]()
     scanner.feed(text.strip(), last=True)
     try:
-        next(copy_value(scanner, lambda piece: None, depth=1), None)
+        next(copy_value(scanner, pieces.append, depth=1), None)
     except MalformedError:
-        return False
-    return not scanner.held_chars
+        return None
+    return None if scanner.held_chars else "".join(pieces)
 
 
 def escaped(text: str) -> str:

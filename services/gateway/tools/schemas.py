@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal.proto.inference_pb2 import GenerateRequest, TokenizeRequest, Tool
 from shoal.services.gateway.inputs.limits import json_object
-from shoal.services.gateway.tools.partial_json import is_json
+from shoal.services.gateway.tools.partial_json import as_argument
 
 Json = dict[str, Any]
 Request = GenerateRequest | TokenizeRequest
@@ -80,8 +80,8 @@ class ValueType:
         if written == "null" and self.is_nullable:
             return written
         is_quoted = self.is_some_text and written.startswith('"')  # as a grammar has it written
-        if not self.is_any_text and (self.is_other or is_quoted) and is_json(written):
-            return to_json(json.loads(written, strict=False))
+        if not self.is_any_text and (self.is_other or is_quoted):
+            return as_argument(written) or to_json(text)
         return to_json(text)
 
 

@@ -56,6 +56,36 @@ def test_a_template_whose_calls_cannot_be_read_is_not_given_the_tools(tiny, tmp_
     assert ("Python" in text, "<tool_call>" in text) == (False, True)
 
 
+def test_what_is_moved_into_the_assistants_content_stays_text(model_of):
+    model = model_of("deepseek")
+    tag = model.chat.dialect.call[0]
+
+    def count(words):
+        tokens = model.tokens([USER, *calling(f'{{"cut": "{words}', reasoning=words)])
+        return tokens.count(model.chat.tag_tokens[tag])
+
+    assert count(tag) == count("words") == 1
+
+
+def test_a_template_that_counts_turns_as_mistrals_does_takes_text_after_a_result(tiny, tmp_path):
+    template = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('turns') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
+        "[TOOL_CALLS]{{ messages | tojson }}"
+    )
+    model, answer = ChatModel(tmp_path, tiny, Family(template, [], [])), Message(role="assistant")
+    text = model.text(
+        [USER, *calling("{}"), Message(role="user", content="Go on"), answer, answer, USER]
+    )
+    assert r"result call_0\n\nGo on" in text
+
+
+def test_gpt_oss_takes_an_enum_whose_default_is_no_string(model_of):
+    schema = {"properties": {"a": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    tools = [Tool(name="look", parameters=json.dumps(schema))]
+    assert "// default: 1" in model_of("gpt-oss").text([USER], tools=tools)
+
+
 def test_mistral_is_given_ids_of_nine_characters_that_still_match(model_of):
     text = model_of("mistral").text([USER, *calling("{}")], tools=TOOLS)
     short = text.partition("[CALL_ID]")[2].partition("[ARGS]")[0]

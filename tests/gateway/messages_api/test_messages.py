@@ -14,7 +14,7 @@ from support.services import LocalService
 
 USER = {"role": "user", "content": "How is Oslo?"}
 CACHED = {"cache_control": {"type": "ephemeral"}}
-TOOLS = [{"name": "weather", "input_schema": WEATHER, **CACHED}]
+TOOLS = [{"name": "weather", "input_schema": WEATHER, "eager_input_streaming": True, **CACHED}]
 PLAIN = {"model": "", "max_tokens": 4096, "messages": [USER]}
 ASK = PLAIN | {"tools": TOOLS, "thinking": {"type": "enabled", "budget_tokens": 1024}}
 
@@ -60,7 +60,9 @@ def test_the_events_come_in_order_and_add_up_to_the_message(messages):
         *("signature_delta", "content_block_stop", "content_block_start"),
         *(*["input_json_delta"] * 4, "content_block_stop", "message_delta", "message_stop"),
     ]
-    with messages.stream(**ASK) as stream:
+    with messages.stream(
+        **ASK | {"tools": [{"name": "weather", "input_schema": WEATHER}]}
+    ) as stream:
         message = stream.get_final_message()
     assert (message.content[0].thinking, message.content[1].input) == (THOUGHT, ARGUMENTS)
     assert (message.usage.output_tokens, message.stop_reason) == (11, "tool_use")

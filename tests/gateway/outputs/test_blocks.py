@@ -28,7 +28,10 @@ def test_its_block_is_closed_and_the_whole_answer_has_it_as_text(model_of):
     body = MessagesBody(messages=[{"role": "user", "content": "a"}], max_tokens=99)
     writer = MessageWriter("model", body, call)
     events = [event for reply in replies for event in writer.events(reply)]
-    indexes = [event["index"] for event in events[1:]]
-    assert (indexes, indexes[-1]) == (sorted(indexes), 2)
+    starts = [event for event in events if event["type"] == "content_block_start"]
+    assert [(one["index"], one["content_block"]["type"]) for one in starts] == [
+        (0, "text"),
+        (1, "tool_use"),
+    ]
     text, use = writer.message(replies[-1])["content"]
     assert (text["text"], use["input"]) == (BROKEN, {"a": 1})

@@ -38,6 +38,13 @@ def test_the_text_ends_before_the_first_stop_to_be_complete_however_it_is_cut(pi
     assert (sent, bool(matcher.stop)) == (whole[: ends[0][1]] if ends else whole, bool(ends))
 
 
+def test_bytes_that_never_make_a_character_are_not_decoded_again_and_again(tokenizer):
+    sizes, stray = [], tokenizer.encode("🐟")[-1]
+    detokenizer = Detokenizer(lambda ids: sizes.append(len(ids)) or tokenizer.decode(ids), [])
+    text = "".join(detokenizer.push(stray, at == 499) for at in range(500))
+    assert (text, max(sizes)) == (tokenizer.decode([stray] * 500), 128)
+
+
 def test_a_character_begun_in_the_prompt_is_finished_in_the_answer(tokenizer):
     tokens = tokenizer.encode("a🐟b")
     assert "".join(pieces_of(tokenizer, tokens[2:], tokens[:2])) == "🐟b"

@@ -57,6 +57,7 @@ def read(dialect, pieces):
         (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
         (HERMES, CALL.replace('"</tool_call>"', '"1\n2"'), "", [("f", r'{"a": "1\n2"}')]),
         (HERMES, f"<tool_call> oops\n{CALL}", "<tool_call> oops", [READ]),
+        (HERMES, f"First\n{CALL}\n\nThen", "First\nThen", [READ]),
         (HERMES, "a <tool b ", None, []),
         (HERMES, CALL.replace('"f"', '"unknown"'), None, []),
         (HERMES, '<tool_call>{"name": "f", "argu', None, []),
@@ -78,6 +79,7 @@ def read(dialect, pieces):
         (LLAMA, ' {"name": "f", "parameters": {"a": 1}}', "", [("f", '{"a": 1}')]),
         (LLAMA, '{"name": "Ann"}', None, []),
         (LLAMA, '{"age": 7}', None, []),
+        (LLAMA, '{"id": 7, "name": "f"}', None, []),
         (LLAMA, 'So {"name": "f", "parameters": {}}', None, []),
         (
             HARMONY,
@@ -109,6 +111,7 @@ def test_calls_are_taken_out_and_anything_else_stays_text(dialect, written, text
         ("other", "True", True),
         ("other", '[1, "a"]', [1, "a"]),
         ("other", "NaN", "NaN"),
+        ("other", "[1,\u00a02]", [1, 2]),
         ("unlisted", "plain words", "plain words"),
         ("loop", "1", 1),
     ],
