@@ -63,7 +63,9 @@ async def run_service(
 
         locator, listeners = partial(locate, scheduler), Listeners.of(settings)
         gateway = await stack.enter_async_context(
-            serve_gateway(plan.brief, tokenizer, locator, pools.scaling, authenticator, listeners)
+            serve_gateway(
+                plan.gateway_config, tokenizer, locator, pools.scaling, authenticator, listeners
+            )
         )
         await _wait_for_links(gateway, settings.prefill * settings.decode)
         if settings.autoscale:

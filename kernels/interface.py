@@ -19,7 +19,7 @@ from shoal.kernels.paging import RecordedRows
 from shoal.kernels.reference import delta
 from shoal.kernels.reference import pages as reference_pages
 
-STRETCH = 64  # positions; sparse attention keeps or skips square blocks of this size
+SPARSE_BLOCK = 64  # positions; sparse attention keeps or skips square blocks of this size
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class PagedAttention(Protocol):
         With a sliding `window` a query sees only that many positions, its own included, and no
         sparse block is read that lies wholly before a sequence's first window. With `kept`, a
         boolean mask [heads, query blocks, key blocks], it sees its own sparse block and the marked
-        ones. `stretches_of` gives each row's query block.
+        ones. `query_blocks_of` gives each row's query block.
 
         Scores are scaled by head_dim ** -0.5; a model with another scale folds the rest into its
         queries. `sinks`, float32 [heads], adds a logit with no value to each head's softmax.
@@ -190,11 +190,11 @@ class Kernels:
         return self.grouped_fp8_linear if make is self.fp8_linear else self.grouped_linear
 
 
-def stretches_of(batch: Sequence[SequenceSlice]) -> list[int]:
+def query_blocks_of(batch: Sequence[SequenceSlice]) -> list[int]:
     """Returns each row's query block. Only blocks with rows are numbered, across the batch."""
     indexes: dict[tuple[int, int], int] = {}
     return [
-        indexes.setdefault((sequence, position // STRETCH), len(indexes))
+        indexes.setdefault((sequence, position // SPARSE_BLOCK), len(indexes))
         for sequence, rows in enumerate(batch)
         for position in rows.positions
     ]

@@ -52,7 +52,7 @@ class ControlledService:
     introduction: bytes  # an Introduction, in JSON
     locate: Locate
     scaling: Scaling
-    door: Authenticator
+    authenticator: Authenticator
 
     @cached_property
     def digest(self) -> str:
@@ -127,7 +127,7 @@ class ControllerApi:
             counts=dict(service.scaling.counts),
             autoscale=service.scaling.autoscale,
             reason=service.scaling.reason,
-            access=service.door.access,
+            access=service.authenticator.access,
         )
         return web.json_response(text=state.model_dump_json())
 

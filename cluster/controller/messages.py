@@ -22,7 +22,7 @@ class Introduction(BaseModel):
 
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
-    brief: GatewayConfig
+    gateway_config: GatewayConfig
     tokenizer_files: dict[str, bytes]
 
 

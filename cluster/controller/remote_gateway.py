@@ -30,9 +30,9 @@ class _RemoteService:
         self, client: ControllerClient, introduction: bytes, state: ControllerState
     ) -> None:
         parsed = Introduction.model_validate_json(introduction)
-        self.brief = parsed.brief
+        self.gateway_config = parsed.gateway_config
         self.scaling = Scaling(state.counts, self._resize)
-        self.door = Authenticator(state.access)
+        self.authenticator = Authenticator(state.access)
         with tempfile.TemporaryDirectory() as folder:
             for name, content in parsed.tokenizer_files.items():
                 Path(folder, Path(name).name).write_bytes(content)
@@ -70,7 +70,7 @@ class _RemoteService:
     def _apply(self, state: ControllerState) -> ControllerState:
         scaling = self.scaling
         scaling.counts, scaling.reason = state.counts, state.reason
-        scaling.autoscale, self.door.access = state.autoscale, state.access
+        scaling.autoscale, self.authenticator.access = state.autoscale, state.access
         return state
 
 
@@ -81,11 +81,11 @@ async def run_replica(
     service: _RemoteService | None = await _RemoteService.connect(ControllerClient(controller))
     while service is not None:
         async with serve_gateway(
-            service.brief,
+            service.gateway_config,
             service.tokenizer,
             service.locate,
             service.scaling,
-            service.door,
+            service.authenticator,
             listeners,
         ) as gateway:
             service = await until_one_ends(until(gateway), service.wait_for_change())

@@ -153,7 +153,9 @@ async def _run(
         pools = Pools(plans, scheduler, no_workers, _refuse_resize, nodes_have_roles=True)
         sizing = _follow_nodes(pools, nodes)
     pools.supervise()
-    introduction = Introduction(brief=plan.brief, tokenizer_files=tokenizer).model_dump_json()
+    introduction = Introduction(
+        gateway_config=plan.gateway_config, tokenizer_files=tokenizer
+    ).model_dump_json()
     authenticator = Authenticator(plan.access)
     api.service = ControlledService(introduction.encode(), locator, pools.scaling, authenticator)
     api.set_phase("serving")

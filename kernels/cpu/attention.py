@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shoal.kernels.cpu.library import TYPES, Library
 from shoal.kernels.cpu.torch_attention import TorchAttention
-from shoal.kernels.interface import STRETCH, PagedAttention, SequenceSlice, stretches_of
+from shoal.kernels.interface import SPARSE_BLOCK, PagedAttention, SequenceSlice, query_blocks_of
 
 _HEAD_DIMS = range(16, 257, 16)
 _NO_WINDOW = 2**30
@@ -136,10 +136,10 @@ class NativeAttention:
 
     @cached_property
     def _query_blocks(self) -> "array[int]":
-        return array("i", stretches_of(self._batch))
+        return array("i", query_blocks_of(self._batch))
 
     def _checked_mask(self, kept: Tensor, heads: int) -> Tensor:
-        keys = max(rows.positions[-1] for rows in self._batch) // STRETCH + 1
+        keys = max(rows.positions[-1] for rows in self._batch) // SPARSE_BLOCK + 1
         if kept.shape[:2] != (heads, self._query_blocks[-1] + 1) or kept.shape[2] < keys:
             raise ValueError(f"a mask of {tuple(kept.shape)} does not fit the batch")
         return kept.bool().contiguous()

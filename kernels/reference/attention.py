@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of, stretches_of
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, query_blocks_of, slots_of
 from shoal.kernels.reference.fp8 import FP8, FP8_LIMIT
 
 
@@ -64,7 +64,7 @@ class ReferenceAttention:
             span = slice(first, first := first + len(rows.positions))
             start = max(rows.positions[0] - window + 1, 0) if window else 0
             keys, values = gather(pages, rows.blocks, rows.positions[-1] + 1, start).unbind(1)
-            span_kept = None if kept is None else kept[:, stretches_of(self._batch)[span]]
+            span_kept = None if kept is None else kept[:, query_blocks_of(self._batch)[span]]
             weights = _weights(
                 rotated[span], keys, self._positions[span], start, window, span_kept, sinks
             )
@@ -103,8 +103,8 @@ def _weights(
     if window is not None:
         visible &= key_pos > query_pos - window
     if kept is not None:
-        key_blocks = key_pos // STRETCH
-        visible = visible & (kept[:, :, key_blocks] | (key_blocks == query_pos // STRETCH))
+        key_blocks = key_pos // SPARSE_BLOCK
+        visible = visible & (kept[:, :, key_blocks] | (key_blocks == query_pos // SPARSE_BLOCK))
     scores.masked_fill_(~visible, -torch.inf)
     if sinks is None:
         return scores.softmax(-1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from shoal.kernels.interface import STRETCH, SequenceSlice, stretches_of
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, query_blocks_of
 from shoal.kernels.paging import Paging, RecordedRows, pack, unpack
 from shoal.kernels.triton.decode import MIN_PART_KEYS, decode_attention, merge_parts
 from shoal.kernels.triton.key_weights import sum_key_weights
@@ -118,11 +118,11 @@ class _Launcher:
         tile: Tile,
         kept: Tensor | None = None,
     ) -> None:
-        heads, run = rotated.shape[1], math.gcd(self._block_size, STRETCH)
+        heads, run = rotated.shape[1], math.gcd(self._block_size, SPARSE_BLOCK)
         sparsity: tuple[Tensor | int | None, ...] = (None,) * 4
         if kept is not None:
             flags, key_blocks = kept[:, : len(tiles)].contiguous().view(torch.uint8), kept.shape[2]
-            tables = tiles.new_empty((heads, len(tiles), key_blocks * STRETCH // run))
+            tables = tiles.new_empty((heads, len(tiles), key_blocks * SPARSE_BLOCK // run))
             counts = tiles.new_empty((heads, len(tiles)))
             sparsity = flags, key_blocks, tables, counts
             build_sparse_tables[heads, len(tiles)](
@@ -288,7 +288,7 @@ class TritonAttention(_Launcher):
 
     @cached_property
     def _sparse_tiles(self) -> Tensor:
-        sizes = (len(list(rows)) for _, rows in groupby(stretches_of(self._batch)))
+        sizes = (len(list(rows)) for _, rows in groupby(query_blocks_of(self._batch)))
         return upload(list(pairwise(accumulate(sizes, initial=0))), self._device, torch.int32)
 
     def _dense_tiles(self, rows: int, spans: tuple[range, ...]) -> Tensor:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from shoal.kernels import interface
 
-STRETCH = tl.constexpr(interface.STRETCH)
+SPARSE_BLOCK = tl.constexpr(interface.SPARSE_BLOCK)
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_MAX = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet makes no NaN
 
@@ -53,7 +53,7 @@ def attend_keys(
             if window is not None:
                 visible = visible & (key_pos[None, :] > positions[:, None] - window)
             if kept is not None:
-                visible = visible & (tl.load(kept + read // STRETCH) != 0)[None, :]
+                visible = visible & (tl.load(kept + read // SPARSE_BLOCK) != 0)[None, :]
             scores = tl.where(visible, scores, float("-inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1) * (LOG2_E * HEAD_DIM**-0.5))

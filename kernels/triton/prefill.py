@@ -9,7 +9,13 @@ only the sparse blocks that are kept, so the others cost nothing.
 import triton
 import triton.language as tl
 
-from shoal.kernels.triton.flash import STRETCH, attend_keys, load_heads, new_softmax, sum_with_sink
+from shoal.kernels.triton.flash import (
+    SPARSE_BLOCK,
+    attend_keys,
+    load_heads,
+    new_softmax,
+    sum_with_sink,
+)
 
 
 @triton.jit
@@ -43,12 +49,14 @@ def build_sparse_tables(
     first_row, end_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     first, last = tl.load(lengths + first_row) - 1, tl.load(lengths + end_row - 1) - 1
     table = tables + tl.load(starts + first_row)
-    target = kept_tables + index * key_blocks * (STRETCH // RUN)
-    start, stop = _inner_keys(first, last, window, STRETCH)
+    target = kept_tables + index * key_blocks * (SPARSE_BLOCK // RUN)
+    start, stop = _inner_keys(first, last, window, SPARSE_BLOCK)
     count = 0
     for base in range(start, stop, STEP * RUN):
         pos = base + tl.arange(0, STEP) * RUN
-        is_kept = tl.load(kept + index * key_blocks + pos // STRETCH, mask=pos < stop, other=0) != 0
+        is_kept = (
+            tl.load(kept + index * key_blocks + pos // SPARSE_BLOCK, mask=pos < stop, other=0) != 0
+        )
         block = tl.load(table + pos // BLOCK_SIZE, mask=is_kept, other=0)
         runs = block * (BLOCK_SIZE // RUN) + pos % BLOCK_SIZE // RUN
         tl.store(target + count + tl.cumsum(is_kept.to(tl.int32), 0) - 1, runs, mask=is_kept)
@@ -97,7 +105,7 @@ def prefill_attention(
     pages += head // (HEADS // KV_HEADS) * HEAD_DIM
 
     softmax = new_softmax(TILE_ROWS, PADDED_DIM)
-    start, stop = _inner_keys(first, last, window, TILE_KEYS if kept is None else STRETCH)
+    start, stop = _inner_keys(first, last, window, TILE_KEYS if kept is None else SPARSE_BLOCK)
     if kept is None:
         softmax = attend_keys(
             softmax, q, pages, table, start, stop, None, None, None,
@@ -106,7 +114,7 @@ def prefill_attention(
     else:
         program = (head * tl.num_programs(1) + tile).to(tl.int64)
         kept += program * key_blocks
-        kept_table = kept_tables + program * key_blocks * (STRETCH // RUN)
+        kept_table = kept_tables + program * key_blocks * (SPARSE_BLOCK // RUN)
         count = tl.load(kept_counts + program)
         softmax = attend_keys(
             softmax, q, pages, kept_table, 0, count, None, None, None,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from triton import knobs
 
-from shoal.kernels.interface import STRETCH
+from shoal.kernels.interface import SPARSE_BLOCK
 
 
 @dataclass(frozen=True)
@@ -41,28 +41,28 @@ class Tiling:
 
 _HOPPER = Tiling(
     dense=Tile(128, 128, 8, 3),
-    sparse=Tile(STRETCH, STRETCH, 4, 3),
+    sparse=Tile(SPARSE_BLOCK, SPARSE_BLOCK, 4, 3),
     decode=Tile(16, 64, 4, 5),
     peaks=Tile(32, 128, 4, 1),
     product=Tile(128, 128, 4, 3),
 )
 _OTHER = Tiling(  # within 99 KiB, the least of any GPU since Ampere
     dense=Tile(128, 64, 8, 3),
-    sparse=Tile(STRETCH, STRETCH, 4, 3),
+    sparse=Tile(SPARSE_BLOCK, SPARSE_BLOCK, 4, 3),
     decode=Tile(16, 64, 4, 3),
     peaks=_HOPPER.peaks,
     product=Tile(128, 128, 8, 3),
 )
 _SMALL = Tiling(  # for float32, which tensor cores cannot take, and for very wide heads
     dense=Tile(32, 32, 8, 2),
-    sparse=Tile(STRETCH, 16, 8, 2),
+    sparse=Tile(SPARSE_BLOCK, 16, 8, 2),
     decode=Tile(16, 32, 8, 2),
     peaks=Tile(32, 32, 4, 1),
     product=_OTHER.product,
 )
 ALTERNATIVES = {
     "dense": (Tile(128, 128, 8, 5), Tile(128, 64, 8, 5), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3)),
-    "sparse": (Tile(STRETCH, STRETCH, 4, 5), Tile(STRETCH, 32, 4, 5)),
+    "sparse": (Tile(SPARSE_BLOCK, SPARSE_BLOCK, 4, 5), Tile(SPARSE_BLOCK, 32, 4, 5)),
     "decode": (Tile(16, 128, 4, 3), Tile(16, 32, 4, 5), Tile(16, 64, 4, 1)),
     "product": (Tile(128, 256, 8, 3), Tile(256, 128, 8, 3), Tile(128, 128, 8, 4)),
 }

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, SequenceSlice, stretches_of
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, query_blocks_of
 from shoal.kernels.triton.attention import AttentionChoice, TritonAttention
 from shoal.kernels.triton.libraries import AttentionLibrary, installed_libraries
 from shoal.kernels.triton.tiling import ALTERNATIVES, Tile, tiling_for
@@ -132,8 +132,8 @@ class _AttentionTrial:
         return self._runner([_TRIAL_CHUNK])
 
     def sparse(self) -> Callable[[AttentionChoice], Tensor]:
-        tiles = stretches_of([SequenceSlice(_TRIAL_CHUNK, ())])[-1] + 1
-        shape = self._like_queries.shape[1], tiles, _TRIAL_CHUNK[-1] // STRETCH + 1
+        tiles = query_blocks_of([SequenceSlice(_TRIAL_CHUNK, ())])[-1] + 1
+        shape = self._like_queries.shape[1], tiles, _TRIAL_CHUNK[-1] // SPARSE_BLOCK + 1
         return self._runner(
             [_TRIAL_CHUNK], torch.rand(shape, device=self._like_pages.device) < 0.25
         )

@@ -112,7 +112,7 @@ class GatewayProcess(SimulatedProcess):
             scheduler = self._find_scheduler()
             try:
                 with calling(self, scheduler, scheduler.place) as reservation:
-                    reservation.up.send(attempts.demand(_DEADLINE_S))
+                    reservation.up.send(attempts.placement_request(_DEADLINE_S))
                     placement: Placement = await reservation.down.receive()
                     self.world.note(f"request {request.number}: {placement}")
                     if placement.note:

@@ -30,7 +30,7 @@ def check_blocks(worker: WorkerProcess) -> None:
 def check_scheduler(scheduler: SchedulerProcess, policy: SchedulerPolicy) -> None:
     """Checks the bounds on the queue and the batches, and the load on each worker."""
     core = scheduler.core
-    first_attempts = sum(not ticket.demand.retry for ticket in core.tickets.values())
+    first_attempts = sum(not ticket.request.retry for ticket in core.tickets.values())
     require(first_attempts <= policy.max_requests * core.fleet.most_decodes, "the queue is bounded")
     for worker in core.fleet.workers.values():
         requests = [name for name in worker.shares if name.startswith(f"{scheduler.name}:")]

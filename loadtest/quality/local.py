@@ -50,7 +50,7 @@ def evaluate_here(
     vocabulary = checkpoint.spec.vocabulary
     opening = [token % vocabulary for token in documents[0].prompts[0][:_WARM_UP_TOKENS]]
     for recipe in (EXACT, *recipes.values()):
-        engine.read([opening], recipe).sequel(opening)
+        engine.read([opening], recipe).continue_with(opening)
     records, notes = run.answer_all(
         len(recipes) + (floor_engine is not None),
         lambda document, advance: evaluator.examine(document, recipes, advance, floor_engine),

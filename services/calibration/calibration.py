@@ -190,7 +190,7 @@ class _Calibration:
             for name, recipe in recipes.items():
                 if recipe == EXACT:
                     quality[name] = Quality(0.0)
-                elif not recipe.prunes_pictures:  # on text, it would seem to lose nothing
+                elif not recipe.prunes_images:  # on text, it would seem to lose nothing
                     counts = flips.fidelity(recipe, is_sample_enough=name not in budgeted)
                     quality[name] = Quality(kl.kl(recipe), flips=counts)
         return recipes, quality

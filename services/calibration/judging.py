@@ -109,7 +109,7 @@ class Trials:
         """Yields `exact`'s answers to one document."""
         shared = self._engine.read(self.documents[index].prompts, EXACT)
         for question in self.documents[index].questions:
-            yield self._evaluator.reference(shared.sequel(question.prompt), question)
+            yield self._evaluator.reference(shared.continue_with(question.prompt), question)
         self._advance(1)
 
     def teacher_forced(
@@ -118,7 +118,7 @@ class Trials:
         """Yields the recipe's logits for each of the given answers."""
         shared = self._engine.read(self.documents[index].prompts, recipe)
         for question, answer in zip(self.documents[index].questions, answers, strict=True):
-            yield shared.sequel(question.prompt, question.keep).logits(answer[:-1])
+            yield shared.continue_with(question.prompt, question.keep).logits(answer[:-1])
         self._advance(1)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad, scaled_dot_product_attention
 
-from shoal.kernels.interface import STRETCH, SequenceSlice
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice
 from shoal.kernels.reference.matmul import Stepwise, TorchLinear
 from shoal.kernels.upload import upload
 from shoal.services.engine.decoder import Decoder, SequenceChunk
@@ -21,7 +21,7 @@ from shoal.services.recipes.sparsity import SparseBlockSelector, patterned
 
 _ANSWER_TOKENS = 32
 _CHUNK_TOKENS = 4096
-_COMPARED_TOKENS = 4 * STRETCH
+_COMPARED_TOKENS = 4 * SPARSE_BLOCK
 _PATTERNS = WINDOW + BLOCKS + LINES  # the cheapest first, to win a tie
 
 
@@ -102,7 +102,7 @@ def head_patterns(
 def _pattern_errors(decoder: Decoder, prompt: Sequence[int]) -> Tensor:
     """Returns the squared errors at the prompt's end: [layers, patterns, heads]."""
     model, blocks = decoder.model, range(decoder.model.cache.blocks)
-    end = len(prompt) // STRETCH * STRETCH
+    end = len(prompt) // SPARSE_BLOCK * SPARSE_BLOCK
     span = range(end - _COMPARED_TOKENS, end)
     selector = SparseBlockSelector(model, span, blocks, {})
     batch = model.plan([SequenceSlice(span, blocks)])

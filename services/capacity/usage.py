@@ -106,15 +106,15 @@ def traffic_of(scheduler: Scheduler, now_s: float, span_s: float) -> ObservedTra
     mean_answer = _mean_answer_tokens(scheduler)
 
     def visit(ticket: Ticket) -> Visit:
-        demand, placement = ticket.demand, ticket.placement
+        request, placement = ticket.request, ticket.placement
         is_open, output = ticket.name in scheduler.tickets, ticket.answered_tokens
         if is_open:
-            output = 2 * output or mean_answer or demand.answer_tokens
+            output = 2 * output or mean_answer or request.answer_tokens
         local = ticket.local if placement is None else placement.prefill is None
         return Visit(
             ticket.arrived_s - now_s,
-            None if local else placement.recipe if placement else demand.recipes[0],
-            demand.prompt_tokens,
+            None if local else placement.recipe if placement else request.recipes[0],
+            request.prompt_tokens,
             placement.indexed_tokens if placement else 0,
             output,
             waiting=is_open and placement is None,

@@ -51,7 +51,7 @@ class ServicePlan:
     json_logs: bool
 
     @property
-    def brief(self) -> GatewayConfig:
+    def gateway_config(self) -> GatewayConfig:
         worker = self.worker
         return GatewayConfig(
             self.offer, worker.network, self.policy.recovery_s, worker.drain_timeout_s
@@ -148,7 +148,7 @@ def plan_service(
         decode_model=open_decode_model(decode_model, checkpoint.spec) if decode_model else None,
         adapters=open_adapters(settings.adapter_folders, checkpoint.spec),
         has_fp8_cache=settings.cache_dtype == "fp8",
-        cells=HeadShards(settings.prefill_tp, settings.decode_tp, checkpoint.spec.kv_heads),
+        head_shards=HeadShards(settings.prefill_tp, settings.decode_tp, checkpoint.spec.kv_heads),
     )
     served, access = _served_model(settings, checkpoint, worker), plan_access(settings, profile)
     policy = _policy(settings, worker, access)

@@ -193,7 +193,7 @@ class Settings(Section):
     def _are_origins(cls, origins: list[str] | None) -> list[str] | None:
         for origin in origins or ():
             if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?/?", origin):
-                raise ValueError(f"{origin!r} is not like https://pictures.example, with no path")
+                raise ValueError(f"{origin!r} is not like https://images.example, with no path")
             urlsplit(origin).port  # noqa: B018  (it refuses one that is out of range)
         return origins
 

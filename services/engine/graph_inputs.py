@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, SequenceSlice
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice
 from shoal.kernels.paging import RecordedRows, pack, packed_size, unpack
 from shoal.kernels.upload import staged
 
@@ -27,7 +27,7 @@ class GraphShape:
 
     @property
     def tiles(self) -> int:
-        return self.rows // STRETCH + _SPARE_TILES if self.has_tiles else 0
+        return self.rows // SPARSE_BLOCK + _SPARE_TILES if self.has_tiles else 0
 
     def holds(self, rows: int, singles: int, tiles: int) -> bool:
         return rows <= self.rows and singles <= self.singles and tiles <= self.tiles
@@ -54,7 +54,7 @@ class GraphBatch:
         tiles, end = [], self.single_rows
         for rows in self.tiled:
             span = range(end, end := end + len(rows.positions))
-            tiles += [(row, min(row + STRETCH, end)) for row in span[::STRETCH]]
+            tiles += [(row, min(row + SPARSE_BLOCK, end)) for row in span[::SPARSE_BLOCK]]
         return tiles
 
 

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, slots_of
 from shoal.services.engine.decoder import SequenceChunk
 from shoal.services.engine.graph_inputs import GraphBatch, GraphInputs, GraphShape
 from shoal.services.engine.hardware.streams import GraphRecorder
@@ -84,7 +84,7 @@ class DecodeGraphs:
         singles = limits.max_batch + (0 if self._states else _DRAFT_ROWS)
         self._shapes = [GraphShape(rows, rows, False) for rows in capture_sizes(singles)]
         if self._states is None:  # a chunk's scan has as many shapes as the chunk has lengths
-            sizes = _tiled_sizes(singles + max(limits.prompt_rows, STRETCH))
+            sizes = _tiled_sizes(singles + max(limits.prompt_rows, SPARSE_BLOCK))
             self._shapes += [GraphShape(rows, min(rows, singles), True) for rows in sizes]
         self._largest = self._shapes[-1]
         if limits.has_adapters:
@@ -106,7 +106,11 @@ class DecodeGraphs:
         by_length = sorted(enumerate(chunks), key=lambda pair: len(pair[1].tokens))
         for index, chunk in sorted(by_length, key=lambda pair: not pair[1].logit_rows):
             tiled = len(chunk.tokens) - chunk.logit_rows
-            more = rows + len(chunk.tokens), singles + chunk.logit_rows, tiles - (-tiled // STRETCH)
+            more = (
+                rows + len(chunk.tokens),
+                singles + chunk.logit_rows,
+                tiles - (-tiled // SPARSE_BLOCK),
+            )
             if self._largest.holds(*more):
                 chosen.append(index)
                 rows, singles, tiles = more
@@ -183,8 +187,8 @@ class DecodeGraphs:
         pieces: list[SequenceSlice] = []
         rows = 0
         for own in batch:
-            for start in range(0, len(own.positions), STRETCH):
-                positions = own.positions[start : start + STRETCH]
+            for start in range(0, len(own.positions), SPARSE_BLOCK):
+                positions = own.positions[start : start + SPARSE_BLOCK]
                 if not self._largest.holds(rows + len(positions), 0, len(pieces) + 1):
                     yield pieces
                     pieces, rows = [], 0

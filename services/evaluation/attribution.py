@@ -46,13 +46,13 @@ def attribute(
     sums = {name: torch.zeros(len(bands) + 1, 3) for name, r in recipes.items() if not r.drops}
     for question in questions:
         prompt = question.prompt
-        truth = engine.read([prompt], EXACT).sequel(prompt)
+        truth = engine.read([prompt], EXACT).continue_with(prompt)
         answer, exact = evaluator.reference(truth, question)
         pages = engine.pages(len(prompt))
         exact_pages = pages.clone()
         for name, total in sums.items():
             recipe = replace(recipes[name], decode_repair=0)
-            continuation = engine.read([prompt], recipe).sequel(prompt)
+            continuation = engine.read([prompt], recipe).continue_with(prompt)
             kls = torch.full_like(total, mean_kl(exact, continuation.logits(answer[:-1])))
             for row, band in enumerate(bands, 1):
                 planes = slice(spec.planes_below(band.start), spec.planes_below(band.stop))

@@ -51,12 +51,12 @@ class Evaluator:
         engine has it in 16 bits, or the other way round.
         """
         references: list[Reference] = []
-        by_recipe, pictures = {}, PromptImages(document.draw())
+        by_recipe, images = {}, PromptImages(document.draw())
         for name, recipe in {"exact": EXACT, **recipes}.items():
-            shared = self._engine.read(document.prompts, recipe, pictures)
+            shared = self._engine.read(document.prompts, recipe, images)
             scores, first_token_s = [], 0.0
             for index, question in enumerate(document.questions):
-                continuation = shared.sequel(question.prompt, question.keep)
+                continuation = shared.continue_with(question.prompt, question.keep)
                 first_token_s = first_token_s or shared.first_token_s
                 if name == "exact":
                     is_whole = question.task in WHOLE_ANSWER_TASKS
@@ -68,7 +68,7 @@ class Evaluator:
                         self._compare(shared, recipe, continuation, question, references[index])
                     )
                 advance(1)
-            by_recipe[name] = DocumentScores(scores, first_token_s, pictures.encoder_s)
+            by_recipe[name] = DocumentScores(scores, first_token_s, images.encoder_s)
         if floor_engine is not None:
             floor = self._noise_floor(floor_engine, document, references)
             by_recipe["exact"] = replace(by_recipe["exact"], floor=floor)
@@ -89,7 +89,7 @@ class Evaluator:
         shared, scores = engine.read(document.prompts, EXACT, PromptImages(document.draw())), []
         is_finer = engine.decoder.model.device.dtype == torch.float32
         for question, exact in zip(document.questions, references, strict=True):
-            continuation = shared.sequel(question.prompt)
+            continuation = shared.continue_with(question.prompt)
             scores.append(self._compare(shared, EXACT, continuation, question, exact, is_finer))
         return scores
 
@@ -114,7 +114,7 @@ class Evaluator:
         answer = tokens[: shared_length([tokens, logits.argmax(-1).tolist()])]
         if question.references and not self._is_complete(question, answer):
             if recipe.decode_repair:  # drop the repairs made during teacher forcing
-                continuation = shared.sequel(question.prompt, question.keep)
+                continuation = shared.continue_with(question.prompt, question.keep)
                 logits = continuation.logits(answer)
             answer = self._greedy(continuation, question, answer, logits)[0]
         shallow = continuation.outcome.shallow + continuation.outcome.repaired

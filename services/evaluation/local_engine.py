@@ -122,11 +122,11 @@ class SharedPrefill:
         engine: "LocalEngine",
         prompts: Sequence[Sequence[int]],
         recipe: Recipe,
-        pictures: PromptImages,
+        images: PromptImages,
     ) -> None:
         self._engine = engine
         blocks = range(engine.decoder.model.cache.blocks)
-        candidates = [Prompt(tokens, blocks, recipe, pictures=pictures) for tokens in prompts]
+        candidates = [Prompt(tokens, blocks, recipe, images=images) for tokens in prompts]
         limits = [p.remaining if recipe.sparsity == "none" else p.sparse_tokens for p in candidates]
         shared = min(shared_length([tokens[:-1] for tokens in prompts]), *limits)
         shared -= shared % SPARSE_GRID
@@ -143,7 +143,7 @@ class SharedPrefill:
         self._saved = None if recipe.split is None else self._pages.clone()
 
     @torch.inference_mode()
-    def sequel(self, tokens: Sequence[int], keep: Sequence[range] = ()) -> Continuation:
+    def continue_with(self, tokens: Sequence[int], keep: Sequence[range] = ()) -> Continuation:
         """Prefills the rest of one of the prompts, and returns its continuation."""
         engine, prefix = self._engine, self._prefix
         means, state = dict(prefix.key_means), RecurrentState(dict(prefix.state.memories))
@@ -168,10 +168,10 @@ class LocalEngine:
         self.chunk_tokens = CHUNK_TOKENS[decoder.model.device.place.type]
 
     def read(
-        self, prompts: Sequence[Sequence[int]], recipe: Recipe, pictures: PromptImages | None = None
+        self, prompts: Sequence[Sequence[int]], recipe: Recipe, images: PromptImages | None = None
     ) -> SharedPrefill:
         """Prefills the prompts' common prefix. This invalidates any earlier continuation."""
-        return SharedPrefill(self, prompts, recipe, pictures or PromptImages())
+        return SharedPrefill(self, prompts, recipe, images or PromptImages())
 
     def pages(self, tokens: int) -> Tensor:
         """Returns a view of the blocks that hold a prompt's first tokens, in every layer."""

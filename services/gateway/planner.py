@@ -251,11 +251,11 @@ class RequestPlanner:
     def _recipes_for_images(self, recipes: tuple[str, ...], is_scored: bool) -> tuple[str, ...]:
         """Keeps the recipes that run wholly on a prefill worker, which has the vision encoder."""
         if is_scored:
-            raise InvalidRequestError("prompt_logprobs: a prompt with pictures cannot be scored")
+            raise InvalidRequestError("prompt_logprobs: a prompt with images cannot be scored")
         if not (able := tuple(name for name in recipes if name not in self._served.thin)):
             raise InvalidRequestError(
                 f"recipe: {recipes[0]} leaves the prompt's end to a decode worker, which cannot "
-                "read pictures; use one that repairs or prunes"
+                "read images; use one that repairs or prunes"
             )
         return able
 

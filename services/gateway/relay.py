@@ -58,7 +58,7 @@ class Relay:
         async with self._scheduler.reserve(plan.attempts, request.call) as reservation:
             placement = reservation.placement
             if plan.request.tiles and not placement.HasField("prefill"):
-                raise UnavailableError("pictures need a prefill worker, and none is available")
+                raise UnavailableError("images need a prefill worker, and none is available")
             if placement.note:
                 plan.attempts.recipe_replaced(placement.recipe)
                 request.timer.note = placement.note

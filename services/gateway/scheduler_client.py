@@ -133,7 +133,7 @@ class SchedulerClient:
 
     async def _place(self, attempts: Attempts, call: ApiCall, stack: AsyncExitStack) -> Reservation:
         async with self._stub(stack) as stub:
-            request = attempts.demand(call.left_s)
+            request = attempts.placement_request(call.left_s)
             stream = stub.Place(timeout=request.timeout_s)
             stack.callback(stream.cancel)
             message = write_placement_request(request, call.tenant.tier.name, call.trace)

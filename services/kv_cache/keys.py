@@ -58,7 +58,7 @@ def reusable_chain(root: bytes, tokens: Sequence[int], block_size: int) -> list[
     return chain(root, tokens, block_size)[: reusable_blocks(len(tokens), block_size)]
 
 
-def stretch_blocks(recipe: Recipe, block_size: int) -> int:
+def blocks_per_sparse_block(recipe: Recipe, block_size: int) -> int:
     """Counts the cache blocks in one sparse block, which are of use only together."""
     return 1 if recipe.sparsity == "none" else max(SPARSE_GRID // block_size, 1)
 
@@ -72,7 +72,7 @@ def under(recipe: Recipe, digests: list[bytes], prompt_tokens: int, block_size: 
     """
     if recipe.sparsity == "none":
         return digests
-    group, shareable = stretch_blocks(recipe, block_size), []
+    group, shareable = blocks_per_sparse_block(recipe, block_size), []
     for last in digests[group - 1 : recipe.sparse_tokens(prompt_tokens) // block_size : group]:
         fields = (_field("stretch", last) + _field("block", bytes([n])) for n in range(group - 1))
         shareable += [*(hashlib.sha256(data).digest() for data in fields), last]

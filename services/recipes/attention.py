@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface import STRETCH, SequenceSlice, slots_of
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, slots_of
 from shoal.kernels.upload import upload
 from shoal.services.engine.model import Model
 from shoal.services.recipes.int8_cache import round_slots
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.recipe import Recipe
-from shoal.services.recipes.sparsity import QUERY_STEPS, SparseBlockSelector, kept_stretches
+from shoal.services.recipes.sparsity import QUERY_STEPS, SparseBlockSelector, kept_blocks
 
 
 class DenseAttention:
@@ -59,8 +59,8 @@ class SparseAttention(DenseAttention):
                 )
                 self._selectors.append((selector, row, block))
             row += len(span)
-            block += span[-1] // STRETCH - span.start // STRETCH + 1
-        self._mask_shape = block, max(span[-1] for span in spans.values()) // STRETCH + 1
+            block += span[-1] // SPARSE_BLOCK - span.start // SPARSE_BLOCK + 1
+        self._mask_shape = block, max(span[-1] for span in spans.values()) // SPARSE_BLOCK + 1
 
     def attend(
         self, queries: Tensor, pages: Tensor, window: int | None, *, sinks: Tensor | None = None
@@ -71,6 +71,6 @@ class SparseAttention(DenseAttention):
         kept = queries.new_ones(queries.shape[1], *self._mask_shape, dtype=torch.bool)
         for selector, row, block in self._selectors:
             sight = selector.sight(layer, queries[row : row + len(selector.span)], pages)
-            mask = kept_stretches(self._recipe, layer, sight, self._rank)
+            mask = kept_blocks(self._recipe, layer, sight, self._rank)
             kept[:, block : block + mask.shape[1], : mask.shape[2]] = mask
         return self.batch.attend(queries, pages, window, kept, sinks=sinks)

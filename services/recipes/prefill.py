@@ -106,9 +106,9 @@ class Prefiller:
         """Encodes the image tiles that overlap these rows, and returns their first positions."""
         vision = self._model(prompt).spec.vision
         overlapping = range(rows.start + 1 - (vision.tokens if vision else 0), rows.stop)
-        if starts := [start for start in prompt.pictures.tiles if start in overlapping]:
+        if starts := [start for start in prompt.images.tiles if start in overlapping]:
             assert self._encoder is not None
-            self._encoder.encode(prompt.pictures, starts)
+            self._encoder.encode(prompt.images, starts)
         return starts
 
     def run(self, prompt: Prompt, chunk_tokens: int) -> PrefillOutcome:
@@ -143,13 +143,13 @@ class Prefiller:
             prompt.done += count
 
     def _embed(self, prompt: Prompt, rows: range) -> Tensor:
-        model, pictures = self._model(prompt), prompt.pictures
+        model, images = self._model(prompt), prompt.images
         tokens = prompt.tokens[rows.start : rows.stop]
         if not (starts := self.encode(prompt, rows)):
             return model.embed(tokens)
         hidden = model.embed([token if token < model.spec.vocabulary else 0 for token in tokens])
         for start in starts:
-            tile = pictures.encoded[pictures.tiles[start]][
+            tile = images.encoded[images.tiles[start]][
                 max(rows.start - start, 0) : rows.stop - start
             ]
             hidden[max(start - rows.start, 0) :][: len(tile)] = tile
@@ -170,7 +170,7 @@ class Prefiller:
         seams = self.seams_of(prompt)
         lower, scan = range(recipe.split or 0), StatefulScan([(prompt.state, last)])
         seams[last.start :] = model.run(hidden, batch, lower, scan=scan, watch=watch)
-        if recipe.prunes_pictures:
+        if recipe.prunes_images:
             return sharp.survivors(model, prompt, candidates)
         if not count:
             return []

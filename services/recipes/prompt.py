@@ -27,7 +27,7 @@ class Prompt:
     seams: Tensor | None = None  # [tokens, hidden], as far as `done`
     key_means: dict[int, Tensor] = field(default_factory=dict)  # by layer, for sparse attention
     state: RecurrentState = field(default_factory=RecurrentState)  # the lower layers', at `done`
-    pictures: PromptImages = field(default_factory=PromptImages)
+    images: PromptImages = field(default_factory=PromptImages)
     adapter: int = NO_ADAPTER  # only under `exact`
 
     def __post_init__(self) -> None:

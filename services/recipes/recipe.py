@@ -110,8 +110,8 @@ class Recipe:
         for applies, trait, settings in limits:
             if applies and (used := [name for name, is_used in settings.items() if is_used]):
                 raise ValueError(f"{used[0]} cannot be used on a model with {trait}")
-        if self.prunes_pictures and not spec.vision:
-            raise ValueError(f"choose {self.choose} is for a model that reads pictures")
+        if self.prunes_images and not spec.vision:
+            raise ValueError(f"choose {self.choose} is for a model that reads images")
         if self.split and not spec.planes_below(min(self.split, layers)):
             raise ValueError(f"split {self.split} has no layer with attention below it")
         if (top := max(self.split or 0, 0, *self.exits)) >= layers:
@@ -166,7 +166,7 @@ class Recipe:
         return self.fill == "none"
 
     @property
-    def prunes_pictures(self) -> bool:
+    def prunes_images(self) -> bool:
         """Whether the recipe drops image tokens at the split and keeps all text."""
         return self.choose in ("sharp", "spread")
 
@@ -263,7 +263,7 @@ class Recipe:
             return (
                 "choose probe reads filled keys, and fill none has none; choose debiased or lower"
             )
-        if self.prunes_pictures and (self.is_thin or not self.drops):
+        if self.prunes_images and (self.is_thin or not self.drops):
             return f"choose {self.choose} prunes, so it needs fill none and a repair_share"
         if self.exits and (self.is_thin or self.fill != "fused"):
             return "exits are for repaired rows, so they need a repair_share and fill fused"

@@ -28,7 +28,7 @@ def survivors(model: Model, prompt: Prompt, among: range) -> list[range]:
     """Returns the rows to keep of `among`: all the text, and the recipe's share of the images."""
     text = [row for row in among if prompt.tokens[row] < model.spec.vocabulary]
     count = prompt.recipe.repair_rows(len(among) - len(text))
-    ranked = _ranked(model, prompt) if prompt.pictures.tiles else []
+    ranked = _ranked(model, prompt) if prompt.images.tiles else []
     visual = [row for row in ranked if row in among][:count]
     return [range(row, row + 1) for row in (*text, *visual)]
 
@@ -38,7 +38,7 @@ def _ranked(model: Model, prompt: Prompt) -> list[int]:
     seams, vision = prompt.seams, model.spec.vision
     assert seams is not None
     assert vision is not None
-    rows = [start + at for start in sorted(prompt.pictures.tiles) for at in range(vision.tokens)]
+    rows = [start + at for start in sorted(prompt.images.tiles) for at in range(vision.tokens)]
     visual = seams.index_select(0, upload(rows, seams.device))
     units = normalize(visual.float())
     directions = normalize(units - units.mean(0)).view(-1, vision.tokens, units.shape[1])

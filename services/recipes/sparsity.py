@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shoal.kernels.interface import STRETCH
+from shoal.kernels.interface import SPARSE_BLOCK
 from shoal.kernels.upload import upload
 from shoal.services.engine.layers.rope import Rotation
 from shoal.services.engine.model import Model
@@ -45,7 +45,7 @@ class Sight:
         """A mask of the key blocks that lie ahead, or that the sliding window has passed."""
         if self.window is None:
             return self.distance < 0
-        return (self.distance < 0) | ((self.distance - 1) * STRETCH + 1 >= self.window)
+        return (self.distance < 0) | ((self.distance - 1) * SPARSE_BLOCK + 1 >= self.window)
 
     @cached_property
     def always_kept(self) -> Tensor:
@@ -53,7 +53,7 @@ class Sight:
         return first | (self.distance <= _LOCAL_BLOCKS)
 
     def keys(self) -> Tensor:
-        return _gather_keys(self.pages, self.table, range(len(self.means) * STRETCH))
+        return _gather_keys(self.pages, self.table, range(len(self.means) * SPARSE_BLOCK))
 
 
 class SparseBlockSelector:
@@ -78,8 +78,10 @@ class SparseBlockSelector:
     def sight(self, layer: int, queries: Tensor, pages: Tensor) -> Sight:
         """Returns one layer's inputs. The chunk's own keys must already be in the pages."""
         known = [self._means[layer]] if layer in self._means else []
-        new = range(STRETCH * sum(map(len, known)), self.span.stop)
-        means = torch.unflatten(_gather_keys(pages, self._table, new), 0, (-1, STRETCH)).mean(1)
+        new = range(SPARSE_BLOCK * sum(map(len, known)), self.span.stop)
+        means = torch.unflatten(_gather_keys(pages, self._table, new), 0, (-1, SPARSE_BLOCK)).mean(
+            1
+        )
         self._means[layer] = torch.cat([*known, means])
         kv_heads, head_dim = pages.shape[3:]
         attention = self._model.spec.attention(layer)
@@ -87,12 +89,12 @@ class SparseBlockSelector:
             frequencies = self._model.frequencies_of(layer)
             self._rotations[attention] = Rotation(self.span[:: self._step], frequencies)
         rotated = self._rotations[attention](queries[:: self._step]).mul_(head_dim**-0.5)
-        rows = len(self.span) // STRETCH, STRETCH // self._step
+        rows = len(self.span) // SPARSE_BLOCK, SPARSE_BLOCK // self._step
         grouped = rotated.view(*rows, kv_heads, -1, head_dim)
         return Sight(grouped, self._means[layer], pages, self._table, attention.window)
 
 
-def kept_stretches(recipe: Recipe, layer: int, sight: Sight, rank: int = 0) -> Tensor:
+def kept_blocks(recipe: Recipe, layer: int, sight: Sight, rank: int = 0) -> Tensor:
     """Returns a boolean mask [heads, query blocks, key blocks] for this rank's heads."""
     if recipe.sparsity == "flashprefill":
         return _flashprefill(sight, recipe.threshold)
@@ -134,7 +136,7 @@ def _line_scores(sight: Sight) -> Tensor:
     keys, block_scores = sight.keys(), []
     offsets = torch.arange(_LINE_QUERIES, device=keys.device)
     for blocks_after, queries in zip(range(len(sight.queries))[::-1], sight.queries, strict=True):
-        visible = len(keys) - blocks_after * STRETCH
+        visible = len(keys) - blocks_after * SPARSE_BLOCK
         scores = torch.einsum("rhgd,khd->hgrk", queries[-_LINE_QUERIES:], keys[:visible]).flatten(
             0, 1
         )
@@ -144,7 +146,7 @@ def _line_scores(sight: Sight) -> Tensor:
         padded = pad(pad(weights, (_LINE_QUERIES - 1, 0)).flatten(1), (0, _LINE_QUERIES))
         diagonals = padded.view(len(weights), _LINE_QUERIES, -1)[..., :visible].sum(1)
         column, diagonal = (
-            part.view(len(part), -1, STRETCH).amax(2) for part in (weights.sum(1), diagonals)
+            part.view(len(part), -1, SPARSE_BLOCK).amax(2) for part in (weights.sum(1), diagonals)
         )
         # The block's earlier queries meet a diagonal in the key block before.
         diagonal = torch.maximum(diagonal, pad(diagonal[:, 1:], (0, 1)))

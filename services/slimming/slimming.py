@@ -76,7 +76,7 @@ def _require_possible(
     if spec.post_norms or spec.latent:
         raise ShoalError(f"{model.name} has norms inside its layers, so it cannot be made narrower")
     if spec.vision:
-        raise ShoalError(f"{model.name} reads pictures, so it cannot be made narrower")
+        raise ShoalError(f"{model.name} reads images, so it cannot be made narrower")
     if spec.context < SEQUENCE_TOKENS:
         raise ShoalError(f"a context of {spec.context} tokens is too short to train in")
     if device.dtype == torch.float16:

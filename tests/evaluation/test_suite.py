@@ -94,6 +94,6 @@ def test_attribution_blames_the_filled_layers_only(lab, tiny_tokenizer):
 
 def test_a_guess_longer_than_the_answer_needs_no_room(lab, tiny_tokenizer):
     question = Question("qa", TOKENS[:100], ["none"], answer_tokens=4, likely=TOKENS * 20)
-    sequel = lab.read([question.prompt], EXACT).sequel(question.prompt)
-    answer, _ = Evaluator(lab, tiny_tokenizer, ()).reference(sequel, question)
+    continuation = lab.read([question.prompt], EXACT).continue_with(question.prompt)
+    answer, _ = Evaluator(lab, tiny_tokenizer, ()).reference(continuation, question)
     assert answer == greedy(lab, EXACT, question.prompt, 4)

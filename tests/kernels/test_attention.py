@@ -42,7 +42,7 @@ def test_the_native_kernels_take_heads_of_any_usual_width(native, dim):
     check(native, MIXED, dim=dim, dtype=torch.bfloat16)
 
 
-def test_a_stretch_that_is_not_kept_is_not_even_read(native):
+def test_a_sparse_block_that_is_not_kept_is_not_even_read(native):
     scene = Scene(native, [range(256, 320)], shuffle=False)
     kept = torch.tensor([True, False, False, True, False]).expand(6, 1, 5)
     expected = scene.twin.attend(scene.queries, scene.pages, kept=kept)

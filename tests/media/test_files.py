@@ -13,10 +13,10 @@ from shoal.services.media import videos
 from shoal.services.media.allowance import MOST_PIXELS, DecodeBudget
 from shoal.services.media.images import read_image
 from shoal.services.media.videos import read_video
-from support.pictures import SIDE, filmed, noise, saved
+from support.images import SIDE, filmed, noise, saved
 
 VISION = VisionSpec(SIDE, 16, 0, 3 * SIDE, frames_per_s=1, most_frames=8, parameters=0)
-PICTURE = noise(90, 50)
+PHOTO = noise(90, 50)
 GREYS = [Image.new("RGB", (64, 48), (6 * index,) * 3) for index in range(40)]
 
 
@@ -29,20 +29,20 @@ def watched(data, allowance=None):
 
 
 def test_an_image_reads_the_same_however_it_is_stored():
-    turned, grey, clear = Image.Exif(), PICTURE.convert("L"), PICTURE.convert("RGBA")
+    turned, grey, clear = Image.Exif(), PHOTO.convert("L"), PHOTO.convert("RGBA")
     turned[0x0112] = 6
     clear.putalpha(0)
     for data, plain in (
-        (saved(PICTURE, "BMP"), PICTURE),
-        (saved(PICTURE, exif=b"Exif\0\0junk"), PICTURE),
-        (saved(PICTURE, "WEBP", lossless=True), PICTURE),
-        (saved(PICTURE.rotate(90, expand=True), exif=turned), PICTURE),
+        (saved(PHOTO, "BMP"), PHOTO),
+        (saved(PHOTO, exif=b"Exif\0\0junk"), PHOTO),
+        (saved(PHOTO, "WEBP", lossless=True), PHOTO),
+        (saved(PHOTO.rotate(90, expand=True), exif=turned), PHOTO),
         (saved(Image.fromarray(np.asarray(grey, np.uint16) * 257)), grey),
-        (saved(PICTURE.quantize(), "GIF"), PICTURE.quantize().convert("RGB")),
-        (saved(clear), Image.new("RGB", PICTURE.size, "white")),
+        (saved(PHOTO.quantize(), "GIF"), PHOTO.quantize().convert("RGB")),
+        (saved(clear), Image.new("RGB", PHOTO.size, "white")),
     ):
         assert tiles(data) == tiles(saved(plain))
-    assert len(tiles(saved(PICTURE.convert("CMYK"), "JPEG"))) == 3 * 2 + 1
+    assert len(tiles(saved(PHOTO.convert("CMYK"), "JPEG"))) == 3 * 2 + 1
     assert len(tiles(saved(noise(5000, 1)))) == 3 + 1
 
 
@@ -50,8 +50,8 @@ def test_an_image_reads_the_same_however_it_is_stored():
     ("data", "cause"),
     [
         (b"%PDF-1.7", "not an image in PNG, JPEG"),
-        (saved(PICTURE, "TIFF"), "not an image in"),
-        (saved(PICTURE)[:3000], "the image is damaged"),
+        (saved(PHOTO, "TIFF"), "not an image in"),
+        (saved(PHOTO)[:3000], "the image is damaged"),
         (saved(Image.new("1", (8000, 7000))), "over 50,000,000 pixels"),
         (saved(Image.new("1", (50_000_000, 1))), "over 65,535 on a side"),
     ],
@@ -83,7 +83,7 @@ def test_a_long_video_gives_the_most_frames_and_a_short_one_at_least_one():
 def test_a_bad_video_is_refused_with_the_cause(tmp_path, monkeypatch):
     (tmp_path / "other.mp4").write_bytes(whole := filmed(GREYS))
     naming_another = f"ffconcat version 1.0\nfile {tmp_path}/other.mp4\n".encode()
-    for data in (whole[: len(whole) // 2], saved(PICTURE), naming_another):
+    for data in (whole[: len(whole) // 2], saved(PHOTO), naming_another):
         with pytest.raises(InvalidRequestError, match=r"^video: not a whole video in MP4"):
             watched(data)
     with pytest.raises(InvalidRequestError, match="frames have over 9,437,184 pixels"):
@@ -98,7 +98,7 @@ def test_a_bad_video_is_refused_with_the_cause(tmp_path, monkeypatch):
 def test_damage_anywhere_gives_tiles_or_a_refusal():
     rng, read = random.Random(0), 0
     files = [filmed(GREYS[:6], container=kind) for kind in ("mp4", "matroska", "avi")]
-    for whole in [*files, saved(PICTURE), saved(PICTURE, "JPEG"), saved(PICTURE, "GIF")] * 40:
+    for whole in [*files, saved(PHOTO), saved(PHOTO, "JPEG"), saved(PHOTO, "GIF")] * 40:
         data = bytearray(whole)
         for _ in range(4):
             data[rng.randrange(len(data))] = rng.randrange(256)

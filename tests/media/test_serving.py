@@ -1,4 +1,4 @@
-"""Pictures through the whole service, with `transformers` as the oracle."""
+"""Images through the whole service, with `transformers` as the oracle."""
 
 import base64
 import json
@@ -23,14 +23,14 @@ from shoal.services.recipes.presets import preset
 from shoal.services.recipes.profile import save_profile
 from shoal.services.recipes.prompt import Prompt
 from shoal.services.recipes.sharp import survivors
+from support.images import SIDE, TILE_TOKENS, filmed, noise, save_tiny_vision_model, saved
 from support.methods import METHODS, REPAIRED, profile_of
 from support.models import ANSWER, load_engine
-from support.pictures import SIDE, TILE_TOKENS, filmed, noise, save_tiny_vision_model, saved
 from support.processes import shoal
 from support.services import LocalService, failure_of, openai_client
 
-PICTURE = noise(150, 70)
-IMAGE, CLIP = saved(PICTURE), filmed([noise(64, 48, seed) for seed in range(12)])
+PHOTO = noise(150, 70)
+IMAGE, CLIP = saved(PHOTO), filmed([noise(64, 48, seed) for seed in range(12)])
 SHARP = preset("sharp", 4)
 RECIPES = {
     "sharp": SHARP,
@@ -85,7 +85,7 @@ def oracle_answer(model, tokens, pixels):
 @pytest.mark.parametrize("before", ["", "Look: "])
 def test_an_image_is_laid_out_and_answered_as_by_transformers(model, service, before):
     processor = SmolVLMImageProcessorPil.from_pretrained(model.folder)
-    prepared = processor([[PICTURE]], return_row_col_info=True, return_tensors="pt")
+    prepared = processor([[PHOTO]], return_row_col_info=True, return_tensors="pt")
     parts = [{"type": "text", "text": before}] * bool(before)
     parts += [{"type": "image"}, {"type": "text", "text": "What?"}]
     tokenizer = AutoTokenizer.from_pretrained(model.folder)
@@ -120,7 +120,7 @@ def test_a_video_is_answered_as_by_transformers_and_cached_by_what_it_shows(mode
     service.wait_for_rest()
 
 
-def test_sharp_keeps_all_text_and_a_quarter_of_the_pictures(model, service):
+def test_sharp_keeps_all_text_and_a_quarter_of_the_images(model, service):
     messages = chat("Tell me what happens here. " * 3, video=CLIP)
     tokens = service.stub.Tokenize(TokenizeRequest(messages=messages)).token_ids
     options = {"recipe": "sharp", "repetition_penalty": 1.2, "max_tokens": 300, "ignore_eos": True}
@@ -140,7 +140,7 @@ def test_nothing_is_spent_on_frames_that_repeat_another(model, choose):
         seams[start : start + TILE_TOKENS] = shown[int(start == starts[-1])]
     recipe = replace(SHARP, choose=choose)
     prompt = Prompt(
-        tokens, [], recipe, seams=seams, pictures=PromptImages(dict.fromkeys(starts, b""))
+        tokens, [], recipe, seams=seams, images=PromptImages(dict.fromkeys(starts, b""))
     )
     kept = [run[0] for run in survivors(decoder.model, prompt, range(4, 192))]
     visual = sorted(seams[row].tolist() for row in kept if tokens[row] != 5)
@@ -188,7 +188,7 @@ def test_only_listed_origins_are_asked(service, site):
         ({"messages": [chat(image=IMAGE)[0] | {"role": "system"}]}, "only a user's message"),
         ({"messages": chat(image=IMAGE) * 11}, "77 tiles and frames so far; the limit is 72"),
         ({"messages": chat(video=CLIP) * 2, "n": 13}, "n: 312 tiles over the answers"),
-        ({"messages": chat(image=IMAGE), "recipe": "thin"}, "cannot read pictures"),
+        ({"messages": chat(image=IMAGE), "recipe": "thin"}, "cannot read images"),
         ({"messages": chat(image=IMAGE), "prompt_logprobs": 0}, "cannot be scored"),
     ],
 )
@@ -197,8 +197,8 @@ def test_a_bad_request_is_refused_with_the_cause(service, fields, cause):
     assert (code, cause in details) == ("INVALID_ARGUMENT", True), details
 
 
-def test_pruning_keeps_a_question_that_follows_a_picture(service):
-    messages = chat("Look:" + " What is in this picture?" * 8, image=IMAGE, at=5)
+def test_pruning_keeps_a_question_that_follows_an_image(service):
+    messages = chat("Look:" + " What is in this image?" * 8, image=IMAGE, at=5)
     reply = service.generate(messages=messages, recipe="prune", **ANSWER)
     assert 0 < reply.report.dropped[-1].end <= reply.usage.prompt_tokens - 48
 
@@ -213,7 +213,7 @@ def test_a_placeholder_in_a_message_stays_text(service):
     assert reply.report.visual_tokens == 7 * TILE_TOKENS
 
 
-def test_a_service_that_cannot_show_pictures_says_why(model, tiny, site):
+def test_a_service_that_cannot_show_images_says_why(model, tiny, site):
     with LocalService(tiny, prefill=0) as service:
         assert "text alone" in failure_of(service.generate, messages=chat(image=IMAGE))[1]
     with LocalService(model, prefill=0) as service:
@@ -224,7 +224,7 @@ def test_a_service_that_cannot_show_pictures_says_why(model, tiny, site):
         )
         assert failure_of(service.generate, messages=chat(image=IMAGE)) == (
             "UNAVAILABLE",
-            "pictures need a prefill worker, and none is available",
+            "images need a prefill worker, and none is available",
         )
 
 

@@ -13,8 +13,8 @@ from shoal.services.engine.weights.checkpoint import open_checkpoint
 from shoal.services.evaluation import filler
 from shoal.services.slimming import pruning, training
 from shoal.services.slimming.slimming import SlimmingRequest, slim
+from support.images import save_tiny_vision_model
 from support.models import FAMILIES, TOKENS, Oracle, save_tiny_model, silently
-from support.pictures import save_tiny_vision_model
 
 TEXT = " ".join(islice(filler.sentences(random.Random(0)), 400))
 
@@ -87,7 +87,7 @@ def test_what_cannot_be_done_is_refused_and_nothing_is_overwritten(tiny, tiny_of
     for arguments, cause in (
         ([tiny_of("qwen3_moe").name, new], "is a mixture of experts"),
         ([tiny_of("qwen3_5").name, new], "is a hybrid"),
-        ([str(save_tiny_vision_model(seeing)), new], "reads pictures"),
+        ([str(save_tiny_vision_model(seeing)), new], "reads images"),
         ([tiny.name, new, "--width=1"], "would remove nothing"),
         ([tiny.name, new, f"--text={short}"], "it has 4 tokens"),
         ([str(taken), f"--out={taken}"], "is not empty"),

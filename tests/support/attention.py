@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.interface import STRETCH, SequenceSlice, stretches_of
+from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, query_blocks_of
 from shoal.kernels.reference.attention import ReferenceAttention
 
 BATCHES = {
@@ -69,7 +69,7 @@ def assert_same_pages(pages, expected):
 
 
 def check(backend, positions, *, window=None, density=None, has_sinks=False, **shape):
-    """`write`, then `attend`. With `density`, about that share of the stretches is kept."""
+    """`write`, then `attend`. With `density`, about that share of the sparse blocks is kept."""
     scene = Scene(backend, positions, **shape)
     pages, twin_pages = scene.pages, scene.pages.clone()
     scene.twin.write(scene.kv, twin_pages)
@@ -78,11 +78,13 @@ def check(backend, positions, *, window=None, density=None, has_sinks=False, **s
 
     kept = None
     if density is not None:
-        key_stretches = max(own[-1] for own in positions) // STRETCH + 1
-        size = scene.queries.shape[1], stretches_of(scene.batch)[-1] + 1, key_stretches
+        key_blocks = max(own[-1] for own in positions) // SPARSE_BLOCK + 1
+        size = scene.queries.shape[1], query_blocks_of(scene.batch)[-1] + 1, key_blocks
         kept = torch.rand(size, device=pages.device) < density
     for rows in scene.batch if window else ():
-        passed = max(rows.positions[0] - window + 1, 0) // STRETCH * STRETCH // pages.shape[1]
+        passed = (
+            max(rows.positions[0] - window + 1, 0) // SPARSE_BLOCK * SPARSE_BLOCK // pages.shape[1]
+        )
         pages[rows.blocks[:passed]] = torch.nan
     queries, sinks = scene.queries.clone(), None
     if has_sinks:  # from no effect to taking all the weight
@@ -132,11 +134,9 @@ CASES = {
     "float16": partial(check, positions=_MIXED, dtype=torch.float16),
     "a window shorter than a tile": partial(check, positions=_MIXED, window=5),
     "a window of several tiles": partial(check, positions=_LONG_MIXED, window=210),
-    "some stretches kept": partial(check, positions=_LONG_MIXED, density=0.4),
-    "no stretch kept": partial(check, positions=_MIXED, density=0),
-    "stretches kept within a window": partial(
-        check, positions=_LONG_MIXED, density=0.5, window=150
-    ),
+    "some blocks kept": partial(check, positions=_LONG_MIXED, density=0.4),
+    "no block kept": partial(check, positions=_MIXED, density=0),
+    "blocks kept within a window": partial(check, positions=_LONG_MIXED, density=0.5, window=150),
     "fill": partial(check_fill, positions=[range(5, 40), [70]]),
     "fill, at an odd width": partial(check_fill, positions=[[3, 17]], dim=24, heads=(3, 3)),
     "peaks": partial(check_peaks, positions=range(300, 332)),
@@ -146,7 +146,7 @@ CASES = {
     "key weights": partial(check_key_weights, positions=[[0], range(254, 259), [40]]),
     "key weights, in a group of five": partial(check_key_weights, positions=[[70]], heads=(5, 1)),
     "sinks": partial(check, positions=_MIXED, has_sinks=True),
-    "sinks, a window and stretches": partial(
+    "sinks, a window and sparse blocks": partial(
         check, positions=_MIXED, has_sinks=True, window=90, density=0.5
     ),
 }

@@ -47,7 +47,7 @@ def lab_of(checkpoint, profile, device=None):
 
 
 def greedy(lab, recipe, tokens, count=8, keep=()):
-    sequel, answer = lab.read([tokens], recipe).sequel(tokens, keep), []
+    continuation, answer = lab.read([tokens], recipe).continue_with(tokens, keep), []
     while len(answer) < count:
-        answer.append(int(sequel.logits(answer, len(answer))[0].argmax()))
+        answer.append(int(continuation.logits(answer, len(answer))[0].argmax()))
     return answer

@@ -64,11 +64,11 @@ class Cluster:
         """Prompts with the same `text` are the same. All have the same `opening` tokens."""
         ids = ([0] * fields.pop("opening", 0) + [text] * tokens)[:tokens]
         digests = [] if text is None else keys.chain(b"", ids, 16)[:-1]
-        demand = PlacementRequest(tenant, tokens, 10, recipes, keys.landmarks(digests, 16), 600)
+        request = PlacementRequest(tenant, tokens, 10, recipes, keys.landmarks(digests, 16), 600)
         by_form = {}
         for (worker, form), held in (overlap or {}).items():
             by_form.setdefault(form, {})[worker] = held
-        name = self.core.submit(replace(demand, **fields), by_form, self.now_s)
+        name = self.core.submit(replace(request, **fields), by_form, self.now_s)
         self.decide()
         return name
 

@@ -152,7 +152,10 @@ class LocalService(Caller):
         for role in ["prefill"] * settings.prefill + ["decode"] * settings.decode:
             self.add(role)
         self.resizings = []
-        self.door, self._tokenizer = Authenticator(self.plan.access), _tokenizer(checkpoint.folder)
+        self.authenticator, self._tokenizer = (
+            Authenticator(self.plan.access),
+            _tokenizer(checkpoint.folder),
+        )
         self.gateway = self.add_gateway()
         super().__init__(self.gateway.grpc, self.gateway.http, admin_key, tls)
         self.wait_for_workers(settings.prefill, settings.decode)
@@ -160,7 +163,14 @@ class LocalService(Caller):
     def add_gateway(self):
         scaling = Scaling(self.settings.counts, self._resize)
         listeners = replace(Listeners.of(self.settings), host=HOST, grpc_port=0, http_port=0)
-        parts = self.plan.brief, self._tokenizer, self._locate, scaling, self.door, listeners
+        parts = (
+            self.plan.gateway_config,
+            self._tokenizer,
+            self._locate,
+            scaling,
+            self.authenticator,
+            listeners,
+        )
         return self._enter("gateway", serve_gateway(*parts))
 
     def start_scheduler(self):
@@ -177,20 +187,20 @@ class LocalService(Caller):
     def wait_for_index(self):
         """Until the scheduler has heard what the decode workers have cached."""
 
-        async def told(presence):
-            while presence.catalog.has_news:
+        async def told(membership):
+            while membership.catalog.has_news:
                 await asyncio.sleep(0.01)
-            presence.changed.set()  # which the heartbeat after the news clears
-            while presence.changed.is_set():
+            membership.changed.set()  # which the heartbeat after the news clears
+            while membership.changed.is_set():
                 await asyncio.sleep(0.01)
 
         self.wait_for_rest()
         for one in self.local("decode"):
-            self.run(told(one.worker.presence))
+            self.run(told(one.worker.membership))
 
     def busy(self, role):
         """The one worker of this role that has a request."""
-        [worker] = [w for w in self.local(role) if w.worker.presence.shares]
+        [worker] = [w for w in self.local(role) if w.worker.membership.shares]
         return worker
 
     def stop(self, which):

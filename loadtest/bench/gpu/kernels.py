@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.interface import STRETCH, Norm, PagedAttention, Projection, SequenceSlice
+from shoal.kernels.interface import SPARSE_BLOCK, Norm, PagedAttention, Projection, SequenceSlice
 from shoal.kernels.reference.fp8 import FP8
 from shoal.kernels.triton.attention import AttentionChoice, TritonAttention
 from shoal.kernels.triton.backend import capability_of
@@ -78,7 +78,7 @@ def _attention(device: Device, sizes: GpuSizes) -> Iterator[KernelCase]:
         operations_per_pair * window * len(chunk),
         "full",
     )
-    shape = spec.heads, len({at // STRETCH for at in chunk}), -(-length // STRETCH)
+    shape = spec.heads, len({at // SPARSE_BLOCK for at in chunk}), -(-length // SPARSE_BLOCK)
     kept = torch.rand(shape, device=device.place) < 0.25
     yield "  25% of the sparse blocks", partial(attend, None, kept), dense / 4, "full"
     chosen = [at for at in range(length) if at // 8 % 10 == 0]

@@ -14,7 +14,7 @@ from shoal.kernels.cpu.memory import huge_empty
 from shoal.kernels.cpu.torch_attention import TorchAttention
 from shoal.kernels.cpu.tuning import NATIVE, linears
 from shoal.kernels.interface import (
-    STRETCH,
+    SPARSE_BLOCK,
     MakeLinear,
     Norm,
     PlanAttention,
@@ -162,11 +162,11 @@ def _attention(
     queries = torch.randn(len(positions), spec.heads, spec.head_dim).to(dtype)
     kept, pairs = None, float((positions + 1).sum())
     if density is not None:
-        query_blocks, row_blocks = (positions // STRETCH).unique(return_inverse=True)
+        query_blocks, row_blocks = (positions // SPARSE_BLOCK).unique(return_inverse=True)
         earlier = torch.arange(int(query_blocks[-1]) + 1) < query_blocks[:, None]
         kept = earlier & (torch.rand(spec.heads, *earlier.shape) < density)
-        pairs = float(STRETCH * kept[:, row_blocks].sum() / spec.heads)
-        pairs += float((positions % STRETCH + 1).sum())
+        pairs = float(SPARSE_BLOCK * kept[:, row_blocks].sum() / spec.heads)
+        pairs += float((positions % SPARSE_BLOCK + 1).sum())
     attention = plan(batch, _BLOCK_SIZE, frequencies(spec))
     calls = [partial(attention.attend, queries, layer, None, kept) for layer in layers]
     if single:

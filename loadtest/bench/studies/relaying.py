@@ -90,7 +90,7 @@ async def _serve(plan: ServicePlan, folder: Path, scheduler: str) -> AsyncIterat
 
     scaling, authenticator = Scaling({"prefill": 0, "decode": _WORKERS}), Authenticator(plan.access)
     serving = serve_gateway(
-        plan.brief, Tokenizer(folder), locate, scaling, authenticator, Listeners(HOST)
+        plan.gateway_config, Tokenizer(folder), locate, scaling, authenticator, Listeners(HOST)
     )
     async with serving as served:
         settle_collector()  # as `shoal serve` does

@@ -88,7 +88,7 @@ async def _serve(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> As
             setup = replace(plan.worker, cache_gib=_cache_gib(costs, recipe, tiny.spec, role))
             for _ in range(layout.counts[role]):
                 worker = await enter(serve(setup, _HOST))
-                for meter in worker.presence.meters.values():
+                for meter in worker.membership.meters.values():
                     assert isinstance(meter, Speedometer)
                     meter.measured = speeds[role]
                 await enter(joined(worker, setup, locate))
@@ -98,7 +98,9 @@ async def _serve(conditions: Conditions, layout: Layout, tiny: Checkpoint) -> As
             Tokenizer(tiny.folder),
         )
         gateway = await enter(
-            serve_gateway(plan.brief, tokenizer, locate, scaling, authenticator, Listeners(_HOST))
+            serve_gateway(
+                plan.gateway_config, tokenizer, locate, scaling, authenticator, Listeners(_HOST)
+            )
         )
         while not admin.is_settled(await gateway.status()):
             await asyncio.sleep(0.1)

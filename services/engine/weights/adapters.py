@@ -53,9 +53,7 @@ def open_adapters(folders: Mapping[str, Path], spec: ModelSpec) -> tuple[Adapter
             f"lora: {len(folders)} adapters are more than the limit of {MOST_ADAPTERS}"
         )
     if folders and (spec.recurrence or spec.gated_attention or spec.latent or spec.vision):
-        raise ShoalError(
-            "lora: a model with recurrent layers, a latent cache or pictures takes none"
-        )
+        raise ShoalError("lora: a model with recurrent layers, a latent cache or images takes none")
     adapters = []
     for name, folder in folders.items():
         try:

@@ -98,7 +98,7 @@ class PromptTokenizer:
         self._refuse_if_far_too_long(field, _texts(field, messages, request), request)
         if has_media:
             if _is_truncated(request):
-                raise InvalidRequestError("truncate_prompt_tokens: this cannot cut pictures")
+                raise InvalidRequestError("truncate_prompt_tokens: this cannot cut images")
             return encode_media_chat(
                 field, messages, request, self._writer, self._tokenizer, self._served, media
             )

@@ -57,7 +57,7 @@ class Attempts:
         likely = 2 * len(self.answer) + OPEN_ENDED_TOKENS
         return min(likely, self._max_tokens) if self.is_open_ended else self._max_tokens
 
-    def demand(self, timeout_s: float) -> PlacementRequest:
+    def placement_request(self, timeout_s: float) -> PlacementRequest:
         """Returns the request to the scheduler for the next attempt."""
         left = self._max_tokens - len(self.answer)
         same_recipe = self._deterministic or bool(self.answer)

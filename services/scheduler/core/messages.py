@@ -111,7 +111,7 @@ class Ticket:
     """The scheduler's record of one attempt, from its admission to its end."""
 
     name: str
-    demand: PlacementRequest
+    request: PlacementRequest
     overlap: Overlap  # as the index had it on arrival
     arrived_s: float
     placement: Placement | None = None

@@ -61,7 +61,7 @@ class Placer:
 
     def estimate(self, ticket: Ticket, recipe: str, now_s: float) -> PlacementEstimate:
         """Returns what the request would cost on the best worker, under this recipe."""
-        tokens = ticket.demand.prompt_tokens
+        tokens = ticket.request.prompt_tokens
         if prefills := self._prefills(ticket, recipe):
             worker, share = self._best_prefill(ticket, recipe, prefills)
             size = self._size_class(
@@ -105,7 +105,7 @@ class Placer:
     def remember(self, ticket: Ticket, placement: Placement) -> None:
         """Records where a prompt went, so that others with its prefix can follow it."""
         form = (self._policy.recipes[placement.recipe] if placement.prefill else EXACT).form
-        for digest in ticket.demand.landmarks.values():
+        for digest in ticket.request.landmarks.values():
             self._recent[form, digest] = ticket
             self._recent.move_to_end((form, digest))
         while len(self._recent) > _REMEMBERED_KEYS:
@@ -114,7 +114,7 @@ class Placer:
     def _hand_off(
         self, ticket: Ticket, plan: PlacementEstimate, prefills: list[WorkerState]
     ) -> Placement | Wait:
-        recipe, handoff_tokens = self._policy.recipes[plan.recipe], _handoff_tokens(ticket.demand)
+        recipe, handoff_tokens = self._policy.recipes[plan.recipe], _handoff_tokens(ticket.request)
         skipped = self._skipped_tokens(ticket, recipe)
         decodes = self._quarantine.usable(ticket, self._with_room(ticket, recipe, skipped))
         while prefills and decodes:
@@ -143,7 +143,7 @@ class Placer:
     def _reusable_forms(self, ticket: Ticket, name: str) -> list[str]:
         """Returns the forms of the blocks from which a decode worker could go on by itself."""
         recipe = self._policy.recipes[name]
-        if not recipe.stays_warm or ticket.demand.insist or self._policy.window:
+        if not recipe.stays_warm or ticket.request.insist or self._policy.window:
             return [EXACT.form]
         return [EXACT.form, recipe.warm_form, *([] if recipe.split else [recipe.form])]
 
@@ -156,13 +156,13 @@ class Placer:
         with recurrent layers, whose state a decode worker does not keep.
         """
         policy, recipe = self._policy, self._policy.recipes[name]
-        tokens, forms = ticket.demand.prompt_tokens, self._reusable_forms(ticket, name)
+        tokens, forms = ticket.request.prompt_tokens, self._reusable_forms(ticket, name)
         is_exact = recipe.form == EXACT.form
         if tokens <= policy.short_prompt_tokens or not any(map(ticket.overlap.get, forms)):
             return []
         if self._skipped_tokens(ticket, EXACT) or policy.is_recurrent:
             return []
-        if ticket.demand.insist and not is_exact:
+        if ticket.request.insist and not is_exact:
             return []
         # An exact prompt gains no time from a handoff, which serves to spare the streams.
         handoff_s = 0 if is_exact or policy.always_hand_off else self._handoff_s(ticket, recipe)
@@ -184,18 +184,18 @@ class Placer:
             max(ticket.overlap.get(form, {}).values(), default=0)
             for form in (recipe.form, recipe.deep_form)
         )
-        tokens = ticket.demand.prompt_tokens
+        tokens = ticket.request.prompt_tokens
         return prefill_s(speed, recipe, self._policy.layers, tokens, hit, min(deep, hit))
 
     def _is_short(self, ticket: Ticket, recipe: str) -> bool:
-        if ticket.demand.has_images:
+        if ticket.request.has_images:
             return False
-        short = ticket.demand.prompt_tokens <= self._policy.short_prompt_tokens
-        return short or ticket.demand.local or bool(self._able_to_finish(ticket, recipe))
+        short = ticket.request.prompt_tokens <= self._policy.short_prompt_tokens
+        return short or ticket.request.local or bool(self._able_to_finish(ticket, recipe))
 
     def _prefills(self, ticket: Ticket, recipe: str) -> list[WorkerState]:
         """Returns the prefill workers that are worth a handoff for this request."""
-        request, handoff_tokens = ticket.demand, _handoff_tokens(ticket.demand)
+        request, handoff_tokens = ticket.request, _handoff_tokens(ticket.request)
         if self._is_short(ticket, recipe):
             return []
         able = [
@@ -216,13 +216,13 @@ class Placer:
         if any(recipe in worker.member.recipes for worker in fleet.ready("prefill")):
             # It could not pair, and will try again. Only a begun answer is worth that wait.
             recent = now_s < ticket.arrived_s + self._policy.recovery_s
-            return ticket.demand.retry and ticket.demand.insist and recent
-        waits = fleet.expects if ticket.demand.insist else fleet.settling
+            return ticket.request.retry and ticket.request.insist and recent
+        waits = fleet.expects if ticket.request.insist else fleet.settling
         return waits("prefill", now_s)
 
     def _skipped_tokens(self, ticket: Ticket, recipe: Recipe) -> int:
         """Returns how many tokens a handoff leaves out, as outside the sliding window."""
-        return out_of_sight(recipe.decode_start(ticket.demand.prompt_tokens), self._policy.window)
+        return out_of_sight(recipe.decode_start(ticket.request.prompt_tokens), self._policy.window)
 
     def _able_to_prefill(self, ticket: Ticket) -> list[WorkerState]:
         """Returns the decode workers that could take the request now, and prefill it too."""
@@ -230,7 +230,7 @@ class Placer:
 
     def _with_room(self, ticket: Ticket, recipe: Recipe, skipped: int = 0) -> list[WorkerState]:
         """Returns the decode workers that have a slot and the memory for the request."""
-        request, form = ticket.demand, recipe.form
+        request, form = ticket.request, recipe.form
         prompt = held_tokens(recipe, self._policy.layers, request.prompt_tokens)
         tokens = prompt - skipped + request.answer_tokens
         return [
@@ -248,7 +248,7 @@ class Placer:
         self, ticket: Ticket, name: str, prefills: list[WorkerState]
     ) -> tuple[WorkerState, WorkerLoad]:
         """Returns the cheapest worker and its load. Equal ones have their caches used in turn."""
-        recipe, tokens = self._policy.recipes[name], ticket.demand.prompt_tokens
+        recipe, tokens = self._policy.recipes[name], ticket.request.prompt_tokens
         speed = self._fleet.speeds["prefill", recipe.pace]
         cached, deep = self._holders(ticket, recipe.form), ticket.overlap.get(recipe.deep_form, {})
         prefills = self._computing_prefix(ticket, cached, prefills, recipe.form) or prefills
@@ -270,14 +270,14 @@ class Placer:
         indexed = ticket.overlap.get(form, {})
         if cached is indexed:
             return []
-        most = max(indexed.values(), default=0) + ticket.demand.prompt_tokens // 2
+        most = max(indexed.values(), default=0) + ticket.request.prompt_tokens // 2
         ahead = [worker for worker in prefills if cached.get(worker.name, 0) >= most]
         return [worker for worker in ahead if 0 < len(worker.shares) < _MOST_FOLLOWERS]
 
     def _best_decode(
         self, ticket: Ticket, decodes: list[WorkerState], form: str, *others: str
     ) -> WorkerState:
-        if avoid := ticket.demand.avoid:
+        if avoid := ticket.request.avoid:
             decodes = [worker for worker in decodes if worker.name not in avoid] or decodes
         held = dict(self._holders(ticket, form))
         for other in others:
@@ -289,7 +289,7 @@ class Placer:
     def _holders(self, ticket: Ticket, form: str) -> Mapping[str, int]:
         """Returns each worker's cached tokens, by the index and by the closest recent request."""
         indexed = ticket.overlap.get(form, {})
-        for tokens, digest in ticket.demand.landmarks.items():
+        for tokens, digest in ticket.request.landmarks.items():
             other = self._recent.get((form, digest))
             if other is None or other.placement is None:
                 continue
@@ -301,21 +301,21 @@ class Placer:
     def _held_tokens(
         self, ticket: Ticket, decode: WorkerState, recipe: Recipe, skipped: int = 0
     ) -> int:
-        prompt = held_tokens(recipe, self._policy.layers, ticket.demand.prompt_tokens)
+        prompt = held_tokens(recipe, self._policy.layers, ticket.request.prompt_tokens)
         shared = 0 if recipe.drops else ticket.cached(decode.name, recipe.form)
-        return prompt - max(shared, skipped) + ticket.demand.answer_tokens
+        return prompt - max(shared, skipped) + ticket.request.answer_tokens
 
     def _local_hit(self, ticket: Ticket, decode: WorkerState, forms: Sequence[str]) -> int:
         return 0 if self._policy.is_recurrent else max(ticket.cached(decode.name, f) for f in forms)
 
     def _local_s(self, ticket: Ticket, hit: int) -> float:
         speed = self._fleet.speeds["decode", EXACT.pace]
-        return prefill_s(speed, EXACT, self._policy.layers, ticket.demand.prompt_tokens, hit)
+        return prefill_s(speed, EXACT, self._policy.layers, ticket.request.prompt_tokens, hit)
 
     def _local_share(self, ticket: Ticket, decode: WorkerState, hit: int) -> WorkerLoad:
         held, size = (
             self._held_tokens(ticket, decode, EXACT),
-            self._size_class(ticket.demand.prompt_tokens - hit),
+            self._size_class(ticket.request.prompt_tokens - hit),
         )
         return WorkerLoad(ticket.name, held, self._local_s(ticket, hit), size)
 

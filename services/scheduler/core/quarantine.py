@@ -38,7 +38,7 @@ class _Verdict:
 
 
 def _key(ticket: Ticket) -> bytes:
-    return ticket.demand.fingerprint or ticket.name.encode()
+    return ticket.request.fingerprint or ticket.name.encode()
 
 
 class Quarantine:
@@ -83,7 +83,7 @@ class Quarantine:
         self, ticket: Ticket, workers: list[WorkerState], is_local: bool = False
     ) -> list[WorkerState]:
         """Returns those of the workers that the request may use, to prefill too if `is_local`."""
-        request, verdict = ticket.demand, self._verdicts.get(_key(ticket))
+        request, verdict = ticket.request, self._verdicts.get(_key(ticket))
         if not (self._trials or self._verdicts or request.suspect):
             return workers
         closed = set(self._set_aside)
@@ -108,7 +108,7 @@ class Quarantine:
     def placed(self, ticket: Ticket, workers: Sequence[WorkerState]) -> None:
         """Begins a trial if the request needs one. Call it before the workers get its load."""
         is_isolated = _key(ticket) in self._verdicts
-        if is_isolated or ticket.demand.suspect:
+        if is_isolated or ticket.request.suspect:
             exclusive = [worker for worker in workers if is_isolated and not worker.shares]
             self._trials[_key(ticket)] = _Trial(ticket, workers, exclusive)
 

@@ -147,7 +147,7 @@ class Scheduler:
     def answered(self, name: str, tokens: int, now_s: float) -> None:
         """Counts more tokens of an answer. The first show that its prefill is over."""
         if ticket := self.tickets.get(name):
-            self._quotas[ticket.demand.tenant].charge_output(name, tokens, now_s)
+            self._quotas[ticket.request.tenant].charge_output(name, tokens, now_s)
             self._quarantine.answered(ticket)
             self.answered_tokens += tokens
             ticket.answered_tokens += tokens
@@ -156,7 +156,7 @@ class Scheduler:
     def extend(self, name: str, tokens: int, now_s: float) -> None:
         """Lets an answer run so many tokens longer, or raises OverloadedError."""
         if ticket := self.tickets.get(name):
-            self._quotas[ticket.demand.tenant].extend(name, tokens, now_s)
+            self._quotas[ticket.request.tenant].extend(name, tokens, now_s)
 
     def ended(self, name: str, now_s: float) -> None:
         """Forgets an attempt, however it ended, and whether or not it was placed."""
@@ -164,7 +164,7 @@ class Scheduler:
         ticket = self.tickets.pop(name, None)
         if ticket is None:
             return
-        self._quotas[ticket.demand.tenant].close(name)
+        self._quotas[ticket.request.tenant].close(name)
         self._quarantine.ended(ticket, now_s)
         ticket.overlap = {}  # the ticket is remembered for a while
         if ticket.prefilled_s is not None:
@@ -217,13 +217,13 @@ class Scheduler:
             ticket, queue = heads.pop(lane), self._lanes[lane]
             waiting = self._waiting[ticket]
             if self._quarantine.holds(ticket):
-                queue.remove(ticket, ticket.demand.tenant, served=False)
+                queue.remove(ticket, ticket.request.tenant, served=False)
                 self._held[ticket] = None
             elif isinstance(choice := self._placer.choose(ticket, waiting.plan, now_s), Wait):
                 self._blocked.append((choice, len(queue)))
                 if choice is Wait.FOR_PREFILL or (lane.suspect and self._quarantine.has_trials):
                     continue
-                if waiting.passed_tokens > ticket.demand.prompt_tokens:
+                if waiting.passed_tokens > ticket.request.prompt_tokens:
                     self._blocked += [(choice, len(self._lanes[other])) for other in heads]
                     break  # or small requests could keep a large one out for ever
                 starved.append(waiting)
@@ -259,12 +259,12 @@ class Scheduler:
         return safer if any(offered) else None
 
     def _urgency(self, ticket: Ticket, now_s: float) -> float:
-        waited_s = now_s - ticket.arrived_s + ticket.demand.retry * _RETRY_HEAD_START_S
-        return (waited_s + 1) * self._tier(ticket.demand).weight
+        waited_s = now_s - ticket.arrived_s + ticket.request.retry * _RETRY_HEAD_START_S
+        return (waited_s + 1) * self._tier(ticket.request).weight
 
     def _plan(self, ticket: Ticket, now_s: float) -> tuple[PlacementEstimate, float]:
         """Returns the most exact recipe that meets the target, else the quickest, and its wait."""
-        request, tier = ticket.demand, self._tier(ticket.demand)
+        request, tier = ticket.request, self._tier(ticket.request)
         target_s = min(tier.ttft_target_s or request.timeout_s, request.timeout_s)
         options = []
         for recipe in request.recipes:
@@ -312,21 +312,21 @@ class Scheduler:
 
     def _refuse(self, ticket: Ticket, error: ShoalError, now_s: float) -> None:
         self.ended(ticket.name, now_s)
-        if not ticket.demand.retry:
-            self._quotas[ticket.demand.tenant].refund_prompt(ticket.demand, now_s)
+        if not ticket.request.retry:
+            self._quotas[ticket.request.tenant].refund_prompt(ticket.request, now_s)
         self._decisions[ticket.name] = error
 
     def _enqueue(self, ticket: Ticket) -> None:
-        waiting, weight = self._waiting[ticket], self._tier(ticket.demand).weight
-        self._lanes[waiting.lane].add(ticket, ticket.demand.tenant, weight, waiting.plan.work_s)
+        waiting, weight = self._waiting[ticket], self._tier(ticket.request).weight
+        self._lanes[waiting.lane].add(ticket, ticket.request.tenant, weight, waiting.plan.work_s)
 
     def _dequeue(self, ticket: Ticket, served: bool) -> None:
-        tenant, lane = ticket.demand.tenant, self._waiting.pop(ticket).lane
+        tenant, lane = ticket.request.tenant, self._waiting.pop(ticket).lane
         if ticket in self._held:
             del self._held[ticket]
         else:
             self._lanes[lane].remove(ticket, tenant, served)
-        if not ticket.demand.retry:
+        if not ticket.request.retry:
             del self._first_attempts[tenant][ticket]
             if not self._first_attempts[tenant]:
                 del self._first_attempts[tenant]

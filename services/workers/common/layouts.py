@@ -30,9 +30,9 @@ def layout_for(
 ) -> HandoffLayout:
     """Returns the layout of this prompt under this recipe. Both workers arrive at the same one."""
     kind = DroppingLayout if recipe.drops else HandoffLayout
-    return (ImagePruningLayout if recipe.prunes_pictures else kind)(
+    return (ImagePruningLayout if recipe.prunes_images else kind)(
         model,
-        setup.cells,
+        setup.head_shards,
         recipe,
         tokens,
         keep,

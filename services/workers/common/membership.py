@@ -85,7 +85,7 @@ class Worker:
     role: Role
     address: str
     capacity_tokens: int
-    presence: Membership
+    membership: Membership
     is_healthy: Callable[[], bool]
     on_roster: Callable[[Sequence[pb.Peer]], None] = lambda prefills: None
     max_batch: int = 0  # of a decode worker
@@ -101,7 +101,7 @@ async def joined(
     waiting = asyncio.create_task(accepted.wait())
 
     async def drain(timeout_s: float | None) -> None:
-        membership = worker.presence
+        membership = worker.membership
         membership.draining = True
         membership.changed.set()
         with suppress(TimeoutError):
@@ -139,7 +139,7 @@ async def _stay_joined(
 async def _send_heartbeats(
     call: Any, worker: Worker, setup: WorkerSetup, accepted: asyncio.Event
 ) -> None:
-    membership, network = worker.presence, setup.network
+    membership, network = worker.membership, setup.network
     beat = membership.heartbeat()
     beat.member.CopyFrom(
         pb.Member(

@@ -71,7 +71,7 @@ class WorkerSetup:
     borrowed_threads: int = 0  # beside its own, on cores that the other workers leave idle
     stand_in: Mapping[str, StepCost] | None = None  # see StepTimer
     decode_model: DecodeModel | None = None
-    cells: HeadShards = field(default_factory=HeadShards)
+    head_shards: HeadShards = field(default_factory=HeadShards)
     agreed_gpu_bytes: int | None = None
     adapters: tuple[Adapter, ...] = ()
     audit_share: float = 0.0  # of the answers that did not run exactly
@@ -81,7 +81,9 @@ class WorkerSetup:
 
     def ranks(self, role: Role) -> int:
         """Returns the tensor-parallel size of a worker of this role."""
-        return self.cells.prefill_ranks if role == "prefill" else self.cells.decode_ranks
+        return (
+            self.head_shards.prefill_ranks if role == "prefill" else self.head_shards.decode_ranks
+        )
 
     def agreed_by(self, group: ProcessGroup, role: Role) -> "WorkerSetup":
         """Returns the setup for the ranks' least free memory, so that their sizes are the same."""
@@ -135,7 +137,7 @@ class WorkerSetup:
             "profile": self.profile_digest[:16],
             "dtype": self.dtype,
             "cache_dtype": "fp8" if self.has_fp8_cache else self.dtype,
-            "ranks": f"{self.cells.prefill_ranks}:{self.cells.decode_ranks}",
+            "ranks": f"{self.head_shards.prefill_ranks}:{self.head_shards.decode_ranks}",
             "block_size": str(self.block_size),
             "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
             "lora": " ".join(adapter.fingerprint[:16] for adapter in self.adapters) or "none",
@@ -178,14 +180,16 @@ class WorkerSetup:
     def spare_pages(self, role: Role) -> int:
         """Returns the pages that each block needs beyond its layers', for seams and packing."""
         recipes = [EXACT, *self.profile.recipes.values()]
-        sizes = self._number_bytes, self.cells, 1, self._cache_compression
+        sizes = self._number_bytes, self.head_shards, 1, self._cache_compression
         blocks = (BlockParts.of(recipe, self.spec, *sizes) for recipe in recipes)
         parts = [part for block in blocks for part in (block.lower, block.upper, block.seams)]
         top = max((p.sent if role == "prefill" else p.pages).stop for p in parts)
         return top - self.spec.planes
 
     def _held_block_bytes(self, role: Role) -> int:
-        page_bytes = self.block_bytes // (self.spec.planes * self.cells.parts(self.ranks(role)))
+        page_bytes = self.block_bytes // (
+            self.spec.planes * self.head_shards.parts(self.ranks(role))
+        )
         return (self.spec.planes + self.spare_pages(role)) * page_bytes
 
     @property

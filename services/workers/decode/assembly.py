@@ -47,8 +47,10 @@ def load_rank(setup: WorkerSetup, group: ProcessGroup, host: str) -> DecodeRank:
     model = Model(loader, loader.device.kernels.linear, cache)
     group.wait_for_all()  # on the host, which notices a rank that could not load
     meter = Speedometer(model, setup.chunk_tokens, setup.context)
-    endpoint = TransferEndpoint(as_shards(cache, setup.cells.in_decode_page), host, setup.transport)
-    receivers = KvReceivers(cache, endpoint, setup.network, setup.cells, group.rank)
+    endpoint = TransferEndpoint(
+        as_shards(cache, setup.head_shards.in_decode_page), host, setup.transport
+    )
+    receivers = KvReceivers(cache, endpoint, setup.network, setup.head_shards, group.rank)
     return DecodeRank(loader, model, meter, receivers)
 
 

@@ -47,7 +47,9 @@ def load_runner(setup: WorkerSetup, group: ProcessGroup, timer: StepTimer) -> Pr
 
 def open_endpoint(setup: WorkerSetup, cache: PagedCache, host: str) -> TransferEndpoint:
     """Offers this rank's pool for decode workers to read."""
-    return TransferEndpoint(as_shards(cache, setup.cells.in_prefill_page), host, setup.transport)
+    return TransferEndpoint(
+        as_shards(cache, setup.head_shards.in_prefill_page), host, setup.transport
+    )
 
 
 def _warm_up(prefiller: Prefiller, setup: WorkerSetup) -> None:

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Literal
 
 from shoal.services.kv_cache.block_manager import CachedBlock
-from shoal.services.kv_cache.keys import Key, reusable_blocks, stretch_blocks
+from shoal.services.kv_cache.keys import Key, blocks_per_sparse_block, reusable_blocks
 from shoal.services.recipes.recipe import SPARSE_GRID, Recipe
 from shoal.services.scheduler.core.chunking import plan_chunks
 
@@ -223,7 +223,7 @@ class PrefillCore:
         if not self._cached_prefix(self._next_keys(job, 1)):
             return 0
         recipe, start = job.request.recipe, job.done // self._block_size
-        group = stretch_blocks(recipe, self._block_size)
+        group = blocks_per_sparse_block(recipe, self._block_size)
         reach = len(job.request.digests) if self._is_recurrent else max(max_blocks, group)
         cached = len(self._cached_prefix(self._next_keys(job, reach))) // group * group
         if not self._is_recurrent:

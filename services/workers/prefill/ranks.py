@@ -72,7 +72,7 @@ class SharedRunner:
             owner=pb.Scope(owner=job.owner.name, cap_bytes=job.owner.cap_bytes),
             deep_tokens=job.deep_tokens,
             only_deepens=job.only_deepens,
-            tiles=prompt.pictures.tiles,
+            tiles=prompt.images.tiles,
             adapter=prompt.adapter,
         )
 
@@ -85,7 +85,7 @@ class SharedRunner:
                 list(job.blocks),
                 recipe,
                 keep,
-                pictures=images,
+                images=images,
                 adapter=job.adapter,
             ),
             list(job.digests),

@@ -108,7 +108,7 @@ class PrefillServicer(stubs.PrefillServicer):
         keep = [to_range(span) for span in order.keep]
         images = PromptImages({start: tile.pixels for tile in order.tiles for start in tile.starts})
         prompt = Prompt(
-            tokens, blocks, recipe, keep, state=state, pictures=images, adapter=order.scope.adapter
+            tokens, blocks, recipe, keep, state=state, images=images, adapter=order.scope.adapter
         )
         return PrefillJob(
             prompt,

@@ -84,5 +84,5 @@ def _report(job: PrefillJob, ending: Ending) -> Report:
         queue_s=ending.started_s - job.arrived_s,
         prefill_s=time.monotonic() - ending.started_s,
         cached_tokens=ending.cached_tokens,
-        encoder_s=job.prompt.pictures.encoder_s,
+        encoder_s=job.prompt.images.encoder_s,
     )

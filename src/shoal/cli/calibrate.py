@@ -234,7 +234,7 @@ def _describe(profile: "Profile", layers: int) -> str:
     ]
     header = "recipe", "layers", "with", "answers flipped", "close calls", "tokens flipped", "KL"
     text = table(header, rows)
-    if others := [name for name, recipe in profile.recipes.items() if recipe.prunes_pictures]:
+    if others := [name for name, recipe in profile.recipes.items() if recipe.prunes_images]:
         text += f"\nTo measure {' and '.join(others)}, run `shoal eval --tasks video`."
     return text
 

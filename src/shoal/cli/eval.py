@@ -180,7 +180,7 @@ def _build_suite(
     context, clips = spec.context, None
     if "video" in tasks:
         if spec.vision is None:
-            raise ShoalError("--tasks: video needs a model that reads pictures")
+            raise ShoalError("--tasks: video needs a model that reads images")
         if find_spec("num2words") is None:
             raise ShoalError("--tasks: video needs shoal[media]")
         clips = partial(clip, tokenizer, spec)

@@ -37,9 +37,11 @@ def introduced(service, checkpoint):
         return service.scheduler
 
     files = tokenizer_files(checkpoint.folder)
-    introduction = Introduction(brief=service.plan.brief, tokenizer_files=files)
+    introduction = Introduction(gateway_config=service.plan.gateway_config, tokenizer_files=files)
     scaling = Scaling(service.settings.counts)
-    return ControlledService(introduction.model_dump_json().encode(), locate, scaling, service.door)
+    return ControlledService(
+        introduction.model_dump_json().encode(), locate, scaling, service.authenticator
+    )
 
 
 @contextmanager
@@ -80,7 +82,7 @@ def test_gateways_share_a_service_and_take_up_its_successor_with_its_keys(tiny):
 
             # A change of keys alone reaches every gateway, and restarts none.
             rotated = {sha256(b"next").hexdigest(): "acme"}
-            new.door.access = replace(new.door.access, tenant_of_key=rotated)
+            new.authenticator.access = replace(new.authenticator.access, tenant_of_key=rotated)
             for gateways in first, second:
                 wait_until(lambda own=gateways[1]: own.http("/v1/models", key="next")[0] == 200)
                 assert failure_of(gateways[1].generate, key="key", **CHAT)[0] == "UNAUTHENTICATED"

@@ -21,11 +21,11 @@ def test_recipes_that_skip_nothing_write_the_exact_cache(tiny_of, name):
     if model.spec.latent:
         del recipes["all blocks kept"]
     engine = lab_of(model, profile_of(model.spec, recipes))
-    engine.read([PROMPT], EXACT).sequel(PROMPT)
+    engine.read([PROMPT], EXACT).continue_with(PROMPT)
     exact = engine.pages(320).clone()
     for recipe in recipes.values():
         engine.pages(320).fill_(torch.nan)
-        engine.read([PROMPT], recipe).sequel(PROMPT)
+        engine.read([PROMPT], recipe).continue_with(PROMPT)
         torch.testing.assert_close(engine.pages(320), exact, atol=1e-3, rtol=1e-3)
 
 

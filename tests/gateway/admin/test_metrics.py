@@ -79,7 +79,7 @@ def test_metrics_count_what_happened_and_gain_no_series(tiny, slow_steps):
 
 def test_a_stale_hit_and_a_failed_handoff_are_counted(tiny, monkeypatch):
     with LocalService(tiny, SHALLOW, recipe="fast") as service:
-        catalog = service.local("prefill")[0].worker.presence.catalog
+        catalog = service.local("prefill")[0].worker.membership.catalog
         service.generate(token_ids=TOKENS[:400], **ANSWER)
         wait_until(lambda: not catalog.has_news)
         monkeypatch.setattr(PrefillCore, "_hits", lambda *_: 0)
@@ -118,7 +118,7 @@ def test_scaling_is_checked_and_with_status_needs_the_admin_key_where_there_are_
             401,
             200,
         ]
-        service.door.access = replace(service.door.access, admin_keys=())
+        service.authenticator.access = replace(service.authenticator.access, admin_keys=())
         for call in (partial(admin.scale, counts={"decode": 2}), admin.status):
             with pytest.raises(ShoalError, match="SHOAL_ADMIN_KEY"):
                 call(service.url, key="a")
@@ -129,7 +129,7 @@ def test_speculations_acceptance_is_in_the_metrics_and_the_status(tiny):
     with LocalService(tiny, prefill=0) as service:
         assert service.status()["recent"]["draft_acceptance"] is None
         service.generate(token_ids=[5] * 40, logit_bias={5: 100}, max_tokens=40)
-        speculation = service.local("decode")[0].worker.presence.speculation
+        speculation = service.local("decode")[0].worker.membership.speculation
         drafted, _ = speculation()
         wait_until(lambda: scrape(service)["spec_decode_num_draft_tokens_total"] == drafted)
         metrics, status = scrape(service), service.status()

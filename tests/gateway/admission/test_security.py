@@ -85,7 +85,7 @@ def test_keys_follow_the_file_and_a_bad_file_changes_nothing(tiny, tmp_path, cap
         tiny, SHALLOW, prefill=0, tiers=tiers, tenants=source.settings.tenants
     ) as service:
         keeping = service.start(
-            source.keep_current(service.door, partial(plan_access, profile=SHALLOW))
+            source.keep_current(service.authenticator, partial(plan_access, profile=SHALLOW))
         )
         stream = service.stream(key="old", prompt="a", max_tokens=500, ignore_eos=True)
         next(stream)
@@ -104,15 +104,15 @@ def test_an_emptied_file_does_not_open_the_admin_routes(tmp_path, caplog):
     path, planning = tmp_path / "shoal.yaml", partial(plan_access, profile=SHALLOW)
     path.write_text(f"admin_key_sha256: {key_digest('admin')}")
     source = SettingsSource(partial(load_settings, path, {"model": "m", "recipe": "exact"}), [path])
-    door = Authenticator(planning(source.settings))
+    authenticator = Authenticator(planning(source.settings))
     path.write_text("")
 
     async def notice():
         refused = asyncio.to_thread(wait_until, lambda: "no admin key is listed" in caplog.text)
-        await until_one_ends(source.keep_current(door, planning), refused)
+        await until_one_ends(source.keep_current(authenticator, planning), refused)
 
     asyncio.run(notice())
-    assert door.access.admin_keys == (key_digest("admin"),)
+    assert authenticator.access.admin_keys == (key_digest("admin"),)
 
 
 def test_listening_beyond_loopback_takes_keys_certificates_or_the_flag():

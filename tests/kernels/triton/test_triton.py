@@ -33,7 +33,7 @@ def test_matches_the_twin_in_bfloat16(name):
 
 
 @pytest.mark.parametrize("block", [16, 24, 128])
-def test_kept_stretches_are_found_in_blocks_of_any_size(block, monkeypatch):
+def test_kept_sparse_blocks_are_found_in_pages_of_any_size(block, monkeypatch):
     monkeypatch.setattr(launcher, "_LISTED_AT_ONCE", 8)
     backend = triton_device().kernels.plan_attention, PLACE
     attention.check(backend, [range(630, 650)], density=0.5, block=block, **FEW_HEADS)

@@ -56,11 +56,11 @@ def test_blocks_are_reclaimed_when_the_notice_of_a_cancellation_is_lost(tiny, mo
         unpacking.shut()
         calls = [service.stream(token_ids=TOKENS[n : n + 8], max_tokens=1) for n in range(50)]
         assert unpacking.reached.wait(30)
-        wait_until(lambda: prefill.worker.presence.shares)
+        wait_until(lambda: prefill.worker.membership.shares)
         prefill.proxy.frozen = True
         for call in calls:
             call.cancel()
-        wait_until(lambda: not prefill.worker.presence.shares)
+        wait_until(lambda: not prefill.worker.membership.shares)
         prefill.proxy.frozen = False
         unpacking.open()
         service.wait_for_workers(1, 1)

@@ -130,7 +130,7 @@ def chunks_skip_a_row(plan, *arguments):
 
 
 def refuse_every_suspect(quarantine, ticket, now_s):
-    return InvalidRequestError("it crashed a worker") if ticket.demand.suspect else None
+    return InvalidRequestError("it crashed a worker") if ticket.request.suspect else None
 
 
 WRONG_CACHE = "a sequence's cache holds only its own tokens' rows"
@@ -219,7 +219,7 @@ BUGS = {
         "kills a bounded number of workers",
     ),
     "a request is refused without a trial": (
-        (Quarantine, "holds", lambda quarantine, ticket: ticket.demand.suspect),
+        (Quarantine, "holds", lambda quarantine, ticket: ticket.request.suspect),
         (Quarantine, "refusal", refuse_every_suspect),
         "only a deadly request is refused",
     ),

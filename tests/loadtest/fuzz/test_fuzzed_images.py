@@ -5,7 +5,7 @@ from itertools import count, islice
 from shoal.loadtest.fuzz.growth import case_of
 from shoal.loadtest.fuzz.run import fuzz
 from shoal.services.engine.weights.checkpoint import open_checkpoint
-from support.pictures import save_tiny_vision_model
+from support.images import save_tiny_vision_model
 from support.services import LocalService
 
 WAYS = ("pixels", "scans", "frames", "comments", "changed")

@@ -50,7 +50,7 @@ def labs(sure):
 
 
 def led(lab, recipe, answer):
-    return lab.read([PROMPT], recipe).sequel(PROMPT).logits(answer[:-1])
+    return lab.read([PROMPT], recipe).continue_with(PROMPT).logits(answer[:-1])
 
 
 def test_flips_are_counted_along_the_answer_that_transformers_gives(sure, labs, tiny_tokenizer):
@@ -67,8 +67,11 @@ def test_flips_are_counted_along_the_answer_that_transformers_gives(sure, labs, 
 @pytest.mark.parametrize("order", [1, -1], ids=["run in float32", "run in bfloat16"])
 def test_the_floor_takes_float32_as_true(labs, tiny_tokenizer, order):
     own, other = labs[::order]
-    examiner, sequel = Evaluator(own, tiny_tokenizer, ()), own.read([PROMPT], EXACT).sequel(PROMPT)
-    answer, logits = examiner.reference(sequel, DOCUMENT.questions[0])
+    examiner, continuation = (
+        Evaluator(own, tiny_tokenizer, ()),
+        own.read([PROMPT], EXACT).continue_with(PROMPT),
+    )
+    answer, logits = examiner.reference(continuation, DOCUMENT.questions[0])
     single, half = [logits, led(other, EXACT, answer)][::order]
     [floor] = examiner.examine(DOCUMENT, {}, id, other)["exact"].floor
     assert floor.flips == count_flips(single, half)

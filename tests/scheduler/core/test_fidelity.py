@@ -82,7 +82,7 @@ def test_only_a_first_attempt_at_a_tiers_default_is_moved_and_only_to_an_allowed
 
 
 @pytest.mark.parametrize(("offered", "recipe"), [(["fast"], "fast"), (["fast", "exact"], "exact")])
-def test_a_prompt_with_pictures_moves_only_to_a_recipe_that_a_prefill_worker_has(offered, recipe):
+def test_a_prompt_with_images_moves_only_to_a_recipe_that_a_prefill_worker_has(offered, recipe):
     cluster = Cluster(tenants=TENANTS)
     cluster.join("p1", offered)
     cluster.core.fidelity.hear("d1", {"fast": ALL_FLIPPED})

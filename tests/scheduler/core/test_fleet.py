@@ -90,8 +90,8 @@ def test_a_request_that_keeps_killing_workers_is_given_up_on(tokens_between, fai
 def test_an_answer_with_no_limit_never_reserves_the_context():
     first = PlacementRequest("a", 10, 0, ["exact"], {}, 1)
     attempts = Attempts(first, 100_000, deterministic=False, is_open_ended=True)
-    assert (attempts.answer_tokens, attempts.demand(1).max_tokens) == (256, 1024)
+    assert (attempts.answer_tokens, attempts.placement_request(1).max_tokens) == (256, 1024)
     for _ in range(500):
         attempts.heard(5, "exact", 0)
     attempts.preempted()
-    assert (attempts.answer_tokens, attempts.demand(1).max_tokens) == (2024, 1024)
+    assert (attempts.answer_tokens, attempts.placement_request(1).max_tokens) == (2024, 1024)

@@ -105,7 +105,7 @@ def test_only_the_share_of_inexact_answers_is_replayed(sure):
     with LocalService(sure, PROFILE, audit_share=0.5) as service:
         for start, recipe in enumerate([*["exact", "fast"] * 5, "whole", "whole"]):
             service.generate(token_ids=PROMPT[start:], recipe=recipe, **ANSWER)
-        audits = service.local("decode")[0].worker.presence.audits
+        audits = service.local("decode")[0].worker.membership.audits
         wait_until(lambda: "whole" in audits)
     assert {recipe: counts.answers for recipe, counts in audits.items()} == {"fast": 2, "whole": 1}
 
@@ -124,7 +124,7 @@ def test_a_replay_pauses_for_a_request_and_gives_up_its_blocks_if_they_are_neede
 
     monkeypatch.setattr(Replayer, "prefill", gated)
     with LocalService(sure, PROFILE, **SMALL) as service, ThreadPoolExecutor(1) as pool:
-        membership = service.local("decode")[0].worker.presence
+        membership = service.local("decode")[0].worker.membership
         service.generate(token_ids=PROMPT, recipe="whole", **ANSWER)
         wait_until(lambda: starts)
         asking = pool.submit(service.generate, token_ids=TOKENS[-length:], **ANSWER)

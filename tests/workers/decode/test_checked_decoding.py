@@ -95,15 +95,17 @@ def test_a_prompt_too_short_to_pay_for_checks_runs_every_layer(ask, engine, dete
 
 def test_prompts_on_both_sides_of_that_length_can_share_a_local_prefill(engine):
     prompts, late = [PROMPT, TOKENS[:900]], RECIPES["late"]
-    alone = [engine.read([prompt], late).sequel(prompt).logits([]) for prompt in prompts]
+    alone = [engine.read([prompt], late).continue_with(prompt).logits([]) for prompt in prompts]
     shared = engine.read(prompts, late)
     for prompt, expected in zip(prompts, alone, strict=True):
-        torch.testing.assert_close(shared.sequel(prompt).logits([]), expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(
+            shared.continue_with(prompt).logits([]), expected, atol=1e-3, rtol=0
+        )
 
 
 def test_dense_layers_have_the_cache_of_exact_and_share_none_with_sparser_recipes(ask, engine):
     def keys(recipe):
-        engine.read([PROMPT], recipe).sequel(PROMPT)
+        engine.read([PROMPT], recipe).continue_with(PROMPT)
         return engine.pages(768).clone()
 
     exact, partly = keys(EXACT), keys(RECIPES["partly-sparse"])

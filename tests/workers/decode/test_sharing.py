@@ -29,7 +29,7 @@ def test_a_chats_next_turn_reuses_the_last_answer_and_needs_no_handoff(tiny, exp
     with LocalService(tiny, short_prompt_tokens=64, decode=2) as service:
         first = service.generate(token_ids=TOKENS[:400], max_tokens=60, ignore_eos=True)
         wait_until(
-            lambda: not any(w.worker.presence.catalog.has_news for w in service.local("decode"))
+            lambda: not any(w.worker.membership.catalog.has_news for w in service.local("decode"))
         )
         history = [*TOKENS[:400], *first.token_ids, *TOKENS[-30:]]
         second = service.generate(token_ids=history, **ANSWER)

@@ -62,11 +62,11 @@ def test_calibration_fits_maps_that_are_exact_in_the_splits_own_layer(tiny_of, n
 
     fills = {fill: Recipe(2, tail=1, fill=fill) for fill in ("fused", "layerwise", "identity")}
     engine = lab_of(model, replace(calibrated, recipes={"exact": EXACT, **fills}))
-    engine.read([FIRST], EXACT).sequel(FIRST)
+    engine.read([FIRST], EXACT).continue_with(FIRST)
     true = engine.pages(400).clone()
     for recipe in fills.values():
         engine.pages(400).fill_(torch.nan)
-        engine.read([FIRST], recipe).sequel(FIRST)
+        engine.read([FIRST], recipe).continue_with(FIRST)
         torch.testing.assert_close(engine.pages(400)[2], true[2], atol=1e-3, rtol=1e-4)
         assert 0.01 < (engine.pages(400)[3] - true[3]).norm() / true[3].norm() < 1.5
 

@@ -121,7 +121,7 @@ def test_repairing_every_row_gives_the_exact_state(hybrid, hybrid_oracle, name, 
     monkeypatch.setattr(merging, "_ROWS_AT_ONCE", 96)
     recipe = replace(RECIPES[name], repair_share=1, sparsity="none", cache="full")
     engine = lab_of(hybrid, profile_of(hybrid.spec, {name: recipe}))
-    logits = engine.read([FIRST], recipe).sequel(FIRST).logits(TOKENS[-6:])
+    logits = engine.read([FIRST], recipe).continue_with(FIRST).logits(TOKENS[-6:])
     expected = hybrid_oracle.logits(FIRST + TOKENS[-6:])[len(FIRST) - 1 :]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-4)
 
@@ -138,9 +138,9 @@ def test_calibrated_fill_is_exact_in_the_splits_own_layer_and_blamed_above(
 
     fills = {fill: replace(REPAIRED, fill=fill) for fill in ("fused", "layerwise", "identity")}
     engine = lab_of(hybrid, replace(calibrated, recipes={"exact": EXACT, **fills}))
-    true = engine.read([FIRST], EXACT).sequel(FIRST).memories
+    true = engine.read([FIRST], EXACT).continue_with(FIRST).memories
     for recipe in fills.values():
-        filled = engine.read([FIRST], recipe).sequel(FIRST).memories
+        filled = engine.read([FIRST], recipe).continue_with(FIRST).memories
         torch.testing.assert_close(filled[2], true[2], atol=1e-4, rtol=1e-4)
         assert 0.01 < (filled[4].matrix - true[4].matrix).norm() / true[4].matrix.norm() < 1.5
 
@@ -174,7 +174,7 @@ def test_the_text_of_a_checkpoint_with_an_encoder_is_served(hybrid, tmp_path):
 def test_fewer_bits_stay_close(hybrid, hybrid_oracle, dtype, precision):
     recipe = Recipe(precision=precision)
     engine = lab_of(hybrid, profile_of(hybrid.spec, {"own": recipe}), open_device(dtype=dtype))
-    logits = engine.read([FIRST], recipe).sequel(FIRST).logits(TOKENS[-16:])
+    logits = engine.read([FIRST], recipe).continue_with(FIRST).logits(TOKENS[-16:])
     expected = hybrid_oracle.logits(FIRST + TOKENS[-16:])[len(FIRST) - 1 :]
     assert mean_kl(expected, logits) < 0.1 * mean_kl(expected, expected.roll(1, 0))
 

@@ -118,7 +118,7 @@ def test_simultaneous_requests_compute_a_cold_prefix_once(
             pool.submit(service.generate, token_ids=p, recipe=recipe, **ANSWER) for p in prompts
         ]
         wait_until(
-            lambda: sum(len(w.worker.presence.shares) for w in service.local("prefill")) == 6
+            lambda: sum(len(w.worker.membership.shares) for w in service.local("prefill")) == 6
         )
         computing.open()
         assert [list(future.result().token_ids) for future in asked] == answers

@@ -1,4 +1,4 @@
-"""A tiny model that reads pictures, and files to show it."""
+"""A tiny model that reads images, and files to show it."""
 
 import json
 import shutil
@@ -44,8 +44,8 @@ def noise(width, height, seed=0):
     return Image.fromarray(levels)
 
 
-def saved(picture, kind="PNG", **options):
-    picture.save(file := BytesIO(), kind, **options)
+def saved(image, kind="PNG", **options):
+    image.save(file := BytesIO(), kind, **options)
     return file.getvalue()
 
 
