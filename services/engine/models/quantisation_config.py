@@ -39,7 +39,8 @@ def read_weight_format(config: Settings, files: Mapping[str, Settings]) -> Weigh
             continue
         if not isinstance(settings, dict):
             raise ValueError(f"quantisation {settings!r}")
-        method = settings.get("quant_method") or implied_method
+        # Some releases of ModelOpt name themselves only as the library.
+        method = settings.get("quant_method") or settings.get("quant_library") or implied_method
         if str(method).lower() not in _READERS:
             raise ValueError(f"quantisation {method!r}; Shoal runs {', '.join(_READERS)}")
         found = _READERS[str(method).lower()](settings)

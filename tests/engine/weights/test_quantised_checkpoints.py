@@ -23,6 +23,7 @@ from support.quantised import FORMATS, awq, gptq, mxfp4, save_quantised
 
 PROMPT = TOKENS[:24]
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A8_AWQ"}}
+BY_LIBRARY = {"quant_library": "modelopt", "quant_algo": "NVFP4"}
 GPTQ, AWQ = gptq()[0], awq()[0]
 _INT4 = {"weights": {"num_bits": 4, "group_size": 128}}
 COMPRESSED = {
@@ -179,6 +180,7 @@ def test_a_quantisers_own_file_is_downloaded_first_and_read(folder, tmp_path, mo
         ("quantize_config.json", {"bits": 4}, "gptq"),
         ("quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "awq"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "nvfp4"),
+        ("config.json", {"quantization_config": BY_LIBRARY}, "nvfp4"),
         ("config.json", {"compression_config": COMPRESSED}, "packed"),
         ("config.json", {"text_config": {"quantization_config": GPTQ}}, "gptq"),
     ],
