@@ -29,6 +29,7 @@ _NUMBER_BYTES = 2
 _CORES_FOR_A_RANK = 4
 _PROCESS_GIB = 8  # of host memory: torch, CUDA, and a layer on its way to the GPU
 _SPARE_DISK_GIB = 10
+_CHART_VOLUME_GIB = 100  # its default
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ def sized_values(
     sized["head"] = {
         "resources": {"requests": {"memory": f"{ceil(_PROCESS_GIB + 4 * profile_gib)}Gi"}}
     }
-    sized["storage"] = {"size": f"{ceil(disk_gib)}Gi"}
+    if disk_gib > _CHART_VOLUME_GIB:  # an upgrade that would shrink a release's volume fails
+        sized["storage"] = {"size": f"{ceil(disk_gib)}Gi"}
     if count := calibration_ranks(settings, spec, gpu):
         # Saving the maps takes two more copies of them, and every rank gathers those that are kept.
         memory_gib = count * (_PROCESS_GIB + profile_gib) + 3 * tried_gib

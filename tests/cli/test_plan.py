@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from shoal.loadtest.tuning.estimating import usual_recipes
-from shoal.loadtest.tuning.memory import checkpoint_bytes, worker_fit
+from shoal.loadtest.tuning.memory import checkpoint_bytes, sized_values, worker_fit
 from shoal.services.config.settings import Settings
 from shoal.services.engine.weights.checkpoint import read_spec
 from support.charts import render
@@ -54,6 +54,14 @@ def test_a_prefill_worker_holds_each_layer_once_where_twice_would_not_fit(
     assert fit.holds_a_context
     assert list(fit.setup.profile.recipes) == (offered or list(recipes))
     assert ranks * fit.weight_bytes == pytest.approx(copies * 2 * spec.layer_parameters, rel=0.1)
+
+
+def test_tuned_values_do_not_shrink_the_volume_of_a_release(tmp_path):
+    spec = read_spec(str(save_shape("Qwen3-32B", tmp_path)))
+    values = {"model": "m", "prefill": {}, "decode": {}}
+    tuned = sized_values(values, Settings(model="m"), spec, usual_recipes(spec), "H100")
+    before, after = (render(values=one).one("PersistentVolumeClaim") for one in (values, tuned))
+    assert after == before
 
 
 @pytest.mark.long
