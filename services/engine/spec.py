@@ -157,7 +157,8 @@ class WeightFormat:
     group_size: int | None = None  # the inputs that share a scale; None for all of them
     block_outputs: int = 1  # the outputs that share a scale
     has_zeros: bool = False
-    experts_only: bool = False  # for sizing alone, as a reader looks at each tensor
+    # Whether attention is left unquantised. Only sizing uses it: a reader looks at each tensor.
+    plain_attention: bool = False
 
     def bytes_each(self, inputs: int) -> float:
         """Returns what one weight takes in memory, in a matrix with so many inputs."""
@@ -265,8 +266,11 @@ class ModelSpec:
             return experts * number_bytes, others * number_bytes
         inner = self.experts.intermediate if self.experts else self.hidden
         in_experts = (2 * stored.bytes_each(self.hidden) + stored.bytes_each(inner)) / 3
-        in_others = number_bytes if stored.experts_only else stored.bytes_each(self.hidden)
-        return round(experts * in_experts), round(others * in_others)
+        packed = others
+        if stored.plain_attention:  # beside routed experts, the MLPs are often left out with it
+            packed = 0 if self.experts else self.layers * 3 * self.hidden * self.intermediate
+        in_others = packed * stored.bytes_each(self.hidden) + (others - packed) * number_bytes
+        return round(experts * in_experts), round(in_others)
 
     @property
     def active_parameters(self) -> int:

@@ -4,6 +4,7 @@ Only the weights' format matters. Activations and the cache are not rounded as t
 suggests, so their scales are left unread.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -24,6 +25,8 @@ _SECTIONS = {
     "quantization": "mlx",
 }
 _EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+# Matches a name or pattern for the text model's attention, or for a projection in it.
+_ATTENTION = re.compile(r"(?!.*(vision|visual|mtp)).*_attn(.*_proj)?\W*")
 _NVFP4 = WeightFormat("nvfp4", "fp4", 16)
 
 
@@ -44,9 +47,13 @@ def read_weight_format(config: Settings, files: Mapping[str, Settings]) -> Weigh
         if str(method).lower() not in _READERS:
             raise ValueError(f"quantisation {method!r}; Shoal runs {', '.join(_READERS)}")
         found = _READERS[str(method).lower()](settings)
-        excluded = "".join(str(settings.get(key)) for key in _EXCLUSIONS)
-        return replace(found, experts_only=found.experts_only or "self_attn" in excluded)
+        return replace(found, plain_attention=True) if _excludes_attention(settings) else found
     return None
+
+
+def _excludes_attention(settings: Settings) -> bool:
+    lists = (settings[key] for key in _EXCLUSIONS if isinstance(settings.get(key), list))
+    return any(_ATTENTION.fullmatch(str(name)) for names in lists for name in names)
 
 
 def _fp8(settings: Settings) -> WeightFormat:
@@ -172,5 +179,5 @@ _READERS: dict[str, Callable[[Settings], WeightFormat]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: WeightFormat("mxfp4", "fp4", 32, experts_only=True),
+    "mxfp4": lambda _: WeightFormat("mxfp4", "fp4", 32, plain_attention=True),
 }

@@ -190,6 +190,23 @@ def test_every_place_that_records_a_format_is_read(file, content, layout):
     assert read_weight_format(config, files).layout == layout
 
 
+@pytest.mark.parametrize(
+    ("ignored", "skipped"),
+    [
+        ("vision_tower.vision_model.encoder.layers.0.self_attn.k_proj", []),
+        ("model.layers.0.self_attn.q_norm", []),
+        ("re:.*self_attn.*", ["self_attn"]),
+    ],
+)
+def test_the_size_follows_what_was_left_unquantised(tiny, tmp_path, ignored, skipped):
+    config, pack = awq()
+    config = config | {"modules_to_not_convert": ["lm_head", ignored]}
+    quantised, _ = save_quantised(tiny.folder, tmp_path, config, pack, skipped)
+    tensors = load_file(quantised / "model.safetensors")
+    on_disk = sum(tensor.nbytes for name, tensor in tensors.items() if "_proj" in name)
+    assert sum(read_spec(str(quantised)).stored_bytes(4)) == pytest.approx(on_disk, rel=0.1)
+
+
 def test_a_checkpoint_of_mlx_is_refused(folder):
     edit(folder, quantization={"bits": 4})
     with pytest.raises(ShoalError, match="unsupported quantisation 'mlx'"):
