@@ -88,6 +88,7 @@ class SchedulerServicer(object):
 
     def Place(self, request_iterator, context):
         """A request, answered by a Placement once workers have room; then counts of tokens answered.
+        A count with max_tokens asks for so much more quota; a Placement answers, with a note if not.
         The request counts toward its workers' load while the call stays open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
