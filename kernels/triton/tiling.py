@@ -68,11 +68,16 @@ ALTERNATIVES = {
 }
 
 
+def suits_tensor_cores(itemsize: int) -> bool:
+    """Says whether numbers of this size can use large tiles. The interpreter tests any in them."""
+    return itemsize <= 2 or knobs.runtime.interpret
+
+
 def tiling_for(
     capability: int, head_dim: int = 128, itemsize: int = 2, has_fp8_pages: bool = False
 ) -> Tiling:
-    """Chooses the tiles for a GPU. The interpreter tests the usual ones in float32 too."""
-    if head_dim * itemsize > 256 or (itemsize > 2 and not knobs.runtime.interpret):
+    """Chooses the tiles for a GPU."""
+    if head_dim * itemsize > 256 or not suits_tensor_cores(itemsize):
         return _SMALL
     if capability == 90 and has_fp8_pages:  # whose keys take registers while they are widened
         return replace(_HOPPER, dense=_OTHER.dense)

@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal.kernels.interface import SPARSE_BLOCK, SequenceSlice, query_blocks_of
 from shoal.kernels.triton.attention import AttentionChoice, TritonAttention
 from shoal.kernels.triton.libraries import AttentionLibrary, installed_libraries
-from shoal.kernels.triton.tiling import ALTERNATIVES, Tile, tiling_for
+from shoal.kernels.triton.tiling import ALTERNATIVES, Tile, suits_tensor_cores, tiling_for
 
 T = TypeVar("T")
 
@@ -50,7 +50,8 @@ class Tuner:
                 self.capability, queries.shape[2], queries.itemsize, pages.itemsize == 1
             )
             choice = AttentionChoice(tiling)
-            if self._remember is not None:
+            # In float32 a large tile is very slow to compile, and no library takes that type.
+            if self._remember is not None and suits_tensor_cores(queries.itemsize):
                 choice = self._tune_attention(str(shape), choice, _AttentionTrial(queries, pages))
             self._attention[shape] = choice
         return self._attention[shape]

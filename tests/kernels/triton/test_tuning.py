@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from shoal.kernels.interface import Projection
 from shoal.kernels.triton import attention as launcher
-from shoal.kernels.triton import libraries, matmul, tuning
+from shoal.kernels.triton import libraries, matmul, tiling, tuning
 from shoal.kernels.triton.backend import cuda_kernels
 from shoal.kernels.triton.libraries import AttentionLibrary, attend_in_pieces
 from shoal.kernels.triton.tiling import ALTERNATIVES
@@ -70,6 +70,20 @@ def test_the_fastest_correct_library_serves_long_dense_chunks(verdicts, monkeypa
     check([range(2), range(30, 36), [3], range(0, 12, 2), range(8)])
     check([range(3, 9)], window=2)
     assert calls == [6]
+
+
+@pytest.mark.parametrize(("dtype", "trials"), [(torch.bfloat16, 4), (torch.float32, 0)])
+def test_a_gpu_tries_other_tiles_for_attention_only_in_16_bits(monkeypatch, dtype, trials):
+    keys = []
+
+    def first_candidate(key, race):
+        keys.append(key)
+        return key.partition(" among ")[2].partition(",")[0]
+
+    monkeypatch.setattr(tiling, "knobs", SimpleNamespace(runtime=SimpleNamespace(interpret=False)))
+    queries, pages = torch.empty(1, 2, 64, dtype=dtype), torch.empty(1, 16, 2, 1, 64, dtype=dtype)
+    tuning.Tuner(90, first_candidate).attention(queries, pages)
+    assert len(keys) == trials
 
 
 def test_a_matmul_is_tuned_once_for_each_shape(verdicts):
