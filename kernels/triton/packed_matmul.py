@@ -77,7 +77,7 @@ def _from_fp4(codes):
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_count"])
 def packed_matmul(
     x,  # [rows, INPUTS], contiguous
     codes,  # this and the next three as in `PackedWeight`, with EXPERTS * OUTPUTS outputs
