@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 
@@ -15,6 +16,8 @@ from shoal.services.infra.files import cache_folder, read_text, write_atomically
 
 _LEAST_CAPABILITY = 80
 _INSTEAD = "or set --device cpu"
+# Graphs, cuBLAS, Triton and NCCL allocate outside torch's pool, and raise plain errors.
+_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED")
 
 
 def gpu_kernels(place: torch.device) -> Kernels:
@@ -48,10 +51,12 @@ def require_cuda() -> None:
 
 @contextlib.contextmanager
 def explaining_lack_of_memory(remedy: str) -> Iterator[None]:
-    """Turns torch's long report of a full GPU into one line that names the `remedy`."""
+    """Turns a long report of a full GPU into one line that names the `remedy`."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not _OUT_OF_MEMORY.search(str(error)):
+            raise
         raise ShoalError(f"too little memory: the GPU ran out; {remedy}") from error
 
 
