@@ -60,7 +60,7 @@ def estimate_costs(
     prefill = _fitting(settings, spec, recipes, gpu, "prefill")
     recipes, token_bytes = prefill.profile.recipes, spec.token_width * _NUMBER_BYTES
     working, cached = prefill.working_blocks("prefill"), prefill.cache_blocks("prefill")
-    host_bytes = settings.prefill_tp * host_cache_bytes(settings, "cuda")
+    host_bytes = settings.prefill_tp * host_cache_bytes(settings)
     decode_steps = _step_costs(spec, settings.decode_tp, {}, sheet)
     return Costs(
         source="estimated",

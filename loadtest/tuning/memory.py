@@ -122,7 +122,7 @@ def sized_values(
     tried_gib = maps_gib([("fused", split) for split in candidate_splits(spec)])
     # A vision tower or a layer for multi-token prediction may be in the files too.
     disk_gib = 1.1 * checkpoint_bytes(spec) / GIB + tried_gib + _SPARE_DISK_GIB
-    rank_gib = _PROCESS_GIB + host_cache_bytes(settings, "cuda") / GIB + 2 * profile_gib
+    rank_gib = _PROCESS_GIB + host_cache_bytes(settings) / GIB + 2 * profile_gib
     sized = dict(values)
     for role, ranks in settings.ranks.items():
         sized[role] = values[role] | {"resources": resources(ranks, ranks * rank_gib)}

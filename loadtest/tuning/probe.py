@@ -103,7 +103,7 @@ def measure_costs(
         repaired_rows = probe.repaired_rows(checked, Tokenizer(checkpoint.folder), stage)
     number_bytes, size = getattr(torch, decode["dtype"]).itemsize, settings.block_size
     token_bytes, device = spec.token_width * number_bytes, decode["device"]
-    host_bytes = host_cache_bytes(settings, device)
+    host_bytes = host_cache_bytes(settings)
     working_tokens = prefill["total_blocks"] * size
     machine = processor_name() if (device, settings.ray) == ("cpu", None) else device
     workers = f"{decode['threads']}-thread workers"

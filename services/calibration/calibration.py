@@ -13,6 +13,7 @@ from shoal.services.calibration.judging import BUDGETS, Budget, FlipJudge, KlJud
 from shoal.services.calibration.pricing import shortest_worth_filling
 from shoal.services.calibration.search import PRECISIONS, RecipeSearch, candidate_splits
 from shoal.services.engine.hardware.device import Device
+from shoal.services.engine.hardware.gpu import explaining_lack_of_memory
 from shoal.services.engine.hardware.memory import gpu_memory_available, require_memory
 from shoal.services.engine.parallel.sharding import part_of
 from shoal.services.engine.spec import ModelSpec
@@ -87,7 +88,8 @@ def calibrate(
     threads. If the device is one of a group, every rank must make this call.
     """
     _require_possible(checkpoint.spec, device, request, base)
-    return _Calibration(checkpoint, device, request, base, folder, stage).run()
+    with explaining_lack_of_memory("use a lower --max-context, or more GPUs with --tp"):
+        return _Calibration(checkpoint, device, request, base, folder, stage).run()
 
 
 class _Calibration:

@@ -26,8 +26,6 @@ from shoal.services.scheduler.core.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.core.messages import SchedulerPolicy
 from shoal.services.workers.common.setup import WorkerSetup
 
-_HOST_CACHE_GIB = {"cpu": 0, "cuda": 4}
-
 
 @dataclass(frozen=True)
 class GatewayConfig:
@@ -66,10 +64,9 @@ def context_of(settings: Settings, spec: ModelSpec) -> int:
     return context
 
 
-def host_cache_bytes(settings: Settings, device: str) -> int:
+def host_cache_bytes(settings: Settings) -> int:
     """Returns the host memory that each worker's cache may spill to."""
-    given = settings.host_cache_gib
-    return int(GIB * (_HOST_CACHE_GIB[device] if given is None else given))
+    return int(GIB * (settings.host_cache_gib or 0))
 
 
 def chat_template_of(settings: Settings) -> str | None:
@@ -129,7 +126,7 @@ def plan_service(
         fits_batch=settings.max_batch is None,
         fits_chunk=settings.chunk_tokens is None,
         cache_gib=settings.cache_gib,
-        host_cache_bytes=host_cache_bytes(settings, device),
+        host_cache_bytes=host_cache_bytes(settings),
         deepen_after_hits=settings.deepen_after_hits,
         audit_share=settings.audit_share,
         threads=resources.threads,

@@ -53,7 +53,6 @@ def measure_targets(tokenizer_from: str, device: str, sizes: GpuSizes) -> Iterat
                 "short_prompt_tokens": 0,
                 "speculative_tokens": 0,  # random weights run into loops, which would flatter it
                 "audit_share": 0,
-                "host_cache_gib": 0,  # or a round would wait while earlier prompts spill
             }
         )
         generator = random.Random(0)
