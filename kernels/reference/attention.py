@@ -37,9 +37,6 @@ class ReferenceAttention:
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
         rotated = torch.stack([self.rotate(kv[:, 0]), kv[:, 1]], dim=1)
-        self._store(rotated, pages)
-
-    def _store(self, rotated: Tensor, pages: Tensor) -> None:
         if pages.dtype == FP8:  # which torch can copy by index only as bytes
             rotated = rotated.clamp_(-FP8_LIMIT, FP8_LIMIT).to(FP8).view(torch.uint8)
             pages = pages.view(torch.uint8)

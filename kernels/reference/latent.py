@@ -32,7 +32,7 @@ class LatentAttention(ReferenceAttention):
 
     def write(self, kv: Tensor, pages: Tensor) -> None:
         rotated = self.rotate(kv.flatten(1)[:, None]).view(kv.shape)
-        self._store(rotated, pages)
+        pages.flatten(0, 1).index_copy_(0, self._slots, rotated)
 
     def attend(
         self,

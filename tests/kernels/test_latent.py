@@ -5,8 +5,6 @@ import torch
 from shoal.kernels.interface import SequenceSlice
 from shoal.kernels.reference import latent
 from shoal.kernels.reference.attention import ReferenceAttention
-from shoal.kernels.reference.fp8 import FP8
-from shoal.kernels.reference.latent import LatentAttention
 
 RANK, ROPE_DIM, HEADS = 20, 4, 3
 
@@ -30,17 +28,3 @@ def test_tiles_of_scattered_rows_give_what_ordinary_attention_does(monkeypatch):
     torch.testing.assert_close(sums[0], sums[1])
     own, twin = plans(batch[:1])
     torch.testing.assert_close(own.peaks(queries[:5], pages), twin.peaks(queries[:5], wide))
-
-
-def test_a_latent_cache_may_be_fp8():
-    torch.manual_seed(0)
-    twin = LatentAttention([SequenceSlice(range(5), [0])], 16, torch.ones(4))
-    kv, queries, pages = (
-        torch.randn(5, 2, 1, 12),
-        torch.randn(5, 3, 24),
-        torch.zeros(1, 16, 2, 1, 12),
-    )
-    small = pages.to(FP8)
-    twin.write(kv, pages)
-    twin.write(kv, small)
-    assert twin.attend(queries, small).equal(twin.attend(queries, pages.to(FP8).float()))
