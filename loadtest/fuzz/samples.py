@@ -134,6 +134,7 @@ _ONE_ANSWER = {
 }  # fmt: skip
 _FORMAT = {"type": "json_schema", "schema": _SCHEMA}
 _TEXT = {"type": "text", "text": "a"}
+_FUNCTION = _TOOLS[0] | {"type": "function", "parameters": _SCHEMA}
 _RESPONSES = _ONE_ANSWER | {
     "input": [
         {"role": "user", "content": [_TEXT | {"type": "input_text"}]},
@@ -145,7 +146,10 @@ _RESPONSES = _ONE_ANSWER | {
     "previous_response_id": "a",
     "store": True,
     "max_output_tokens": 2,
-    "tools": [_TOOLS[0] | {"type": "function", "parameters": _SCHEMA}],
+    "tools": [
+        _FUNCTION,
+        {"type": "namespace", "name": "a", "description": "a", "tools": [_FUNCTION]},
+    ],
     "tool_choice": {"type": "function", "name": "f"},
     "parallel_tool_calls": False,
     "text": {"format": _FORMAT | {"name": "a"}},

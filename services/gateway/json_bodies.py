@@ -58,11 +58,11 @@ def text_as_one_part(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def only_tools_of_type(kind: str) -> Callable[[Any], Any]:
+def only_tools_of_type(*kinds: str) -> Callable[[Any], Any]:
     """Returns a validator that refuses by name a tool which the provider itself would run."""
 
     def check(tool: Any) -> Any:
-        if isinstance(tool, dict) and tool.get("type") not in (kind, None):
+        if isinstance(tool, dict) and tool.get("type") not in (*kinds, None):
             raise ValueError(
                 f"a tool of the type {quoted(str(tool['type']))} is not supported; Shoal hosts no "
                 "tools, and takes only functions with a JSON schema"

@@ -1,5 +1,6 @@
 """Parses the body of `/v1/responses` into a gRPC request."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -15,7 +16,7 @@ from shoal.services.gateway.json_bodies import (
     as_text,
     only_tools_of_type,
 )
-from shoal.services.gateway.responses_api.items import Item, messages_of
+from shoal.services.gateway.responses_api.items import Item, full_name, messages_of
 from shoal.services.infra import rpc
 from shoal.services.infra.errors import InvalidRequestError
 
@@ -32,11 +33,37 @@ class FunctionTool(BodyObject):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def proto(self) -> Tool:
-        parameters, strict = as_text(self.parameters), bool(self.strict)
-        return Tool(
-            name=self.name, description=self.description, parameters=parameters, strict=strict
+    def protos(self, namespace: str = "", preface: str | None = None) -> Iterator[Tool]:
+        yield Tool(
+            name=full_name(namespace, self.name),
+            description="\n\n".join(filter(None, [preface, self.description])),
+            parameters=as_text(self.parameters),
+            strict=bool(self.strict),
         )
+
+
+class Namespace(BodyObject):
+    """A group of functions, such as Codex makes of each MCP server's."""
+
+    type: Literal["namespace"]
+    name: Annotated[str, Field(min_length=1, max_length=128)]
+    description: str | None = None
+    tools: Annotated[
+        FailFastList[Annotated[FunctionTool, BeforeValidator(only_tools_of_type("function"))]],
+        Field(max_length=limits.TOOLS),
+    ]
+
+    def protos(self) -> Iterator[Tool]:
+        """Templates know of no groups, so the first function has the group's description too."""
+        for at, function in enumerate(self.tools):
+            yield from function.protos(self.name, None if at else self.description)
+
+
+AnyTool = Annotated[
+    FunctionTool | Namespace,
+    Field(discriminator="type"),
+    BeforeValidator(only_tools_of_type("function", "namespace")),
+]
 
 
 class NamedFunction(BodyObject):
@@ -89,13 +116,7 @@ class ResponsesBody(OneAnswerBody):
     previous_response_id: Label | None = None
     store: bool | None = None
     max_output_tokens: Integer | None = None
-    tools: (
-        Annotated[
-            FailFastList[Annotated[FunctionTool, BeforeValidator(only_tools_of_type("function"))]],
-            Field(max_length=limits.TOOLS),
-        ]
-        | None
-    ) = None
+    tools: Annotated[FailFastList[AnyTool], Field(max_length=limits.TOOLS)] | None = None
     tool_choice: (
         Annotated[NamedFunction | str, BeforeValidator(only_tools_of_type("function"))] | None
     ) = None
@@ -141,7 +162,7 @@ class ResponsesBody(OneAnswerBody):
         fields = {
             "messages": [*system, *Prompt.FromString(conversation).messages],
             "max_tokens": self.max_output_tokens,
-            "tools": [tool.proto() for tool in self.tools or ()],
+            "tools": [proto for tool in self.tools or () for proto in tool.protos()],
             "tool_choice": "required" if isinstance(choice, NamedFunction) else choice,
             "tool_name": choice.name if isinstance(choice, NamedFunction) else None,
             "parallel_tool_calls": self.parallel_tool_calls,

@@ -36,7 +36,14 @@ Content = Annotated[
 
 
 class _Item(BodyObject):
-    hints = ("id", "status", "phase", "caller", "encrypted_content")
+    hints = (
+        "id",
+        "status",
+        "phase",
+        "caller",
+        "encrypted_content",
+        "internal_chat_message_metadata_passthrough",
+    )
 
 
 class MessageItem(_Item):
@@ -54,14 +61,22 @@ class ReasoningItem(_Item):
 class CallItem(_Item):
     type: Literal["function_call"]
     call_id: str
+    namespace: str | None = None
     name: str
     arguments: str
 
 
 class ResultItem(_Item):
+    hints = (*_Item.hints, "namespace")
+
     type: Literal["function_call_output"]
     call_id: str
     output: Content
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """Returns the name by which the model knows a function."""
+    return f"{namespace}.{name}" if namespace else name
 
 
 def _with_its_type(item: Any) -> Any:
@@ -106,7 +121,8 @@ def _assistants_turn(items: Sequence[AnyItem]) -> Message:
         elif item.type == "reasoning":
             thoughts += (part.text for part in item.content or item.summary or ())
         elif item.type == "function_call":
-            calls.append(ToolCall(id=item.call_id, name=item.name, arguments=item.arguments))
+            name = full_name(item.namespace, item.name)
+            calls.append(ToolCall(id=item.call_id, name=name, arguments=item.arguments))
     content, media = joined_content(parts)
     return Message(
         role="assistant",

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from shoal.proto.inference_pb2 import GenerateReply, Message, ToolCall
 from shoal.services.gateway.admission.request_scope import ApiCall
 from shoal.services.gateway.outputs.blocks import Block, BlockWriter, Json
-from shoal.services.gateway.responses_api.bodies import ResponsesBody
+from shoal.services.gateway.responses_api.bodies import Namespace, ResponsesBody
+from shoal.services.gateway.responses_api.items import full_name
 from shoal.services.infra import rpc
 
 _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
@@ -30,6 +31,12 @@ class ResponseWriter(BlockWriter):
         self.id = f"resp_{self._key}"
         self._api_call = call
         self._sequence = count()
+        self._grouped_names = {
+            full_name(group.name, function.name): {"namespace": group.name, "name": function.name}
+            for group in body.tools or ()
+            if isinstance(group, Namespace)
+            for function in group.tools
+        }
         self._response = {
             "id": self.id,
             "object": "response",
@@ -101,7 +108,8 @@ class ResponseWriter(BlockWriter):
     def _block_ended(self, block: Block) -> list[Json]:
         done = f"{_EVENTS[block.kind]}.done"
         if block.kind == "call":
-            events = [self._event_of(block, done, name=block.name, arguments=block.text)]
+            name = self._names_of(block)["name"]
+            events = [self._event_of(block, done, name=name, arguments=block.text)]
         else:
             events = [
                 self._event_of(block, done, text=block.text),
@@ -123,10 +131,13 @@ class ResponseWriter(BlockWriter):
     def _id_of(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._key[:24]}{block.index}"
 
+    def _names_of(self, call: Block) -> Json:
+        return self._grouped_names.get(call.name, {"name": call.name})
+
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._id_of(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            call = {"call_id": block.call_id, **self._names_of(block), "arguments": block.text}
             return {"type": "function_call", **item, **call}
         if block.kind == "thought":
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}

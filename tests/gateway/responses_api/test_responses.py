@@ -90,6 +90,21 @@ def test_the_events_come_in_order_and_add_up_to_the_response(responses, tools, m
     assert responses.retrieve(whole.id) == whole
 
 
+def test_a_function_in_a_namespace_is_called_and_sent_back_by_both_names(responses, requests):
+    function = {"type": "function", "name": "now", "description": "Own"}
+    group = {"type": "namespace", "name": "sky", "description": "All", "tools": [function]}
+    ask = ASK | {"tools": [*TOOLS, group], "tool_choice": {"type": "function", "name": "sky.now"}}
+    *_, done, last = responses.create(**ask, stream=True)
+    call = last.response.output[-1]
+    assert (call.namespace, call.name, done.item) == ("sky", "now", call)
+
+    result = result_of(last.response) | {"namespace": "sky", "name": "now"}
+    label = {"internal_chat_message_metadata_passthrough": {"turn_id": "1"}}
+    responses.create(**ask | {"input": [{"role": "user", "content": "a"} | label, call, result]})
+    assert requests[1].messages[1].tool_calls[0].name == "sky.now"
+    assert requests[1].tools[1].description == "All\n\nOwn"
+
+
 def test_structured_output_is_parsed_and_a_cut_answer_is_incomplete(responses):
     class Sky(pydantic.BaseModel):
         kind: Literal["sleet"]
@@ -138,6 +153,10 @@ def test_a_stream_that_fails_ends_with_an_error(responses, failing_streams):
     ("fields", "cause"),
     [
         ({"tools": [{"type": "web_search"}]}, "tools.0: a tool of the type 'web_search' is not"),
+        (
+            {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]},
+            "tools.0.namespace.tools.0: a tool of the type 'custom' is not",
+        ),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice: a tool of the type 'file_search'"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0: input tag 'item_reference'"),
         ({"input": []}, "input: it is empty"),
