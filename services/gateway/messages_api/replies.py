@@ -34,12 +34,16 @@ class MessageWriter(BlockWriter):
         }
 
     def events(self, reply: GenerateReply) -> list[Json]:
+        """A token that shows nothing is a ping, or a long thought would pass for a dead stream."""
+        sent = self._with_calls_held(reply) if reply.tool_call_deltas else reply
+        return super().events(sent) or [{"type": "ping"}]
+
+    def _with_calls_held(self, reply: GenerateReply) -> GenerateReply:
         """Holds a call until it is complete, unless its tool asks for `eager_input_streaming`.
 
         This API's clients complete partial JSON, so they would run a call that broke off.
         """
-        if not (deltas := [*reply.tool_call_deltas]):
-            return super().events(reply)
+        deltas = reply.tool_call_deltas
         self._eager_calls |= {delta.index for delta in deltas if delta.name in self._eager_tools}
         eager = [delta for delta in deltas if delta.index in self._eager_calls]
         whole = [
@@ -47,14 +51,13 @@ class MessageWriter(BlockWriter):
             for call in reply.tool_calls
             if call.name not in self._eager_tools
         ]
-        sent = GenerateReply(
+        return GenerateReply(
             text=reply.text,
             reasoning=reply.reasoning,
             finish_reason=reply.finish_reason,
             tool_calls=reply.tool_calls,
             tool_call_deltas=[*(d for d in eager if not d.id), *whole, *(d for d in eager if d.id)],
         )
-        return super().events(sent) or [{"type": "ping"}]
 
     def message(self, last: GenerateReply) -> Json:
         """Returns the whole message, once the last reply has come."""

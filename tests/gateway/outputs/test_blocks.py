@@ -1,8 +1,8 @@
-"""A call that proves malformed after it has begun to stream."""
+"""What a stream sends of a call that proves malformed, or of a thought that is not shown."""
 
 from types import SimpleNamespace
 
-from shoal.proto.inference_pb2 import Tool, Usage
+from shoal.proto.inference_pb2 import GenerateReply, Tool, Usage
 from shoal.services.gateway.chat.thoughts import ThoughtState
 from shoal.services.gateway.messages_api.bodies import MessagesBody
 from shoal.services.gateway.messages_api.replies import MessageWriter
@@ -35,3 +35,10 @@ def test_its_block_is_closed_and_the_whole_answer_has_it_as_text(model_of):
     ]
     text, use = writer.message(replies[-1])["content"]
     assert (text["text"], use["input"]) == (BROKEN, {"a": 1})
+
+
+def test_a_thought_that_is_not_shown_keeps_a_messages_stream_alive():
+    body = MessagesBody(messages=[{"role": "user", "content": "a"}], max_tokens=99)
+    writer = MessageWriter("model", body, SimpleNamespace(usage=Usage(), cached_tokens=0))
+    events = [writer.events(GenerateReply(reasoning="Hm")) for _ in range(2)]
+    assert [event["type"] for [event] in events] == ["message_start", "ping"]
