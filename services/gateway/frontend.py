@@ -151,6 +151,6 @@ def _finish(
     call.usage.reasoning_tokens += answer.reasoning_tokens
     last.report.CopyFrom(timer.report)
     last.report.decode_s = timer.last_s - timer.first_s
-    last.report.note = plan.note or timer.note
+    last.report.note = "; ".join(dict.fromkeys(filter(None, [plan.note, *timer.notes])))
     last.report.retries = plan.attempts.retries
     last.report.request_id = call.trace.request_id

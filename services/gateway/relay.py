@@ -61,7 +61,7 @@ class Relay:
                 raise UnavailableError("images need a prefill worker, and none is available")
             if placement.note:
                 plan.attempts.recipe_replaced(placement.recipe)
-                request.timer.note = placement.note
+                request.timer.notes.append(placement.note)
             last = await self._decode(request, reservation)
         if last.refusal:
             raise InvalidRequestError(last.refusal)
@@ -87,7 +87,8 @@ class Relay:
             request.timer.on_token(token, placement)
             is_report_due = reservation.count_token()
             if reservation.is_spent and not token.finish_reason:
-                token.finish_reason, request.timer.note = "length", reservation.refusal
+                token.finish_reason = "length"
+                request.timer.notes.append(reservation.refusal)
                 cancel()
             if token.finish_reason:
                 events.put_nowait(token)

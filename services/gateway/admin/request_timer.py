@@ -38,7 +38,7 @@ class RequestTimer:
         self.prompt_tokens = 0
         self.answer_tokens = 0
         self.finish_reason = "abort"
-        self.note = ""  # the scheduler's, for the report
+        self.notes: list[str] = []  # the scheduler's, for the report
         self._preempted = False
         self._metrics = metrics
         self._tier = tier

@@ -46,6 +46,9 @@ def test_answers_with_no_limit_go_on_only_while_the_quota_has_more(tiny, monkeyp
     for module in (attempts, planner, scheduler_client):
         monkeypatch.setattr(module, "OPEN_ENDED_TOKENS", 128)
     monkeypatch.setattr(quotas, "_MINUTE_S", 10**6)  # so that nothing comes back meanwhile
+    monkeypatch.setattr(
+        planner.RequestPlanner, "_within_calibration", lambda _, first, adapter: (first, "too long")
+    )
     tiers = {"metered": {"output_tokens_per_minute": 300}}
     tenants = {"one": {"key_sha256": key_digest("key"), "tier": "metered"}}
     endless = {"messages": [{"role": "user", "content": "a"}], "key": "key", "n": 2}
@@ -57,6 +60,6 @@ def test_answers_with_no_limit_go_on_only_while_the_quota_has_more(tiny, monkeyp
         service.wait_for_rest()
     short, long = sorted(answer.usage.completion_tokens for answer in answers)
     assert short >= 128 and 256 <= long < 1500  # noqa: PT018  (the context would allow 2,000)
-    assert {(one.finish_reason, one.report.note[:10]) for one in answers} == {
-        ("length", "rate limit")
+    assert {(one.finish_reason, one.report.note[:20]) for one in answers} == {
+        ("length", "too long; rate limit")
     }
