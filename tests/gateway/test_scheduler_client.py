@@ -25,7 +25,7 @@ def test_closing_just_as_the_deadline_passes_raises_nothing(tokens):
         channel = network.connect(address)
         async with rpc.running(server):
             call = stubs.SchedulerStub(channel).Place(timeout=1)
-            reservation = Reservation(call, await call.read())
+            reservation = Reservation(call, await call.read(), None)
             for _ in range(tokens):
                 if reservation.count_token():
                     await reservation.report_progress()
