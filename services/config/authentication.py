@@ -39,6 +39,14 @@ class Access:
             raise UnauthenticatedError("the API key is not known")
         return self.tenants[self.tenant_of_key[digest]]
 
+    def is_admin_key(self, authorization: str | None) -> bool:
+        """Tells whether this header holds one of the admin keys."""
+        try:
+            self.require_admin(authorization)
+        except UnauthenticatedError:
+            return False
+        return bool(self.admin_keys)
+
     def require_admin(self, authorization: str | None) -> None:
         """Raises UnauthenticatedError unless this header may see and scale the service."""
         if self.admin_keys:

@@ -16,6 +16,7 @@ from shoal.services.gateway.inputs.limits import BODY_BYTES
 from shoal.services.infra.errors import UnauthenticatedError, UnavailableError
 
 _PUBLIC_PATHS = ("/health", "/live", "/metrics")  # probes and scrapers have no key or certificate
+_NEEDS_CERTIFICATES = web.AppKey("needs_certificates", bool)
 
 
 class HttpApi:
@@ -31,6 +32,7 @@ class HttpApi:
 
     def application(self, needs_certificates: bool) -> web.Application:
         app = web.Application(client_max_size=BODY_BYTES, middlewares=[errors_as_json])
+        app[_NEEDS_CERTIFICATES] = needs_certificates
         if needs_certificates:
             app.middlewares.append(_require_certificate)
         app.router.add_get("/health", self._health)
@@ -54,8 +56,14 @@ class HttpApi:
         return web.json_response(await self._admin.status())
 
     async def _metrics(self, http: web.Request) -> web.Response:
-        body = await self._admin.metrics()
+        body = await self._admin.metrics(with_private=self._is_admin(http))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    def _is_admin(self, http: web.Request) -> bool:
+        """Tells whether the caller shows an admin key, and a certificate if clients need one."""
+        if http.app[_NEEDS_CERTIFICATES] and not http.get_extra_info("peercert"):
+            return False
+        return self._authenticator.access.is_admin_key(http.headers.get("Authorization"))
 
     async def _scale(self, http: web.Request) -> web.Response:
         self._authenticator.access.require_admin(http.headers.get("Authorization"))

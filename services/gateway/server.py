@@ -12,6 +12,7 @@ from shoal.services.config.settings import Settings
 from shoal.services.engine.tokenizer import Tokenizer
 from shoal.services.gateway.admin.api import AdminApi, Scaling
 from shoal.services.gateway.admin.metrics import Metrics
+from shoal.services.gateway.admin.private_metrics import PrivateMetrics
 from shoal.services.gateway.admin.request_timer import RequestStats
 from shoal.services.gateway.admission.request_scope import RequestScope
 from shoal.services.gateway.admission.stream_limiter import StreamLimiter
@@ -86,7 +87,7 @@ async def serve_gateway(
         scheduler = SchedulerClient(locate, channels, config.recovery_s)
         streams = DecodeStreams(config.network)
         stack.push_async_callback(streams.close)
-        stats = RequestStats(Metrics(served.model, served.recipes))
+        stats = RequestStats(Metrics(served.model, served.recipes), PrivateMetrics(served.model))
         per_worker = _OPEN_FOR_EACH_ADMITTED * served.max_requests
         limiter = StreamLimiter(lambda: per_worker * max(scaling.counts["decode"], 1))
         scope = RequestScope(authenticator, limiter, stats, tracer, served.timeout_s)

@@ -4,10 +4,14 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from shoal.admin import direct_opener
 
-def scrape(service):
+
+def scrape(service, key=""):
     """By name, followed by the values of any labels but the model's."""
-    with urllib.request.urlopen(service.url + "/metrics") as response:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    request = urllib.request.Request(service.url + "/metrics", headers=headers)
+    with direct_opener(service.tls).open(request) as response:
         families = text_string_to_metric_families(response.read().decode())
     return {
         " ".join(

@@ -74,12 +74,15 @@ class AdminApi:
             "verdict": asdict(verdict),
         }
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, with_private: bool) -> bytes:
+        """Returns the text to scrape, and `with_private` also what names tenants and workers."""
+        private = self._stats.private_metrics
         try:
             status = await self.status()
+            private.keep_workers([worker["address"] for worker in status["workers"]])
         except ShoalError:
             status = None
-        return self._stats.metrics.render(status)
+        return self._stats.metrics.render(status) + (private.render() if with_private else b"")
 
     async def scale(self, body: bytes) -> dict[str, Any]:
         """Resizes the pools as a JSON body says. A role that it leaves out stays as it is."""

@@ -29,9 +29,9 @@ FAILURES: dict[type[BaseException], str] = {
     TimeoutError: "deadline",
     Exception: "internal",
 }
-_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3.5, 6)]
+SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3.5, 6)]
 _TOKENS = [2**power for power in range(19)]
-_MODEL = "model_name"
+MODEL_LABEL = "model_name"
 
 
 class Metrics:
@@ -79,21 +79,25 @@ class Metrics:
         )
 
     def _histogram(
-        self, name: str, help_text: str, buckets: Iterable[float] = _SECONDS
+        self, name: str, help_text: str, buckets: Iterable[float] = SECONDS
     ) -> Histogram:
         family = Histogram(
-            f"shoal_{name}", help_text, [_MODEL], registry=self._registry, buckets=list(buckets)
+            f"shoal_{name}",
+            help_text,
+            [MODEL_LABEL],
+            registry=self._registry,
+            buckets=list(buckets),
         )
         return family.labels(self._model)
 
     def _counter(self, name: str, help_text: str) -> Counter:
-        family = Counter(f"shoal_{name}", help_text, [_MODEL], registry=self._registry)
+        family = Counter(f"shoal_{name}", help_text, [MODEL_LABEL], registry=self._registry)
         return family.labels(self._model)
 
     def _counters(
         self, name: str, help_text: str, label: str, values: Iterable[str]
     ) -> dict[str, Counter]:
-        family = Counter(f"shoal_{name}", help_text, [_MODEL, label], registry=self._registry)
+        family = Counter(f"shoal_{name}", help_text, [MODEL_LABEL, label], registry=self._registry)
         return {value: family.labels(self._model, value) for value in sorted(values)}
 
 
@@ -134,12 +138,12 @@ class _FleetCollector:
             (CounterMetricFamily, "worker_seconds", "Time in service", _by_role(usage, "worker_s")),
             (CounterMetricFamily, "busy_seconds", "Time in steps", _by_role(usage, "busy_s")),
         ):
-            family = kind(f"shoal_{name}", help_text, labels=[_MODEL, "role"])
+            family = kind(f"shoal_{name}", help_text, labels=[MODEL_LABEL, "role"])
             for role in ROLES:
                 family.add_metric([self._model, role], values[role])
             yield family
         waits = CounterMetricFamily(
-            "shoal_wait_seconds", "Time queued, by what was lacking", labels=[_MODEL, "cause"]
+            "shoal_wait_seconds", "Time queued, by what was lacking", labels=[MODEL_LABEL, "cause"]
         )
         for cause in ("prefill", "decode", "memory"):
             waits.add_metric([self._model, cause], usage[f"wait_{cause}_s"])
@@ -148,7 +152,7 @@ class _FleetCollector:
             ("spec_decode_num_draft_tokens", "Tokens that speculation drafted", "drafted_tokens"),
             ("spec_decode_num_accepted_tokens", "Drafted tokens that stood", "accepted_tokens"),
         ):
-            counter = CounterMetricFamily(f"shoal_{name}", help_text, labels=[_MODEL])
+            counter = CounterMetricFamily(f"shoal_{name}", help_text, labels=[MODEL_LABEL])
             counter.add_metric([self._model], usage[field])
             yield counter
         yield from self._audit(status["audit"])
@@ -163,14 +167,14 @@ class _FleetCollector:
             (gauge, "flip_lower_bound", "On the share of answers with a flip", "lower_bound"),
             (gauge, "default_replaced", "Whether a safer recipe serves in its place", "note"),
         ):
-            family = kind(f"shoal_audit_{name}", help_text, labels=[_MODEL, "recipe"])
+            family = kind(f"shoal_audit_{name}", help_text, labels=[MODEL_LABEL, "recipe"])
             for recipe, audit in sorted(audits.items()):
                 value = bool(audit[field]) if field == "note" else audit[field]
                 family.add_metric([self._model, recipe], float(value))
             yield family
 
     def _gauge(self, name: str, help_text: str, value: float) -> Metric:
-        family = GaugeMetricFamily(f"shoal_{name}", help_text, labels=[_MODEL])
+        family = GaugeMetricFamily(f"shoal_{name}", help_text, labels=[MODEL_LABEL])
         family.add_metric([self._model], float(value))
         return family
 

@@ -14,6 +14,7 @@ from shoal.services.capacity.model import percentile
 from shoal.services.capacity.usage import RECENT_S
 from shoal.services.capacity.verdict import Symptoms
 from shoal.services.gateway.admin.metrics import FAILURES, Metrics
+from shoal.services.gateway.admin.private_metrics import PrivateMetrics
 from shoal.services.gateway.admin.recent import RecentCounts
 from shoal.services.scheduler.core.tenants import Tier
 
@@ -28,6 +29,7 @@ class RequestTimer:
     def __init__(
         self,
         metrics: Metrics,
+        private_metrics: PrivateMetrics,
         tier: Tier,
         recent: deque["RequestTimer"],
         token_counts: RecentCounts,
@@ -40,7 +42,9 @@ class RequestTimer:
         self.finish_reason = "abort"
         self.notes: list[str] = []  # the scheduler's, for the report
         self._preempted = False
+        self._decode_address = ""
         self._metrics = metrics
+        self._private_metrics = private_metrics
         self._tier = tier
         self._recent = recent
         self._token_counts = token_counts
@@ -68,12 +72,13 @@ class RequestTimer:
     def on_token(self, token: pb.Token, placement: pb.Placement) -> None:
         metrics, before_s, self.last_s = self._metrics, self.last_s, time.monotonic()
         if token.HasField("report"):
+            self._decode_address = placement.decode.address
             if token.report.transport in metrics.handoff_bytes:
                 metrics.handoff_bytes[token.report.transport].inc(1024 * token.report.handoff_kib)
             expected = min(placement.indexed_tokens, self.prompt_tokens - _ALWAYS_COMPUTED)
             metrics.stale_hits.inc(token.report.cached_tokens < expected)
         if self.answer_tokens == 0:
-            self._on_first_token(token.report)
+            self._on_first_token(token.report, placement)
         else:
             metrics.inter_token.observe(self.last_s - before_s)
         if self.answer_tokens == 1:
@@ -102,14 +107,18 @@ class RequestTimer:
             metrics.answer_length.observe(self.answer_tokens)
             if self.tbt_s is not None:
                 metrics.time_per_token.observe(self.tbt_s)
+                self._private_metrics.observe_time_per_token(
+                    self.report.recipe, self._decode_address, self.tbt_s
+                )
 
-    def _on_first_token(self, report: Report) -> None:
+    def _on_first_token(self, report: Report, placement: pb.Placement) -> None:
         metrics, self.report, self.first_s = self._metrics, report, self.last_s
         # Whatever was not spent computing or moving blocks was spent getting to it.
         busy_s = report.prefill_s + report.handoff_s + report.first_token_s
         report.queue_s = max(self.ttft_s - busy_s, 0.0)
         self._recent.append(self)
         metrics.ttft.observe(self.ttft_s)
+        self._private_metrics.observe_first_token(report.recipe, placement, self.ttft_s)
         metrics.queue.observe(report.queue_s)
         metrics.prefill.observe(report.prefill_s)
         if report.transport != "none":
@@ -148,8 +157,9 @@ class CallTimers:
 class RequestStats:
     """Keeps one gateway's metrics, and its recent requests for the status."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, private_metrics: PrivateMetrics) -> None:
         self.metrics = metrics
+        self.private_metrics = private_metrics
         self._recent: deque[RequestTimer] = deque(maxlen=_MOST_RECENT)
         self._token_counts = RecentCounts(RECENT_S, time.monotonic())
         self._errors = RecentCounts(RECENT_S, time.monotonic())
@@ -158,7 +168,14 @@ class RequestStats:
     def time_call(self, tier: Tier) -> Iterator[CallTimers]:
         """Yields a call's timers, and counts how the call ends."""
         timers = CallTimers(
-            partial(RequestTimer, self.metrics, tier, self._recent, self._token_counts)
+            partial(
+                RequestTimer,
+                self.metrics,
+                self.private_metrics,
+                tier,
+                self._recent,
+                self._token_counts,
+            )
         )
         try:
             yield timers

@@ -92,10 +92,18 @@ class RequestScope:
                 outcome = type(error).__name__
                 raise
             finally:
+                if call is not None and call.usage.completion_tokens:
+                    self._count_tokens(call)
                 fields = {"route": route, "client": client, "outcome": outcome, **_log_fields(call)}
                 span.note(**fields)
                 duration = {"duration_s": round(time.monotonic() - started_s, 4)}
                 logger.info("request", extra={"fields": fields | duration})
+
+    def _count_tokens(self, call: ApiCall) -> None:
+        usage = call.usage
+        self._stats.private_metrics.count_tokens(
+            call.tenant.name, usage.prompt_tokens, call.cached_tokens, usage.completion_tokens
+        )
 
 
 def _log_fields(call: ApiCall | None) -> dict[str, Value]:

@@ -77,6 +77,27 @@ def test_metrics_count_what_happened_and_gain_no_series(tiny, slow_steps):
     )
 
 
+def test_only_an_admin_sees_tokens_by_tenant_and_latency_by_worker(tiny):
+    tenants = {"acme": {"key_sha256": KEY_SHA256}}
+    with LocalService(tiny, SHALLOW, admin_key="secret", tenants=tenants) as service:
+        for _ in range(2):
+            reply = service.generate(token_ids=TOKENS[:400], recipe="exact", key="a", **ANSWER)
+        prefill, decode = (service.workers(role)[0]["address"] for role in ("prefill", "decode"))
+        wait_until(
+            lambda: scrape(service, "secret").get("tenant_generation_tokens_total acme") == 16
+        )
+        private = scrape(service, "secret")
+        for key in ("", "a", "wrong"):
+            assert [name for name in scrape(service, key) if "acme" in name or decode in name] == []
+        service.stop("prefill")
+        wait_until(lambda: not any(prefill in name for name in scrape(service, "secret")))
+    assert private["tenant_prompt_tokens_total acme"] == 800
+    assert private["tenant_cached_tokens_total acme"] == reply.report.cached_tokens > 0
+    assert private[f"worker_time_to_first_token_seconds_count exact decode {decode}"] == 2
+    assert private[f"worker_time_to_first_token_seconds_count exact prefill {prefill}"] >= 1
+    assert private[f"worker_time_per_output_token_seconds_count exact decode {decode}"] == 2
+
+
 def test_a_stale_hit_and_a_failed_handoff_are_counted(tiny, monkeypatch):
     with LocalService(tiny, SHALLOW, recipe="fast") as service:
         catalog = service.local("prefill")[0].worker.membership.catalog
