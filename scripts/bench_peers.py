@@ -2,7 +2,7 @@
 
 Run it with Shoal's own Python. Flags that it does not know go to `shoal bench`. Every server gets
 all the cores that this process may use, and listens on loopback. Their logs are kept in DIR/logs.
-The settings are the best of short trials on two cores; docs/benchmarks.md lists the others.
+The settings are the best of short trials on two cores; see docs/benchmarks.md.
 """
 
 import ctypes.util
