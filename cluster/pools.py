@@ -94,6 +94,12 @@ class Pools:
             self._set_counts(counts, f"there are pods for {counts['prefill']}:{counts['decode']}")
         self.supervise()
 
+    async def drain(self, timeout_s: float) -> None:
+        """Lets every worker finish its work, which includes writing to its disk cache."""
+        await self.close()  # so that none is restarted
+        actors = [actor for actor, _ in self.actors()]
+        await asyncio.gather(*(self._drain(actor, timeout_s) for actor in actors))
+
     async def close(self) -> None:
         await cancel_all(list(self._tasks))
 
@@ -125,15 +131,19 @@ class Pools:
 
         if worker.supervisor is not None:
             worker.supervisor.cancel()
-        actor, timeout_s = worker.actor, self._plans["decode"].offer.timeout_s
-        with suppress(TimeoutError, ray.exceptions.RayError):
-            while not await _is_drained(actor, timeout_s, self._heartbeat_timeout_s):
-                await asyncio.sleep(0.2)
-        await asyncio.to_thread(ray.kill, actor)
+        await self._drain(worker.actor, self._plans["decode"].offer.timeout_s)
+        await asyncio.to_thread(ray.kill, worker.actor)
         if worker.placement is not None:
             await asyncio.to_thread(remove_placement_group, worker.placement)
         self._leaving -= 1
         self._launch_missing()
+
+    async def _drain(self, actor: Any, timeout_s: float) -> None:
+        import ray
+
+        with suppress(TimeoutError, ray.exceptions.RayError):
+            while not await _is_drained(actor, timeout_s, self._heartbeat_timeout_s):
+                await asyncio.sleep(0.2)
 
     def _launch(self, role: Role, node: str | None = None) -> _Worker:
         plan, stored = self._plans[role], self._stored[role]

@@ -55,6 +55,8 @@ async def run_service(
         actors = [(scheduler, "the scheduler"), *pools.actors()]
         await _gather_or_cancel([wait_for_start(actor, name) for actor, name in actors])
         pools.supervise()
+        if settings.disk_cache is not None:
+            stack.push_async_callback(pools.drain, settings.drain_timeout_s)
         watching = supervise(scheduler, "the scheduler", settings.heartbeat_timeout_s)
         authenticator = Authenticator(plan.access)
         reloading = source.keep_current(authenticator, partial(plan_access, profile=profile))

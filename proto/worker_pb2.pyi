@@ -408,7 +408,7 @@ class LinkStatus(_message.Message):
     def __init__(self, prefill: _Optional[str] = ..., decode: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_per_s: _Optional[float] = ..., handoff_from_tokens: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "device", "dtype", "threads", "total_blocks", "pinned_blocks", "running_requests", "waiting_requests", "responding", "draining", "shallow_blocks", "deep_blocks", "cached_bytes", "host_cached_bytes", "cache_bytes", "borrowed_threads", "follower_pids")
+    __slots__ = ("role", "address", "pid", "device", "dtype", "threads", "total_blocks", "pinned_blocks", "running_requests", "waiting_requests", "responding", "draining", "shallow_blocks", "deep_blocks", "cached_bytes", "host_cached_bytes", "cache_bytes", "borrowed_threads", "follower_pids", "disk_cached_bytes")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -428,6 +428,7 @@ class WorkerStatus(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BORROWED_THREADS_FIELD_NUMBER: _ClassVar[int]
     FOLLOWER_PIDS_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -447,7 +448,8 @@ class WorkerStatus(_message.Message):
     cache_bytes: float
     borrowed_threads: int
     follower_pids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ..., borrowed_threads: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ...) -> None: ...
+    disk_cached_bytes: float
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., threads: _Optional[int] = ..., total_blocks: _Optional[int] = ..., pinned_blocks: _Optional[int] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., responding: bool = ..., draining: bool = ..., shallow_blocks: _Optional[int] = ..., deep_blocks: _Optional[int] = ..., cached_bytes: _Optional[float] = ..., host_cached_bytes: _Optional[float] = ..., cache_bytes: _Optional[float] = ..., borrowed_threads: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ..., disk_cached_bytes: _Optional[float] = ...) -> None: ...
 
 class Scope(_message.Message):
     __slots__ = ("root", "owner", "cap_bytes", "adapter")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shoal import __version__, admin
-from shoal.loadtest.bench import caching, isolation, scheduling
+from shoal.loadtest.bench import caching, disk, isolation, scheduling
 from shoal.loadtest.bench.figures import BenchContext, Figures
 from shoal.loadtest.bench.first_token import FirstToken, measure_first_token
 from shoal.loadtest.bench.footprint import Footprint, measure_footprint
@@ -112,6 +112,7 @@ def _run_all(
             "answers": partial(answering.answers, bench),
             "speculation": partial(answering.speculation, bench),
             "prefix": partial(caching.prefix, bench),
+            "disk": partial(disk.after_restart, bench),
             "capacity": partial(caching.capacity, bench),
             "affinity": partial(caching.affinity, bench),
             "streams": partial(isolation.streams, bench),

@@ -24,7 +24,7 @@ from shoal.services.recipes.profile import Profile
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.core.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.core.messages import SchedulerPolicy
-from shoal.services.workers.common.setup import WorkerSetup
+from shoal.services.workers.common.setup import DiskSetup, WorkerSetup
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,13 @@ def host_cache_bytes(settings: Settings) -> int:
     return int(GIB * (settings.host_cache_gib or 0))
 
 
+def _disk_setup(settings: Settings) -> DiskSetup | None:
+    if settings.disk_cache is None:
+        return None
+    folder = settings.disk_cache.expanduser().absolute()
+    return DiskSetup(folder, int(GIB * settings.disk_cache_gib), settings.disk_load == "always")
+
+
 def chat_template_of(settings: Settings) -> str | None:
     """Returns the text of the template that replaces the model's own, if one does."""
     if (given := settings.chat_template) is None:
@@ -90,6 +97,8 @@ def require_servable(settings: Settings, checkpoint: Checkpoint) -> None:
             raise ShoalError(f"{role}_tp: {error}") from error
     if settings.cache_dtype == "fp8" and checkpoint.spec.latent:
         raise ShoalError("cache_dtype: a latent cache cannot be kept in fp8")
+    if settings.disk_cache is not None and checkpoint.spec.recurrence:
+        raise ShoalError("disk_cache: it cannot keep the state of a model with recurrent layers")
     if settings.decode_tp > 1 and settings.decode_model:
         raise ShoalError("decode_tp: a decode_model cannot be split")
     if settings.decode_model:
@@ -127,6 +136,7 @@ def plan_service(
         fits_chunk=settings.chunk_tokens is None,
         cache_gib=settings.cache_gib,
         host_cache_bytes=host_cache_bytes(settings),
+        disk=_disk_setup(settings),
         deepen_after_hits=settings.deepen_after_hits,
         audit_share=settings.audit_share,
         threads=resources.threads,
@@ -170,7 +180,7 @@ def _served_model(settings: Settings, checkpoint: Checkpoint, worker: WorkerSetu
         recipes=tuple(worker.profile.recipes),
         default_recipe=settings.recipe,
         timeout_s=settings.request_timeout_s,
-        cache_traits=worker.traits,
+        cache_traits=worker.cache_traits,
         block_size=worker.block_size,
         deterministic=settings.deterministic,
         max_requests=settings.max_requests,

@@ -102,6 +102,15 @@ class Settings(Section):
     host_cache_gib: float | None = Field(
         None, ge=0, le=2**20, description="host memory that each such cache spills to"
     )
+    disk_cache: Path | None = Field(
+        None, description="a folder that keeps prefixes across restarts"
+    )
+    disk_cache_gib: float = Field(
+        16, gt=0, le=2**20, description="the most that it holds, for all its workers together"
+    )
+    disk_load: Literal["auto", "always"] = Field(
+        "auto", description="auto: unless computing the prefix is quicker"
+    )
     deepen_after_hits: int = Field(2, ge=0, description="hits that make a prefix hot; 0: never")
     deterministic: bool = Field(False, description="use no deepened or warm blocks at all")
     audit_share: float = Field(
@@ -207,6 +216,8 @@ class Settings(Section):
             raise ValueError(f"recipe: {self.recipe!r} is not among recipes {self.recipes}")
         if self.grpc_port == self.http_port != 0:
             raise ValueError(f"grpc_port and http_port are both {self.grpc_port}")
+        if self.disk_cache is not None and self.most_ranks > 1:
+            raise ValueError("disk_cache cannot be used with a prefill_tp or decode_tp above 1")
         if "" in self.tiers:
             raise ValueError("tiers: a tier's name is empty")
         owners: dict[str, str] = {}

@@ -23,6 +23,11 @@ Overlap = Mapping[str, Mapping[str, int]]
 _LEAST_HIT_SHARE = 0.2
 
 
+def disk_form(form: str) -> str:
+    """Returns the form under which the index knows the blocks that a worker has on disk."""
+    return f"{form}/disk"
+
+
 def _header(tag: str, value_bytes: int) -> bytes:
     return struct.pack("<Q", len(name := tag.encode())) + name + struct.pack("<Q", value_bytes)
 

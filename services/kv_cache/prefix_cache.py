@@ -81,6 +81,10 @@ class PrefixCache:
         """Copies blocks into the fastest tier, which must exist."""
         return self._tiers[0].store(keys, pages, owner, read, keep, self._spill_to(1))
 
+    def mark_used(self, keys: Sequence[Key]) -> None:
+        """Makes a prompt's blocks the most recently used of the fastest tier, which must exist."""
+        self.store((), 1, Owner(), lambda _: Tensor(), keys).result()
+
     def spill(self, evicted: Sequence[CachedBlock], read: ReadPages, pages: int) -> Future[None]:
         """Saves blocks of so many pages that the pool has evicted, before they are overwritten."""
         return self._spill(0, pages, evicted if self._tiers else (), read)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from operator import attrgetter
 
 from shoal.services.kv_cache.blocks import out_of_sight
-from shoal.services.kv_cache.keys import Key
+from shoal.services.kv_cache.keys import Key, disk_form
 from shoal.services.recipes.recipe import EXACT, Recipe
 from shoal.services.scheduler.core.costs import held_tokens, prefill_s
 from shoal.services.scheduler.core.fleet import SIZES, Fleet, WorkerState
@@ -27,6 +27,7 @@ _RECOMPUTE_WEIGHT = 3
 _MOST_FOLLOWERS = 16  # of one cold prefix, before a second worker computes it too
 _REMEMBERED_KEYS = 2**16
 _INDEX_LAG_S = 1
+_DISK_SHARE = 0.5  # of a hit in memory, which a hit on disk counts as
 
 
 class Wait(Enum):
@@ -252,6 +253,7 @@ class Placer:
         speed = self._fleet.speeds["prefill", recipe.pace]
         cached, deep = self._holders(ticket, recipe.form), ticket.overlap.get(recipe.deep_form, {})
         prefills = self._computing_prefix(ticket, cached, prefills, recipe.form) or prefills
+        cached = _with_disk(ticket, recipe.form, cached)
         by_hits: defaultdict[tuple[int, int], list[WorkerState]] = defaultdict(list)
         for worker in prefills:
             by_hits[cached.get(worker.name, 0), deep.get(worker.name, 0)].append(worker)
@@ -279,7 +281,7 @@ class Placer:
     ) -> WorkerState:
         if avoid := ticket.request.avoid:
             decodes = [worker for worker in decodes if worker.name not in avoid] or decodes
-        held = dict(self._holders(ticket, form))
+        held = dict(_with_disk(ticket, EXACT.form, self._holders(ticket, form)))
         for other in others:
             for name, tokens in ticket.overlap.get(other, {}).items():
                 held[name] = max(held.get(name, 0), tokens)
@@ -322,6 +324,14 @@ class Placer:
     def _size_class(self, tokens: int) -> int:
         bounds = (self._policy.chunk_tokens * 4**size for size in range(SIZES - 1))
         return sum(tokens > bound for bound in bounds)
+
+
+def _with_disk(ticket: Ticket, form: str, cached: Mapping[str, int]) -> Mapping[str, int]:
+    """Adds the workers that have the prompt on disk. Each decides for itself whether to load it."""
+    if not (on_disk := ticket.overlap.get(disk_form(form))):
+        return cached
+    credits = {name: int(_DISK_SHARE * tokens) for name, tokens in on_disk.items()}
+    return {**cached, **{name: max(cached.get(name, 0), hit) for name, hit in credits.items()}}
 
 
 def _handoff_tokens(request: PlacementRequest) -> int:

@@ -14,6 +14,7 @@ from shoal.services.infra.errors import DeadlineError, ShoalError, UnavailableEr
 from shoal.services.infra.network import Locate
 from shoal.services.infra.waiting import cancel_all, wait_at_most
 from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.kv_cache.disk_cache import DiskCache
 from shoal.services.scheduler.core.costs import PrefillSpeed
 from shoal.services.scheduler.core.messages import Role
 from shoal.services.workers.common.setup import WorkerSetup
@@ -89,6 +90,7 @@ class Worker:
     is_healthy: Callable[[], bool]
     on_roster: Callable[[Sequence[pb.Peer]], None] = lambda prefills: None
     max_batch: int = 0  # of a decode worker
+    disk: DiskCache | None = None
 
 
 @asynccontextmanager
@@ -109,6 +111,8 @@ async def joined(
                 await asyncio.sleep(setup.network.heartbeat_s)  # for those just placed here
                 while membership.shares:
                     await asyncio.sleep(_BETWEEN_BEATS_S)
+                if worker.disk is not None:
+                    await worker.disk.flush()
 
     try:
         await asyncio.wait([beating, waiting], return_when=asyncio.FIRST_COMPLETED)

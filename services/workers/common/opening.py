@@ -2,7 +2,7 @@
 
 import fcntl
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,8 @@ from shoal.services.infra.errors import ShoalError
 from shoal.services.infra.files import cache_folder
 from shoal.services.kv_cache.block_manager import BlockManager
 from shoal.services.kv_cache.catalog import KeyCatalog
+from shoal.services.kv_cache.disk_cache import DiskCache, MemoryCache
+from shoal.services.kv_cache.disk_folder import DiskFolder
 from shoal.services.kv_cache.prefix_cache import PrefixCache
 from shoal.services.kv_cache.store import PageStore
 from shoal.services.kv_cache.threads import CopyThread
@@ -64,6 +66,16 @@ def open_prefix_cache(setup: WorkerSetup, role: Role, cache: PagedCache) -> Pref
         host = torch.device("cpu")
         tiers["host"] = PageStore(size_bytes, cache.page_bytes, host, catalog, thread)
     return PrefixCache(catalog, BlockManager(pool_blocks, cache.block_bytes, catalog.notice), tiers)
+
+
+def open_disk_cache(
+    setup: WorkerSetup, block_bytes: Mapping[str, int], catalog: KeyCatalog, memory: MemoryCache
+) -> DiskCache:
+    """Builds the disk cache that the setup asks for, given the size of each form's blocks."""
+    assert setup.disk is not None
+    traits = setup.cache_traits | {"device": setup.device}
+    folder = DiskFolder(setup.disk.folder, setup.disk.limit_bytes, traits, block_bytes, catalog)
+    return DiskCache(folder, memory, setup.step_timeout_s if setup.disk.always_loads else None)
 
 
 def checked_weights(source: str, spec: ModelSpec, expected: str, role: Role) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -37,6 +38,15 @@ _LEAST_WORKING, _MOST_WORKING = 1.25, 2
 _CPU_CONTEXTS = {"prefill": _LEAST_WORKING + 1, "decode": 1}
 _TRIAL_TOKENS = {"cpu": 512, "cuda": 4096}
 _PREFILL_STATES = 16  # recurrent ones: a few for each of the few prompts that it has at once
+
+
+@dataclass(frozen=True)
+class DiskSetup:
+    """Where the disk cache is, and how it is used."""
+
+    folder: Path
+    limit_bytes: int  # for all the workers that share the folder
+    always_loads: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ class WorkerSetup:
     has_fp8_cache: bool = False
     fits_batch: bool = False  # whether a worker on a GPU chooses max_batch for itself
     fits_chunk: bool = False  # likewise for chunk_tokens
+    disk: DiskSetup | None = None
 
     def ranks(self, role: Role) -> int:
         """Returns the tensor-parallel size of a worker of this role."""
@@ -142,6 +153,11 @@ class WorkerSetup:
             "decode_model": self.decode_model.fingerprint[:16] if self.decode_model else "none",
             "lora": " ".join(adapter.fingerprint[:16] for adapter in self.adapters) or "none",
         }
+
+    @property
+    def cache_traits(self) -> dict[str, str]:
+        """The traits that enter every key. Blocks on disk outlast the release that wrote them."""
+        return {k: value for k, value in self.traits.items() if k != "release" or not self.disk}
 
     @property
     def handoff_rule(self) -> HandoffRule:

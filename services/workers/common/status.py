@@ -8,6 +8,7 @@ from typing import Any
 from shoal.proto import worker_pb2 as pb
 from shoal.proto import worker_pb2_grpc as stubs
 from shoal.services.infra import rpc
+from shoal.services.kv_cache.disk_cache import DiskCache
 from shoal.services.kv_cache.prefix_cache import PrefixCache
 from shoal.services.workers.common.membership import Membership
 from shoal.services.workers.common.pool import BlockPool
@@ -25,6 +26,7 @@ class WorkerServicer(stubs.WorkerServicer):
     prefix_cache: PrefixCache
     cache_bytes: int  # on one rank's device
     follower_pids: Sequence[int]
+    disk: DiskCache | None = None
 
     async def Status(self, request: pb.Empty, context: rpc.Context) -> pb.WorkerStatus:
         setup, pool, catalog = self.setup, self.pool, self.prefix_cache.catalog
@@ -32,6 +34,7 @@ class WorkerServicer(stubs.WorkerServicer):
         shallow_forms = {recipe.form for recipe in recipes if recipe.split is not None}
         shallow_blocks = sum(map(catalog.count, shallow_forms))
         states = sum(map(catalog.count, {recipe.state_form for recipe in recipes}))
+        on_disk = self.disk.folder.blocks if self.disk else 0
         return pb.WorkerStatus(
             pid=os.getpid(),
             device=setup.device,
@@ -44,9 +47,10 @@ class WorkerServicer(stubs.WorkerServicer):
             waiting_requests=pool.waiting,
             draining=self.membership.draining,
             shallow_blocks=shallow_blocks,
-            deep_blocks=max(len(catalog) - shallow_blocks - states, 0),
+            deep_blocks=max(len(catalog) - shallow_blocks - states - on_disk, 0),
             cached_bytes=ranks * self.prefix_cache.used_bytes("device"),
             host_cached_bytes=ranks * self.prefix_cache.used_bytes("host"),
+            disk_cached_bytes=self.disk.folder.used_bytes if self.disk else 0,
             cache_bytes=ranks * self.cache_bytes,
             follower_pids=self.follower_pids,
         )

@@ -77,11 +77,11 @@ class StepLoop(Generic[Job, Update]):
         finally:
             self._jobs.pop(job, None)
 
-    async def between_steps(self, work: Callable[[], T], allocation: Allocation) -> T:
+    async def between_steps(self, work: Callable[[], T], allocation: Allocation | None = None) -> T:
         """Runs work that belongs to no job on the step thread. It fails as a step would."""
         try:
             running = asyncio.wrap_future(self._thread.submit(work))
-            return await pinned_until_done(allocation, running)
+            return await (pinned_until_done(allocation, running) if allocation else running)
         except Exception as error:
             logger.exception("a step failed")
             await asyncio.wrap_future(self._thread.submit(self._check_device))

@@ -141,6 +141,10 @@ class PrefixReuse:
             self._cache.publish(self.allocation, keys, self._published, self._keys.owner)
             self._published += len(keys)
 
+    def exact_keys(self) -> list[Key]:
+        """Returns the keys of the exact blocks that have been shared so far."""
+        return [(EXACT.form, digest) for digest in self._digests[: self._published]]
+
     def slide_window(self, sequence: DecodeSequence, position: int) -> None:
         """Frees the blocks that a sliding window has passed by this position."""
         passed = out_of_sight(position, self._keys.layout.model.spec.window) // self._block_size

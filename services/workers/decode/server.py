@@ -1,7 +1,7 @@
 """Puts a decode worker together, and runs its gRPC server."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from shoal.proto import worker_pb2_grpc as stubs
@@ -20,6 +20,7 @@ from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.decode.assembly import load_leader, load_rank, prepare_follower
 from shoal.services.workers.decode.audit import Auditor
 from shoal.services.workers.decode.caching import DecodeCache
+from shoal.services.workers.decode.disk import open_decode_disk
 from shoal.services.workers.decode.filling import SeamFiller
 from shoal.services.workers.decode.grammar import Grammars
 from shoal.services.workers.decode.handoff import Handoffs
@@ -50,6 +51,8 @@ async def serve_decode(
         prefix_cache = open_prefix_cache(setup, "decode", model.cache)
         pool = BlockPool(prefix_cache.pool)
         cache = DecodeCache(model.cache, pool, prefix_cache)
+        disk = open_decode_disk(setup, model.cache, cache, prefix_cache, meter)
+        disk_cache = disk.cache if disk else None
         membership = Membership(prefix_cache.catalog, {EXACT.pace: meter}, timer)
         membership.speculation = lambda: (core.drafted_tokens, core.accepted_tokens)
 
@@ -66,17 +69,22 @@ async def serve_decode(
             setup.audit_share, setup.chunk_tokens, replayer, cache, steps, membership.audits
         )
         worker = DecodeWorker(
-            setup, model, cache, steps, links, handoffs, grammars, auditor, Preemptor()
+            setup, model, cache, steps, links, handoffs, grammars, auditor, Preemptor(), disk
         )
 
         server, address = setup.network.listen(host, port)
         cache_bytes = setup.cache_blocks("decode") * model.cache.block_bytes
-        status = WorkerServicer(setup, membership, pool, prefix_cache, cache_bytes, ranks.pids)
+        status = WorkerServicer(
+            setup, membership, pool, prefix_cache, cache_bytes, ranks.pids, disk_cache
+        )
         stubs.add_WorkerServicer_to_server(status, server)
         servicer = DecodeServicer(membership, worker.generate, tracer)
         stubs.add_DecodeServicer_to_server(servicer, server)
         try:
-            async with rpc.running(server, steps.run(), auditor.run(), ranks.watch()) as loops_run:
+            async with (
+                disk_cache.running() if disk_cache else nullcontext(),
+                rpc.running(server, steps.run(), auditor.run(), ranks.watch()) as loops_run,
+            ):
                 capacity = pool.manager.total * setup.block_size
                 is_healthy = health_check(loops_run, steps, setup)
                 yield Worker(
@@ -87,6 +95,7 @@ async def serve_decode(
                     is_healthy,
                     links.pair_with,
                     setup.max_batch,
+                    disk_cache,
                 )
         finally:
             grammars.close()

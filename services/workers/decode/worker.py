@@ -20,6 +20,7 @@ from shoal.services.workers.common.wire import to_range
 from shoal.services.workers.decode.attempt import Attempt, Prefilled, make_job, prepare_attempt
 from shoal.services.workers.decode.audit import Auditor
 from shoal.services.workers.decode.caching import DecodeCache
+from shoal.services.workers.decode.disk import DecodeDisk
 from shoal.services.workers.decode.grammar import Grammars
 from shoal.services.workers.decode.handoff import HandoffError, Handoffs
 from shoal.services.workers.decode.job import DecodeJob
@@ -43,6 +44,7 @@ class DecodeWorker:
     grammars: Grammars
     auditor: Auditor
     preemptor: Preemptor
+    disk: DecodeDisk | None = None
 
     async def generate(
         self, request: pb.DecodeRequest, timeout_s: float
@@ -52,11 +54,12 @@ class DecodeWorker:
         The caller must not wait for anything between two tokens, since preemption cancels its task.
         """
         deadline_s = time.monotonic() + timeout_s
-        prepare = partial(prepare_attempt, self.setup, self.model, request, deadline_s)
         async with AsyncExitStack() as stack:
             enter, enter_async = stack.enter_context, stack.enter_async_context
             enter(self.auditor.giving_way())
-            attempt = await off_event_loop(len(request.tokens) + len(request.answer), prepare)
+            attempt = await self._prepare(request, deadline_s)
+            if self.disk is not None and (local := await self.disk.load(attempt)) is not None:
+                attempt = await self._prepare(local, deadline_s)
             processor = await enter_async(self._logits_processor(request))
             prefix = await enter_async(PrefixReuse.allocate(self.cache, attempt.keys))
             allocation = prefix.allocation
@@ -68,6 +71,8 @@ class DecodeWorker:
                 prefilled.report.filled_tokens = prefix.filled.count(1)
             job = make_job(attempt, prefix, prefilled, processor)
             claim.is_decoding = True
+            if self.disk is not None:
+                stack.callback(self.disk.save, prefix)  # once the answer's blocks are shared too
             enter(prefix.sharing(job.sequence))
             if not prefix.is_exact:
                 enter(self.auditor.watching(request, job))
@@ -80,9 +85,15 @@ class DecodeWorker:
             if len(allocation.blocks) > attempt.blocks:  # for a recurrent state to arrive in
                 allocation.shrink(attempt.blocks)
             prefix.publish(job.sequence)
+            if self.disk is not None:
+                self.disk.save(prefix)
             yield first
             async for token in tokens:
                 yield token
+
+    async def _prepare(self, request: pb.DecodeRequest, deadline_s: float) -> Attempt:
+        prepare = partial(prepare_attempt, self.setup, self.model, request, deadline_s)
+        return await off_event_loop(len(request.tokens) + len(request.answer), prepare)
 
     @asynccontextmanager
     async def _logits_processor(

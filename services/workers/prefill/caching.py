@@ -24,6 +24,7 @@ from shoal.services.kv_cache.prefix_cache import PrefixCache, load_all
 from shoal.services.recipes.int8_cache import Int8Packing
 from shoal.services.recipes.prefill import Prefiller
 from shoal.services.recipes.prompt import Prompt
+from shoal.services.recipes.recipe import Recipe
 from shoal.services.recipes.seams import seam_pages
 from shoal.services.workers.prefill.job import PrefillJob
 from shoal.services.workers.prefill.snapshots import Snapshots
@@ -78,10 +79,16 @@ class PromptCache:
         deep_keys = job.keys(0, prompt.deep // size, deep=True)
         read_upper = partial(self._read, prompt, upper)
         store(deep_keys, packing.pages(len(upper)), job.owner, read_upper, needed).result()
-        model = self._model(prompt)
-        seams = has_seams * seam_pages(model.spec, compression=model.device.cache_compression)
-        pages = packing.pages(len(lower)) + seams
+        pages = self.stored_pages(prompt.recipe)
         store(needed[: tokens // size], pages, job.owner, read_lower).result()
+
+    def stored_pages(self, recipe: Recipe) -> int:
+        """Counts the pages that a tier holds of one block of the recipe's form."""
+        model = self.prefiller.models[recipe.precision]
+        layers = model.spec.planes_below(recipe.split or model.spec.layers)
+        seams = seam_pages(model.spec, compression=model.device.cache_compression)
+        packed = Int8Packing(self.cache, recipe.cache == "int8").pages(layers)
+        return packed + (0 if recipe.split is None else seams)
 
     def _restore_upper(self, job: PrefillJob, rows: range, deep_rows: range) -> None:
         """Loads the deep rows, and fills those that are neither deep nor about to be deepened."""

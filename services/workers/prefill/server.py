@@ -1,7 +1,7 @@
 """Puts a prefill worker together, and runs its gRPC server."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from shoal.proto import worker_pb2 as pb
@@ -18,6 +18,7 @@ from shoal.services.workers.common.timer import StepTimer
 from shoal.services.workers.prefill.assembly import load_runner, open_endpoint
 from shoal.services.workers.prefill.core import PrefillCore
 from shoal.services.workers.prefill.deepening import Deepener
+from shoal.services.workers.prefill.disk import open_prefill_disk
 from shoal.services.workers.prefill.job import PrefillJob
 from shoal.services.workers.prefill.ranks import SharedRunner, being_read, prepare_follower
 from shoal.services.workers.prefill.runner import PrefillRunner
@@ -43,21 +44,27 @@ async def serve_prefill(
         steps, pool = _step_loop(setup, runner, ranks), BlockPool(prefix_cache.pool)
         deepener = Deepener(setup.block_size, pool, steps)
         membership = Membership(prefix_cache.catalog, runner.meters, timer)
+        disk = open_prefill_disk(setup, runner, steps)
+        disk_cache = disk.cache if disk else None
 
         server, address = setup.network.listen(host, port)
         stubs.add_TransferServicer_to_server(endpoint, server)
         cache_bytes = setup.cache_blocks("prefill") * cache.block_bytes
-        status = WorkerServicer(setup, membership, pool, prefix_cache, cache_bytes, ranks.pids)
+        status = WorkerServicer(
+            setup, membership, pool, prefix_cache, cache_bytes, ranks.pids, disk_cache
+        )
         stubs.add_WorkerServicer_to_server(status, server)
         reads = partial(being_read, endpoint, ranks.followers)
-        servicer = PrefillServicer(setup, membership, pool, steps, deepener, reads, tracer)
+        servicer = PrefillServicer(setup, membership, pool, steps, deepener, reads, tracer, disk)
         stubs.add_PrefillServicer_to_server(servicer, server)
-        loops = steps.run(), deepener.run(), endpoint.answer_reads(), ranks.watch()
-        async with rpc.running(server, *loops) as loops_run:
+        loops = steps.run, deepener.run, endpoint.answer_reads, ranks.watch
+        async with (
+            disk_cache.running() if disk_cache else nullcontext(),
+            rpc.running(server, *(loop() for loop in loops)) as loops_run,
+        ):
             is_healthy = health_check(loops_run, steps, setup)
-            yield Worker(
-                "prefill", address, cache.blocks * setup.block_size, membership, is_healthy
-            )
+            capacity = cache.blocks * setup.block_size
+            yield Worker("prefill", address, capacity, membership, is_healthy, disk=disk_cache)
 
 
 def _step_loop(

@@ -26,6 +26,7 @@ from shoal.services.workers.common.setup import WorkerSetup
 from shoal.services.workers.common.steps import StepLoop
 from shoal.services.workers.common.wire import owner_of, to_range
 from shoal.services.workers.prefill.deepening import Deepener
+from shoal.services.workers.prefill.disk import PrefillDisk
 from shoal.services.workers.prefill.job import PrefillJob
 from shoal.services.workers.prefill.snapshots import snapshot_positions
 
@@ -41,6 +42,7 @@ class PrefillServicer(stubs.PrefillServicer):
     deepener: Deepener
     being_read: Callable[[], AbstractContextManager[None]]
     tracer: Tracer
+    disk: PrefillDisk | None = None
 
     async def Watch(self, request: pb.Peer, context: rpc.Context) -> None:
         async with rpc.reporting_errors(context):
@@ -88,6 +90,8 @@ class PrefillServicer(stubs.PrefillServicer):
             self.deepener.giving_way(),
         ):
             span.note(recipe=order.recipe, prompt_tokens=length)
+            if self.disk is not None:
+                await self.disk.load(order)
             blocks = blocks_for(length, self.setup.block_size) + self.setup.state_blocks
             async with self.pool.allocate(AllocationRequest(blocks)) as allocation:
                 # Hashing a long prompt would hold up the other handoffs.
@@ -97,6 +101,8 @@ class PrefillServicer(stubs.PrefillServicer):
                         self.membership.changed.set()
                         yield announcement
                 self.deepener.consider(job)
+                if self.disk is not None:
+                    self.disk.save(job)
 
     def _job(self, order: pb.Order, blocks: Sequence[int], arrived_s: float) -> PrefillJob:
         size, tokens = self.setup.block_size, list(order.tokens)

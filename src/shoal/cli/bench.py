@@ -36,7 +36,7 @@ _ON_TRACES = ("ratios", "autoscaling", "scaling")
 _PARTS = (
     *_DEFAULT, "prefix", "capacity", "affinity", "streams", "link", "soak", "simulator",
     "stand-ins", "gateway", "answers", "speculation", *_ON_TRACES, *_WITHOUT_A_MODEL, *CONTESTS,
-    "bandwidth", "overhead", "growth", "kernels",
+    "bandwidth", "overhead", "growth", "kernels", "disk",
 )  # fmt: skip
 _TRACE_REQUESTS = 5000
 _ANSWER_ROOM = 32
@@ -169,8 +169,8 @@ def _bench_context(arguments: Namespace, parts: set[str]) -> "BenchContext":
     settings = flags.settings_from(arguments)
     if settings.recipes is not None and "exact" not in settings.recipes:
         raise ShoalError("recipes: must include exact, which the others are measured against")
-    if arguments.tokens < _FEWEST_TOKENS and {"prefix", "capacity"} & parts:
-        raise ShoalError(f"--tokens: prefix and capacity need at least {_FEWEST_TOKENS}")
+    if arguments.tokens < _FEWEST_TOKENS and {"prefix", "capacity", "disk"} & parts:
+        raise ShoalError(f"--tokens: prefix, capacity and disk need at least {_FEWEST_TOKENS}")
     if "growth" in parts and max(arguments.lengths) < GROWTH:
         raise ShoalError(f"--lengths: growth needs one of at least {GROWTH}")
     if "goodput" in parts and arguments.goodput_out < 2:
@@ -215,7 +215,7 @@ def _require_room(arguments: Namespace, parts: Collection[str], context: int) ->
         ("goodput", "--goodput-in", arguments.goodput_in + arguments.goodput_out),
         ("overhead", "max_context", SHORT_TOKENS + 2),
         ("growth", "max_context", GROWTH_BATCH.context + DECODE_TOKENS),
-        ("ttft prefix streams link bandwidth", "--tokens", arguments.tokens + _ANSWER_ROOM),
+        ("ttft prefix disk streams link bandwidth", "--tokens", arguments.tokens + _ANSWER_ROOM),
         ("answers", "--tokens", arguments.tokens + _TURNS_ROOM),
         ("recall", "--question-tokens", arguments.question_tokens + _ANSWER_ROOM),
     ):

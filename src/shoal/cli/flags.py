@@ -20,6 +20,7 @@ _METAVARS = {
     "decode_model": "MODEL",
     "prefill_tp": "N",
     "decode_tp": "N",
+    "disk_cache": "DIR",
     "redis": "URL",
     "otlp_endpoint": "URL",
     "recipes": "NAME,NAME",

@@ -169,6 +169,7 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
         row = [worker["role"], worker["address"], "", "not responding"]
         return row + [""] * (len(_WORKER_HEADER) - len(row))
     on_host = worker["host_cached_bytes"] and f" + {worker['host_cached_bytes'] / 1e6:.0f} on host"
+    on_disk = worker["disk_cached_bytes"] and f" + {worker['disk_cached_bytes'] / 1e6:.0f} on disk"
     return [
         worker["role"] + (" (draining)" if worker["draining"] else ""),
         worker["address"],
@@ -180,7 +181,7 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
         worker["waiting_requests"],
         worker["shallow_blocks"],
         worker["deep_blocks"],
-        f"{worker['cached_bytes'] / 1e6:.0f}{on_host or ''}",
+        f"{worker['cached_bytes'] / 1e6:.0f}{on_host or ''}{on_disk or ''}",
     ]
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from shoal.services.kv_cache.keys import disk_form
 from shoal.services.recipes.recipe import EXACT
 from shoal.services.scheduler.core.costs import HandoffRule, Link, PrefillSpeed
 from shoal.services.scheduler.core.messages import TOO_SLOW
@@ -36,6 +37,20 @@ def test_a_cached_prefix_is_worth_a_wait_but_not_a_long_one(cluster):
     placed = [cluster.place(4000, overlap=overlap) for _ in range(11)]
     assert [placement.prefill for placement in placed] == 9 * ["p2"] + ["p1", "p2"]
     assert placed[0].decode == "d2"
+
+
+@pytest.mark.parametrize("recipe", ["exact", "fast"])
+def test_a_prefix_on_disk_draws_a_prompt_but_less_than_one_in_memory(recipe):
+    form = RECIPES[recipe].form
+
+    def workers(overlap):
+        cluster = Cluster(("p1", "p2", "p3"), ("d1", "d2", "d3"))
+        placement = cluster.place(4000, recipes=[recipe], overlap=dict.fromkeys(overlap, 3900))
+        return placement.prefill, placement.decode
+
+    on_disk = [("p2", disk_form(form)), ("d2", disk_form(EXACT.form))]
+    assert workers(on_disk) == ("p2", "d2")
+    assert workers([*on_disk, ("p3", form)]) == ("p3", "d2")
 
 
 def test_a_prefix_of_another_form_or_on_a_dead_worker_is_no_hit(cluster):
