@@ -2,16 +2,18 @@
 
 import os
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
 from shoal.loadtest.bench.basics import RatioSpread
 from shoal.loadtest.bench.figures import BenchContext, Figures
-from shoal.loadtest.service import ServiceAnswer, cold_request, running_service
+from shoal.loadtest.service import ChildService, ServiceAnswer, cold_request, running_service
 from shoal.proto.inference_pb2 import GenerateRequest
 from shoal.services.infra.files import cache_folder, require_writable
 
 _QUESTION_TOKENS = 64
+_QUIET_S = 0.5
 _COLD = "exact, cold"
 
 
@@ -39,6 +41,7 @@ def after_restart(bench: BenchContext) -> Figures:
                 for number in range(bench.rounds):
                     for recipe in recipes:
                         request = _request(bench, recipe, 100 * number, question)
+                        _await_saving(service)
                         answers[f"{recipe}, {state}"].append(service.ask(request))
                     advance(1)
     cold_s = [answer.ttft_s for answer in answers[_COLD]]
@@ -60,6 +63,14 @@ def _request(bench: BenchContext, recipe: str, seed: int, question: int) -> Gene
     tokens = document + bench.prompt(_QUESTION_TOKENS, seed + question)
     salt = f"{seed} {recipe}"
     return GenerateRequest(token_ids=tokens, recipe=recipe, max_tokens=1, cache_salt=salt)
+
+
+def _await_saving(service: ChildService) -> None:
+    """Waits until the disk cache stops growing, so that no earlier prompt slows the next one."""
+    before = None
+    while (sizes := [worker["disk_cached_bytes"] for worker in service.workers()]) != before:
+        before = sizes
+        time.sleep(_QUIET_S)
 
 
 def _drop_from_page_cache(folder: Path) -> None:

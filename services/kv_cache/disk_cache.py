@@ -183,7 +183,7 @@ class DiskCache:
             return
         for batch in batches(range(missing[0], missing[-1] + 1), folder.block_bytes[keys[0][0]]):
             blocks = await self._memory.copy_out(keys, range(batch[0], batch[-1] + 1))
-            fitted = blocks and await self._on_writer(self._write, keys, batch[0], blocks)
+            fitted = bool(blocks) and await self._on_writer(self._write, keys, batch[0], blocks)
             if not fitted or len(blocks) < len(batch):
                 break
         await self._on_writer(folder.mark_used, keys, used_ns)

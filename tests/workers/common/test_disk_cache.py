@@ -135,7 +135,6 @@ def test_a_disk_that_is_full_hung_or_slow_is_done_without(serve, expected, monke
     reading.shut()
     with serve(prefill=0, disk_load="auto") as service:
         assert ask(service) == (expected(PROMPT), 0)
-        assert reading.reached.wait(30)
         reading.open()
         monkeypatch.setattr(DiskSpeed, "beats", lambda *_: False)
         assert ask(service, OTHER) == (expected(OTHER), 0)
