@@ -183,6 +183,7 @@ def values() -> Schema:
             storageClass=NAME,
             size=SIZE,
         ),
+        diskCache=section(volume=OBJECT),
         calibration=section(
             tensorParallel=integer(0, MOST_RANKS),
             resources=RESOURCES,

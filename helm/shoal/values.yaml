@@ -121,6 +121,11 @@ storage:
   storageClass: ""
   size: 100Gi
 
+# Keeps prefixes across restarts, up to settings.disk_cache_gib. Give the workers a volume as
+# Kubernetes writes its source, such as `persistentVolumeClaim: {claimName: NAME}`.
+diskCache:
+  volume: {}
+
 # It runs where decode workers do, and gives up after four tries.
 calibration:
   tensorParallel: 0  # its GPUs, which `shoal plan` gives; by default those of the larger worker

@@ -35,6 +35,7 @@ SET_BY_THE_CHART = (
     "decode",
     "prefill_tp",
     "decode_tp",
+    "disk_cache",
     "ray",
     "redis",
     "allow_no_keys",

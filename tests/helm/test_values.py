@@ -255,3 +255,13 @@ def test_the_pods_take_what_a_platform_asks_for(tmp_path):
     model = settings_of(manifests, tmp_path).model
     assert model.endswith("@abc123")
     assert pods["calibration"]["spec"]["containers"][0]["command"][-1] == model
+
+
+def test_a_disk_cache_is_mounted_where_the_workers_are_told_to_keep_it(tmp_path):
+    claim = {"persistentVolumeClaim": {"claimName": "prefixes"}}
+    manifests = render(MODEL, values={"diskCache": {"volume": claim}})
+    mount = {"name": "disk-cache", "mountPath": str(settings_of(manifests, tmp_path).disk_cache)}
+    for role in ("prefill", "decode"):
+        spec = manifests.pods()[role]["spec"]
+        assert {"name": "disk-cache", **claim} in spec["volumes"]
+        assert mount in spec["containers"][0]["volumeMounts"]

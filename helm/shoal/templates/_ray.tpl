@@ -191,8 +191,14 @@ template:
                   while kill -0 "$worker" 2>/dev/null; do sleep 0.1; done
         volumeMounts:
           {{- include "shoal.rayMounts" $root | nindent 10 }}
+          {{- if $values.diskCache.volume }}
+          - {name: disk-cache, mountPath: /var/lib/shoal-prefixes}
+          {{- end }}
     volumes:
       {{- include "shoal.rayVolumes" (list $root $own $values.storage.shared) | nindent 6 }}
+      {{- with $values.diskCache.volume }}
+      - {{ merge (dict "name" "disk-cache") . | toJson }}
+      {{- end }}
 {{- end }}
 
 {{- define "shoal.graceSeconds" -}}

@@ -15,6 +15,7 @@
 {{- if include "shoal.calibrates" . }}
 {{- $_ = set $own "profile" (printf "/var/lib/shoal/profiles/%s" (include "shoal.profileName" .)) }}
 {{- end }}
+{{- if $values.diskCache.volume }}{{ $_ = set $own "disk_cache" "/var/lib/shoal-prefixes" }}{{ end }}
 {{- $all := mergeOverwrite (deepCopy $values.settings) $own }}
 {{- if not $all.tenants }}{{ $_ = unset $all "tenants" }}{{ end }}
 {{- toPrettyJson $all }}

@@ -17,6 +17,9 @@
 {{- fail "decode.tensorParallel: a settings.decode_model cannot be split" }}
 {{- end }}
 {{- range $role := list "prefill" "decode" }}
+{{- if and $values.diskCache.volume (gt (int (get $values $role).tensorParallel) 1) }}
+{{- fail (printf "%s.tensorParallel: a worker with a diskCache cannot be split" $role) }}
+{{- end }}
 {{- $bounds := include "shoal.bounds" (list $ $role) | fromJson }}
 {{- $replicas := int (get $values $role).replicas }}
 {{- if or (lt $replicas (int $bounds.least)) (gt $replicas (int $bounds.most)) }}

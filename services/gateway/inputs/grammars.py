@@ -161,6 +161,8 @@ def _after_thought(
     if state is ThoughtState.CLOSED:
         return after
     rest = lark.sequence(_rest_of_thought(tags, budget, lark), after)
+    if body is None and budget and budget > 1:  # a model may end its answer within its thought
+        rest = either(rest, f"{lark.any_token(tags.closing[0])}{{0,{budget - 1}}}")
     if state is ThoughtState.OPEN:
         return rest
     return either(lark.sequence(gap, *tags.opening, rest), without_thought)

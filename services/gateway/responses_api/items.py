@@ -1,7 +1,7 @@
 """Parses the input items of a request to `/v1/responses`, and joins them into messages."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -36,7 +36,7 @@ Content = Annotated[
 
 
 class _Item(BodyObject):
-    hints = (
+    hints: ClassVar[tuple[str, ...]] = (
         "id",
         "status",
         "phase",

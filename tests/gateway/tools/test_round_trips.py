@@ -1,6 +1,7 @@
 """What a family's template writes for a call is read back, and the grammar takes it."""
 
 import json
+from functools import partial
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -174,6 +175,15 @@ def test_a_schema_binds_after_the_thought_and_a_budget_ends_that(model_of, name)
         assert not accepts(model, *answer(" one", "[1]"), reasoning_effort="none", **others)
     call = written(model, CALLS[1:], "So")
     assert accepts(model, *call, tools=TOOLS[1:], thinking_token_budget=9)
+
+
+def test_a_budget_alone_lets_an_answer_end_within_its_thought_until_it_is_spent(model_of):
+    model = model_of("qwen3")
+    tokens = model.tokenizer.encode("".join(model.chat.thought.opening) + " one two")
+    may_end = partial(accepts, model, ThoughtState.OPTIONAL, tokens, tools=[])
+    assert may_end(thinking_token_budget=3)
+    assert not may_end(thinking_token_budget=2)
+    assert not may_end(thinking_token_budget=3, json_schema='{"const": [1]}')
 
 
 def test_parameters_that_each_copy_a_large_schema_are_refused(model_of):
