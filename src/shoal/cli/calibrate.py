@@ -1,5 +1,6 @@
 """Fit a model's fill maps and choose its recipes, ahead of the first `serve`."""
 
+import math
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -126,6 +127,8 @@ def _calibrate(arguments: Namespace) -> None:
             print(f"Nothing cheaper was shown to meet the budget of {name}, so it is exact.")
         elif profile.recipes[name].split is None:
             print(f"No split was shown to meet the budget of {name}, so it runs every layer.")
+        elif profile.recipes[name].fill_from >= (profile.trusted_tokens(name) or math.inf):
+            print(f"A split pays in no prompt that {name} serves, so it runs every layer.")
     print(f"It covers prompts of {profile.covered_tokens} tokens.")
     if profile.needs_recheck:
         print("balanced has yet to be tried for flips: use --recheck, or leave it to `serve`.")
