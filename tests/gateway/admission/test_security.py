@@ -60,14 +60,23 @@ def test_mutual_tls_admits_only_the_authoritys_clients_and_probes(tiny, tmp_path
     ours, theirs = Authority(tmp_path / "ours"), Authority(tmp_path / "theirs")
     cert, key = ours.issue("server")
     files = {"tls_cert": cert, "tls_key": key, "tls_client_ca": ours.ca}
-    with LocalService(tiny, prefill=0, tls=ours.client(), admin_key="admin", **files) as service:
+    with LocalService(tiny, prefill=0, tls=ours.client(), **files) as service:
         assert admits(service, ours.client()) == (True, True)
         assert admits(service, Tls(ours.ca, *theirs.issue("client"))) == (False, False)
         assert admits(service, Tls(ours.ca)) == (False, False)
         probe = Caller(service.address, service.url, tls=Tls(ours.ca))
         assert (probe.http("/health")[0], probe.http("/v1/completions", BODY)[0]) == (200, 401)
-        by_tenant = "tenant_prompt_tokens_total "
-        assert [by_tenant in scrape(one, "admin") for one in (service, probe)] == [True, False]
+
+
+def test_with_mutual_tls_an_admin_key_alone_gets_no_metrics_by_tenant(tiny, tmp_path):
+    ours, by_tenant = Authority(tmp_path / "ours"), "tenant_prompt_tokens_total "
+    cert, key = ours.issue("server")
+    files = {"tls_cert": cert, "tls_key": key, "tls_client_ca": ours.ca}
+    with LocalService(tiny, prefill=0, tls=ours.client(), admin_key="admin", **files) as service:
+        service.generate(prompt="a", max_tokens=1)
+        wait_until(lambda: by_tenant in scrape(service, "admin"))
+        probe = Caller(service.address, service.url, tls=Tls(ours.ca))
+        assert by_tenant not in scrape(probe, "admin")
 
 
 def test_keys_follow_the_file_and_a_bad_file_changes_nothing(tiny, tmp_path, caplog):
