@@ -40,6 +40,7 @@ from shoal.services.scheduler.core.chunking import CHUNK_TOKENS
 from shoal.services.scheduler.core.costs import Link
 
 _LONGEST_PROMPT = {"cpu": 3072, "cuda": 32768}
+_USED_CONTEXT = 0.9  # prompts are counted in words, and a few words take more than one token
 _LENGTH_SHARES = 0.37, 0.12, 1.0, 0.21, 0.6  # of the longest; the first is also repeated
 _BATCHES = {"cpu": (1, 3, 8, 16), "cuda": (1, 8, 32, 64)}
 _ANSWER_TOKENS = 48
@@ -148,7 +149,8 @@ class _Probe:
         self._prompts = PromptWriter()
         self._timeout_s = settings.request_timeout_s
         self._answer_tokens = min(_ANSWER_TOKENS, status["context"] // 4)
-        longest = min(_LONGEST_PROMPT[device], status["context"] - self._answer_tokens)
+        room = int(_USED_CONTEXT * (status["context"] - self._answer_tokens))
+        longest = min(_LONGEST_PROMPT[device], room)
         self._lengths = [max(round(share * longest), 3 * _SHORT_TOKENS) for share in _LENGTH_SHARES]
         self._batches = [min(batch, settings.batch_on(device)) for batch in _BATCHES[device]]
 
