@@ -29,9 +29,8 @@ class RecordedRows:
     paging: Paging
     single_lengths: Tensor  # [the most single rows]: the row's length if it is single, or else 0
     weight_rows: Tensor  # likewise: where a single row's key weights go, or -1 if it has none
-    tiles: (
-        Tensor  # [tiles, 2]: the first and end row of up to `SPARSE_BLOCK` of one sequence, or 0, 0
-    )
+    # [tiles, 2]: the first and end row of up to `SPARSE_BLOCK` of one sequence, or 0, 0
+    tiles: Tensor
 
 
 def pack(

@@ -41,18 +41,27 @@ def prefix(bench: BenchContext) -> Figures:
             for name, answer in _one_document(bench, service, 100 * number).items():
                 answers[name].append(answer)
             advance(1)
-    cold_s = [answer.ttft_s for answer in answers[_COLD]]
     rows = {
         name: {
-            "seconds": RatioSpread.of([answer.ttft_s for answer in timed]),
-            "times sooner": RatioSpread.of_speedups(cold_s, [answer.ttft_s for answer in timed]),
-            "cached tokens": min(answer.report.cached_tokens for answer in timed),
+            **against_cold(timed, answers[_COLD]),
             "MiB moved": statistics.median(answer.report.handoff_kib / 1024 for answer in timed),
         }
         for name, timed in answers.items()
     }
     title = f"First token at {bench.tokens} tokens, of which the last {_QUESTION_TOKENS} are new"
     return Figures(f"{title}: median (range) of {bench.rounds}", rows)
+
+
+def against_cold(
+    timed: list[ServiceAnswer], cold: list[ServiceAnswer]
+) -> dict[str, RatioSpread | int]:
+    """Returns the cells that compare some answers' first tokens with those of cold prompts."""
+    times_s, cold_s = ([answer.ttft_s for answer in answers] for answers in (timed, cold))
+    return {
+        "seconds": RatioSpread.of(times_s),
+        "times sooner": RatioSpread.of_speedups(cold_s, times_s),
+        "cached tokens": min(answer.report.cached_tokens for answer in timed),
+    }
 
 
 def _one_document(

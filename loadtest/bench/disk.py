@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from shoal.loadtest.bench.basics import RatioSpread
+from shoal.loadtest.bench.caching import against_cold
 from shoal.loadtest.bench.figures import BenchContext, Figures
 from shoal.loadtest.service import ChildService, ServiceAnswer, cold_request, running_service
 from shoal.proto.inference_pb2 import GenerateRequest
@@ -44,15 +44,7 @@ def after_restart(bench: BenchContext) -> Figures:
                         _await_saving(service)
                         answers[f"{recipe}, {state}"].append(service.ask(request))
                     advance(1)
-    cold_s = [answer.ttft_s for answer in answers[_COLD]]
-    rows = {
-        name: {
-            "seconds": RatioSpread.of([answer.ttft_s for answer in timed]),
-            "times sooner": RatioSpread.of_speedups(cold_s, [answer.ttft_s for answer in timed]),
-            "cached tokens": min(answer.report.cached_tokens for answer in timed),
-        }
-        for name, timed in answers.items()
-    }
+    rows = {name: against_cold(timed, answers[_COLD]) for name, timed in answers.items()}
     title = f"First token at {bench.tokens} tokens, before and after a restart"
     return Figures(f"{title}: median (range) of {bench.rounds}", rows)
 

@@ -97,9 +97,9 @@ class Weights:
 
     def require_all_read(self, prefix: str) -> None:
         """Raises ShoalError for an unread tensor: it is of a feature that the engine lacks."""
-        for name in self.unread(prefix):
+        if unread := self.unread(prefix):
             raise ShoalError(
-                f"the weights in {self._folder} hold {name}, which is no part of the "
+                f"the weights in {self._folder} hold {unread[0]}, which is no part of the "
                 "architecture that config.json names"
             )
 

@@ -57,10 +57,11 @@ async def serve_prefill(
         reads = partial(being_read, endpoint, ranks.followers)
         servicer = PrefillServicer(setup, membership, pool, steps, deepener, reads, tracer, disk)
         stubs.add_PrefillServicer_to_server(servicer, server)
-        loops = steps.run, deepener.run, endpoint.answer_reads, ranks.watch
         async with (
             disk_cache.running() if disk_cache else nullcontext(),
-            rpc.running(server, *(loop() for loop in loops)) as loops_run,
+            rpc.running(
+                server, steps.run(), deepener.run(), endpoint.answer_reads(), ranks.watch()
+            ) as loops_run,
         ):
             is_healthy = health_check(loops_run, steps, setup)
             capacity = cache.blocks * setup.block_size
